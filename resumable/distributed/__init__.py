@@ -1,0 +1,1 @@
+"""Who this process is, and how it talks to the other ranks."""

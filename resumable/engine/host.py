@@ -1,0 +1,57 @@
+"""Runs some lanes, in whichever process it is made."""
+
+from typing import NamedTuple
+
+from resumable.errors import Failure
+from resumable.notices import Collector, Notice
+from resumable.order.steps import Slot
+from resumable.streams.lane import Batching, Lane, Recipe
+
+
+class Start(NamedTuple):
+    lane: int
+    cursor: str
+    buffers: tuple[bytes, ...]
+
+
+class Assignment(NamedTuple):
+    epoch: int
+    lanes: int
+    starts: list[Start]
+
+
+class Round(NamedTuple):
+    """A slot from each live lane, and the warnings that making them raised."""
+
+    slots: list[Slot]
+    notices: list[Notice]
+
+
+class Host:
+    def __init__(self, recipe: Recipe, batching: Batching, assignment: Assignment) -> None:
+        epoch, lanes, starts = assignment
+        self._collector = Collector()
+        self._live = {
+            lane: Lane(recipe, epoch, lane, lanes, cursor, buffers).batches(batching)
+            for lane, cursor, buffers in starts
+        }
+
+    @property
+    def finished(self) -> bool:
+        return not self._live
+
+    def next_round(self) -> Round:
+        slots = []
+        with self._collector:
+            for lane, batches in list(self._live.items()):
+                try:
+                    slots.append(next(batches))
+                except Exception as error:
+                    slots.append(Slot(lane, 0, "", failure=Failure(error)))
+                if not slots[-1].rows:
+                    self._live.pop(lane).close()
+        return Round(slots, self._collector.drain())
+
+    def close(self) -> None:
+        while self._live:
+            self._live.popitem()[1].close()

@@ -1,0 +1,138 @@
+"""What a loader keeps between passes: its channel to the other ranks, and its workers."""
+
+import os
+from typing import Any, NamedTuple
+
+from resumable import notices
+from resumable.distributed.channel import Channel
+from resumable.distributed.team import Team
+from resumable.engine.epoch_pass import EpochPass
+from resumable.engine.host import Assignment, Host, Start
+from resumable.engine.workers import Workers
+from resumable.errors import ResumableError
+from resumable.order.chance import digest
+from resumable.order.steps import LastStep, Position, host_of
+from resumable.state import State, differences
+from resumable.streams.lane import Batching, Recipe
+
+MANY_LANES_A_PROCESS = 4
+
+
+class Setup(NamedTuple):
+    recipe: Recipe
+    batching: Batching
+    last_step: LastStep
+    worker_options: dict[str, Any]
+
+
+class Runner:
+    def __init__(self, sync_timeout: float, announcer: notices.Announcer) -> None:
+        self._timeout, self._announcer = sync_timeout, announcer
+        self._channel: Channel | None = None
+        self._rounds: Host | Workers | None = None
+        self._persistent = False
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runner, (self._timeout, self._announcer)
+
+    def start(self, state: State, team: Team, setup: Setup) -> EpochPass:
+        self.stop()
+        recipe, batching, last_step, options = setup
+        position, lanes = state.position, state.lanes
+        channel = self._channel_to(team)
+        if channel:
+            _require_agreement(channel, state, setup)
+        self._advise(lanes, team, max(1, options["num_workers"]), bool(channel))
+        starts = [
+            Start(lane, position.cursors[lane], position.buffers[lane]) if position.cursors else Start(lane, "", ())
+            for lane in range(lanes)
+            if not channel or host_of(lane, team.world_size) == team.rank
+        ]
+        assignment = Assignment(position.epoch, lanes, starts)
+        self._persistent, self._pid = options["persistent_workers"], os.getpid()
+        collector = notices.Collector()
+        with collector:
+            if not options["num_workers"]:
+                self._rounds = Host(recipe, batching, assignment)
+            else:
+                self._rounds = self._rounds or Workers(recipe, batching, options)
+                assert isinstance(self._rounds, Workers)
+                self._rounds.start(assignment)
+        self._announcer.show(collector.drain())
+        return EpochPass(position, lanes, self._rounds, team, channel, last_step, recipe.max_bad_rows, self._announcer)
+
+    def stop(self, persistent_too: bool = False) -> None:
+        # A forked worker may collect its copy of a loader, and must not stop the parent's lanes.
+        if self._rounds and (persistent_too or not self._persistent) and self._pid == os.getpid():
+            rounds, self._rounds = self._rounds, None
+            rounds.close()
+
+    def with_all_buffers(self, position: Position, team: Team, max_bytes: int) -> Position:
+        channel = self._channel_to(team)
+        if not channel:
+            return position
+        own = dict(list(enumerate(position.buffers))[team.rank :: team.world_size])
+        size = sum(len(buffer) for buffers in own.values() for buffer in buffers)
+        what = "the other ranks to call gather_state_dict()"
+        steps, sizes = zip(*channel.gather(((position.epoch, position.step), size), what), strict=True)
+        if len(set(steps)) > 1:
+            raise ResumableError(f"Call gather_state_dict() at the same epoch and step on all ranks, not at {steps}.")
+        if sum(sizes) > max_bytes:
+            raise TooManyRowsError(
+                f"The buffered rows of all ranks take {sum(sizes):,} bytes, over max_bytes={max_bytes:,}. Use a "
+                'smaller shuffle_buffer or fewer lanes, a larger max_bytes, or snapshot="positions".'
+            )
+        gathered = {lane: buffers for theirs in channel.gather(own, what) for lane, buffers in theirs.items()}
+        return position._replace(buffers=tuple(gathered[lane] for lane in range(len(position.buffers))))
+
+    def _channel_to(self, team: Team) -> Channel | None:
+        if len(team.members) < 2:
+            return None
+        if not self._channel or self._channel.broken or self._channel.team != team:
+            self._channel = Channel(team, self._timeout, "loader")
+        return self._channel
+
+    def _advise(self, lanes: int, team: Team, workers: int, connected: bool) -> None:
+        hosts = workers * (team.world_size if connected else 1)
+        if team.world_size > 1 and not connected:
+            self._announcer.warn(
+                f"The dataset's {team.world_size} ranks are not a process group that we can reach, so each of "
+                "them reads all the data and keeps its share. Start the process group first, or pass group=."
+            )
+        elif lanes < hosts:
+            self._announcer.warn(
+                f"There are {lanes} lanes for {hosts} workers, so some workers idle. Set lanes={hosts}: it "
+                "applies from the next epoch, and changes the order."
+            )
+        elif lanes > MANY_LANES_A_PROCESS * hosts:
+            self._announcer.warn(
+                f"{hosts} worker(s) host {lanes} lanes, each with its own buffer and open shards, so memory grows. "
+                f"Set lanes={hosts}: it applies from the next epoch, and changes the order."
+            )
+
+
+class TooManyRowsError(ResumableError):
+    """The buffers of all ranks are too large to gather."""
+
+
+def _require_agreement(channel: Channel, state: State, setup: Setup) -> None:
+    position = state.position
+    own = {
+        **state.settings,
+        "lanes": state.lanes,
+        "batch_size": setup.batching.size,
+        "drop_last": setup.batching.drop_last,
+        "last_step": setup.last_step,
+        "max_bad_rows": setup.recipe.max_bad_rows,
+        "epoch": position.epoch,
+        "step": position.step,
+        "position": digest([position.cursors, position.turn, position.to_skip]),
+    }
+    first, *others = channel.gather(own, f"the other ranks to start epoch {position.epoch}")
+    for rank, theirs in enumerate(others, 1):
+        if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
+            raise ResumableError(
+                f"The ranks disagree: {found}. Build the same source and loader on every rank, from sorted file "
+                "names and with the same seed, and load the same state on each."
+            )

@@ -1,0 +1,130 @@
+"""Takes the place of Lightning's fetcher. It knows an epoch's last batch without taking the next one."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from resumable.loader import ResumableDataLoader
+from resumable.order.steps import Position
+
+_NOTHING = object()
+
+
+class Mark(NamedTuple):
+    """Where one train loader stands."""
+
+    position: Position | None  # None for a loader that is not ours
+    spent: bool  # whether it has run out once in this Trainer epoch
+
+
+class _Feed:
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.spent = loader, False
+        self.ours = isinstance(loader, ResumableDataLoader)
+        self._batches: Any = None
+        self._peeked: Any = _NOTHING
+
+    def has_next(self) -> bool:
+        if self.ours:
+            self.loader._now()  # a `set_epoch` on the dataset takes effect here
+            if not (self._batches and self._batches.is_open):
+                self._batches = iter(self.loader)
+            return self._batches.has_next()
+        if self._peeked is _NOTHING:
+            self._batches = iter(self.loader) if self._batches is None else self._batches
+            self._peeked = next(self._batches, _NOTHING)
+        return self._peeked is not _NOTHING
+
+    def next(self) -> Any:
+        batch, self._peeked = next(self._batches) if self.ours else self._peeked, _NOTHING
+        return batch
+
+    def start_again(self) -> None:
+        if self.ours:
+            epoch = self.loader.epoch
+            self.drain()
+            self.loader.set_epoch(epoch + 1)
+        self._batches, self._peeked = None, _NOTHING
+
+    def drain(self) -> None:
+        """Rows skipped after the last batch are counted only when the end is read."""
+        if self._batches and self._batches.is_open and not self._batches.has_next():
+            next(self._batches, None)
+
+
+class Fetcher(Iterator[Any]):
+    """Combines the train loaders as Lightning's CombinedLoader does."""
+
+    fetched = 0  # Lightning adds to it
+    done = False
+
+    def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        self._before, self._after = before, after
+        self._feeds: list[_Feed] = []
+        self.nest: Callable[[list[Any]], Any] = list
+        self.mode = "max_size_cycle"
+        self.limit = math.inf
+        self._start_profiler = self._stop_profiler = lambda: None
+
+    def hold(self, loaders: list[Any]) -> list[Any]:
+        self._feeds = [_Feed(loader) for loader in loaders]
+        return loaders
+
+    @property
+    def loaders(self) -> list[Any]:
+        return [feed.loader for feed in self._feeds]
+
+    def marks(self) -> list[Mark]:
+        return [Mark(feed.loader._now() if feed.ours else None, feed.spent) for feed in self._feeds]
+
+    def mark_spent(self, spent: list[bool]) -> None:
+        for feed, flag in zip(self._feeds, spent, strict=True):
+            feed.spent = flag
+
+    def begin_epoch(self, epoch: int, limited: bool) -> None:
+        for feed in self._feeds:
+            feed.spent = False
+            if not feed.ours:
+                feed.start_again()
+                continue
+            position = feed.loader._now()
+            if not position.cursors:
+                if position.epoch < epoch:
+                    feed.loader._move(position._replace(epoch=epoch))
+            # A stream that may never end goes on: from its start it would give the same rows again.
+            elif not (limited and feed.loader.dataset._recipe.plan.maybe_endless and feed.has_next()):
+                feed.start_again()
+                feed.loader.set_epoch(max(epoch, position.epoch + 1))
+
+    def has_next(self) -> bool:
+        if self.mode == "min_size":
+            return all([feed.has_next() for feed in self._feeds])
+        return any([not feed.spent and feed.has_next() for feed in self._feeds])
+
+    def __next__(self) -> Any:
+        self._before()
+        self._start_profiler()
+        try:
+            if not self.has_next():
+                raise StopIteration
+            batches = [self._draw(feed) for feed in self._feeds]
+            self._after()
+        finally:
+            self._stop_profiler()
+        return self.nest(batches), 0, 0
+
+    def _draw(self, feed: _Feed) -> Any:
+        cycles = self.mode == "max_size_cycle"
+        if (feed.spent and not cycles) or not feed.has_next():
+            feed.spent = True
+            if cycles:
+                feed.start_again()
+            if not cycles or not feed.has_next():
+                return None
+        return feed.next()
+
+    def teardown(self) -> None:
+        for feed in self._feeds:
+            if feed.ours:
+                feed.loader._close()
+        self._feeds = [_Feed(feed.loader) if not feed.ours else feed for feed in self._feeds]

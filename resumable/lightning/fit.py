@@ -1,0 +1,301 @@
+"""Keeps the fit loop's books: what is trained and what is still owed, at any moment that it may be saved."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from resumable.errors import StateMismatchError
+from resumable.lightning.commit import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, Commit
+from resumable.lightning.fetcher import Fetcher, Mark
+from resumable.lightning.internals import Internals, Overrides
+from resumable.lightning.loaders import Parked
+from resumable.loader import ResumableDataLoader
+from resumable.notices import Announcer
+
+Original = Callable[..., Any]
+
+
+class Fit:
+    """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is ours."""
+
+    def __init__(self, lightning: Internals, between_steps: Callable[[], None]) -> None:
+        self._lightning, self._trainer, self._between_steps = lightning, lightning.trainer, between_steps
+        self.resume_from: Commit | None = None
+        self.foreign_checkpoint = False
+        self.fetcher: Fetcher | None = None
+        self.now = Commit()  # its counters are filled in by `_live`
+        self._before_batch: tuple[Commit, list[Mark]] | None = None  # while batches await an optimizer step
+        self._stepped = self._resuming = self._found_ours = self._strict = False
+        self._length = math.inf
+        self._other_states: list[Any] = []
+        self._announcer = Announcer()
+        for method in ("run", "set_up_data", "start_epoch", "end_epoch", "reset_batches", "after_batch"):
+            lightning.wrap(method, getattr(self, f"_{method}"))
+        lightning.wrap("step_schedulers", self._step_schedulers)
+        lightning.wrap("should_validate", self._should_validate)
+
+    def park(self, loader: ResumableDataLoader) -> Parked:
+        self._other_states += self._lightning.take_loader_states()
+        self._found_ours = True
+        return Parked(loader)
+
+    def load(self, commit: Commit | None, foreign: bool) -> None:
+        self.resume_from, self._strict, self.foreign_checkpoint = commit, True, foreign
+
+    def go_on_from(self, commit: Commit) -> None:
+        """From an earlier `fit` of the same Trainer, which may have had other data."""
+        self.resume_from, self._strict = commit, False
+
+    def note_validation(self) -> None:
+        self.now = replace(self.now, validated_at=self._lightning.total_batches)
+
+    def commit(self) -> tuple[Commit, list[Mark]]:
+        """The latest point that the weights agree with."""
+        if self._before_batch and not self._has_stepped():
+            commit, marks = self._before_batch
+            return replace(commit, validated_at=self.now.validated_at, metrics=self._metrics()), marks
+        return self._live()
+
+    def _has_stepped(self) -> bool:
+        assert self._before_batch
+        return self._stepped or self._trainer.global_step != self._before_batch[0].global_step
+
+    def _metrics(self) -> dict[str, Any]:
+        return dict(self._lightning.metrics)
+
+    def _live(self) -> tuple[Commit, list[Mark]]:
+        assert self.fetcher
+        lightning, step = self._lightning, self._trainer.global_step
+        if self._before_batch and self._stepped and self._trainer.lightning_module.automatic_optimization:
+            step = self._before_batch[0].global_step + 1  # an interrupt may precede Lightning's own count
+        commit = replace(
+            self.now,
+            batches=lightning.batches if self.now.begun else 0,
+            total_batches=lightning.total_batches,
+            global_step=step,
+            logged_steps=lightning.logged_steps,
+            loaded_in_epoch=lightning.loaded_in_epoch,
+            metrics=self._metrics(),
+        )
+        return commit, self.fetcher.marks()
+
+    # Starting
+
+    def _run(self, original: Original) -> None:
+        lightning, commit, self.resume_from = self._lightning, self.resume_from, None
+        self._before_batch = None
+        if commit:
+            self._restore(commit)
+        else:
+            lightning.call("set_up_data")
+            if self.fetcher:
+                self._start_afresh()
+        hooks = [optimizer.register_step_post_hook(self._on_step) for optimizer in self._trainer.optimizers]
+        try:
+            at_the_limit = self._trainer.global_step == self._trainer.max_steps
+            lightning.run_one_epoch() if self._resuming and at_the_limit else original()
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def _start_afresh(self) -> None:
+        lightning = self._lightning
+        epoch = lightning.epoch
+        if self.foreign_checkpoint:
+            self._announcer.warn(
+                f"The checkpoint holds no position of resumable, so the data starts afresh, at the beginning of "
+                f"epoch {epoch}. Checkpoints from now on resume exactly."
+            )
+        self.foreign_checkpoint = False
+        self.now = Commit(epoch)
+        self._set_counters(self._live()[0])
+        self._begin_data()
+
+    def _set_counters(self, commit: Commit) -> None:
+        self._lightning.set_epoch(commit.epoch, commit.begun)
+        self._lightning.set_batches(commit.batches, commit.total_batches, commit.logged_steps, commit.global_step)
+        self._lightning.forget_restart()
+
+    def _restore(self, commit: Commit) -> None:
+        lightning, every = self._lightning, self._trainer.reload_dataloaders_every_n_epochs
+        reloads = bool(every) and not commit.begun and commit.epoch - commit.loaded_in_epoch >= every
+        strict = self._strict and not reloads
+        # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
+        lightning.set_epoch(commit.loaded_in_epoch if every and not reloads else commit.epoch, False)
+        lightning.drop_loaders()
+        self.fetcher = None
+        lightning.call("set_up_data")
+        self._set_counters(commit)
+        loaders: list[Any] = self.fetcher.loaders if self.fetcher else []
+        if [isinstance(each, ResumableDataLoader) for each in loaders] != [bool(each) for each in commit.loaders]:
+            if strict:
+                raise StateMismatchError(
+                    f"The train loaders differ: the checkpoint has {sum(map(bool, commit.loaders))} of "
+                    f"{len(commit.loaders)} over a ResumableDataset. Return the same loaders in the same order."
+                )
+        elif self.fetcher:
+            self._load(commit.loaders, strict)
+            self.fetcher.mark_spent(commit.spent)
+        lightning.metrics.update(commit.metrics)
+        self.now, self._resuming = replace(commit, loaders=[]), commit.begun and bool(self.fetcher)
+        if self.fetcher and not commit.begun:
+            self._begin_data()
+
+    def _load(self, states: list[Any], strict: bool) -> None:
+        assert self.fetcher
+        for loader, state in zip(self.fetcher.loaders, states, strict=False):
+            if state and isinstance(loader, ResumableDataLoader):
+                to_skip = loader._now().to_skip
+                with suppress(*() if strict else (StateMismatchError,)):
+                    loader.load_state_dict(state)
+                    loader.skip_steps(to_skip // loader._team().world_size)
+
+    def _set_up_data(self, original: Original) -> None:
+        before, self._found_ours = self.fetcher, False
+        original()
+        if before and self._lightning.fetcher is before:
+            return
+        self.fetcher = None
+        if self._found_ours:
+            self._adopt()
+        if before:  # reloaded: the same data goes on, and other data starts at its beginning
+            states = [isinstance(each, ResumableDataLoader) and each.state_dict() for each in before.loaders]
+            before.teardown()
+            if self.fetcher:
+                self._load(states, strict=False)
+                for loader in self.fetcher.loaders:
+                    if isinstance(loader, ResumableDataLoader):
+                        loader._loaded = None
+
+    def _adopt(self) -> None:
+        fetcher = self.fetcher = Fetcher(self._before_draw, self._after_draw)
+        fetcher.nest, fetcher.mode = self._lightning.adopt(
+            lambda loaders: fetcher.hold([each.loader if isinstance(each, Parked) else each for each in loaders]),
+            fetcher,
+        )
+        self._length, limit = self._lightning.length, self._trainer.limit_train_batches
+        fetcher.limit = limit if isinstance(limit, int) else math.inf if limit == 1.0 else self._length
+        stateful = [each for each in fetcher.loaders if hasattr(each, "load_state_dict")]
+        for loader, state in zip(stateful, self._other_states, strict=False):
+            if not isinstance(loader, ResumableDataLoader) and not self.foreign_checkpoint:
+                loader.load_state_dict(state)
+        self._other_states = []
+        if not all(isinstance(each, ResumableDataLoader) for each in fetcher.loaders):
+            self._announcer.warn(
+                "A train loader is not over a ResumableDataset, so a resume will not be exact for it. Wrap its dataset."
+            )
+
+    def _begin_data(self) -> None:
+        if self.fetcher:
+            self.fetcher.begin_epoch(self.now.epoch, self.fetcher.limit < math.inf)
+
+    # An epoch
+
+    def _start_epoch(self, original: Original) -> None:
+        if self._resuming:
+            if bar := self._trainer.progress_bar_callback:
+                bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+            return
+        self._lightning.call("set_up_data")
+        if self.now.epoch != self._lightning.epoch or self.now.begun:
+            self.now = Commit(self._lightning.epoch)
+        self._begin_data()
+        original()
+
+    def _reset_batches(self, original: Original) -> None:
+        if not self._resuming:
+            original()
+            self.now = replace(self.now, begun=True)
+            return
+        self._resuming = False
+        if self._trainer.global_step != self._trainer.max_steps or self.now.owed:
+            self._settle_last(self._lightning.batches, known=self.now.last)
+        if STEP_SCHEDULERS in self.now.owed:
+            self._lightning.call("step_schedulers", STEP_SCHEDULERS, update_plateau_schedulers=False)
+        if AFTER_BATCH in self.now.owed:
+            self._lightning.call("after_batch", self.fetcher)
+        else:
+            self._step_epoch_schedulers()
+
+    def _settle_last(self, batch: int, known: bool = False) -> None:
+        assert self.fetcher
+        last = known or batch >= self.fetcher.limit or not self.fetcher.has_next()
+        self.fetcher.done = last
+        self.now = replace(self.now, last=last)
+        self._lightning.place_epoch_end(batch, last, self._length)
+
+    def _before_draw(self) -> None:
+        if not self._before_batch or self._has_stepped():
+            self._before_batch, self._stepped = None, False
+            self._before_batch = self._live()
+
+    def _after_draw(self) -> None:
+        self.now = replace(self.now, owed=[STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH], ended_hooks=[])
+        self._settle_last(self._lightning.batches + 1)
+
+    def _on_step(self, *_: Any) -> None:
+        self._stepped = not self._lightning.is_accumulating
+
+    def _pay(self, debt: str) -> None:
+        self.now = replace(self.now, owed=[each for each in self.now.owed if each != debt])
+
+    def _step_schedulers(self, original: Original, interval: str, update_plateau_schedulers: bool) -> None:
+        original(interval, update_plateau_schedulers=update_plateau_schedulers)
+        if not update_plateau_schedulers:
+            self._pay(interval)
+
+    def _step_epoch_schedulers(self) -> None:
+        """Lightning steps them in the last batch, which a skip or a resume may reveal only afterwards."""
+        if self.now.last and EPOCH_SCHEDULERS in self.now.owed:
+            self._lightning.call("step_schedulers", EPOCH_SCHEDULERS, update_plateau_schedulers=False)
+
+    def _should_validate(self, original: Original, *args: Any) -> bool:
+        return not (self.fetcher and self._lightning.total_batches <= self.now.validated_at) and original(*args)
+
+    def _after_batch(self, original: Original, *args: Any) -> None:
+        if self.fetcher:
+            self._settle_last(self._lightning.batches, known=self.now.last)
+            self._step_epoch_schedulers()
+        at_rest = not self._lightning.is_accumulating
+        if at_rest:
+            self._between_steps()
+        validated_at = self.now.validated_at
+        original(*args)
+        self._pay(AFTER_BATCH)
+        if at_rest and self.now.validated_at != validated_at:
+            self._between_steps()
+
+    def _end_epoch(self, original: Original) -> None:
+        if not self.fetcher:
+            return original()
+        trainer = self._trainer
+        stopped = trainer.global_step == trainer.max_steps or trainer.should_stop
+        if self.now.last or not stopped:
+            self._before_batch, self.now = None, replace(self.now, last=True)
+        overrides, names = Overrides(), []
+        for owner in (*trainer.callbacks, trainer.lightning_module):
+            name = getattr(owner, "state_key", "the module").partition("{")[0]
+            names.append(name)
+            overrides.wrap(owner, "on_train_epoch_end", partial(self._end_hook, f"{name} {names.count(name)}", owner))
+        try:
+            original()
+        finally:
+            overrides.undo()
+        if self.now.last:
+            self.now = Commit(self.now.epoch + 1, validated_at=self.now.validated_at)
+        return None
+
+    def _end_hook(self, name: str, owner: Any, original: Original, *args: Any) -> None:
+        """Run each hook once. A checkpoint that a hook saves counts that hook as run, unless it raises."""
+        before = self.now
+        if name in before.ended_hooks and owner is not self._trainer.progress_bar_callback:
+            return
+        self.now = replace(before, ended_hooks=[*before.ended_hooks, name])
+        try:
+            original(*args)
+        except BaseException:
+            self.now = before
+            raise

@@ -1,0 +1,223 @@
+"""Every private name of Lightning that we use."""
+
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from importlib import import_module
+from typing import Any
+
+from resumable.errors import ResumableError
+
+# By our name for it: the owner's path from the Trainer, and the attribute.
+_METHODS = {
+    "run": ("fit_loop", "run"),
+    "set_up_data": ("fit_loop", "setup_data"),
+    "start_epoch": ("fit_loop", "on_advance_start"),
+    "end_epoch": ("fit_loop", "on_advance_end"),
+    "reset_batches": ("fit_loop.epoch_loop", "reset"),
+    "after_batch": ("fit_loop.epoch_loop", "on_advance_end"),
+    "step_schedulers": ("fit_loop.epoch_loop", "update_lr_schedulers"),
+    "should_validate": ("fit_loop.epoch_loop", "_should_check_val_fx"),
+    "register_signals": ("_signal_connector", "register_signal_handlers"),
+    "requeue": ("_signal_connector", "_slurm_sigusr_handler_fn"),
+    "train_loaders": ("fit_loop._data_source", "dataloader"),
+    "fit_validation_loaders": ("fit_loop.epoch_loop.val_loop._data_source", "dataloader"),
+    "validation_loaders": ("validate_loop._data_source", "dataloader"),
+    "test_loaders": ("test_loop._data_source", "dataloader"),
+    "predict_loaders": ("predict_loop._data_source", "dataloader"),
+}
+_STAGES = ("ready", "started", "processed", "completed")
+_COUNTERS = [
+    f"{progress}.{scope}.{stage}"
+    for progress in ("epoch_progress", "epoch_loop.batch_progress")
+    for scope in ("total", "current")
+    for stage in _STAGES
+]
+_ATTRIBUTES = [
+    *(f"{owner}.{name}" for owner, name in _METHODS.values()),
+    *(f"fit_loop.{counter}" for counter in _COUNTERS),
+    "fit_loop._combined_loader_states_to_load",
+    "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop._restarting",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed",
+    "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    "fit_loop.max_batches",
+    "_accelerator_connector.cluster_environment",
+    "_logger_connector._callback_metrics",
+    "_signal_connector._original_handlers",
+    "_signal_connector.received_sigterm",
+]
+
+
+def _follow(root: Any, path: str) -> Any:
+    return reduce(getattr, path.split("."), root)
+
+
+class Overrides:
+    """Methods replaced on single objects, until `undo`. No class is changed."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any]] = []
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """The wrapper is called with the original, and then its arguments."""
+        self._made.append((owner, name, vars(owner).get(name)))
+        vars(owner)[name] = partial(wrapper, getattr(owner, name))
+
+    def undo(self) -> None:
+        while self._made:
+            owner, name, before = self._made.pop()
+            vars(owner).pop(name, None)
+            if before is not None:
+                vars(owner)[name] = before
+
+
+class Internals:
+    def __init__(self, trainer: Any, overrides: Overrides) -> None:
+        self.trainer, self._overrides = trainer, overrides
+        self._fit, self._package = trainer.fit_loop, type(trainer.fit_loop).__module__.rpartition(".loops")[0]
+        for path in _ATTRIBUTES:
+            try:
+                _follow(trainer, path)
+            except AttributeError:
+                raise self._unknown(f"has no Trainer.{path}") from None
+        self._epoch = self._fit.epoch_loop
+
+    def _unknown(self, what: str) -> ResumableError:
+        return ResumableError(
+            f"Lightning {import_module(self._package).__version__} {what}, so a resume could not be exact. Use "
+            "Lightning 2.4 to 2.6, or upgrade resumable."
+        )
+
+    def check_counters(self, checkpoint: dict[str, Any]) -> None:
+        for counter in _COUNTERS:
+            progress, scope, stage = counter.rsplit(".", 2)
+            if stage not in checkpoint.get("loops", {}).get("fit_loop", {}).get(progress, {}).get(scope, {}):
+                raise self._unknown(f"finds no counter {counter} in this checkpoint")
+
+    def wrap(self, method: str, wrapper: Callable[..., Any]) -> None:
+        owner, name = _METHODS[method]
+        self._overrides.wrap(_follow(self.trainer, owner), name, wrapper)
+
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return _follow(self.trainer, ".".join(_METHODS[method]))(*args, **kwargs)
+
+    def public(self, module: str, name: str) -> Any:
+        """A class of the same distribution as the Trainer's."""
+        return getattr(import_module(f"{self._package}.{module}"), name)
+
+    def run_one_epoch(self) -> None:
+        """The body of the fit loop, for when its own check would skip it."""
+        for step in ("reset", "on_run_start", "on_advance_start", "advance", "on_advance_end", "on_run_end"):
+            getattr(self._fit, step)()
+
+    # Counters
+
+    @property
+    def epoch(self) -> int:
+        return self._fit.epoch_progress.current.processed
+
+    @property
+    def batches(self) -> int:
+        """Those begun in this epoch."""
+        return self._epoch.batch_progress.current.ready
+
+    @property
+    def total_batches(self) -> int:
+        return self._epoch.batch_progress.total.ready
+
+    @property
+    def logged_steps(self) -> int:
+        return self._epoch._batches_that_stepped
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self._epoch.batch_progress.is_last_batch
+
+    @property
+    def is_accumulating(self) -> bool:
+        return self._epoch._should_accumulate()
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Without the reduction across ranks that `Trainer.callback_metrics` may start."""
+        return self.trainer._logger_connector._callback_metrics
+
+    def set_epoch(self, epoch: int, begun: bool) -> None:
+        for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
+            tracker.ready = tracker.started = epoch + begun
+            tracker.processed = tracker.completed = epoch
+
+    def set_batches(self, batches: int, total: int, logged_steps: int, global_step: int) -> None:
+        progress = self._epoch.batch_progress
+        for stage in _STAGES:
+            setattr(progress.current, stage, batches)
+            setattr(progress.total, stage, total)
+        progress.is_last_batch = False
+        self._epoch._batches_that_stepped = logged_steps
+        steps = self._epoch.automatic_optimization.optim_progress.optimizer.step.total
+        if self.trainer.lightning_module.automatic_optimization:
+            steps.ready = steps.completed = global_step
+
+    def forget_restart(self) -> None:
+        """Switch off Lightning's guesses about where a checkpoint was saved."""
+        for loop in (self._fit, self._epoch, self._epoch.val_loop):
+            loop._restarting = loop._loaded_from_state_dict = False
+
+    def place_epoch_end(self, batch: int, last: bool, length: float) -> None:
+        """Make the data, and not a length, say whether the nth batch is the last."""
+        self._epoch.batch_progress.is_last_batch = last
+        self._fit.max_batches = length if last else max(length, batch + 1)
+        interval = self.trainer.val_check_interval
+        if isinstance(interval, float) and interval == 1.0 and self.trainer.val_check_batch is not None:
+            self.trainer.val_check_batch = max(1, batch) if last else batch + 1
+
+    # Loaders
+
+    @property
+    def loaded_in_epoch(self) -> int:
+        return max(0, self._fit._last_train_dl_reload_epoch)
+
+    @property
+    def length(self) -> float:
+        return self._fit.max_batches
+
+    @property
+    def fetcher(self) -> Any:
+        return self._fit._data_fetcher
+
+    def drop_loaders(self) -> None:
+        self._fit._combined_loader = None
+
+    def take_loader_states(self) -> list[Any]:
+        states, self._fit._combined_loader_states_to_load = self._fit._combined_loader_states_to_load, []
+        return states
+
+    def adopt(self, loaders: Callable[[Iterable[Any]], list[Any]], fetcher: Any) -> tuple[Any, str]:
+        """Swap the train loaders and the fetcher. Returns a function that nests batches, and the mode."""
+        if "DataLoaderIter" in type(self._fit._data_fetcher).__name__:
+            raise ResumableError("A training_step that takes dataloader_iter cannot be resumed exactly. Take batch.")
+        combined = self._fit._combined_loader
+        combined.flattened = loaders(combined.flattened)
+        self._fit._data_fetcher = fetcher
+        unflatten = import_module(type(combined).__module__).tree_unflatten
+        return (lambda batches: unflatten(batches, combined._spec)), combined._mode
+
+    @staticmethod
+    def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
+        return checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+
+    # Signals
+
+    @property
+    def cluster_environment(self) -> Any:
+        return self.trainer._accelerator_connector.cluster_environment
+
+    def handler_before_fit(self, signum: int) -> Any:
+        return self.trainer._signal_connector._original_handlers.get(signum)
+
+    def stop_for_sigterm(self) -> None:
+        self.trainer._signal_connector.received_sigterm = True
+        raise self.public("utilities.exceptions", "SIGTERMException")

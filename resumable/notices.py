@@ -1,0 +1,133 @@
+"""Warnings are collected where they are raised, and shown once, by rank 0."""
+
+import logging
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from resumable.distributed.team import is_leader
+
+logger = logging.getLogger("resumable")
+logger.setLevel(logging.INFO)
+_datasets_logger = logging.getLogger("datasets")
+
+
+class ResumableWarning(UserWarning):
+    """The category of this library's own warnings."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning, or a log record if it has a level. It is plain data, so that it can travel."""
+
+    text: str
+    origin: str  # the category's "module:name", or the logger's name
+    filename: str = ""
+    line: int = 0
+    level: int | None = None
+
+    def show(self) -> None:
+        if self.level is not None:
+            logging.getLogger(self.origin).log(self.level, "%s", self.text)
+            return
+        module, name = self.origin.split(":")
+        category = getattr(sys.modules.get(module), name, UserWarning)
+        warnings.showwarning(category(self.text), category, self.filename, self.line)
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, ResumableWarning, stacklevel=2)
+
+
+def log(text: str) -> None:
+    """Log on rank 0, and to standard error where the program has set up no logging."""
+    if not is_leader():
+        return
+    if logger.hasHandlers():
+        logger.info("%s", text)
+    elif logger.isEnabledFor(logging.INFO):
+        print(text, file=sys.stderr)
+
+
+class Collector(logging.Handler):
+    """Inside `with`, keeps warnings and the log records of `datasets` instead of showing them.
+
+    The warning filters are left alone: changing them makes Python repeat warnings that it has shown.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[Notice] = set()
+        self._new: list[Notice] = []
+
+    def __enter__(self) -> None:
+        self._outer = warnings.showwarning, _datasets_logger.handlers, _datasets_logger.propagate
+        warnings.showwarning = self._keep_warning
+        _datasets_logger.handlers, _datasets_logger.propagate = [self], False
+
+    def __exit__(self, *_: object) -> None:
+        warnings.showwarning, _datasets_logger.handlers, _datasets_logger.propagate = self._outer
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._keep(Notice(record.getMessage(), record.name, level=record.levelno))
+
+    def drain(self) -> list[Notice]:
+        new, self._new = self._new, []
+        return new
+
+    def _keep_warning(
+        self, message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        self._keep(Notice(str(message), f"{category.__module__}:{category.__name__}", filename, lineno))
+
+    def _keep(self, notice: Notice) -> None:
+        if notice not in self._seen:
+            self._seen.add(notice)
+            self._new.append(notice)
+
+
+class Announcer:
+    """Shows each distinct text once, on rank 0."""
+
+    # Shared by all announcers, so that two loaders do not both say a thing. Like Python's own record of
+    # shown warnings, it starts afresh inside `warnings.catch_warnings`, which swaps the list of filters.
+    _scope: tuple[object, set[str]] = (None, set())
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def show(self, notices: list[Notice]) -> None:
+        if not notices or not is_leader():
+            return
+        if Announcer._scope[0] is not warnings.filters:
+            Announcer._scope = (warnings.filters, set())
+        shown_by_any = Announcer._scope[1]
+        for notice in notices:
+            if notice.text not in self._shown and notice.text not in shown_by_any:
+                notice.show()
+            self._shown.add(notice.text)
+            shown_by_any.add(notice.text)
+
+    def warn(self, text: str) -> None:
+        collector = Collector()
+        with collector:
+            warn(text)
+        self.show(collector.drain())
+
+
+def warn_outside_mixin(announcer: Announcer) -> bool:
+    """Warn if a Trainer's fit loop is the caller. Its own counters would lose batches at a resume."""
+    frame: Any = sys._getframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("resumable.lightning") or module.endswith(".loops.evaluation_loop"):
+            return False
+        if module.endswith(".loops.fit_loop"):
+            announcer.warn(
+                "This Trainer will not resume the data exactly. Add ResumableDataModuleMixin to the "
+                "datamodule, or ResumeCallback to the Trainer's callbacks (both in resumable.lightning)."
+            )
+            return True
+        frame = frame.f_back
+    return False

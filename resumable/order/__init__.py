@@ -1,0 +1,1 @@
+"""The order of rows and batches, as pure functions: no torch and no I/O."""

@@ -1,0 +1,97 @@
+"""The graph of `ex_iterable` nodes behind an IterableDataset, and a leaf that feeds it our own rows."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from datasets import iterable_dataset as hf
+
+from resumable.streams.rows import Data
+
+Node = Any
+
+LEAVES = ("Examples", "ArrowExamples", "ShuffledDataSourcesExamples", "ShuffledDataSourcesArrowExamples")
+
+
+def kind(node: Node) -> str:
+    """The class's name without "Iterable". A subclass from elsewhere is a stage that we do not know."""
+    name = type(node).__name__
+    return name.removesuffix("Iterable") if type(node).__module__ == hf.__name__ else f"foreign {name}"
+
+
+def children(node: Node) -> list[Node]:
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else list(getattr(node, "ex_iterables", ()))
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in children(node):
+        yield from walk(child)
+
+
+def contains(node: Node, *kinds: str) -> bool:
+    return any(kind(each) in kinds for each in walk(node))
+
+
+def stateless_copy(node: Node) -> Node:
+    """A copy that keeps no position. The user's own nodes are never run or changed."""
+    node = copy.copy(node)
+    node._state_dict = None
+    if hasattr(node, "_owned_loops_and_tasks"):
+        node._owned_loops_and_tasks = []
+    return node
+
+
+def is_table_format(formatting: Any) -> bool:
+    return bool(formatting and formatting.is_table)
+
+
+def is_python_format(formatting: Any) -> bool:
+    return not formatting or formatting.format_type is None
+
+
+class Traits(NamedTuple):
+    """What a node's parent asks of it before choosing how to convert its rows."""
+
+    arrow: bool
+    is_typed: bool
+    features: Any
+
+    @classmethod
+    def of(cls, node: Node) -> "Traits":
+        return cls(bool(node.iter_arrow), node.is_typed, node.features)
+
+
+class Feed(hf._BaseExamplesIterable):
+    """Stands in for a node, and gives rows that we already hold."""
+
+    def __init__(self, runs: Sequence[Data], traits: Traits) -> None:
+        super().__init__()
+        self._runs, self._traits = runs, traits
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        for data in self._runs:
+            yield from enumerate(data if isinstance(data, list) else data.to_pylist())
+
+    def _iter_arrow(self) -> Iterator[tuple[int, Any]]:
+        return enumerate(self._runs)
+
+    def _init_state_dict(self) -> dict[str, Any]:
+        self._state_dict: dict[str, Any] = {}
+        return self._state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def iter_arrow(self) -> Callable[[], Iterator[tuple[int, Any]]] | None:
+        tables = self._traits.arrow and not any(isinstance(data, list) for data in self._runs)
+        return self._iter_arrow if tables else None
+
+    @property
+    def is_typed(self) -> bool:
+        return self._traits.is_typed
+
+    @property
+    def features(self) -> Any:
+        return self._traits.features

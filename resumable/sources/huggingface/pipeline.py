@@ -1,0 +1,208 @@
+"""From the graph of an IterableDataset to a plan."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
+
+from resumable.errors import UnsupportedSourceError
+from resumable.order.chance import digest
+from resumable.sources.base import DEFAULT_OPEN_SHARDS, Options, Source, shuffle_settings
+from resumable.sources.huggingface import nodes, ranges
+from resumable.sources.huggingface.finishing import Formatting
+from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
+from resumable.sources.huggingface.shards import leaf_shards
+from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
+from resumable.sources.huggingface.whole_stream import WholeStream
+from resumable.streams.base import Finished, Plan
+from resumable.streams.mixture import Mixed, Until, whole_weights
+from resumable.streams.sequence import Chained, Repeated
+from resumable.streams.sharded import Entry, Sharded, Shuffle
+from resumable.streams.stages import staged
+from resumable.streams.window import Shuffled
+
+SHUFFLE = "BufferShuffledExamples"
+_RANGES = ("SkipExamples", "TakeExamples")
+_INTERLEAVES = ("CyclingMultiSourcesExamples", "RandomlyCyclingMultiSourcesExamples")
+_PASSED_OVER = ("RebatchedArrowExamples", "InterleavedShardsExamples")
+_UNTIL: dict[str, Until] = {
+    "first_exhausted": "first",
+    "all_exhausted": "all",
+    "all_exhausted_without_replacement": "each",
+}
+
+
+def adapt_pipeline(dataset: Any, options: Options) -> Source:
+    root = dataset._ex_iterable
+    compiler = _Compiler(dataset, options)
+    appended = None if contains(root, SHUFFLE) else options.shuffle()
+    reformats = bool(dataset._formatting or (dataset.features and root.features != dataset.features))
+    plan = compiler.window(compiler.compile(root, _Above(appended, as_tables=reformats)), appended)
+    seed = compiler.shuffles[-1].seed if compiler.shuffles else options.seed_or(0)
+    settings = {
+        **shuffle_settings(seed, compiler.shuffles[-1] if compiler.shuffles else None),
+        "source": f"{len(compiler.identities)} shards, {digest(compiler.identities)}",
+        "stages": digest([compiler.stages, compiler.shuffles]),
+    }
+    finisher = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
+    split = dataset._distributed
+    ranks = split and (split.rank, split.world_size)
+    return Source(Finished(plan, finisher), seed, len(compiler.identities), settings, ranks)
+
+
+@dataclass(frozen=True)
+class _Above:
+    """What the later stages mean for a node."""
+
+    shuffle: Shuffle | None
+    as_tables: bool  # whether `datasets` would read it as Arrow, where a shuffle gives another order
+    reorderings: tuple[Any, ...] = ()  # generators with which `.shuffle()` has permuted its shards
+
+
+class _Compiler:
+    def __init__(self, dataset: Any, options: Options) -> None:
+        self._dataset, self._options = dataset, options
+        self.identities: list[Any] = []
+        self.stages: list[Any] = []
+        self.shuffles: list[Shuffle] = []
+
+    def compile(self, node: Node, above: _Above) -> Plan:
+        name = kind(node)
+        if name in LEAVES:
+            shards = leaf_shards(node, _original_order(node.num_shards, above))
+            self.identities += (shard.identity() for shard in shards)
+            return Sharded([Entry(shard) for shard in shards], above.shuffle)
+        if name in _PASSED_OVER:
+            return self.compile(node.ex_iterable, above)
+        if name in STAGES:
+            return self._stage(node, above)
+        if name in _RANGES:
+            return self._range(node, above)
+        if name in _INTERLEAVES:
+            return self._interleave(node, above)
+        if name == SHUFFLE:
+            return self._shuffle(node, above)
+        if name == "VerticallyConcatenatedMultiSourcesExamples":
+            return self._concatenate(node, above)
+        if name == "RepeatExamples":
+            inner = self.compile(node.ex_iterable, above)
+            self.stages.append([name, node.num_times])
+            return Repeated(inner, node.num_times and max(0, node.num_times))
+        for child in nodes.children(node):
+            self.compile(child, above)  # for the fingerprint
+        self.stages.append([type(node).__name__])
+        remedy = "Apply that stage once and save the result."
+        return self._whole_stream(node, above, f"a stage that we do not know ({type(node).__name__})", remedy)
+
+    def window(self, plan: Plan, shuffle: Shuffle | None) -> Plan:
+        if not shuffle:
+            return plan
+        self.shuffles.append(shuffle)
+        self.stages.append(["shuffle"])
+        return Shuffled(plan, shuffle.buffer, shuffle.seed)
+
+    def _shuffle_of(self, node: Node) -> Shuffle | None:
+        # `datasets` 5 opens one shard after a `skip` or `take` only because it cannot reorder them.
+        usual = contains(node, *_RANGES) or hasattr(self._dataset, "_shuffling")
+        open_shards = getattr(node.ex_iterable, "max_input_shards", DEFAULT_OPEN_SHARDS if usual else 1)
+        return self._options.shuffle(node.buffer_size, _seed_of(node) or 0, open_shards)
+
+    def _shuffle(self, node: Node, above: _Above) -> Plan:
+        shuffle = self._shuffle_of(node)
+        reordered = not hasattr(self._dataset, "_shuffling") and not contains(node, *_RANGES)
+        reorderings = (node.generator, *above.reorderings) if reordered else ()
+        return self.window(self.compile(node.ex_iterable, _Above(shuffle, above.as_tables, reorderings)), shuffle)
+
+    def _stage(self, node: Node, above: _Above) -> Plan:
+        chain, below = split_stage(node)
+        as_tables = above.as_tables if kind(node) == "SelectColumns" else len(chain) > 1
+        plan = self.compile(below, replace(above, as_tables=as_tables))
+        if needs_whole_stream(node):
+            self.stages.append(["unbounded batch"])
+            return self._whole_stream(node, above, "a batch with no fixed size", "Give it a batch_size.")
+        stage = NodeStage(chain, below)
+        self.stages.append(stage.settings())
+        if getattr(node, "with_indices", False):
+            if not (_in_source_order(plan, below) and plan.seekable):
+                remedy = "Number the rows first, on Parquet or Arrow data, before any filter or shuffle."
+                return self._whole_stream(node, above, "with_indices", remedy)
+            entries, index = [], 0
+            for shard, stages in plan.entries:
+                entries.append(Entry(shard, (*stages, stage.counting_from(index - shard.first_row))))
+                index += shard.count()
+            return Sharded(entries, plan.shuffle)
+        # Unshuffled, a batch may span shards, as it does in the source.
+        if isinstance(plan, Sharded) and (plan.shuffle or stage.batch_rows == 1):
+            return Sharded([Entry(shard, (*stages, stage)) for shard, stages in plan.entries], plan.shuffle)
+        return staged(plan, stage)
+
+    def _range(self, node: Node, above: _Above) -> Plan:
+        plan = self.compile(node.ex_iterable, replace(above, reorderings=()))
+        self.stages.append([kind(node), node.n])
+        takes = kind(node) == "TakeExamples"
+        if _in_source_order(plan, node) and (plan.seekable or not takes or node.n <= ranges.LARGEST_COUNTED_TAKE):
+            head, tail = ranges.divide(plan.entries, max(0, node.n))
+            return Sharded(head if takes else tail, above.shuffle)
+        cause = "skip or take after a shuffle, a filter or another stage whose rows cannot be counted"
+        remedy = "Split the data by files, or call skip and take first, on Parquet or Arrow data."
+        return self._whole_stream(node, above, cause, remedy)
+
+    def _concatenate(self, node: Node, above: _Above) -> Plan:
+        inside = _Above(above.shuffle, above.as_tables and bool(node.iter_arrow))
+        order = _original_order(len(node.ex_iterables), above)
+        plans = [self.compile(node.ex_iterables[place], inside) for place in order]
+        sharded = [plan for plan in plans if isinstance(plan, Sharded)]
+        if len(sharded) < len(plans):
+            return Chained(plans)
+        return Sharded([entry for plan in sharded for entry in plan.entries], above.shuffle)
+
+    def _interleave(self, node: Node, above: _Above) -> Plan:
+        inside = replace(above, as_tables=above.as_tables and bool(node.iter_arrow))
+        shares = getattr(node, "probabilities", None)
+        shares = [1] * len(node.ex_iterables) if shares is None else shares
+        used = {f"{place:02}": place for place, share in enumerate(shares) if share > 0}
+        plans = {name: self.compile(node.ex_iterables[place], inside) for name, place in used.items()}
+        weights = whole_weights({name: shares[place] for name, place in used.items()})
+        self.stages.append(["interleave", weights, node.stopping_strategy])
+        return Mixed(plans, weights, _UNTIL[node.stopping_strategy])
+
+    def _whole_stream(self, node: Node, above: _Above, cause: str, remedy: str) -> Plan:
+        inside = list(nodes.walk(node))
+        if any(_seed_of(each) is None for each in inside if kind(each) in (SHUFFLE, _INTERLEAVES[1])):
+            raise UnsupportedSourceError(
+                f"Because of {cause}, the rows depend on a shuffle or interleave that has no seed, so they "
+                "would differ in each process. Pass seed= to it."
+            )
+        own = [each for each in inside if kind(each) == SHUFFLE]
+        self.stages.append([[each.buffer_size, _seed_of(each)] for each in own])
+        if own and getattr(self._dataset, "_shuffling", None):  # `datasets` 3 and 4 reorder shards late
+            node = node.shuffle_data_sources(self._dataset._shuffling.generator)
+        endless = not contains(node, "TakeExamples") and contains(node, "RepeatExamples", "Examples")
+        shard = WholeStream(node, above.as_tables and bool(node.iter_arrow), endless, cause, remedy)
+        # The rows are those of epoch 0. A window of ours gives them a new order in each epoch.
+        shuffle = self._shuffle_of(own[0]) if own and not above.shuffle else None
+        return self.window(Sharded([Entry(shard)], above.shuffle), shuffle)
+
+
+def _in_source_order(plan: Plan, node: Node) -> TypeGuard[Sharded]:
+    """Whether the node's rows are the plan's raw rows, one for one."""
+    if not isinstance(plan, Sharded) or contains(node, SHUFFLE):
+        return False
+    return plan.keeps_count and not any(shard.caveat for shard, _ in plan.entries)
+
+
+def _seed_of(node: Node) -> int | None:
+    """None where no seed was given: NumPy then draws 128 bits, other ones in each process."""
+    entropy = node.generator.bit_generator.seed_seq.entropy
+    if hasattr(entropy, "__len__"):
+        return int(digest([int(each) for each in entropy]), 16)
+    return int(entropy) if entropy < 1 << 64 else None
+
+
+def _original_order(size: int, above: _Above) -> list[int]:
+    """Undo the shard order that `.shuffle()` fixed, which is random in each process if it had no seed."""
+    origins = list(range(size))
+    for generator in above.reorderings:
+        moves = list(range(size))
+        copy.deepcopy(generator).shuffle(moves)
+        origins = [origins[move] for move in moves]
+    return sorted(range(size), key=origins.__getitem__)

@@ -1,0 +1,80 @@
+"""The fallback: part of a pipeline, run by `datasets` itself as one stream and resumed by counting rows."""
+
+import types
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import cache
+from itertools import count
+from typing import Any
+
+from datasets import iterable_dataset as hf
+
+from resumable.order.chance import Key
+from resumable.sources.huggingface import nodes
+from resumable.sources.huggingface.nodes import Node, kind
+from resumable.sources.huggingface.shards import example_lists
+from resumable.streams.randomness import seeded
+from resumable.streams.rows import Data
+from resumable.streams.shard import Shard, after
+
+
+class WholeStream(Shard):
+    name = "the whole stream"
+
+    def __init__(self, node: Node, as_tables: bool, maybe_endless: bool, cause: str, remedy: str) -> None:
+        self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
+        self.caveat = (
+            f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "
+            f"lane reads all of it, and a resume reads it again from its start. {remedy}"
+        )
+
+    def read(self, start: int, key: Key) -> Iterator[Data]:
+        node = _private_copy(self._node)
+        chunks = _tables(iter(node.iter_arrow()), key) if self._as_tables else example_lists(iter(node), key)
+        return after(start, chunks)
+
+
+def _tables(tables: Iterator[tuple[Any, Any]], key: Key) -> Iterator[Data]:
+    for number in count():
+        with seeded((*key, number)):
+            pair = next(tables, None)
+        if pair is None:
+            return
+        yield pair[1]
+
+
+def _private_copy(node: Node) -> Node:
+    if kind(node) == "InterleavedShardsExamples":
+        node = node._interleave_shards()
+    node = nodes.stateless_copy(node)
+    node._sleep_on_threads_shutdown = False
+    if hasattr(node, "ex_iterable"):
+        node.ex_iterable = _private_copy(node.ex_iterable)
+    elif hasattr(node, "ex_iterables"):
+        node.ex_iterables = [_private_copy(child) for child in node.ex_iterables]
+    if kind(node).endswith("CyclingMultiSourcesExamples"):
+        node.__class__ = _without_threads(node.__class__)
+    return node
+
+
+class _InlineExecutor:
+    def __init__(self, max_workers: int) -> None:
+        pass
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args))
+        return future
+
+    def shutdown(self, wait: bool) -> None:
+        pass
+
+
+@cache
+def _without_threads(cycling: Any) -> type:
+    """A subclass whose same code runs its sources in the calling thread, where draws can be seeded."""
+    inline = types.SimpleNamespace(futures=types.SimpleNamespace(ThreadPoolExecutor=_InlineExecutor))
+    scope = {**vars(hf), "concurrent": inline}
+    names = [name for name in ("__iter__", "_iter_arrow") if hasattr(cycling, name)]
+    methods = {name: types.FunctionType(getattr(cycling, name).__code__, scope) for name in names}
+    return type(cycling.__name__, (cycling,), methods)

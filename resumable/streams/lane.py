@@ -1,0 +1,151 @@
+"""A lane: one independent stream of batches or rows, with a cursor that travels as text."""
+
+import json
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import default_collate, default_convert
+
+from resumable.errors import ResumableError, locate
+from resumable.order.steps import BadRow, Slot
+from resumable.streams.base import Context, Cursor, Plan, Stream
+from resumable.streams.guard import Guard
+from resumable.streams.randomness import seeded
+from resumable.streams.rows import Rows
+
+ROWS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a process needs to run any lane of a dataset."""
+
+    plan: Plan
+    seed: int
+    max_bad_rows: int
+    keep_rows: bool
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int | None
+    drop_last: bool
+    collate: Callable[[Any], Any]
+
+
+def dump_cursor(cursor: Cursor) -> tuple[str, tuple[bytes, ...]]:
+    """The cursor as JSON, and the saved buffers that it refers to by number."""
+    buffers: list[bytes] = []
+
+    def refer(buffer: bytes) -> int:
+        buffers.append(buffer)
+        return len(buffers) - 1
+
+    return json.dumps(cursor, separators=(",", ":"), default=refer), tuple(buffers)
+
+
+def load_cursor(text: str, buffers: tuple[bytes, ...]) -> Cursor:
+    def resolve(node: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(node.get("saved"), int):
+            node["saved"] = buffers[node["saved"]] if buffers else None
+        return node
+
+    return json.loads(text, object_hook=resolve)
+
+
+def buffers_named(text: str) -> int:
+    return text.count('"saved":') - text.count('"saved":{')  # a mixture's source may have that name
+
+
+class Lane:
+    def __init__(
+        self, recipe: Recipe, epoch: int, index: int, lanes: int, cursor: str, buffers: tuple[bytes, ...]
+    ) -> None:
+        self._plan = recipe.plan
+        self._context = Context(recipe.seed, epoch, index, lanes, Guard(recipe.max_bad_rows), recipe.keep_rows)
+        start = load_cursor(cursor, buffers) if cursor else {}
+        self.rows: int = start.get("rows", 0)
+        self._done: bool = start.get("done", False)
+        self._at: Cursor = start.get("at")
+        self._into: int = start.get("into", 0)  # rows given past `_at`, when read row by row
+        self._size = recipe.plan.count(index, lanes)
+
+    def cursor(self) -> tuple[str, tuple[bytes, ...]]:
+        cursor = {"rows": self.rows, "of": self._size, "done": self._done, "at": self._at}
+        return dump_cursor({**cursor, "into": self._into} if self._into else cursor)
+
+    def batches(self, batching: Batching) -> Generator[Slot, None, None]:
+        """A slot for each batch, then one with no rows."""
+        size, lane = batching.size or 1, self._context.lane
+        sent: tuple[bytes, ...] | None = None
+        with self._context.cleanup:
+            stream = None if self._done else self._plan.open(self._context, self._at)
+            while True:
+                bad_rows: list[BadRow] = []
+                count, batch = 0, None
+                if stream and not self._done:
+                    count, batch = self._batch(stream, batching, bad_rows)
+                    self.rows += count
+                    self._at, self._done = stream.cursor(), count < size
+                cursor, buffers = self.cursor()
+                yield Slot(lane, count, cursor, bad_rows, None, None if buffers == sent else buffers, batch)
+                sent = buffers
+                if not count:
+                    return
+
+    def single_rows(self, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
+        """The rows one at a time, for a loader that does its own batching."""
+        with self._context.cleanup:
+            stream = None if self._done else self._plan.open(self._context, self._at)
+            while stream and not self._done:
+                bad_rows: list[BadRow] = []
+                rows = stream.take(ROWS_AT_ONCE, [] if self._into else bad_rows)
+                # A row that may draw or be skipped is finished alone, so that no cut can change it.
+                stride = 1 if rows.draws or self._context.guard.max_bad_rows else ROWS_AT_ONCE
+                for start in range(self._into, len(rows), stride):
+                    finished = self._finish(rows[start : start + stride], bad_rows)
+                    while bad_rows:
+                        report(bad_rows.pop(0))
+                    self._into += not finished
+                    for row in finished:
+                        self._into += 1
+                        self.rows += 1
+                        yield row
+                for bad_row in bad_rows:
+                    report(bad_row)
+                self._at, self._into, self._done = stream.cursor(), 0, len(rows) < ROWS_AT_ONCE
+
+    def _batch(self, stream: Stream, batching: Batching, bad_rows: list[BadRow]) -> tuple[int, Any]:
+        size = batching.size or 1
+        least = size if batching.drop_last else 1
+        rows = stream.take(size, bad_rows)
+        if len(rows) < least:
+            return 0, None
+        stock = batching.collate is (default_collate if batching.size else default_convert)
+        if stock and batching.size and not rows.draws:
+            try:
+                return len(rows), rows.collate()
+            except ResumableError:
+                raise
+            except Exception:
+                pass  # the slower way below tells a bad row from rows that cannot be collated
+        finished = self._finish(rows, bad_rows)
+        first, refills = rows, 0
+        while len(finished) < size and len(rows := stream.take(size - len(finished), bad_rows)):
+            refills += 1
+            finished += self._finish(rows, bad_rows, refills)
+        if len(finished) < least:
+            return 0, None
+        key = None if stock else (self._context.seed, *self._context.key("collate", self.rows))
+        try:
+            with seeded(key):
+                return len(finished), batching.collate(finished if batching.size else finished[0])
+        except Exception as error:
+            locate(error, f"while collating {first.place()}")
+            raise
+
+    def _finish(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> list[Any]:
+        context = self._context
+        key = (context.seed, *context.key("finish", self.rows, self._into, attempt)) if rows.draws else None
+        return context.guard.run(Rows.finish, rows, key, bad_rows) or []

@@ -1,0 +1,128 @@
+"""Buffered rows as bytes, for `snapshot="rows"`.
+
+The bytes are a pickle that may name only the builders in `_BUILDERS`, so decoding runs no code from it.
+"""
+
+import datetime
+import decimal
+import io
+import pickle
+import zoneinfo
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from resumable.errors import Failure, ResumableError, StateMismatchError
+from resumable.streams.rows import Part, Rows
+
+
+def encode(held: object) -> bytes:
+    buffer = io.BytesIO()
+    encoder = _Encoder(buffer)
+    try:
+        encoder.dump(held)
+    except _Refused as refused:
+        rows = (row for data in encoder.latest if isinstance(data, list) for row in data)
+        column = next(name for row in rows for name, value in row.items() if not _can_store(value))
+        raise ResumableError(
+            f'snapshot="rows" cannot store column {column!r}: it holds a {refused}, which is not plain data, '
+            'an array or a tensor. Make that value after the shuffle, or use snapshot="positions".'
+        ) from None
+    return buffer.getvalue()
+
+
+def _can_store(value: object) -> bool:
+    try:
+        _Encoder(io.BytesIO()).dump(value)
+    except _Refused:
+        return False
+    return True
+
+
+def decode(saved: bytes) -> Any:
+    try:
+        return _Decoder(io.BytesIO(saved)).load()
+    except Exception as error:
+        raise StateMismatchError(
+            f'The rows in this state cannot be read ({error}). Load it with snapshot="positions".'
+        ) from error
+
+
+def _rows(data: list[Any], index: np.ndarray, places: list[Any]) -> Rows:
+    return Rows([Part(each) for each in data], index, np.array(places, object).reshape(-1, 3))
+
+
+def _table(stream: bytes) -> pa.Table:
+    table = pa.ipc.open_stream(stream).read_all()
+    table.validate(full=True)
+    return table
+
+
+def _array(data: bytes, dtype: str, shape: tuple[int, ...], scalar: bool) -> Any:
+    array = np.frombuffer(data, dtype).reshape(shape).copy() if data else np.zeros(shape, dtype)
+    return array[()] if scalar else array
+
+
+def _tensor(data: np.ndarray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    kind = getattr(torch, dtype)
+    return torch.from_numpy(data).view(kind).reshape(shape) if len(data) else torch.empty(shape, dtype=kind)
+
+
+def _zone(key: str) -> zoneinfo.ZoneInfo:
+    return zoneinfo.ZoneInfo(key)
+
+
+def _failure(text: str) -> Failure:
+    return Failure(ResumableError(text))
+
+
+_VALUES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone)
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    builder.__name__: builder
+    for builder in (_rows, _table, _array, _tensor, _zone, _failure, *_VALUES, decimal.Decimal, complex)
+}
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Encoder(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+        self.latest: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if any(value is builder or kind is builder for builder in _BUILDERS.values()):
+            return NotImplemented
+        if kind is Rows:
+            rows = value.compact() if len(value) else value
+            self.latest = [part.data for part in rows.parts if len(rows)]
+            return _rows, (self.latest, rows.index, rows.places.tolist())
+        if kind is pa.Table:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, value.schema) as writer:
+                writer.write_table(value)
+            return _table, (sink.getvalue().to_pybytes(),)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OV":
+            return _array, (value.tobytes(), value.dtype.str, value.shape, kind is not np.ndarray)
+        if kind is torch.Tensor and value.layout == torch.strided and value.is_cpu:
+            flat = value.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+            name = str(value.dtype).removeprefix("torch.")
+            return _tensor, (flat.view(torch.uint8).numpy(), name, tuple(value.shape))
+        if kind is zoneinfo.ZoneInfo:
+            return _zone, (value.key,)
+        if kind is Failure:
+            return _failure, (f"{type(value.error).__name__}: {value.error}",)
+        raise _Refused(kind.__name__)
+
+
+class _Decoder(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _BUILDERS:
+            raise pickle.UnpicklingError(f"they name {module}.{name}, which is not plain data")
+        return _BUILDERS[name]

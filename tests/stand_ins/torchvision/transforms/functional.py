@@ -1,0 +1,2 @@
+def to_tensor(image):
+    raise NotImplementedError("the tests use no vision dataset of Mosaic")

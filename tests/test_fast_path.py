@@ -1,0 +1,126 @@
+import datasets
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import default_collate
+
+from resumable import ResumableDataset
+from tests.support import data
+from tests.support.data import exactly, loader_over
+
+text = st.text(st.sampled_from("aé\0 \n"), max_size=3)
+SCALARS = [
+    (pa.int8(), st.integers(-128, 127)),
+    (pa.int32(), st.integers(-(2**31), 2**31 - 1)),
+    (pa.int64(), st.integers(-(2**63), 2**63 - 1)),
+    (pa.uint16(), st.integers(0, 2**16 - 1)),
+    (pa.uint32(), st.integers(0, 2**32 - 1)),
+    (pa.uint64(), st.integers(0, 2**63 - 1)),
+    (pa.float32(), st.floats(width=32)),
+    (pa.float64(), st.floats()),
+    (pa.bool_(), st.booleans()),
+    (pa.string(), text),
+    (pa.large_string(), text),
+    (pa.binary(), st.binary(max_size=3)),
+    (pa.decimal128(6, 2), st.decimals(-99, 99, places=2)),
+    (pa.timestamp("us"), st.datetimes()),
+    (pa.date32(), st.dates()),
+]
+
+
+@st.composite
+def kinds(draw, depth=2):
+    shape = (
+        draw(st.sampled_from(["scalar", "scalar", "even", "ragged", "fixed", "large", "struct"])) if depth else "scalar"
+    )
+    kind, values = draw(st.sampled_from(SCALARS) if shape == "scalar" else kinds(depth - 1))
+    if shape == "struct":
+        kind, values = pa.struct({"inner": kind}), st.fixed_dictionaries({"inner": values})
+    elif shape != "scalar":
+        kind = {"fixed": pa.list_(kind, 2), "large": pa.large_list(kind)}.get(shape, pa.list_(kind))
+        values = st.lists(values, min_size=0 if shape == "ragged" else 2, max_size=2)
+    return kind, (st.none() | values if draw(st.integers(0, 4)) == 4 else values)
+
+
+@st.composite
+def tables(draw):
+    rows = draw(st.integers(1, 7))
+    columns = draw(st.lists(kinds(), min_size=1, max_size=3))
+    arrays = [pa.array(draw(st.lists(values, min_size=rows, max_size=rows)), kind) for kind, values in columns]
+    return pa.table(arrays, names=list("abc"[: len(arrays)]))
+
+
+def outcome(produce):
+    try:
+        return list(map(exactly, produce()))
+    except Exception:
+        return "raises"
+
+
+@given(tables(), st.sampled_from([None, "torch", "torch", "numpy", "arrow", "pandas"]), st.sampled_from([0, 4]))
+@settings(max_examples=500)
+@pytest.mark.filterwarnings("ignore")
+def test_whole_columns_convert_as_rows_do(table, format, buffer):
+    source = datasets.Dataset(table, fingerprint="fixed").to_iterable_dataset().with_format(format)
+    try:
+        rows = list(source)
+    except Exception:
+        return  # `datasets` cannot give this type in this format
+    numbered = datasets.Dataset.from_dict({"id": range(len(table))}).to_iterable_dataset()
+    rows = [rows[row["id"]] for row in ResumableDataset(numbered, shuffle_buffer=buffer)]
+    assert list(map(exactly, ResumableDataset(source, shuffle_buffer=buffer))) == list(map(exactly, rows))
+    expected = outcome(lambda: [default_collate(rows[start : start + 3]) for start in range(0, len(rows), 3)])
+    assert outcome(lambda: loader_over(source, 3, {"shuffle_buffer": buffer})) == expected
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batch_size", [None, 4])
+def test_tensors_may_be_changed_in_place(batch_size, workers, tmp_path):
+    data.table(40).save_to_disk(tmp_path / "saved")
+    source = datasets.load_from_disk(tmp_path / "saved").to_iterable_dataset().with_format("torch").repeat(2)
+    seen = []
+    for batch in loader_over(source, batch_size, num_workers=workers):
+        seen += batch["tokens"].reshape(-1, 3)[:, 0].tolist()
+        batch["tokens"].zero_()
+        batch["id"].zero_()
+    assert sorted(seen) == sorted([*range(40)] * 2)
+
+
+def test_files_with_other_types_keep_them(tmp_path):
+    (tmp_path / "a.csv").write_text("x\n1\n2\n")
+    (tmp_path / "b.csv").write_text("x\n0.5\n1.5\n")
+    source = data.stream("csv", sorted(tmp_path.glob("*.csv")))
+    assert data.bag(ResumableDataset(source, shuffle_buffer=4)) == data.bag(source)
+
+
+def test_a_window_too_large_for_one_table(monkeypatch):
+    source = data.numbers(90).shuffle(seed=0, buffer_size=40)
+    expected = list(map(exactly, loader_over(source)))
+    monkeypatch.setattr("resumable.streams.rows.LARGEST_TABLE", 300)
+    assert list(map(exactly, loader_over(source))) == expected
+
+
+def awkward(rows):
+    wide = torch.arange(600_000.0).reshape(2, -1) + rows[0]["id"]
+    return {
+        "shared": default_collate([wide, wide]),
+        "view": wide[:, :3].T,
+        "half": wide[0, :2].bfloat16(),
+        "empty": torch.empty(0, 3),
+        "scalar": torch.tensor(True),
+        "array": np.asfortranarray(np.eye(2, 3)),
+        "no array": np.empty(0),
+    }
+
+
+def test_any_tensor_arrives_from_a_worker_unchanged():
+    batches = [list(map(exactly, loader_over(data.table(8), collate_fn=awkward, num_workers=n))) for n in (0, 1)]
+    assert batches[0] == batches[1]
+
+
+def test_the_shuffle_mixes_shards_as_well_as_datasets_does():
+    source = datasets.Dataset.from_dict({"id": range(20_000)}).to_iterable_dataset(20).shuffle(seed=0, buffer_size=1000)
+    assert np.mean([len(set((batch["id"] // 1000).tolist())) for batch in loader_over(source, 32)]) >= 9.3

@@ -31,15 +31,17 @@ def progress_of(state: State) -> dict[str, Any]:
 def _lane(cursor: dict[str, Any]) -> dict[str, Any]:
     shards = {"done": 0, "open": 0, "waiting": 0}
     drawn: Counter[str] = Counter()
+    begun = 0.0
     for node in _nodes(cursor.get("at")):
         if "shards" in node:
             shards["done"] += node["next"] - len(node["open"])
             shards["open"] += len(node["open"])
             shards["waiting"] += node["shards"] - node["next"]
+            begun += sum(percent for _, _, percent, _ in node["open"]) / 100
         if "sources" in node and not drawn:
             drawn.update({name: member["rows"] for name, member in node["sources"].items()})
     rows, size = cursor.get("rows", 0), cursor.get("of")
-    fraction = rows / size if size else shards["done"] / max(1, sum(shards.values()))
+    fraction = rows / size if size else (shards["done"] + begun) / max(1, sum(shards.values()))
     return {
         "rows": rows,
         "fraction": 1.0 if cursor.get("done") else fraction,

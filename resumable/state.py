@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from resumable.errors import StateMismatchError
 from resumable.order.steps import Position
-from resumable.streams.lane import buffers_named
+from resumable.streams.cursors import refers_to_buffers
 
 FORMAT_VERSION = 1
 KEY = "resumable"
@@ -76,7 +76,7 @@ class State(NamedTuple):
         lacking = [
             lane
             for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True))
-            if buffers_named(cursor) > len(buffers) or (self.snapshot != "rows" and '"window":' in cursor)
+            if (refers_to_buffers(cursor) and not buffers) or (self.snapshot != "rows" and '"window":' in cursor)
         ]
         if lacking:
             raise StateMismatchError(

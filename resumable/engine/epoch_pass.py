@@ -50,6 +50,8 @@ class EpochPass:
         while self._fill() and self.position.to_skip:
             slots = self._step(min(size, self.position.to_skip))
             self.position = self.position._replace(to_skip=self.position.to_skip - len(slots))
+        if self.position.to_skip and not sequencer.failed:  # the epoch's end stops a skip
+            self.position = self.position._replace(to_skip=0)
         return sequencer.failed or sequencer.batches >= (size if self._last_step == "drop" else 1)
 
     def next_batch(self) -> Any:

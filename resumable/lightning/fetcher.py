@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from resumable.errors import StateMismatchError
 from resumable.loader import ResumableDataLoader
 from resumable.order.steps import Position
 
@@ -21,6 +22,7 @@ class _Feed:
     def __init__(self, loader: Any) -> None:
         self.loader, self.spent = loader, False
         self.ours = isinstance(loader, ResumableDataLoader)
+        self.loaded_skip = self.later_skip = 0
         self._batches: Any = None
         self._peeked: Any = _NOTHING
 
@@ -38,6 +40,23 @@ class _Feed:
     def next(self) -> Any:
         batch, self._peeked = next(self._batches) if self.ours else self._peeked, _NOTHING
         return batch
+
+    def load(self, state: Any, strict: bool) -> None:
+        """Unless strict, a state of other data leaves the loader at its beginning."""
+        asked = self.loader._now().to_skip
+        try:
+            self.loader.load_state_dict(state)
+        except StateMismatchError:
+            if strict:
+                raise
+            return
+        if not strict:
+            self.loader._loaded = None  # it is no resume, and is not logged as one
+        self.loaded_skip = self.loader._now().to_skip
+        self.skip(asked)
+
+    def skip(self, batches: int) -> None:
+        self.loader.skip_steps(batches // self.loader._team().world_size)
 
     def start_again(self) -> None:
         if self.ours:
@@ -77,6 +96,19 @@ class Fetcher(Iterator[Any]):
     def marks(self) -> list[Mark]:
         return [Mark(feed.loader._now() if feed.ours else None, feed.spent) for feed in self._feeds]
 
+    def load(self, states: list[Any], strict: bool) -> None:
+        for feed, state in zip(self._feeds, states, strict=False):
+            if feed.ours and state:
+                feed.load(state, strict)
+
+    def put_off_new_skips(self) -> None:
+        """A skip asked for while resuming at an epoch's end is meant for the steps that come next."""
+        for feed in self._feeds:
+            if feed.ours:
+                position = feed.loader._now()
+                feed.later_skip = max(0, position.to_skip - feed.loaded_skip)
+                feed.loader._move(position._replace(to_skip=position.to_skip - feed.later_skip))
+
     def mark_spent(self, spent: list[bool]) -> None:
         for feed, flag in zip(self._feeds, spent, strict=True):
             feed.spent = flag
@@ -95,6 +127,8 @@ class Fetcher(Iterator[Any]):
             elif not (limited and feed.loader.dataset._recipe.plan.maybe_endless and feed.has_next()):
                 feed.start_again()
                 feed.loader.set_epoch(max(epoch, position.epoch + 1))
+            feed.skip(feed.later_skip)
+            feed.later_skip = 0
 
     def has_next(self) -> bool:
         if self.mode == "min_size":

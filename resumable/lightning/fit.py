@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -137,21 +136,12 @@ class Fit:
                     f"{len(commit.loaders)} over a ResumableDataset. Return the same loaders in the same order."
                 )
         elif self.fetcher:
-            self._load(commit.loaders, strict)
+            self.fetcher.load(commit.loaders, strict)
             self.fetcher.mark_spent(commit.spent)
         lightning.metrics.update(commit.metrics)
         self.now, self._resuming = replace(commit, loaders=[]), commit.begun and bool(self.fetcher)
         if self.fetcher and not commit.begun:
             self._begin_data()
-
-    def _load(self, states: list[Any], strict: bool) -> None:
-        assert self.fetcher
-        for loader, state in zip(self.fetcher.loaders, states, strict=False):
-            if state and isinstance(loader, ResumableDataLoader):
-                to_skip = loader._now().to_skip
-                with suppress(*() if strict else (StateMismatchError,)):
-                    loader.load_state_dict(state)
-                    loader.skip_steps(to_skip // loader._team().world_size)
 
     def _set_up_data(self, original: Original) -> None:
         before, self._found_ours = self.fetcher, False
@@ -165,10 +155,7 @@ class Fit:
             states = [isinstance(each, ResumableDataLoader) and each.state_dict() for each in before.loaders]
             before.teardown()
             if self.fetcher:
-                self._load(states, strict=False)
-                for loader in self.fetcher.loaders:
-                    if isinstance(loader, ResumableDataLoader):
-                        loader._loaded = None
+                self.fetcher.load(states, strict=False)
 
     def _adopt(self) -> None:
         fetcher = self.fetcher = Fetcher(self._before_draw, self._after_draw)
@@ -211,6 +198,8 @@ class Fit:
             self.now = replace(self.now, begun=True)
             return
         self._resuming = False
+        if self.now.last and self.fetcher:
+            self.fetcher.put_off_new_skips()
         if self._trainer.global_step != self._trainer.max_steps or self.now.owed:
             self._settle_last(self._lightning.batches, known=self.now.last)
         if STEP_SCHEDULERS in self.now.owed:

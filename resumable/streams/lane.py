@@ -1,6 +1,5 @@
 """A lane: one independent stream of batches or rows, with a cursor that travels as text."""
 
-import json
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from torch.utils.data import default_collate, default_convert
 from resumable.errors import ResumableError, locate
 from resumable.order.steps import BadRow, Slot
 from resumable.streams.base import Context, Cursor, Plan, Stream
+from resumable.streams.cursors import dump_cursor, load_cursor
 from resumable.streams.guard import Guard
 from resumable.streams.randomness import seeded
 from resumable.streams.rows import Rows
@@ -32,30 +32,6 @@ class Batching:
     size: int | None
     drop_last: bool
     collate: Callable[[Any], Any]
-
-
-def dump_cursor(cursor: Cursor) -> tuple[str, tuple[bytes, ...]]:
-    """The cursor as JSON, and the saved buffers that it refers to by number."""
-    buffers: list[bytes] = []
-
-    def refer(buffer: bytes) -> int:
-        buffers.append(buffer)
-        return len(buffers) - 1
-
-    return json.dumps(cursor, separators=(",", ":"), default=refer), tuple(buffers)
-
-
-def load_cursor(text: str, buffers: tuple[bytes, ...]) -> Cursor:
-    def resolve(node: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(node.get("saved"), int):
-            node["saved"] = buffers[node["saved"]] if buffers else None
-        return node
-
-    return json.loads(text, object_hook=resolve)
-
-
-def buffers_named(text: str) -> int:
-    return text.count('"saved":') - text.count('"saved":{')  # a mixture's source may have that name
 
 
 class Lane:
@@ -100,6 +76,7 @@ class Lane:
             stream = None if self._done else self._plan.open(self._context, self._at)
             while stream and not self._done:
                 bad_rows: list[BadRow] = []
+                self._at = stream.cursor()
                 rows = stream.take(ROWS_AT_ONCE, [] if self._into else bad_rows)
                 # A row that may draw or be skipped is finished alone, so that no cut can change it.
                 stride = 1 if rows.draws or self._context.guard.max_bad_rows else ROWS_AT_ONCE

@@ -79,14 +79,20 @@ class Clipped(Shard):
 class PieceStream:
     """Its cursor is the number of the shard's next raw row. It opens the shard at the first `take`."""
 
-    def __init__(self, shard: Shard, piece: Piece, by_strides: bool, grain: int, key: Key, cursor: Cursor):
+    def __init__(self, shard: Shard, piece: Piece, by_strides: bool, grain: int, key: Key, percent: int) -> None:
         self._shard, self._piece, self._grain, self._key = shard, piece, grain, key
         self._by_strides = by_strides
-        self._offset: int | None = cursor
+        self.percent = percent  # of the piece, for progress bars; it stays 0 where the size is unknown
+        self._offset: int | None = None
         self._chunks: Iterator[Data] | None = None
         self._read_to = 0
+        self._start = 0
         self._stop: int | None = None
         self._rest = NO_ROWS
+
+    def at(self, cursor: Cursor) -> "PieceStream":
+        self._offset = cursor
+        return self
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
@@ -96,6 +102,9 @@ class PieceStream:
                 taken.append(rows)
                 count -= len(rows)
                 self._offset = rows.places[-1, 1] + 1 - self._shard.first_row
+                if self._shard.seekable:
+                    size = (self._stop or self._shard.count()) - self._start
+                    self.percent = min(100, 100 * (self._offset - self._start) // size)
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
@@ -128,8 +137,8 @@ class PieceStream:
     def _read(self) -> Data | None:
         chunks, self._chunks = self._chunks, None  # after a failure, the next try opens the shard again
         if chunks is None:
-            start, self._stop = self._bounds()
-            self._read_to = max(start, self._offset or 0, self._read_to)
+            self._start, self._stop = self._bounds()
+            self._read_to = max(self._start, self._offset or 0, self._read_to)
             chunks = self._shard.read(self._read_to, self._key)
         if self._stop is not None and self._read_to >= self._stop:
             return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 from resumable import notices
@@ -107,6 +107,7 @@ class _Open(NamedTuple):
     place: int
     stamp: int
     stream: Stream
+    raw: PieceStream
 
 
 class _HandStream:
@@ -119,15 +120,11 @@ class _HandStream:
         cursor = cursor or {"next": 0, "turn": 0, "run": 0, "open": []}
         self._next, self._turn, self._in_run = cursor["next"], cursor["turn"], cursor["run"]
         self._open = [self._start(*entry) for entry in cursor["open"]]
+        self._open_more()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
-        while count:
-            while len(self._open) < self._width and self._next < len(self._hand):
-                self._open.append(self._start(self._next))
-                self._next += 1
-            if not self._open:
-                break
+        while count and self._open:
             self._turn %= len(self._open)
             wanted = min(count, self._run - self._in_run)
             taken.append(rows := self._open[self._turn].stream.take(wanted, bad_rows))
@@ -136,6 +133,7 @@ class _HandStream:
             if len(rows) < wanted:
                 del self._open[self._turn]
                 self._in_run = 0
+                self._open_more()
             elif self._in_run == self._run:
                 self._turn, self._in_run = self._turn + 1, 0
         return Rows.join(taken)
@@ -146,10 +144,15 @@ class _HandStream:
             "next": self._next,
             "turn": self._turn,
             "run": self._in_run,
-            "open": [[place, stamp, stream.cursor(by_value)] for place, stamp, stream in self._open],
+            "open": [[place, stamp, raw.percent, stream.cursor(by_value)] for place, stamp, stream, raw in self._open],
         }
 
-    def _start(self, place: int, saved_stamp: int = 0, cursor: Cursor = None) -> _Open:
+    def _open_more(self) -> None:
+        while len(self._open) < self._width and self._next < len(self._hand):
+            self._open.append(self._start(self._next))
+            self._next += 1
+
+    def _start(self, place: int, saved_stamp: int = 0, percent: int = 0, cursor: Cursor = None) -> _Open:
         plan, context, piece = self._plan, self._context, self._hand[place]
         shard, stages = plan.entries[piece.shard]
         stamp = shard.stamp()
@@ -161,5 +164,5 @@ class _HandStream:
         by_strides = isinstance(piece, Portion) and piece.parts > 1 and not plan.seekable
         # Lanes that stride over one shard must all see the same rows, so this key leaves the lane out.
         key = (context.seed, context.epoch, *context.path, *context.laps, "shard", piece.shard)
-        raw = partial(PieceStream, shard, piece, by_strides, plan.grain(context), key)
-        return _Open(place, stamp, through(stages, context.inside(place), raw)(cursor))
+        raw = PieceStream(shard, piece, by_strides, plan.grain(context), key, percent)
+        return _Open(place, stamp, through(stages, context.inside(place), raw.at)(cursor), raw)

@@ -6,6 +6,7 @@ from resumable.order.chance import permutation
 from resumable.order.steps import BadRow
 from resumable.streams import snapshot
 from resumable.streams.base import Context, Cursor, Stream, Wrapping
+from resumable.streams.cursors import Saved
 from resumable.streams.rows import NO_ROWS, Rows
 
 # Reading ahead waits until it can ask for this many rows, or a sixteenth of a smaller window.
@@ -27,18 +28,12 @@ class _WindowStream:
     def __init__(self, plan: Shuffled, context: Context, cursor: Cursor) -> None:
         self._plan, self._context = plan, context
         self._number, self._given, self._origin = cursor["window"], cursor["given"], cursor["from"]
-        self._saved: bytes | None = cursor.get("saved") if context.keep_rows else None
-        held = snapshot.decode(self._saved) if self._saved else cursor.get("held")
-        # An outer window's snapshot covers the windows inside it.
-        inner_context = replace(context.inside("window"), keep_rows=False)
-        self._inner = plan.inner.open(inner_context, held["inner"] if held else self._origin)
-        self._window: Rows | None = held["window"] if held else None
-        self._next_origin = held["next_from"] if held else self._origin
-        self._ahead: list[Rows] = [held["ahead"]] if held else []
-        self._ahead_bad: list[BadRow] = [BadRow(*bad) for bad in held["bad"]] if held else []
-        self._missing = plan.size - sum(map(len, self._ahead))
-        self._owed = 0.0
+        self._saved: Saved | None = (cursor.get("saved") or Saved()) if context.keep_rows else None
         self._error: Exception | None = None
+        start = {"window": None, "next_from": self._origin, "ahead": NO_ROWS, "bad": [], "inner": self._origin}
+        self._restore(cursor.get("held", start))
+        if self._origin is None and self._window is None:
+            self._origin = self._next_origin = self._inner.cursor()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         self._read_ahead()
@@ -75,8 +70,20 @@ class _WindowStream:
             "inner": self._inner.cursor(by_value=True),
         }
 
+    def _restore(self, held: Cursor) -> None:
+        # This window's snapshot covers the windows inside it.
+        context = replace(self._context.inside("window"), keep_rows=False)
+        self._inner = self._plan.inner.open(context, held["inner"])
+        self._window: Rows | None = held["window"]
+        self._next_origin = held["next_from"]
+        self._ahead: list[Rows] = [held["ahead"]]
+        self._ahead_bad = [BadRow(*bad) for bad in held["bad"]]
+        self._missing = self._plan.size - len(held["ahead"])
+        self._owed = 0.0
+
     def _read_ahead(self) -> None:
-        if self._owed >= min(READ_AHEAD_ROWS, self._plan.size / 16, self._missing) and not self._error:
+        due = self._owed >= min(READ_AHEAD_ROWS, self._plan.size / 16, self._missing)
+        if due and not self._error and not (self._saved and self._saved.later):
             try:
                 self._read(min(int(self._owed), self._missing))
             except Exception as error:
@@ -93,18 +100,24 @@ class _WindowStream:
     def _turn(self, bad_rows: list[BadRow]) -> bool:
         if self._error:
             raise self._error
-        self._read(self._missing)
         if self._window is not None:
+            if not len(self._window):
+                return False
             self._number, self._given, self._origin = self._number + 1, 0, self._next_origin
+            self._saved = self._saved and self._saved.next()
+        if self._saved and self._saved.rows:
+            self._restore(snapshot.decode(self._saved.rows))
+            return True
+        self._window = NO_ROWS
+        self._read(self._missing)
         if not self._given:  # else they were reported when the window was first read
             bad_rows += self._ahead_bad
-        rows, self._window, self._saved = Rows.join(self._ahead), NO_ROWS, None
+        rows = Rows.join(self._ahead)
         self._ahead, self._ahead_bad, self._missing, self._owed = [], [], self._plan.size, 0.0
         self._next_origin = self._inner.cursor()
-        if not len(rows):
-            return False
-        key = (self._plan.seed, *self._context.key("window", self._number))
-        self._window = rows.compact()[permutation(len(rows), key)]
-        if self._context.keep_rows:
-            self._saved = snapshot.encode(self._held())
+        if len(rows):
+            key = (self._plan.seed, *self._context.key("window", self._number))
+            self._window = rows.compact()[permutation(len(rows), key)]
+        if self._saved:
+            self._saved.rows = snapshot.encode(self._held())
         return True

@@ -105,13 +105,13 @@ class ParquetShard(LeafShard):
     def count(self) -> int:
         if self._count is None:
             with self._open() as file:
-                metadata = pq.read_metadata(file)
-            self._count = sum(metadata.row_group(group).num_rows for group in self._groups(metadata))
+                self._count = self._rows_in(pq.read_metadata(file))
         return self._count
 
     def read(self, start: int, key: Key) -> Iterator[Data]:
         with self._open() as file:
             parquet = pq.ParquetFile(file, buffer_size=0 if self.remote else 1 << 20, pre_buffer=False)
+            self._count = self._rows_in(parquet.metadata)
             for group in self._groups(parquet.metadata):
                 info = parquet.metadata.row_group(group)
                 if start < info.num_rows:
@@ -120,6 +120,9 @@ class ParquetShard(LeafShard):
                     for batch in after(start, batches):
                         yield self._builder._cast_table(pa.Table.from_batches([batch]))
                 start = max(0, start - info.num_rows)
+
+    def _rows_in(self, metadata: pq.FileMetaData) -> int:
+        return sum(metadata.row_group(group).num_rows for group in self._groups(metadata))
 
     def _groups(self, metadata: pq.FileMetaData) -> list[int]:
         chosen = self._arguments().get("row_groups_list", [None])[0]  # set by `reshard`

@@ -1,0 +1,48 @@
+"""Servers on loopback that fail when told to."""
+
+import http.server
+import re
+import socket
+import struct
+import threading
+from contextlib import contextmanager
+
+
+@contextmanager
+def flaky_http(folder):
+    """Serves a folder with ranges. Set `fault` to a function that returns None, 502, "reset" or "short"."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            fault, file = server.fault(), folder / self.path.lstrip("/")
+            if fault == "reset":
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                return self.connection.close()
+            if fault == 502 or not file.is_file():
+                return self.send_error(502 if fault else 404)
+            body = whole = file.read_bytes()
+            wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            self.send_response(206 if wanted else 200)
+            if wanted:
+                body = whole[int(wanted[1]) : int(wanted[2]) + 1]
+                self.send_header("Content-Range", f"bytes {wanted[1]}-{wanted[2]}/{len(whole)}")
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Accept-Ranges", "bytes")
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body[: len(body) // 2] if fault == "short" else body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.fault, server.handle_error = lambda: None, lambda *_: None
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    try:
+        yield server
+    finally:
+        server.shutdown()
+        server.server_close()

@@ -50,6 +50,7 @@ def assert_resumes_exactly(
         check.resume([chosen[0], (chosen[0] + steps + 1) // 2])
     if check.ends:
         check.resume([steps])
+        check.compare_next_epochs()
         check.resume_after_loop()
 
 
@@ -65,6 +66,7 @@ def _summaries(batches: Iterator[Any], limit: int) -> list[Summary]:
 class _Check:
     def __init__(self, make_loader: Callable[[], Any], max_steps: int | None) -> None:
         self._make = make_loader
+        self._next_epochs: list[tuple[list[Summary], str]] = []
         self._limit = max_steps or LONGEST_UNLIMITED_EPOCH
         loader = make_loader()
         first = _summaries(iter(loader), self._limit)
@@ -87,12 +89,16 @@ class _Check:
         where = f"resumed at step {' and then at step '.join(map(str, cuts))}"
         rest = self.expected.first[given:]
         found = _summaries(iter(loader), len(rest) + (self._limit if self.ends else 0))
-        second = self.expected.second
         # Some loaders take a state from after the last batch for the start of the next epoch.
         if rest or not found:
             self._compare(rest, found, given, where, resumed=bool(given), earlier=self.expected.first[:given])
             found = self._next_epoch(loader)
-        self._compare(second, found[: len(second)], 0, f"{where}, in the next epoch")
+        self._next_epochs.append((found[: len(self.expected.second)], f"{where}, in the next epoch"))
+
+    def compare_next_epochs(self) -> None:
+        """Last, because a fault within the epoch says more about its cause."""
+        for found, where in self._next_epochs:
+            self._compare(self.expected.second, found, 0, where)
 
     def resume_after_loop(self) -> None:
         loader = self._make()

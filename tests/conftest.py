@@ -2,6 +2,8 @@ import datasets
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.s3 import s3_server
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -23,3 +25,18 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr("resumable.streams.retry.FIRST_PAUSE", 0.002)
     monkeypatch.setattr(datasets.config, "STREAMING_READ_RETRY_INTERVAL", 0)
     monkeypatch.setattr(datasets.config, "STREAMING_READ_MAX_RETRIES", 1)
+
+
+@pytest.fixture(scope="session")
+def s3_process(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_process, monkeypatch):
+    for name in ("AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"):
+        monkeypatch.setenv(name, s3_process.options["endpoint_url"])
+    s3_process.fail(0)
+    s3_process.downloads()
+    return s3_process

@@ -108,8 +108,8 @@ class _Litdata:
         self.chunks = [
             Chunk(
                 name=entry["filename"],
-                start=interval.roi_start_idx - interval.chunk_start,
-                stop=interval.roi_end_idx - interval.chunk_start,
+                start=int(interval.roi_start_idx - interval.chunk_start),
+                stop=int(interval.roi_end_idx - interval.chunk_start),
                 size=entry["chunk_bytes"],
                 origin=origin_of(folder, entry["filename"]),
                 in_place=not self._remote and not self._is_packed(entry["filename"]),

@@ -1,0 +1,108 @@
+import gc
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from resumable import ResumableDataset, ResumableError, open_mds
+from resumable.testing import assert_resumes_exactly
+from tests.support.chunks import contents, import_mosaic, write_mds
+from tests.support.data import bag, exactly, flat, ids, loader_over
+
+streaming = import_mosaic()
+
+# Mosaic numbers its shared memory across the whole machine, so these tests must not run side by side.
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("mosaic")]
+
+
+@pytest.fixture(autouse=True)
+def release_shared_memory():
+    yield
+    gc.collect()
+
+
+class Noisy(streaming.StreamingDataset):
+    def __getitem__(self, index):
+        return {"id": super().__getitem__(index)["id"], "index": int(index), "draw": random.random()}
+
+
+@pytest.mark.parametrize("compression", [None, "zstd:3", "gz"])
+@pytest.mark.parametrize("way", ["local", "remote", "path"])
+def test_items_equal_mosaics_own(way, compression, tmp_path):
+    folder = write_mds(tmp_path / "source", 50, compression=compression, hashes=["sha1"])
+    oracle = streaming.StreamingDataset(local=str(shutil.copytree(folder, tmp_path / "copy")), batch_size=1)
+    expected = [oracle[index] for index in range(50)]
+    if way == "path":
+        source = open_mds(folder, validate_hash="sha1")
+    else:
+        places = {"local": str(folder)} if way == "local" else {"remote": str(folder), "local": str(tmp_path / "own")}
+        source = streaming.StreamingDataset(**places, validate_hash="sha1", batch_size=1)
+    before = contents(folder)
+    assert list(map(exactly, ResumableDataset(source))) == list(map(exactly, expected))
+
+    def make(**options):
+        return loader_over(source, 4, {"shuffle_buffer": 12}, lanes=3, collate_fn=list, **options)
+
+    assert bag(flat(make(num_workers=2))) == bag(expected)
+    assert len(make()) == len(list(make()))
+    assert_resumes_exactly(make, cuts=2)
+    assert contents(folder) == before
+
+
+def test_a_subclass_and_its_shuffle(tmp_path):
+    source = Noisy(local=str(write_mds(tmp_path / "data", 40)), shuffle=True, batch_size=1)
+    rows = flat(loader_over(source, lanes=2, num_workers=2, collate_fn=list))
+    assert [row["id"] for row in rows] == [row["index"] for row in rows] != list(range(40))
+    assert len({row["draw"] for row in rows}) == 40
+    assert_resumes_exactly(lambda: loader_over(source, lanes=2))
+
+
+@pytest.mark.parametrize("weights", [({"proportion": 0.5}, {"proportion": 0.5}), ({"choose": 50}, {"repeat": 2.5})])
+def test_weighted_streams(weights, tmp_path):
+    folders = write_mds(tmp_path / "a", 80), write_mds(tmp_path / "b", 20, first=1000)
+    streams = [streaming.Stream(local=str(folder), **weight) for folder, weight in zip(folders, weights, strict=True)]
+    source = streaming.StreamingDataset(streams=streams, shuffle=True, batch_size=1)
+    batches = ids(loader_over(source, lanes=3))
+    counts = Counter(flat(batches))
+    assert Counter((row >= 1000, count) for row, count in counts.items()) == {
+        (False, 1): 50,
+        (True, 2): 10,
+        (True, 3): 10,
+    }
+    assert len(loader_over(source, lanes=3)) == len(batches)
+    assert_resumes_exactly(lambda: loader_over(source, lanes=3))
+
+
+def test_s3(tmp_path, s3):
+    folder = write_mds(tmp_path / "data", 40, compression="zstd")
+    loader = loader_over(open_mds(s3.upload(folder, tmp_path.name), shuffle=True), num_workers=2)
+    assert sorted(flat(ids(loader) + ids(loader))) == sorted([*range(40)] * 2)
+    assert s3.downloads() == Counter(path.name for path in folder.glob("shard*"))
+
+
+@pytest.mark.parametrize("compression", [None, "gz"])
+def test_a_wrong_hash_is_an_error(compression, tmp_path, quick_retries):
+    folder = write_mds(tmp_path / "data", 20, compression=compression, hashes=["xxh64"])
+    shard = sorted(folder.glob("shard*"))[1]
+    shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+    with pytest.raises(ResumableError, match=r"shard\.00001\.mds.*xxh64 hash differs"):
+        list(loader_over(open_mds(folder, validate_hash="xxh64")))
+
+
+def test_what_we_cannot_honour_is_refused(tmp_path):
+    class OwnOrder(streaming.StreamingDataset):
+        def __iter__(self):
+            yield 1
+
+    with pytest.raises(ResumableError, match="no readable MDS index"):
+        open_mds(tmp_path)
+    folder = write_mds(tmp_path / "data", 10)
+    with pytest.raises(ResumableError, match="overrides __iter__"):
+        ResumableDataset(OwnOrder(local=str(folder), batch_size=1))
+    with pytest.raises(ResumableError, match="no md5 hash"):
+        ResumableDataset(open_mds(folder, validate_hash="md5"))
+    with streaming.MDSWriter(out=str(tmp_path / "pickles"), columns={"x": "pkl"}) as writer:
+        writer.write({"x": 1})
+    with pytest.raises(ValueError, match="allow_unsafe_types"):
+        open_mds(tmp_path / "pickles")

@@ -14,7 +14,7 @@ from resumable.distributed.team import Team, stated_team, team_of, whole_job
 from resumable.errors import OptionError, StateMismatchError, require_count
 from resumable.order.steps import BadRow, Position
 from resumable.sources.base import Options
-from resumable.state import State
+from resumable.state import State, settings_text
 from resumable.streams.guard import admit
 from resumable.streams.lane import Lane, Recipe
 
@@ -67,7 +67,7 @@ class ResumableDataset(IterableDataset[Any]):
         options = Options(shuffle_buffer, seed, open_shards, cache_dir, _in_bytes(cache_size))
         self._source = sources.adapt(source, options)
         self._recipe = Recipe(self._source.plan, self._source.seed, max_bad_rows, snapshot == "rows")
-        self._snapshot = snapshot
+        self._settings, self._snapshot = settings_text(self._source.settings), snapshot
         self._group = None if group is None else team_of(group)
         self._stated = (rank, world_size) if rank is not None and world_size else self._source.stated_ranks
         self._job_at_pickling = Team()
@@ -132,11 +132,11 @@ class ResumableDataset(IterableDataset[Any]):
 
     def _chosen_epoch(self) -> tuple[int, int]:
         """How often `set_epoch` was called, and its last argument."""
-        epoch, choices, *_ = self._shared.tolist()
+        epoch, choices, _, _ = self._shared.tolist()
         return choices, epoch
 
     def _state(self, lanes: int, lane: int | None, position: Position) -> State:
-        return State(self._source.settings, self._source.shards, lanes, lane, self._snapshot, position)
+        return State(self._settings, self._source.shards, lanes, lane, self._snapshot, position)
 
     def _own_lane(self) -> tuple[int, int]:
         team, worker = self._team(), get_worker_info()

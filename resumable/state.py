@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from resumable.errors import StateMismatchError
@@ -16,7 +17,7 @@ _COUNTERS = ("epoch", "step", "rows", "turn", "to_skip", "bad_rows")
 
 
 class State(NamedTuple):
-    settings: dict[str, Any]
+    settings: str  # JSON
     shards: int
     lanes: int
     lane: int | None  # the one lane of a dataset's state; None for a whole job's
@@ -26,10 +27,11 @@ class State(NamedTuple):
     def dump(self) -> dict[str, Any]:
         """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
         position = self.position
-        head = {name: getattr(self, name) for name in self._fields[:-1]}
-        head |= {name: getattr(position, name) for name in (*_COUNTERS, "bad_places")}
-        # One line for the head, and one for each lane's cursor, which is JSON already.
-        text = "\n".join((json.dumps(head, separators=(",", ":")), *position.cursors))
+        counters = ",".join(f'"{name}":{getattr(position, name)}' for name in _COUNTERS)
+        places = json.dumps(position.bad_places) if position.bad_places else "[]"
+        # JSON Lines, written by hand where that is faster: some loops ask for the state at every step.
+        head = f'{{{counters},"bad_places":{places},{_description(*self[:-1])}}}'
+        text = "\n".join((head, *position.cursors))
         return {
             "format_version": FORMAT_VERSION,
             KEY: text,
@@ -59,13 +61,14 @@ class State(NamedTuple):
             position = Position(
                 **counters, bad_places=tuple(head["bad_places"]), cursors=tuple(cursors), buffers=buffers
             )
+            head["settings"] = settings_text(head["settings"])
             return cls(**{name: head[name] for name in cls._fields[:-1]}, position=position)
         except (KeyError, TypeError, ValueError) as error:
             raise StateMismatchError(f"The state is damaged ({error!r}). Use an earlier checkpoint.") from error
 
     def position_for(self, settings: Mapping[str, Any], snapshot: str) -> Position:
         """The position, if it fits a dataset with these settings."""
-        if found := differences(self.settings, settings, "in the state", "here"):
+        if found := differences(json.loads(self.settings), settings, "in the state", "here"):
             raise StateMismatchError(
                 f"The state does not fit this dataset: {found}. Build the dataset as it was, or load nothing "
                 "to start the data afresh."
@@ -84,6 +87,15 @@ class State(NamedTuple):
                 "which rebuilds the buffer from the cursors. To keep every rank's rows, save gather_state_dict()."
             )
         return position
+
+
+@lru_cache(maxsize=8)
+def _description(settings: str, shards: int, lanes: int, lane: int | None, snapshot: str) -> str:
+    return f'"shards":{shards},"lanes":{lanes},"lane":{json.dumps(lane)},"snapshot":"{snapshot}","settings":{settings}'
+
+
+def settings_text(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings, separators=(",", ":"))
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:

@@ -55,24 +55,18 @@ STAGES = {
         s.filter(lambda row: row["id"] % 2).map(twice_each, batched=True, batch_size=3).map(slowly)
     ),
 }
-OLD = datasets.__version__.startswith("3.")
 
 
 @pytest.mark.parametrize("place", ["before", "after", "alone"])
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stage_gives_the_rows_of_the_source(name, place, tmp_path):
     stage, source = STAGES[name], data.parquet(tmp_path, SIZES)
-    if OLD and name == "repeat" and place != "alone":
-        expected = bag(stage(source))  # datasets 3.3 cannot count the shards of a repeat
-    else:
-        expected = None
-    source = {"before": lambda: shuffle(stage(source)), "after": lambda: stage(shuffle(source))}.get(
-        place, lambda: stage(source)
-    )()
+    source = shuffle(stage(source)) if place == "before" else stage(shuffle(source) if place == "after" else source)
+    expected = bag(source)
     with warnings.catch_warnings():
         warnings.simplefilter("error", ResumableWarning)  # none of these falls back to one stream
-        assert bag(flat(loader_over(source, 8, lanes=3, collate_fn=list))) == (expected or bag(source))
-    assert bag(ResumableDataset(source)) == (expected or bag(source))
+        assert bag(flat(loader_over(source, 8, lanes=3, collate_fn=list))) == expected
+    assert bag(ResumableDataset(source)) == expected
     assert_resumes_exactly(lambda: loader_over(source, 16, lanes=2, collate_fn=list), cuts=2)
 
 

@@ -214,6 +214,11 @@ def test_nothing_outlives_its_loader(persistent):
     assert not set(threading.enumerate()) - threads
 
 
+def test_a_stuck_worker_ends_the_wait():
+    with pytest.raises(ResumableError, match=r"Waited 0\.5 s for the workers"):
+        list(make(num_workers=1, timeout=0.5, collate_fn=lambda rows: time.sleep(1000)))
+
+
 def test_a_dead_worker_or_an_unpicklable_batch_is_an_error():
     with pytest.raises(RuntimeError, match="exited unexpectedly"):
         ids(make(num_workers=1, collate_fn=lambda rows: os._exit(1)))
@@ -226,7 +231,7 @@ def test_a_program_with_live_workers_exits_and_imports_no_lightning():
 import sys, datasets, resumable
 dataset = resumable.ResumableDataset(datasets.Dataset.from_dict({"x": range(9999)}))
 batches = iter(resumable.ResumableDataLoader(dataset, num_workers=2, persistent_workers=True))
-print(next(batches)["x"].item(), [name for name in ("lightning", "pytorch_lightning", "litdata") if name in sys.modules])
+print(next(batches)["x"].item(), [name for name in sys.modules if "lightning" in name or "litdata" == name])
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0 []\n", "")

@@ -1,5 +1,6 @@
 """What a loader keeps between passes: its channel to the other ranks, and its workers."""
 
+import json
 import os
 from typing import Any, NamedTuple
 
@@ -119,7 +120,7 @@ class TooManyRowsError(ResumableError):
 def _require_agreement(channel: Channel, state: State, setup: Setup) -> None:
     position = state.position
     own = {
-        **state.settings,
+        **json.loads(state.settings),
         "lanes": state.lanes,
         "batch_size": setup.batching.size,
         "drop_last": setup.batching.drop_last,

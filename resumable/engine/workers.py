@@ -8,72 +8,40 @@ import os
 import signal
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from itertools import zip_longest
 from multiprocessing.util import Finalize
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from resumable.engine.host import Assignment, Host, Round
-from resumable.engine.parcels import Parcel, pinned
+from resumable.engine.parcels import Parcel
+from resumable.engine.receiver import Receiver, Reply, Request, Requests, stuck
 from resumable.streams.lane import Batching, Recipe
 
-# A request asks for more rounds until it takes this long or this much memory. The order is not affected.
-REQUEST_SECONDS = 0.05
-REQUEST_BYTES = 8 << 20
-MOST_ROUNDS = 256
+REPLY_SECONDS = 0.05
 
 
-class _Request(NamedTuple):
-    assignment: Assignment | None
-    rounds: int
-
-
-class _Reply:
-    def __init__(self, rounds: list[Round], started: float) -> None:
-        self.parcel = Parcel(rounds)
-        self.seconds = time.perf_counter() - started
-
-    def pin_memory(self) -> "_Reply":
-        """Called by the DataLoader's pinning thread."""
-        for slots, _ in self.parcel.open():
-            for slot in slots:
-                slot.batch = pinned(slot.batch)
-        return self
-
-
-class _Requests:
-    def __init__(self) -> None:
-        self.assignments: list[Assignment] = []
-        self.rounds = 1
-
-    def __iter__(self) -> Iterator[_Request]:
-        assignments, self.rounds = self.assignments, 1
-        yield from (_Request(assignment, 1) for assignment in assignments)
-        while True:
-            yield from [_Request(None, self.rounds)] * len(assignments)
-
-
-class _Worker(Dataset[_Reply]):
+class _Worker(Dataset[Reply]):
     def __init__(self, recipe: Recipe, batching: Batching) -> None:
         self._recipe, self._batching = recipe, batching
         self._host: Host | None = None
+        self._made = 0
 
-    def __getitem__(self, request: _Request) -> _Reply:
-        started = time.perf_counter()
+    def __getitem__(self, request: Request) -> Reply:
         if request.assignment:
             if self._host:
                 self._host.close()
-            self._host = Host(self._recipe, self._batching, request.assignment)
+            self._host, self._made = Host(self._recipe, self._batching, request.assignment), 0
         assert self._host
         rounds: list[Round] = []
-        while len(rounds) < request.rounds and not self._host.finished:
+        wanted, deadline = min(request.most, request.until - self._made), time.monotonic() + REPLY_SECONDS
+        while len(rounds) < wanted and not self._host.finished and time.monotonic() < deadline:
             rounds.append(self._host.next_round())
-        return _Reply(rounds, started)
+        self._made += len(rounds)
+        return Reply(Parcel(rounds) if rounds else None, self._host.finished)
 
 
 def _unchanged(reply: Any) -> Any:
@@ -96,45 +64,46 @@ def _exit_with_owner(parent: int, released: Any) -> None:
     os._exit(0)
 
 
+def _stop(receivers: list[Receiver], released: torch.Tensor) -> None:
+    for receiver in receivers:
+        receiver.stop(timeout=2)  # a worker is usually about to reply
+    released.fill_(1)
+    while receivers:
+        receivers.pop().stop(timeout=20)  # the DataLoader looks for dead workers every five seconds
+
+
 class Workers:
     def __init__(self, recipe: Recipe, batching: Batching, options: dict[str, Any]) -> None:
-        self._requests = _Requests()
+        self._requests = Requests()
         self._count: int = options["num_workers"]
+        self._timeout: float = options["timeout"]
+        self._receivers: list[Receiver] = []  # at most one; a list, so that the finalizer sees it
         released = torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_()
         # The priority puts it before multiprocessing's join of its children when the program ends.
-        self._release = Finalize(self, released.fill_, (1,), exitpriority=10)
+        self._release = Finalize(self, _stop, (self._receivers, released), exitpriority=10)
         init = partial(_start_worker, released, options["worker_init_fn"])
         self._loader: Any = DataLoader(
             _Worker(recipe, batching),
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
-            **{**options, "worker_init_fn": init},
+            # With a timeout of its own, it would not notice a dead worker before that has passed.
+            **{**options, "worker_init_fn": init, "timeout": 0},
         )
-        self._replies: Any = None
-        self._rounds: deque[Round] = deque()
+        self._replies: Any = None  # held here, so that the workers are stopped from this thread
 
     def start(self, assignment: Assignment) -> None:
+        if self._receivers and not self._receivers[0].stop(self._timeout):
+            raise stuck(self._timeout)
         self._requests.assignments = [
             assignment._replace(starts=assignment.starts[worker :: self._count]) for worker in range(self._count)
         ]
-        self._rounds.clear()
         self._replies = iter(self._loader)
+        self._receivers[:] = [Receiver(self._replies, self._requests)]
 
     def next_round(self) -> Round:
-        if not self._rounds:
-            self._receive()
-        return self._rounds.popleft() if self._rounds else Round([], [])
+        return self._receivers[0].next_round(self._timeout)
 
     def close(self) -> None:
         self._release()
         self._loader = self._replies = None
-
-    def _receive(self) -> None:
-        replies = [next(self._replies) for _ in range(self._count)]
-        for parts in zip_longest(*(reply.parcel.open() for reply in replies), fillvalue=Round([], [])):
-            slots = [slot for part in parts for slot in part.slots]
-            self._rounds.append(Round(slots, [notice for part in parts for notice in part.notices]))
-        load = max(max(reply.seconds / REQUEST_SECONDS, reply.parcel.size / REQUEST_BYTES) for reply in replies)
-        fitting = int(len(self._rounds) / load)
-        self._requests.rounds = max(1, min(fitting, 4 * self._requests.rounds, MOST_ROUNDS))

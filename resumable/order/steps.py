@@ -33,6 +33,10 @@ class Slot:
     buffers: tuple[bytes, ...] | None = ()
     batch: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Several times faster than a dataclass's own, and each rank unpickles a slot for every lane.
+        return Slot, (self.lane, self.rows, self.cursor, self.bad_rows or (), self.failure, self.buffers, self.batch)
+
 
 class Position(NamedTuple):
     """Where a job stands. With no cursors, it stands at the start of the epoch."""
@@ -133,10 +137,6 @@ class Sequencer:
             if slot.buffers is not None:
                 buffers[slot.lane] = slot.buffers
             rows += slot.rows
-        return position._replace(
-            step=position.step + 1,
-            rows=rows,
-            turn=(slots[-1].lane + 1) % self._lanes,
-            cursors=tuple(cursors),
-            buffers=tuple(buffers),
-        )
+        epoch, step, _, _, to_skip, bad_rows, bad_places, _, _ = position
+        turn = (slots[-1].lane + 1) % self._lanes
+        return Position(epoch, step + 1, rows, turn, to_skip, bad_rows, bad_places, tuple(cursors), tuple(buffers))

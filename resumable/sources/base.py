@@ -26,7 +26,11 @@ class Options:
     def shuffle(self, buffer: int = 0, seed: int = 0, open_shards: int = DEFAULT_OPEN_SHARDS) -> Shuffle | None:
         """The shuffle to use, given the source's own."""
         buffer = buffer if self.shuffle_buffer is None else self.shuffle_buffer
-        return Shuffle(buffer, self.seed_or(seed), self.open_shards or open_shards) if buffer else None
+        return (
+            Shuffle(buffer, self.seed_or(seed), self.open_shards or open_shards, bool(self.open_shards))
+            if buffer
+            else None
+        )
 
 
 @dataclass(frozen=True)
@@ -39,5 +43,5 @@ class Source:
 
 
 def shuffle_settings(seed: int, shuffle: Shuffle | None) -> dict[str, Any]:
-    buffer, _, open_shards = shuffle or (0, 0, 1)
+    buffer, _, open_shards, _ = shuffle or (0, 0, 1, True)
     return {"seed": seed, "shuffle_buffer": buffer, "open_shards": open_shards}

@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from resumable import notices
 from resumable.errors import ResumableError
 from resumable.sources.cache import Cache, Lease, worth_retrying
 from resumable.streams.retry import retrying
-from resumable.streams.rows import Data, Finisher
+from resumable.streams.rows import Data, Finisher, select
 
 ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1
@@ -60,9 +62,9 @@ class ChunkReader(Finisher):
         self._coming: dict[int, Future[Lease | None]] = {}
         self._threads = ThreadPoolExecutor(DOWNLOAD_THREADS, "resumable-download")
 
-    def rows(self, data: Data) -> list[Any]:
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         item = self._item
-        return [item(reference >> ROW_BITS, reference & ROW_MASK) for reference in data]
+        return [item(reference >> ROW_BITS, reference & ROW_MASK) for reference in select(data, index)]
 
     def expect(self, chunk: int) -> None:
         known = chunk in self._open or chunk in self._coming

@@ -6,6 +6,7 @@ Their windows hold references to rows. A row is decoded, and its chunk fetched, 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from resumable.errors import OptionError, UnsupportedSourceError
@@ -123,7 +124,7 @@ class _ChunkedStream:
         return self._inner.cursor(by_value)
 
     def _look_ahead(self, count: int) -> None:
-        references = (reference for run in self._scout.take(count, []).runs() for reference in run)
+        references = chain.from_iterable(self._scout.take(count, []).runs())
         seen = {each >> ROW_BITS: place for place, each in enumerate(references, self._scouted + 1)}
         for chunk in seen:
             self._reader.expect(chunk)

@@ -29,6 +29,8 @@ try:
     from litdata.streaming.sampler import ChunkedIndex
     from litdata.streaming.serializers import _get_serializers
     from litdata.utilities.dataset_utilities import get_default_cache_dir
+
+    from resumable.sources.litdata_items import owning, random_access, require_seam
 except ImportError as error:
     raise UnsupportedSourceError(_MOVED.format(litdata.__version__, error)) from error
 
@@ -89,8 +91,7 @@ class _Litdata:
         self._loader = copy.deepcopy(dataset.item_loader or item_loader.PyTreeLoader())
         self._loader.set_batch_decode(0)  # else it decodes rows that are not asked for
         self._serializers = {
-            name: _Owning(serializer, bytearray if "tensor" in name or "numpy" in name else bytes)
-            for name, serializer in _get_serializers(dataset.serializers).items()
+            name: owning(serializer, name) for name, serializer in _get_serializers(dataset.serializers).items()
         }
         self._index = ChunksConfig(
             dataset.input_dir.path,
@@ -118,9 +119,7 @@ class _Litdata:
             for entry, interval in zip(self._index._chunks, self._index.intervals, strict=True)
         ]
         self._downloaders: dict[int, Any] = {}
-        for name in _PAGE_SEAM if isinstance(self._loader, item_loader.PyTreeLoader) else ():
-            getattr(self._loader, name)
-        self._loader.load_item_from_chunk  # noqa: B018
+        require_seam(self._loader)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_downloaders": {}}
@@ -142,7 +141,7 @@ class _Litdata:
         load = partial(loader.load_item_from_chunk, chunk_index=0, chunk_filepath=path, begin=0, filesize_bytes=0)
         if self._index.config.get("encryption"):
             return partial(load, encryption=self._encryption)
-        return _Pages(loader, load, path).item if type(loader) is item_loader.PyTreeLoader else load
+        return random_access(loader, load, path)
 
     def items(self, read: Read) -> Read:
         if not self.draws:
@@ -184,57 +183,3 @@ class _CacheStandIn:
         if isinstance(index, int):
             index = ChunkedIndex(*self._get_chunk_index_from_index(index))
         return self._read(index.chunk_index, index.index - self._intervals[index.chunk_index].chunk_start)
-
-
-class _Owning:
-    """Hands a serializer a copy. Views of the mapped file would crash a change in place, and confuse collation."""
-
-    def __init__(self, serializer: Any, copy_as: type) -> None:
-        self._serializer, self._copy_as = serializer, copy_as
-
-    def setup(self, data_format: str) -> None:
-        self._serializer.setup(data_format)
-
-    def deserialize(self, data: Any) -> Any:
-        return self._serializer.deserialize(self._copy_as(data))
-
-
-_PAGE_SEAM = (
-    "_ensure_chunk_mmap",
-    "_framed_meta",
-    "_framed_compressor",
-    "_mmap_view",
-    "_chunk_rows",
-    "_win_start",
-)
-
-
-class _Pages:
-    """Some chunks unpack in pages of rows, and the loader keeps one. A shuffle needs all that are begun."""
-
-    def __init__(self, loader: Any, load: Callable[[int], Any], path: str) -> None:
-        self._loader, self._load = loader, load
-        loader._ensure_chunk_mmap(path, 0, make_current=True)
-        self._header = loader._framed_meta.get(0)
-        self._waiting: dict[int, Any] = {}
-        self.item = self._from_frame if self._header else self._from_loader
-
-    def _from_frame(self, row: int) -> Any:
-        loader, header = self._loader, self._header
-        if row not in self._waiting:
-            number = item_loader.frame_index_for_item(header, row)
-            frame = item_loader.inflate_frame(loader._mmap_view, header, number, loader._framed_compressor())
-            first, count = header.frames[number].first_item, header.frames[number].n_items
-            offsets = [int(offset) for offset in header.offsets[first : first + count + 1]]
-            for place in range(count):
-                self._waiting[first + place] = frame[offsets[place] - offsets[0] : offsets[place + 1] - offsets[0]]
-        return loader.load_item_from_bytes(self._waiting.pop(row), 0)
-
-    def _from_loader(self, row: int) -> Any:
-        if row not in self._waiting:
-            item = self._load(row)
-            if self._loader._chunk_rows is None:
-                return item
-            self._waiting.update(enumerate(self._loader._chunk_rows, self._loader._win_start))
-            self._loader._chunk_rows = None
-        return self._waiting.pop(row)

@@ -1,5 +1,6 @@
 """The two protocols that every part of a lane follows."""
 
+import copy
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -86,7 +87,7 @@ class Finished(Wrapping):
     finisher: Finisher
 
     def open(self, context: Context, cursor: Cursor) -> Stream:
-        return _FinishedStream(self.inner.open(context, cursor), self.finisher)
+        return _FinishedStream(self.inner.open(context, cursor), copy.copy(self.finisher))  # it may keep a cache
 
 
 @dataclass

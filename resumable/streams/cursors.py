@@ -22,18 +22,29 @@ class Saved:
         return self.later
 
 
-def dump_cursor(cursor: Cursor) -> tuple[str, tuple[bytes, ...]]:
-    """The cursor as JSON, and the buffers that it refers to by number."""
-    buffers: list[bytes] = []
+class CursorWriter:
+    """Writes one lane's cursors as JSON. It runs for every batch, so it writes a window's start only once."""
 
-    def refer(saved: Saved | None) -> list[int]:
-        first = len(buffers)
+    def __init__(self) -> None:
+        self._encode = json.JSONEncoder(separators=(",", ":"), default=self._refer).encode
+        self._buffers: list[bytes] = []
+        self._origin: tuple[Cursor, str] = (None, "null")
+
+    def write(self, cursor: Cursor) -> tuple[str, tuple[bytes, ...]]:
+        """The text, and the buffers that it refers to by number."""
+        if isinstance(cursor, dict) and "window" in cursor and "saved" not in cursor:
+            if cursor["from"] is not self._origin[0]:
+                self._origin = cursor["from"], self._encode(cursor["from"])
+            return f'{{"window":{cursor["window"]},"given":{cursor["given"]},"from":{self._origin[1]}}}', ()
+        text, buffers, self._buffers = self._encode(cursor), tuple(self._buffers), []
+        return text, buffers
+
+    def _refer(self, saved: Saved | None) -> list[int]:
+        first = len(self._buffers)
         while saved and saved.rows:
-            buffers.append(saved.rows)
+            self._buffers.append(saved.rows)
             saved = saved.later
-        return list(range(first, len(buffers)))
-
-    return json.dumps(cursor, separators=(",", ":"), default=refer), tuple(buffers)
+        return list(range(first, len(self._buffers)))
 
 
 def load_cursor(text: str, buffers: tuple[bytes, ...]) -> Cursor:

@@ -9,7 +9,8 @@ from torch.utils.data import default_collate, default_convert
 from resumable.errors import ResumableError, locate
 from resumable.order.steps import BadRow, Slot
 from resumable.streams.base import Context, Cursor, Plan, Stream
-from resumable.streams.cursors import dump_cursor, load_cursor
+from resumable.streams.collation import collate
+from resumable.streams.cursors import CursorWriter, load_cursor
 from resumable.streams.guard import Guard
 from resumable.streams.randomness import seeded
 from resumable.streams.rows import Rows
@@ -42,14 +43,15 @@ class Lane:
         self._context = Context(recipe.seed, epoch, index, lanes, Guard(recipe.max_bad_rows), recipe.keep_rows)
         start = load_cursor(cursor, buffers) if cursor else {}
         self.rows: int = start.get("rows", 0)
-        self._done: bool = start.get("done", False)
+        self._done: bool = bool(start.get("done"))
         self._at: Cursor = start.get("at")
         self._into: int = start.get("into", 0)  # rows given past `_at`, when read row by row
-        self._size = recipe.plan.count(index, lanes)
+        self._size = recipe.plan.count(index, lanes) or 0
+        self._writer = CursorWriter()
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
-        cursor = {"rows": self.rows, "of": self._size, "done": self._done, "at": self._at}
-        return dump_cursor({**cursor, "into": self._into} if self._into else cursor)
+        at, buffers = self._writer.write(self._at)
+        return f'{{"rows":{self.rows},"of":{self._size},"done":{self._done:d},"into":{self._into},"at":{at}}}', buffers
 
     def batches(self, batching: Batching) -> Generator[Slot, None, None]:
         """A slot for each batch, then one with no rows."""
@@ -117,7 +119,9 @@ class Lane:
         key = None if stock else (self._context.seed, *self._context.key("collate", self.rows))
         try:
             with seeded(key):
-                return len(finished), batching.collate(finished if batching.size else finished[0])
+                if not batching.size:
+                    return 1, batching.collate(finished[0])
+                return len(finished), (collate if stock else batching.collate)(finished)
         except Exception as error:
             locate(error, f"while collating {first.place()}")
             raise

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from torch.utils.data import default_collate
+
+from resumable.streams.collation import collate
 
 Data = Any  # a pyarrow.Table, or a list with one element a row
 
@@ -19,11 +20,11 @@ class Finisher:
 
     draws = False  # whether it calls the user's code, which may draw random numbers
 
-    def rows(self, data: Data) -> list[Any]:
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         raise NotImplementedError
 
-    def batch(self, data: Data) -> Any:
-        return default_collate(self.rows(data))
+    def batch(self, data: Data, index: np.ndarray) -> Any:
+        return collate(self.rows(data, index))
 
 
 class Part(NamedTuple):
@@ -55,7 +56,8 @@ class Rows:
 
     @classmethod
     def join(cls, many: Sequence["Rows"]) -> "Rows":
-        many = [rows for rows in many if len(rows)]
+        if len(many) > 1:
+            many = [rows for rows in many if len(rows)]
         if len(many) < 2:
             return many[0] if many else NO_ROWS
         parts: list[Part] = []
@@ -89,16 +91,25 @@ class Rows:
         return Rows([Part(part.data, finisher) for part in self.parts], self.index, self.places)
 
     def compact(self) -> "Rows":
-        """The same rows with one contiguous part of each kind, which makes picking from them cheap."""
-        groups = list(self._groups())
+        """The same unfinished rows in one contiguous part for each schema, so that picking from them is cheap."""
+        groups: list[_Group] = []
+        for part, positions, index in self._by_part():
+            data = select(part.data, index)
+            schema, size = (None, 0) if isinstance(data, list) else (data.schema, data.nbytes)
+            fitting = (group for group in groups if group.schema == schema and group.size + size <= LARGEST_TABLE)
+            if not (group := next(fitting, None)):
+                groups.append(group := _Group(schema))
+            group.size += size
+            group.positions.append(positions)
+            group.data.append(data)
         index = np.empty(len(self), np.int64)
-        index[np.concatenate([positions for positions, _ in groups])] = np.arange(len(self))
-        return Rows([part for _, part in groups], index, self.places)
+        index[np.concatenate([each for group in groups for each in group.positions])] = np.arange(len(self))
+        return Rows([Part(group.joined()) for group in groups], index, self.places)
 
     def runs(self) -> list[Data]:
         """The rows in order, in as few tables and lists as their kinds allow."""
         if len(self.parts) == 1:
-            return [_select(self.parts[0].data, self.index)]
+            return [select(self.parts[0].data, self.index)]
         if not len(self):
             return []
         rows = self.compact()
@@ -106,77 +117,64 @@ class Rows:
         runs, done = [], 0
         for owner, run in groupby(owners.tolist()):
             size = len(list(run))
-            runs.append(_select(rows.parts[owner].data, rows.index[done : done + size] - starts[owner]))
+            runs.append(select(rows.parts[owner].data, rows.index[done : done + size] - starts[owner]))
             done += size
         return runs
 
     def finish(self) -> list[Any]:
-        finished: list[Any] = [None] * len(self)
-        for positions, (data, finisher) in self._groups():
+        if len(self.parts) == 1:
+            data, finisher = self.parts[0]
             assert finisher
-            for position, row in zip(positions.tolist(), finisher.rows(data), strict=True):
+            return finisher.rows(data, self.index)
+        finished: list[Any] = [None] * len(self)
+        for part, positions, index in self._by_part():
+            assert part.finisher
+            for position, row in zip(positions.tolist(), part.finisher.rows(part.data, index), strict=True):
                 finished[position] = row
         return finished
 
     def collate(self) -> Any:
         """What `default_collate` makes of the finished rows."""
-        if len(self.parts) == 1:
-            data, finisher = self.parts[0]
-            assert finisher
-            return finisher.batch(_select(data, self.index))
-        rows = self.compact()
-        return rows.collate() if len(rows.parts) == 1 else default_collate(rows.finish())
+        if len(self.parts) > 1:
+            return collate(self.finish())
+        data, finisher = self.parts[0]
+        assert finisher
+        return finisher.batch(data, self.index)
 
     def _owners(self) -> tuple[np.ndarray, np.ndarray]:
         starts = np.cumsum([0, *(len(part.data) for part in self.parts)])
         return starts, np.searchsorted(starts, self.index, side="right") - 1
 
-    def _groups(self) -> Iterator[tuple[np.ndarray, Part]]:
-        """The rows of each kind as one part, with their positions. Schemas are never merged."""
-        if len(self.parts) == 1:
-            data, finisher = self.parts[0]
-            yield np.arange(len(self)), Part(_joined([_select(data, self.index)]), finisher)
-            return
+    def _by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+        """Each part that has rows here, their positions here, and their numbers in it."""
         starts, owners = self._owners()
         by_owner = np.argsort(owners, kind="stable")
         bounds = np.searchsorted(owners[by_owner], np.arange(len(starts))).tolist()
-        groups: list[_Group] = []
         for owner, part in enumerate(self.parts):
-            positions = by_owner[bounds[owner] : bounds[owner + 1]]
-            if len(positions):
-                data = _select(part.data, self.index[positions] - starts[owner])
-                kind, size = (None, 0) if isinstance(data, list) else (data.schema, data.nbytes)
-                for group in groups:
-                    if group.kind == (part.finisher, kind) and group.size + size <= LARGEST_TABLE:
-                        break
-                else:
-                    groups.append(group := _Group((part.finisher, kind)))
-                group.size += size
-                group.positions.append(positions)
-                group.data.append(data)
-        for group in groups:
-            yield np.concatenate(group.positions), Part(_joined(group.data), group.kind[0])
+            if len(positions := by_owner[bounds[owner] : bounds[owner + 1]]):
+                yield part, positions, self.index[positions] - starts[owner]
 
 
 class _Group:
-    def __init__(self, kind: tuple[Finisher | None, Any]) -> None:
-        self.kind = kind
+    """Rows that can share one table or list. Schemas are never merged, as that would change values."""
+
+    def __init__(self, schema: pa.Schema | None) -> None:
+        self.schema = schema
         self.size = 0
         self.positions: list[np.ndarray] = []
         self.data: list[Data] = []
 
+    def joined(self) -> Data:
+        if self.schema is None:
+            return [row for each in self.data for row in each]
+        return pa.concat_tables(self.data).combine_chunks()
 
-def _select(data: Data, index: np.ndarray) -> Data:
+
+def select(data: Data, index: np.ndarray) -> Data:
     first, count = int(index[0]), len(index)
     if index[-1] - first == count - 1 and (count < 3 or (index[1:] > index[:-1]).all()):
         return data[first : first + count]
     return [data[row] for row in index.tolist()] if isinstance(data, list) else data.take(index)
-
-
-def _joined(data: list[Data]) -> Data:
-    if isinstance(data[0], list):
-        return [row for each in data for row in each]
-    return pa.concat_tables(data).combine_chunks()
 
 
 NO_ROWS = Rows((), np.arange(0), np.empty((0, 3), object))

@@ -21,6 +21,12 @@ class Shuffle(NamedTuple):
     buffer: int
     seed: int
     open_shards: int
+    strict: bool  # whether the user chose `open_shards`
+
+    def width(self, pieces: int) -> int:
+        """How many pieces to open. A few more than usual, where those would else be read alone at the end."""
+        even = -(-pieces // max(1, pieces // self.open_shards))
+        return min(pieces, self.open_shards) if self.strict or 2 * even > 3 * self.open_shards else even
 
 
 class Entry(NamedTuple):
@@ -115,26 +121,32 @@ class _HandStream:
 
     def __init__(self, plan: Sharded, context: Context, hand: list[Piece], cursor: Cursor) -> None:
         self._plan, self._context, self._hand = plan, context, hand
-        buffer, _, self._width = plan.shuffle or (1 << 62, 0, 1)
-        self._run = max(1, buffer // max(1, min(self._width, len(hand))))
-        cursor = cursor or {"next": 0, "turn": 0, "run": 0, "open": []}
+        buffer, width = (plan.shuffle.buffer, plan.shuffle.width(len(hand))) if plan.shuffle else (1 << 62, 1)
+        self._run = max(1, buffer // max(1, width))
+        cursor = cursor or {"next": 0, "turn": 0, "run": 0, "rounds": 0, "open": []}
         self._next, self._turn, self._in_run = cursor["next"], cursor["turn"], cursor["run"]
+        self._rounds: int = cursor["rounds"]
         self._open = [self._start(*entry) for entry in cursor["open"]]
-        self._open_more()
+        while len(self._open) < width and self._next < len(hand):
+            self._open.append(self._start_next())
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
         while count and self._open:
-            self._turn %= len(self._open)
-            wanted = min(count, self._run - self._in_run)
+            if self._turn >= len(self._open):
+                self._turn, self._rounds = 0, 1
+            # Shorter first runs stagger shards of one size, so that old and new ones share a window.
+            run = self._run if self._rounds else max(1, self._run * (self._turn + 1) // len(self._open))
+            wanted = min(count, run - self._in_run)
             taken.append(rows := self._open[self._turn].stream.take(wanted, bad_rows))
             count -= len(rows)
             self._in_run += len(rows)
-            if len(rows) < wanted:
+            if len(rows) < wanted and self._next < len(self._hand):
+                self._open[self._turn] = self._start_next()
+            elif len(rows) < wanted:
                 del self._open[self._turn]
                 self._in_run = 0
-                self._open_more()
-            elif self._in_run == self._run:
+            elif self._in_run == run:
                 self._turn, self._in_run = self._turn + 1, 0
         return Rows.join(taken)
 
@@ -144,13 +156,13 @@ class _HandStream:
             "next": self._next,
             "turn": self._turn,
             "run": self._in_run,
+            "rounds": self._rounds,
             "open": [[place, stamp, raw.percent, stream.cursor(by_value)] for place, stamp, stream, raw in self._open],
         }
 
-    def _open_more(self) -> None:
-        while len(self._open) < self._width and self._next < len(self._hand):
-            self._open.append(self._start(self._next))
-            self._next += 1
+    def _start_next(self) -> _Open:
+        self._next += 1
+        return self._start(self._next - 1)
 
     def _start(self, place: int, saved_stamp: int = 0, percent: int = 0, cursor: Cursor = None) -> _Open:
         plan, context, piece = self._plan, self._context, self._hand[place]

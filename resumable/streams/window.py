@@ -11,6 +11,8 @@ from resumable.streams.rows import NO_ROWS, Rows
 
 # Reading ahead waits until it can ask for this many rows, or a sixteenth of a smaller window.
 READ_AHEAD_ROWS = 256
+# It also trails by a tenth of the window. A worker uses that head start to fill its queue.
+LAG = 0.1
 
 
 @dataclass
@@ -82,10 +84,14 @@ class _WindowStream:
         self._owed = 0.0
 
     def _read_ahead(self) -> None:
-        due = self._owed >= min(READ_AHEAD_ROWS, self._plan.size / 16, self._missing)
-        if due and not self._error and not (self._saved and self._saved.later):
+        due = int(min(self._owed - LAG * self._plan.size, self._missing))
+        if (
+            due >= max(1, min(READ_AHEAD_ROWS, self._plan.size // 16))
+            and not self._error
+            and not (self._saved and self._saved.later)
+        ):
             try:
-                self._read(min(int(self._owed), self._missing))
+                self._read(due)
             except Exception as error:
                 # It belongs to the next window, so it is raised at the same step however the run was cut.
                 self._error = error

@@ -6,12 +6,13 @@ from collections import Counter
 from itertools import accumulate, pairwise, zip_longest
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from PIL import Image
 
 from resumable import ResumableDataLoader, ResumableDataset
-from resumable.comparing import summarise
 
 
 def row(number):
@@ -90,7 +91,21 @@ def steps(by_rank):
 
 def exactly(value):
     """Equal only for the same values, types, dtypes and containers."""
-    return tuple((path, leaf.digest, leaf.sketch) for path, leaf in summarise(value).leaves.items())
+    kind = type(value).__name__
+    if isinstance(value, dict):
+        return kind, *((name, exactly(each)) for name, each in value.items())
+    if isinstance(value, list | tuple):
+        return kind, *map(exactly, value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        contents = exactly(value.tolist()) if value.dtype == object else repr(value.tolist())
+        return kind, str(value.dtype), tuple(value.shape), contents
+    if isinstance(value, Image.Image):
+        return kind, value.mode, value.size, value.tobytes()
+    if hasattr(value, "to_pydict"):
+        return kind, str(value.schema.types), repr(value.to_pydict())
+    if hasattr(value, "to_dict"):
+        return kind, str(list(value.dtypes)), exactly(value.to_dict("list"))
+    return kind, repr(value)
 
 
 def bag(rows):

@@ -1,100 +1,119 @@
-"""The fast path: whole Arrow columns to the values that `datasets` and `default_collate` give row by row.
+"""The fast path: rows picked from Arrow columns, as `datasets` and `default_collate` give them one by one.
 
-Every array is a fresh copy, so the user may change it in place.
+A column is a view that costs little to make. What it gives is a fresh copy, safe to change in place.
 """
 
-from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch.utils.data import default_collate
+
+from resumable.streams.collation import collate
 
 FORMATS = ("python", "torch", "numpy")
 
 _INTEGERS = (pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint32())
-_NUMBERS = {**dict.fromkeys(_INTEGERS, np.int64), pa.float32(): np.float32, pa.float64(): np.float32}
+_NUMBERS = (*_INTEGERS, pa.float32(), pa.float64())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_STRING_OFFSETS = {pa.string(): np.int32, pa.large_string(): np.int64}
 
 
-class Column(Protocol):
-    def rows(self) -> list[Any]: ...
+class Column:
+    def rows(self, index: np.ndarray) -> list[Any]:
+        raise NotImplementedError
 
-    def batch(self) -> Any: ...
+    def batch(self, index: np.ndarray) -> Any:
+        return collate(self.rows(index))
 
 
-def convert(column: pa.ChunkedArray, format: str) -> Column | None:
+def view(column: pa.ChunkedArray, format: str) -> Column | None:
     """None where `datasets` has to do it."""
     kind = column.type
-    if not column.null_count:
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if not array.null_count and isinstance(array, pa.Array):
         if kind in _NUMBERS:
-            return _Numbers(_array(column), format)
-        if isinstance(kind, _LISTS) and kind.value_type in _NUMBERS:
-            lists = _array(column)
-            if not (values := lists.flatten()).null_count:
-                return _NumberLists(lists, values, format)
-        if format == "torch" and kind in (pa.string(), pa.large_string()):
-            # On its way through NumPy, a string loses its trailing NULs.
-            return Values([text.rstrip("\0") for text in column.to_pylist()])
-    return Values(column.to_pylist()) if format == "python" else None
+            return _Numbers(array.to_numpy(), format)
+        if isinstance(kind, _LISTS) and kind.value_type in _NUMBERS and not (values := array.flatten()).null_count:
+            return _NumberLists(array, values.to_numpy(), format)
+        if kind in _STRING_OFFSETS and format != "numpy":
+            return _Strings(array, format)
+    return _PythonValues(array) if format == "python" else None
 
 
-def _array(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _widened(values: pa.Array, format: str) -> np.ndarray:
-    dtype = _NUMBERS[values.type]
+def _widened(values: np.ndarray, format: str) -> np.ndarray:
+    if values.dtype.kind != "f":
+        return values.astype(np.int64, copy=False)
     with np.errstate(over="ignore"):
-        return values.to_numpy().astype(np.float64 if format == "python" and dtype is np.float32 else dtype)
+        return values.astype(np.float64 if format == "python" else np.float32, copy=False)
 
 
-class Values:
-    def __init__(self, values: list[Any]) -> None:
-        self._values = values
+class _PythonValues(Column):
+    def __init__(self, array: pa.Array) -> None:
+        self._array = array
 
-    def rows(self) -> list[Any]:
-        return self._values
-
-    def batch(self) -> Any:
-        return default_collate(self._values)
+    def rows(self, index: np.ndarray) -> list[Any]:
+        return self._array.take(index).to_pylist()
 
 
-class _Numbers:
-    def __init__(self, values: pa.Array, format: str) -> None:
+class _Strings(Column):
+    def __init__(self, array: pa.Array, format: str) -> None:
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, _STRING_OFFSETS[array.type], array.offset + len(array) + 1)[array.offset :]
+        self._starts, self._stops = bounds[:-1], bounds[1:]
+        self._data = memoryview(data or b"")
         self._format = format
-        self._values = values.to_numpy().copy() if format == "numpy" else _widened(values, format)
 
-    def rows(self) -> list[Any]:
+    def rows(self, index: np.ndarray) -> list[Any]:
+        data, bounds = self._data, zip(self._starts[index].tolist(), self._stops[index].tolist(), strict=True)
+        texts = [str(data[start:stop], "utf-8") for start, stop in bounds]
+        # On its way through NumPy to the torch format, a string loses its trailing NULs.
+        return [text.rstrip("\0") for text in texts] if self._format == "torch" else texts
+
+    batch = rows
+
+
+class _Numbers(Column):
+    def __init__(self, values: np.ndarray, format: str) -> None:
+        self._values, self._format = values, format
+
+    def rows(self, index: np.ndarray) -> list[Any]:
+        values = self._pick(index)
         if self._format == "torch":
-            return [torch.from_numpy(self._values[row, ...]) for row in range(len(self._values))]
-        return self._values.tolist() if self._format == "python" else list(self._values)
+            return [torch.from_numpy(values[row, ...]) for row in range(len(values))]
+        return values.tolist() if self._format == "python" else list(values)
 
-    def batch(self) -> Any:
-        return torch.from_numpy(self._values)
+    def batch(self, index: np.ndarray) -> Any:
+        return torch.from_numpy(self._pick(index))
+
+    def _pick(self, index: np.ndarray) -> np.ndarray:
+        return self._values[index] if self._format == "numpy" else _widened(self._values[index], self._format)
 
 
-class _NumberLists:
-    def __init__(self, lists: pa.Array, values: pa.Array, format: str) -> None:
-        self._format = format
-        self._values = _widened(values, format)
+class _NumberLists(Column):
+    def __init__(self, lists: pa.Array, values: np.ndarray, format: str) -> None:
+        self._values, self._format = values, format
         if isinstance(lists.type, pa.FixedSizeListType):
             self._offsets = np.arange(len(lists) + 1) * lists.type.list_size
         else:
             offsets = lists.offsets.to_numpy()
             self._offsets = offsets - offsets[0]
+        lengths = np.diff(self._offsets)
+        self._matrix = values.reshape(len(lists), -1) if lengths[0] and (lengths == lengths[0]).all() else None
 
-    def rows(self) -> list[Any]:
-        arrays = [self._values[start:stop] for start, stop in pairwise(self._offsets.tolist())]
+    def rows(self, index: np.ndarray) -> list[Any]:
+        if self._matrix is not None:
+            arrays = list(_widened(self._matrix[index], self._format))
+        else:
+            bounds = zip(self._offsets[index].tolist(), self._offsets[index + 1].tolist(), strict=True)
+            arrays = [_widened(self._values[start:stop].copy(), self._format) for start, stop in bounds]
         if self._format == "torch":
             return [torch.from_numpy(array) for array in arrays]
         return [array.tolist() for array in arrays] if self._format == "python" else arrays
 
-    def batch(self) -> Any:
-        lengths = np.diff(self._offsets)
-        if not lengths[0] or (lengths != lengths[0]).any():
-            return default_collate(self.rows())
-        matrix = self._values.reshape(len(lengths), -1)
+    def batch(self, index: np.ndarray) -> Any:
+        if self._matrix is None:
+            return super().batch(index)
+        matrix = _widened(self._matrix[index], self._format)
         # `default_collate` turns Python lists into one tensor for each position.
         return list(torch.from_numpy(matrix.T.copy())) if self._format == "python" else torch.from_numpy(matrix)

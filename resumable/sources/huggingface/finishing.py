@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 from datasets import Features, IterableDataset
 from datasets.features.features import require_decoding
-from torch.utils.data import default_collate
 
 from resumable.sources.huggingface import columns
-from resumable.sources.huggingface.columns import Column, Values
+from resumable.sources.huggingface.columns import Column
 from resumable.sources.huggingface.nodes import Feed, Traits, is_python_format
-from resumable.streams.rows import Data, Finisher
+from resumable.streams.collation import collate
+from resumable.streams.rows import Data, Finisher, select
 
 
 class _Shell:
@@ -39,11 +39,15 @@ class Formatting(Finisher):
         self._format = "python" if is_python_format(formatting) else formatting.format_type
         self._schema = features.arrow_schema if features else None
         self._decoded = {name for name, feature in (features or {}).items() if require_decoding(feature)}
+        self._table: Data = None
+        self._views: dict[str, Column | None] = {}
 
-    def rows(self, data: Data) -> list[Any]:
-        if converted := self._columns(data):
-            values = zip(*(column.rows() for column in converted.values()), strict=True)
-            return [dict(zip(converted, row, strict=True)) for row in values]
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        if views := self._views_of(data):
+            others = self._other_columns(data, index, views)
+            values = [column.rows(index) if column else others[name] for name, column in views.items()]
+            return [dict(zip(views, row, strict=True)) for row in zip(*values, strict=True)]
+        data = select(data, index)
         if isinstance(data, list) and not self._features:
             if not self._formatting:
                 return data
@@ -51,30 +55,35 @@ class Formatting(Finisher):
                 data = [_with_arrays(row) for row in data]
         return self._by_datasets(data, self._traits, self._features)
 
-    def batch(self, data: Data) -> Any:
-        if converted := self._columns(data):
-            return {name: column.batch() for name, column in converted.items()}
-        return default_collate(self.rows(data))
+    def batch(self, data: Data, index: np.ndarray) -> Any:
+        if views := self._views_of(data):
+            others = self._other_columns(data, index, views)
+            return {name: column.batch(index) if column else collate(others[name]) for name, column in views.items()}
+        return super().batch(data, index)
 
-    def _columns(self, table: Data) -> dict[str, Column] | None:
-        if isinstance(table, list) or not self._traits.arrow or self._format not in columns.FORMATS:
-            return None
-        if self._schema is not None and table.schema != self._schema:
-            return None
-        converted = {
-            name: None if name in self._decoded else columns.convert(column, self._format)
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        }
-        others = [name for name, column in converted.items() if column is None]
-        rows = self._some_columns(table, others) if others else []
-        return {name: column or Values([row[name] for row in rows]) for name, column in converted.items()}
+    def _views_of(self, table: Data) -> dict[str, Column | None]:
+        """Kept for as long as rows come from the same table, which is a whole window."""
+        if table is not self._table:
+            fits = not isinstance(table, list) and self._traits.arrow and self._format in columns.FORMATS
+            fits = fits and (self._schema is None or table.schema == self._schema)
+            self._table = table
+            self._views = {
+                name: None if name in self._decoded else columns.view(table[name], self._format)
+                for name in (table.column_names if fits else ())
+            }
+        return self._views
 
-    def _some_columns(self, table: pa.Table, names: list[str]) -> list[Any]:
+    def _other_columns(self, table: pa.Table, index: np.ndarray, views: dict[str, Any]) -> dict[str, list[Any]]:
+        names = [name for name, column in views.items() if not column]
+        if not names:
+            return {}
+
         def narrowed(features: Features | None) -> Features | None:
             return features and Features({name: features[name] for name in names if name in features})
 
         traits = self._traits._replace(features=narrowed(self._traits.features))
-        return self._by_datasets(table.select(names), traits, narrowed(self._features))
+        rows = self._by_datasets(select(table.select(names), index), traits, narrowed(self._features))
+        return {name: [row[name] for row in rows] for name in names}
 
     def _by_datasets(self, data: Data, traits: Traits, features: Features | None) -> list[Any]:
         return list(_Shell(Feed([data], traits), features, self._formatting, self._tokens, len(data)))

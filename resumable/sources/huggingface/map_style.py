@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from datasets.iterable_dataset import FormattingConfig
 
@@ -13,7 +14,7 @@ from resumable.sources.huggingface.finishing import Formatting
 from resumable.sources.huggingface.nodes import Traits
 from resumable.sources.huggingface.shards import TABLE_ROWS, TableShard
 from resumable.streams.base import Finished, Plan
-from resumable.streams.rows import Data, Finisher
+from resumable.streams.rows import Data, Finisher, select
 from resumable.streams.shard import Clipped
 from resumable.streams.sharded import Entry, Sharded
 from resumable.streams.window import Shuffled
@@ -36,8 +37,8 @@ class _ByIndex(Finisher):
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
 
-    def rows(self, data: Data) -> list[Any]:
-        return [self._dataset[index] for index in data]
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        return [self._dataset[row] for row in select(data, index)]
 
 
 def adapt_map_style(dataset: Dataset, options: Options) -> Source:

@@ -22,7 +22,7 @@ from resumable.streams.shard import Shard, after
 
 EXAMPLES_AT_ONCE = 64  # part of the state format: draws are seeded once for so many
 TABLE_ROWS = 1024
-READ_BYTES = 2 << 20
+READ_BYTES = 4 << 20
 
 
 def leaf_shards(leaf: Node, order: list[int]) -> list[Shard]:
@@ -110,11 +110,14 @@ class ParquetShard(LeafShard):
 
     def read(self, start: int, key: Key) -> Iterator[Data]:
         with self._open() as file:
-            parquet = pq.ParquetFile(file, buffer_size=0 if self.remote else 1 << 20, pre_buffer=False)
-            self._count = self._rows_in(parquet.metadata)
-            for group in self._groups(parquet.metadata):
-                info = parquet.metadata.row_group(group)
+            metadata = pq.read_metadata(file)
+            self._count = self._rows_in(metadata)
+            for group in self._groups(metadata):
+                info = metadata.row_group(group)
                 if start < info.num_rows:
+                    # Reading in pieces costs a copy, which pays only where a group is large.
+                    piece = READ_BYTES if info.total_byte_size > 4 * READ_BYTES else 0
+                    parquet = pq.ParquetFile(file, metadata=metadata, buffer_size=piece, pre_buffer=False)
                     rows = min(TABLE_ROWS, 1 + READ_BYTES * info.num_rows // max(1, info.total_byte_size))
                     batches = parquet.iter_batches(rows, [group], self._builder.config.columns, use_threads=False)
                     for batch in after(start, batches):

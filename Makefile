@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+OLDEST ?= .venv-oldest
+INSTALL = -m pip install --quiet --no-compile
+PYTEST = -m pytest -n 2 --dist loadgroup
+NEEDS = pyproject.toml $(wildcard requirements/*.txt)
+
+.PHONY: demo test test-oldest lint bench
+
+demo: $(VENV)/demo.installed
+	$(VENV)/bin/python examples/crash_and_resume.py $(ARGS)
+
+test: $(VENV)/test.installed
+	$(VENV)/bin/python $(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST)/oldest.installed
+	$(OLDEST)/bin/python $(PYTEST) tests/test_hf_*.py tests/test_lightning_*.py tests/test_fast_path.py \
+		tests/test_bad_data.py tests/test_golden.py $(ARGS)
+
+lint: $(VENV)/test.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(VENV)/bench.installed
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/bin/python $(OLDEST)/bin/python:
+	$(PYTHON) -m venv $(patsubst %/bin/python,%,$@)
+
+$(VENV)/demo.installed: $(NEEDS) | $(VENV)/bin/python
+	$(VENV)/bin/python $(INSTALL) -r requirements/demo.txt
+	touch $@
+
+$(VENV)/test.installed: $(NEEDS) | $(VENV)/bin/python
+	$(VENV)/bin/python $(INSTALL) -r requirements/test.txt
+	$(VENV)/bin/python $(INSTALL) --no-deps -r requirements/chunked.txt
+	touch $@
+
+$(VENV)/bench.installed: $(VENV)/test.installed
+	$(VENV)/bin/python $(INSTALL) -r requirements/bench.txt
+	touch $@
+
+$(OLDEST)/oldest.installed: $(NEEDS) | $(OLDEST)/bin/python
+	$(OLDEST)/bin/python $(INSTALL) -r requirements/oldest.txt
+	touch $@

@@ -1,0 +1,35 @@
+import argparse
+import logging
+import tempfile
+import warnings
+from functools import partial
+
+from benchmarks import latency, scale, throughput
+from benchmarks.files import Files
+
+PARTS = {
+    "parquet": throughput.parquet,
+    "pipelines": throughput.pipelines,
+    "resume": latency.resume,
+    "stalls": latency.stalls,
+    "exchange": latency.exchange,
+    "memory": scale.memory,
+    "planning": scale.planning,
+    "shuffle": scale.shuffle,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--files", help="keep the generated files (3 GB) in this folder for the next run")
+parser.add_argument("--chart", help="draw the Parquet results into this image")
+options = parser.parse_args()
+if unknown := set(options.parts) - set(PARTS):
+    parser.error(f"no such part: {', '.join(unknown)}")
+
+warnings.simplefilter("ignore")
+logging.getLogger("resumable").setLevel(logging.WARNING)
+PARTS["parquet"] = partial(throughput.parquet, chart=options.chart)
+with tempfile.TemporaryDirectory() as scratch:
+    for part in options.parts or PARTS:
+        PARTS[part](Files(options.files or scratch), options.rounds)

@@ -1,0 +1,73 @@
+"""Rows a second, against the peers."""
+
+import time
+
+from benchmarks import contenders
+from benchmarks.measuring import alone, cpu_seconds, medians, verdict
+
+LONGEST_SECONDS = 6  # a slower contender is measured on part of its epoch
+
+PARQUET = {
+    "resumable": contenders.ours,
+    "resumable in StatefulDataLoader": contenders.ours_in_plain_loader,
+    "datasets": contenders.stock,
+    "datasets, .batch(32)": contenders.stock_batched,
+    "Grain": contenders.grain,
+    "Zephon": contenders.zephon,
+    "bare pyarrow": contenders.bare_pyarrow,
+}
+
+
+def rate(contender, files, workload, workers):
+    """By CPU time in one process, and by the wall clock with workers. Building the source is not counted."""
+    clock = time.perf_counter if workers else cpu_seconds
+    batches, rows = contender(files, workload, workers), 0
+    started, deadline = clock(), time.perf_counter() + LONGEST_SECONDS
+    for size in batches:
+        rows += size
+        if time.perf_counter() > deadline:
+            break
+    return rows / (clock() - started)
+
+
+def race(files, rounds, workload, workers, entrants):
+    rates = medians(rounds, {name: (rate, each, files, workload, workers) for name, each in entrants.items()})
+    print(f"{workload}, {f'{workers} workers, rows a second' if workers else 'one process, rows a CPU-second'}")
+    for name, value in rates.items():
+        print(f"  {name:<32}{value:>10,.0f}")
+    return rates
+
+
+def parquet(files, rounds, chart=None):
+    alone(files.write, "tokens", "text")
+    results = {}
+    for workload, factor in (("tokens", 2), ("text", 1.5)):
+        rates = results[workload] = race(files, rounds, workload, 0, PARQUET)
+        peer = max(value for name, value in rates.items() if not name.startswith(("resumable", "bare")))
+        verdict("against the fastest peer", rates["resumable"] / peer, at_least=factor)
+        verdict("against bare pyarrow", rates["resumable"] / rates["bare pyarrow"], at_least=0.7)
+    if chart:
+        draw(results, chart)
+
+
+def pipelines(files, rounds):
+    alone(files.write, "tokens", "text", "short text", "tokenizer", "jpegs", "litdata", "litdata zstd", "mds")
+    for workload in ("tokens", "text", "tokenize", "jpegs", "litdata", "litdata zstd", "mds"):
+        peer = contenders.own_loader if workload.startswith(("litdata", "mds")) else contenders.stock
+        peer = contenders.stock_batched if workload in ("tokens", "text") else peer
+        for workers in (2,) if workload in ("tokens", "text") else (0, 2):
+            rates = race(files, rounds, workload, workers, {"resumable": contenders.ours, "peer": peer})
+            verdict("against its usual loader", rates["resumable"] / rates["peer"], at_least=1)
+
+
+def draw(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, 2, figsize=(10, 3), sharey=True, layout="constrained")
+    for panel, title, rates in zip(panels, ("512 tokens a row", "2 KB of text a row"), results.values(), strict=True):
+        colours = ["#1f6feb" if name.startswith("resumable") else "#9aa4af" for name in rates]
+        panel.bar_label(panel.barh(list(rates), list(rates.values()), color=colours), fmt="{:,.0f}", padding=3)
+        panel.set(title=title, xlabel="rows a CPU-second", xticks=[], xlim=(0, 1.2 * max(rates.values())))
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=110)

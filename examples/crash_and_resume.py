@@ -1,0 +1,152 @@
+"""Train a tiny language model on 2 ranks, kill it with SIGKILL, resume it, and compare with an unbroken run.
+
+python examples/crash_and_resume.py [--data FILE [FILE ...] | --data HUB_NAME] [--column text]
+"""
+
+import argparse
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import warnings
+import zlib
+from collections import Counter
+from itertools import zip_longest
+from pathlib import Path
+
+import datasets
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from resumable import ResumableDataset
+from resumable.lightning import ResumableDataModuleMixin
+
+RANKS, BLOCK, BATCH = 2, 129, 32
+BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+
+
+def open_text(names):
+    names = names or sorted(map(str, Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    if len(names) == 1 and not Path(names[0]).suffix and not Path(names[0]).is_file():
+        return datasets.load_dataset(names[0], split="train", streaming=True)
+    builder = next((BUILDERS[suffix] for suffix in Path(names[0]).suffixes if suffix in BUILDERS), "text")
+    return datasets.load_dataset(builder, data_files=names, split="train", streaming=True)
+
+
+def into_blocks(texts):
+    data = "\n".join(str(text) for text in texts if text).encode()
+    starts = range(0, len(data) - BLOCK + 1, BLOCK)
+    return {"bytes": [torch.tensor(list(data[start : start + BLOCK])) for start in starts]}
+
+
+class Text(ResumableDataModuleMixin, L.LightningDataModule):
+    def __init__(self, names, column):
+        super().__init__()
+        self.names, self.column = names, column
+
+    def train_dataloader(self):
+        source = open_text(self.names).select_columns([self.column])
+        source = source.map(into_blocks, batched=True, input_columns=self.column, remove_columns=self.column)
+        dataset = ResumableDataset(source.shuffle(seed=42, buffer_size=1000))
+        return StatefulDataLoader(dataset, batch_size=BATCH, num_workers=2)
+
+
+class Bigrams(L.LightningModule):
+    def __init__(self, folder, die_at):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(256, 16), torch.nn.Linear(16, 256))
+        self.folder, self.die_at = folder, die_at
+
+    def training_step(self, batch, batch_idx):
+        if self.global_step == self.die_at and self.trainer.is_global_zero:
+            os.killpg(0, signal.SIGKILL)  # both ranks and all their workers
+        tokens = batch["bytes"]
+        with (self.folder / f"rank{self.global_rank}.jsonl").open("a") as log:
+            log.write(json.dumps([zlib.crc32(row.numpy().tobytes()) for row in tokens]) + "\n")
+        return torch.nn.functional.cross_entropy(self.layers(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+
+def train(options):
+    warnings.filterwarnings("ignore", module="lightning|torch")
+    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    options.folder.mkdir(exist_ok=True)
+    model = Bigrams(options.folder, options.die_at)
+    saver = ModelCheckpoint(options.folder, "latest", every_n_train_steps=options.save_every)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    limits = {"max_epochs": 1, "max_steps": options.max_steps}
+    trainer = L.Trainer(accelerator="cpu", devices=RANKS, strategy="ddp", callbacks=[saver], **limits, **quiet)
+    trainer.fit(model, Text(options.data, options.column), ckpt_path=options.checkpoint)
+    if trainer.is_global_zero:
+        torch.save(model.state_dict(), options.folder / "weights.pt")
+
+
+def launch(folder, *flags, exit_code=0):
+    """Returns each rank's batches. The job has a process group of its own, so that it can be killed whole."""
+    command = [sys.executable, __file__, *sys.argv[1:], "--folder", folder, *map(str, flags)]
+    code = subprocess.run(command, start_new_session=True, timeout=1800).returncode
+    if code != exit_code:
+        sys.exit(f"The job ended with code {code}.")
+    logs = [folder / f"rank{rank}.jsonl" for rank in range(RANKS)]
+    return [list(map(json.loads, log.read_text().splitlines())) if log.exists() else [] for log in logs]
+
+
+def compare(scratch):
+    print("1. An unbroken run", flush=True)
+    expected = launch(scratch / "whole")
+    steps = len(expected[0])
+    if steps < 2:
+        sys.exit(f"This data gives {steps} step(s), which leaves no middle to cut. Pass about 30 KB of text or more.")
+    saved, killed = steps // 2, steps // 2 + steps // 10
+    print(f"2. The same run, saved at step {saved} and killed in step {killed} of {steps}", flush=True)
+    before = launch(scratch / "killed", "--save-every", saved, "--die-at", killed, exit_code=-signal.SIGKILL)
+    print("3. The resumed run", flush=True)
+    after = launch(scratch / "resumed", "--checkpoint", scratch / "killed" / "latest.ckpt")
+
+    found = [first[:saved] + rest for first, rest in zip(before, after, strict=True)]
+    wanted, got = (Counter(row for rank in run for batch in rank for row in batch) for run in (expected, found))
+    pairs = enumerate(zip_longest(zip_longest(*expected), zip_longest(*found)))
+    differing = next((step for step, (one, other) in pairs if one != other), None)
+    weights = [torch.load(scratch / run / "weights.pt") for run in ("whole", "resumed")]
+    equal = all(torch.equal(weights[0][name], weights[1][name]) for name in weights[0])
+    print(f"rows trained:          {wanted.total()}")
+    print(f"rows lost:             {(wanted - got).total()}")
+    print(f"rows repeated:         {(got - wanted).total()}")
+    print(f"first differing batch: {'none' if differing is None else differing}")
+    print(f"weights equal:         {'yes' if equal else 'no'}")
+    return equal and differing is None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", nargs="+", help="files, or a Hub name; the default is Python's standard library")
+    parser.add_argument("--column", default="text", help="the column that holds the text")
+    parser.add_argument("--max-steps", type=int, default=600)
+    for flag, kind in (("--folder", Path), ("--checkpoint", Path), ("--die-at", int), ("--save-every", int)):
+        parser.add_argument(flag, type=kind, help=argparse.SUPPRESS)  # for the jobs that this script starts
+    options = parser.parse_args()
+    if options.folder:
+        return train(options)
+    try:
+        columns = list(next(iter(open_text(options.data)), {}))
+    except Exception as error:
+        parser.error(f"cannot read --data: {error}")
+    if options.column not in columns:
+        parser.error(f"the data has no column {options.column!r}; pass --column with one of {columns}")
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(0 if compare(Path(scratch)) else "The resume was not exact.")
+
+
+if __name__ == "__main__":
+    main()

@@ -16,7 +16,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from benchmarks.files import TOKENS
 from resumable import ResumableDataLoader, ResumableDataset, open_mds
-from tests.support.chunks import import_mosaic
 
 BATCH, BUFFER = 32, 10_000
 
@@ -39,6 +38,12 @@ def pipeline(files, workload, copies=1):
         source = files.stream("jpegs", copies).cast_column("image", datasets.Image()).shuffle(seed=0, buffer_size=1000)
         return source.map(lambda row: {"image": np.array(row["image"].resize((64, 64)))})
     return files.stream(workload, copies).shuffle(seed=0, buffer_size=BUFFER)
+
+
+def import_mosaic():
+    from tests.support import chunks
+
+    return chunks.import_mosaic()
 
 
 def source(files, workload):

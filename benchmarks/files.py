@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 
-from tests.support.chunks import import_mosaic, write_litdata
 
 FILES, ROWS_A_FILE, ROW_GROUP = 20, 4000, 1000
 TOKENS, TEXT_BYTES = 512, 2000
@@ -52,7 +51,15 @@ def _samples():
     return ({"id": number, "text": text[:200], "tokens": array} for number, (text, array) in enumerate(rows))
 
 
+def _litdata(folder, **options):
+    from tests.support.chunks import write_litdata
+
+    write_litdata(folder, _samples(), chunk_size=4000, **options)
+
+
 def _mds(folder):
+    from tests.support.chunks import import_mosaic
+
     columns = {"id": "int", "text": "str", "tokens": "ndarray:int32"}
     with import_mosaic().MDSWriter(out=str(folder), columns=columns, size_limit="8mb") as writer:
         for sample in _samples():
@@ -71,8 +78,8 @@ WRITERS = {
     "text": lambda folder: _parquet(folder, [pa.table({"text": texts(ROWS_A_FILE)})] * FILES),
     "short text": lambda folder: _parquet(folder, [pa.table({"text": [t[:300] for t in texts(1500)]})] * FILES),
     "jpegs": lambda folder: _parquet(folder, map(_jpegs, range(FILES))),
-    "litdata": lambda folder: write_litdata(folder, _samples(), chunk_size=4000),
-    "litdata zstd": lambda folder: write_litdata(folder, _samples(), chunk_size=4000, compression="zstd"),
+    "litdata": _litdata,
+    "litdata zstd": lambda folder: _litdata(folder, compression="zstd"),
     "mds": _mds,
     "tokenizer": _tokenizer,
 }

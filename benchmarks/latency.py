@@ -14,7 +14,7 @@ from resumable import ResumableDataLoader, ResumableDataset
 from tests.support.ranks import run_ranks
 
 STEP_SECONDS = 0.02
-STALL_SECONDS = 10
+STALL_SECONDS = 5
 
 
 def late_state(make):

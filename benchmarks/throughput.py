@@ -5,7 +5,7 @@ import time
 from benchmarks import contenders
 from benchmarks.measuring import alone, cpu_seconds, medians, verdict
 
-LONGEST_SECONDS = 6  # a slower contender is measured on part of its epoch
+LONGEST_SECONDS = 4  # a slower contender is measured on part of its epoch
 
 PARQUET = {
     "resumable": contenders.ours,

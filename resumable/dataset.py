@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from resumable import notices, sources
 from resumable.distributed.team import Team, stated_team, team_of, whole_job
-from resumable.errors import OptionError, StateMismatchError, require_count
+from resumable.errors import OptionError, StateMismatchError, optional_count, require_count
 from resumable.order.steps import BadRow, Position
 from resumable.sources.base import Options
 from resumable.state import State, settings_text
@@ -52,11 +52,15 @@ class ResumableDataset(IterableDataset[Any]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        require_count("max_bad_rows", max_bad_rows, 0)
-        optional = [("shuffle_buffer", shuffle_buffer, 0), ("seed", seed, 0), ("open_shards", open_shards, 1)]
-        for name, value, least in (*optional, ("rank", rank, 0), ("world_size", world_size, 1)):
-            if value is not None:
-                require_count(name, value, least)
+        options = Options(
+            optional_count("shuffle_buffer", shuffle_buffer, 0),
+            optional_count("seed", seed, 0),
+            optional_count("open_shards", open_shards, 1),
+            cache_dir,
+            _in_bytes(cache_size),
+        )
+        max_bad_rows = require_count("max_bad_rows", max_bad_rows, 0)
+        rank, world_size = optional_count("rank", rank, 0), optional_count("world_size", world_size, 1)
         if snapshot not in ("positions", "rows"):
             raise OptionError(f'snapshot must be "positions" or "rows", not {snapshot!r}.')
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
@@ -64,7 +68,6 @@ class ResumableDataset(IterableDataset[Any]):
         if group is not None and rank is not None:
             raise OptionError("Give either group, or rank and world_size.")
 
-        options = Options(shuffle_buffer, seed, open_shards, cache_dir, _in_bytes(cache_size))
         self._source = sources.adapt(source, options)
         self._recipe = Recipe(self._source.plan, self._source.seed, max_bad_rows, snapshot == "rows")
         self._settings, self._snapshot = settings_text(self._source.settings), snapshot
@@ -78,8 +81,7 @@ class ResumableDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
-        require_count("epoch", epoch, 0)
-        self._shared[_EPOCH] = epoch
+        self._shared[_EPOCH] = require_count("epoch", epoch, 0)
         self._shared[_CHOICES] += 1
         self._reading = None
 
@@ -103,14 +105,15 @@ class ResumableDataset(IterableDataset[Any]):
             notices.log(f"Resuming at epoch {position.epoch}: lane 0 of {state.lanes} has given {position.rows} rows.")
 
     def __iter__(self) -> Iterator[Any]:
-        self._warn_outside_mixin()
+        self._check_surroundings()
         start, self._loaded = self._start(), None
         self._reading = _Reading(self._recipe, start)
         return self._rows(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so it is told what its parent found.
-        self._warn_outside_mixin()
+        if notices.called_by_plain_trainer():
+            self._check_surroundings()
         return {**vars(self), "_job_at_pickling": whole_job(), "_reading": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -160,10 +163,25 @@ class ResumableDataset(IterableDataset[Any]):
         lane, lanes = self._own_lane()
         return self._state(lanes, lane, Position(epoch))
 
-    def _warn_outside_mixin(self) -> None:
+    def _check_surroundings(self) -> None:
+        """Warn of a set-up that would be wrong without any error."""
         worker = get_worker_info()
-        if not self._shared[_WARNED] and not (worker and worker.id) and notices.warn_outside_mixin(self._announcer):
+        if self._shared[_WARNED] or (worker and worker.id):
+            return
+        if notices.called_by_plain_trainer():
             self._shared[_WARNED] = 1
+            self._announcer.warn(
+                "This Trainer will not resume the data exactly. Add ResumableDataModuleMixin to the datamodule, or "
+                "ResumeCallback to the Trainer's callbacks (both in resumable.lightning), and give the "
+                "ResumableDataset straight to the loader."
+            )
+        launched = os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE", "1") != "1"
+        if launched and not self._stated and not self._team().members:
+            self._shared[_WARNED] = 1
+            self._announcer.warn(
+                "WORLD_SIZE is set but there is no process group yet, so every process reads all the data. Start "
+                "the group before iterating, or pass rank= and world_size=."
+            )
 
 
 class _Reading:

@@ -3,6 +3,7 @@
 import pickle
 import traceback
 from dataclasses import dataclass
+from numbers import Integral
 
 
 class ResumableError(RuntimeError):
@@ -25,9 +26,14 @@ class RemoteTraceback(Exception):
     """Stands as the cause of an error from another process, to show where it was raised."""
 
 
-def require_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+def require_count(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise OptionError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def optional_count(name: str, value: object, least: int) -> int | None:
+    return None if value is None else require_count(name, value, least)
 
 
 def locate(error: Exception, place: str) -> Exception:

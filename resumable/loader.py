@@ -15,15 +15,14 @@ from resumable.distributed.team import Team
 from resumable.engine.epoch_pass import END, EpochPass
 from resumable.engine.parcels import pinned
 from resumable.engine.runner import Runner, Setup
-from resumable.errors import OptionError, ResumableError, StateMismatchError, require_count
+from resumable.errors import OptionError, ResumableError, StateMismatchError, optional_count, require_count
 from resumable.order.steps import LastStep, Position, count_steps
 from resumable.progress import progress_of
-from resumable.state import State
+from resumable.state import MOST_LANES, State
 from resumable.streams.lane import Batching
 
 SYNC_TIMEOUT = 1800.0
 GATHER_BYTES = 1 << 30
-MOST_LANES = 1 << 16
 
 _WORKER_OPTIONS = (
     "num_workers",
@@ -64,10 +63,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     ) -> None:
         if not isinstance(dataset, ResumableDataset):
             raise OptionError(f"Wrap the {type(dataset).__name__} first: ResumableDataLoader(ResumableDataset(...)).")
-        if lanes is not None:
-            require_count("lanes", lanes, 1)
-            if lanes > MOST_LANES:
-                raise OptionError(f"lanes must be at most {MOST_LANES}, not {lanes}. One a worker is enough.")
+        if type(dataset).__iter__ is not ResumableDataset.__iter__:
+            raise OptionError(f"{type(dataset).__name__} overrides __iter__, which would never run. Use a map instead.")
+        lanes = optional_count("lanes", lanes, 1)
+        if lanes and lanes > MOST_LANES:
+            raise OptionError(f"lanes must be at most {MOST_LANES}, not {lanes}. One a worker is enough.")
         if last_step not in (None, "pad", "drop", "uneven"):
             raise OptionError(f'last_step must be "pad", "drop" or "uneven", not {last_step!r}.')
         if not isinstance(sync_timeout, int | float) or not 0 < sync_timeout < math.inf:
@@ -89,6 +89,10 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def _like(cls, loader: DataLoader[Any], last_step: LastStep | None = None) -> "ResumableDataLoader":
         if isinstance(loader, cls):
             return loader
+        if type(loader).__iter__ not in (DataLoader.__iter__, StatefulDataLoader.__iter__):
+            raise OptionError(
+                f"{type(loader).__name__} overrides __iter__, which would never run. Use a plain DataLoader."
+            )
         names = ("dataset", "batch_size", "drop_last", "collate_fn", *_WORKER_OPTIONS)
         return cls(**{name: getattr(loader, name) for name in names}, last_step=last_step)
 
@@ -104,13 +108,13 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a load, the loaded epoch keeps its position."""
-        require_count("epoch", epoch, 0)
+        epoch = require_count("epoch", epoch, 0)
         self._choices_seen = self.dataset._chosen_epoch()[0]
         self._move(self._loaded if self._loaded and self._loaded.epoch == epoch else Position(epoch))
 
     def skip_steps(self, n: int) -> None:
         """Move past the next `n` steps, at most to the epoch's end. Call it on every rank."""
-        require_count("n", n, 0)
+        n = require_count("n", n, 0)
         position = self._now()
         self._position = position._replace(to_skip=position.to_skip + n * self._team().world_size)
         if self._loaded is position:
@@ -155,11 +159,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return True
 
     def __iter__(self) -> "_Batches":
-        notices.warn_outside_mixin(self.dataset._announcer)
+        self.dataset._check_surroundings()
         position, team = self._now(), self._team()
         self._move(position)
         state = self._state(position)
-        if position is self._loaded:
+        if self._loaded:
             notices.log(_resume_line(state, team.world_size))
         self._loaded = None
         options = {name: getattr(self, name) for name in _WORKER_OPTIONS}

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -116,18 +117,8 @@ class Announcer:
         self.show(collector.drain())
 
 
-def warn_outside_mixin(announcer: Announcer) -> bool:
-    """Warn if a Trainer's fit loop is the caller. Its own counters would lose batches at a resume."""
-    frame: Any = sys._getframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("resumable.lightning") or module.endswith(".loops.evaluation_loop"):
-            return False
-        if module.endswith(".loops.fit_loop"):
-            announcer.warn(
-                "This Trainer will not resume the data exactly. Add ResumableDataModuleMixin to the "
-                "datamodule, or ResumeCallback to the Trainer's callbacks (both in resumable.lightning)."
-            )
-            return True
-        frame = frame.f_back
-    return False
+def called_by_plain_trainer() -> bool:
+    """Whether a Trainer's own fetcher is reading train data. Its counters would lose batches at a resume."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
+    loops = [module.rpartition(".")[2] for module in modules if "lightning" in module and ".loops." in module]
+    return "fetchers" in loops and "fit_loop" in loops and "evaluation_loop" not in loops

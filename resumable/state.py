@@ -12,6 +12,7 @@ from resumable.streams.cursors import refers_to_buffers
 
 FORMAT_VERSION = 1
 KEY = "resumable"
+MOST_LANES = 1 << 16
 
 _COUNTERS = ("epoch", "step", "rows", "turn", "to_skip", "bad_rows")
 
@@ -58,6 +59,13 @@ class State(NamedTuple):
             head = json.loads(first)
             buffers = tuple(tuple(lane) for lane in saved["buffers"]) or ((),) * len(cursors)
             counters = {name: head[name] for name in _COUNTERS}
+            if not all(type(value) is int and value >= 0 for value in counters.values()):
+                raise ValueError("a counter is no count")
+            if not 0 < head["lanes"] <= MOST_LANES or len(cursors) not in (
+                0,
+                head["lanes"] if head["lane"] is None else 1,
+            ):
+                raise ValueError("its lanes do not add up")
             position = Position(
                 **counters, bad_places=tuple(head["bad_places"]), cursors=tuple(cursors), buffers=buffers
             )
@@ -95,7 +103,7 @@ def _description(settings: str, shards: int, lanes: int, lane: int | None, snaps
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
-    return json.dumps(settings, separators=(",", ":"))
+    return json.dumps(settings, separators=(",", ":"), default=int)
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:

@@ -64,8 +64,8 @@ def outcome(produce):
 @settings(max_examples=500)
 @pytest.mark.filterwarnings("ignore")
 def test_whole_columns_convert_as_rows_do(table, format, buffer):
-    source = datasets.Dataset(table, fingerprint="fixed").to_iterable_dataset().with_format(format)
     try:
+        source = datasets.Dataset(table, fingerprint="fixed").to_iterable_dataset().with_format(format)
         rows = list(source)
     except Exception:
         return  # `datasets` cannot give this type in this format

@@ -70,6 +70,7 @@ def tars(folder):
 
 
 def zipped_parquet(folder):
+    pytest.importorskip("datasets", "4", reason="older versions find no file inside a local zip")
     files = data.write_parquet(folder / "plain", SIZES)
     archive = shutil.make_archive(str(folder / "all"), "zip", folder / "plain")
     return data.stream("parquet", [f"zip://{file.name}::{archive}" for file in files])
@@ -142,6 +143,18 @@ def test_empty_shards_and_a_buffer_larger_than_the_data(write, lanes, tmp_path):
 def test_no_rows_at_all():
     assert list(loader_over(data.table(3).select([]), lanes=2)) == []
     assert list(loader_over(data.generated([0]).repeat(None), lanes=2)) == []
+
+
+def test_a_generators_arguments_are_kept_and_fingerprinted():
+    def rows(count, extra):
+        yield from map(data.row, [*range(count), *extra])
+
+    def make(count):
+        return loader_over(datasets.IterableDataset.from_generator(rows, gen_kwargs={"count": count, "extra": []}))
+
+    assert flat(ids(make(6))) == list(range(6))
+    with pytest.raises(StateMismatchError, match="source is"):
+        make(7).load_state_dict(make(6).state_dict())
 
 
 def test_fsspec_urls(tmp_path):

@@ -193,6 +193,11 @@ def test_skipping_right_after_a_resume(step, tmp_path):
     assert trained(fit(checkpoint=saver.best_model_path, callbacks=[Skip()])[0]) == everything[step + 2 :]
 
 
+def test_debugging_flags():
+    assert len(trained(fit(fast_dev_run=2)[0])) == 2
+    assert len(trained(fit(overfit_batches=2)[0])) == 4
+
+
 def test_a_second_fit_goes_on():
     model, once, datamodule = Model(), trainer(max_steps=4), Data()
     once.fit(model, datamodule)

@@ -124,7 +124,7 @@ def test_the_state_is_small_and_keeps_its_keys(tmp_path):
     [
         (lambda: make(dataset={"seed": 2}), "seed is 1 in the state and 2 here"),
         (lambda: make(dataset={"shuffle_buffer": 13}), "shuffle_buffer is 12 in the state and 13 here"),
-        (lambda: make(dataset={"open_shards": 2}), "open_shards is 10"),
+        (lambda: make(dataset={"open_shards": 2}), "open_shards is 'about 10'"),
         (lambda: loader_over(data.numbers(100, 5, first=1).shuffle(seed=1, buffer_size=12)), "source is"),
         (lambda: loader_over(SOURCE.batch(2)), "stages is"),
     ],
@@ -163,6 +163,7 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
         (lambda: ResumableDataset(SOURCE, group="dp"), "process group"),
         (lambda: ResumableDataset(SOURCE, cache_size="lots"), "20GB"),
         (lambda: ResumableDataLoader(SOURCE), "Wrap"),
+        (lambda: ResumableDataLoader(type("Own", (ResumableDataset,), {"__iter__": iter})(SOURCE)), "overrides"),
         (lambda: make(lanes=0), "at least 1"),
         (lambda: make(lanes=10**9), "at most"),
         (lambda: make(last_step="wait"), '"pad"'),
@@ -182,6 +183,13 @@ def test_a_poor_lane_count_is_said_once(options, remedy):
     with pytest.warns(UserWarning, match=remedy) as caught:
         assert len(flat(ids(loader) + ids(loader))) == 200
     assert sum("lanes=" in str(each.message) for each in caught) == 1
+
+
+def test_a_launched_job_without_a_process_group_is_told(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.warns(UserWarning, match="every process reads all the data"):
+        iter(make())
 
 
 def test_a_resume_logs_one_line(caplog):

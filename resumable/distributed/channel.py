@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from resumable.distributed.team import Team
 from resumable.errors import ResumableError
+from resumable.order.chance import digest
 
 _LENGTH = struct.Struct("<Q")
 _SMALLEST_FRAME = 256
@@ -24,7 +25,7 @@ _inherited: list[Any] = []
 def meeting_place(team: Team, purpose: str) -> Any:
     """A fresh corner of the job's store: the same one for each member's nth call with this purpose."""
     store = dist.distributed_c10d._get_default_store()
-    name = f"resumable/{purpose}/{team.members[0]}-{team.members[-1]}-{team.world_size}"
+    name = f"resumable/{purpose}/{digest(team.members)}"
     return dist.PrefixStore(f"{name}/{store.add(f'{name}/calls/{team.rank}', 1)}", store)
 
 

@@ -75,15 +75,13 @@ class ResumeCallback(_Callback):
             # Lightning's own copies include batches whose optimizer step is still to come.
             states = Internals.loader_states(checkpoint)
             states[:] = [{} if KEY in state else state for state in states]
-        else:
-            checkpoint[KEY] = {}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit and trainer.state.fn == "fit":
             saved = checkpoint.get(KEY)
             if saved:
                 self._lightning.check_counters(checkpoint)
-            self._fit.load(Commit.parse(saved) if saved else None, foreign=saved is None)
+            self._fit.load(Commit.parse(saved) if saved else None, foreign=not saved and checkpoint["global_step"] > 0)
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and (self._even_validation or trainer.world_size == 1):

@@ -50,7 +50,7 @@ class FromTheStart:
         self.loader = loader
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "loader":
+        if name.startswith("_") or name in ("loader", "sampler"):  # Lightning would try to replace a sampler
             raise AttributeError(name)
         return getattr(self.loader, name)
 

@@ -10,7 +10,7 @@ Key = tuple[int | str, ...]
 
 def entropy(key: Key) -> int:
     """128 bits that depend on the key alone."""
-    return int.from_bytes(hashlib.blake2b(json.dumps(key).encode(), digest_size=16).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(json.dumps(key, default=int).encode(), digest_size=16).digest(), "little")
 
 
 def permutation(size: int, key: Key) -> np.ndarray:
@@ -20,4 +20,4 @@ def permutation(size: int, key: Key) -> np.ndarray:
 
 def digest(value: object) -> str:
     """A short, stable fingerprint of plain data."""
-    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=6).hexdigest()
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=int).encode(), digest_size=6).hexdigest()

@@ -43,5 +43,5 @@ class Source:
 
 
 def shuffle_settings(seed: int, shuffle: Shuffle | None) -> dict[str, Any]:
-    buffer, _, open_shards, _ = shuffle or (0, 0, 1, True)
-    return {"seed": seed, "shuffle_buffer": buffer, "open_shards": open_shards}
+    buffer, _, open_shards, strict = shuffle or (0, 0, 1, True)
+    return {"seed": seed, "shuffle_buffer": buffer, "open_shards": open_shards if strict else f"about {open_shards}"}

@@ -1,8 +1,13 @@
 """From the graph of an IterableDataset to a plan."""
 
 import copy
+import os
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, TypeGuard
+
+import fsspec.asyn
+from torch.utils.data import get_worker_info
 
 from resumable.errors import UnsupportedSourceError
 from resumable.order.chance import digest
@@ -10,10 +15,10 @@ from resumable.sources.base import DEFAULT_OPEN_SHARDS, Options, Source, shuffle
 from resumable.sources.huggingface import nodes, ranges
 from resumable.sources.huggingface.finishing import Formatting
 from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
-from resumable.sources.huggingface.shards import leaf_shards
+from resumable.sources.huggingface.shards import leaf_shards, shared_arguments
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
-from resumable.streams.base import Finished, Plan
+from resumable.streams.base import Context, Cursor, Finished, Plan, Stream
 from resumable.streams.mixture import Mixed, Until, whole_weights
 from resumable.streams.sequence import Chained, Repeated
 from resumable.streams.sharded import Entry, Sharded, Shuffle
@@ -46,7 +51,20 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     finisher = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
     split = dataset._distributed
     ranks = split and (split.rank, split.world_size)
-    return Source(Finished(plan, finisher), seed, len(compiler.identities), settings, ranks)
+    return Source(_ForkSafe(plan, finisher), seed, len(compiler.identities), settings, ranks)
+
+
+class _ForkSafe(Finished):
+    def open(self, context: Context, cursor: Cursor) -> Stream:
+        if get_worker_info():
+            _restart_fsspec(os.getpid())
+        return super().open(context, cursor)
+
+
+@cache
+def _restart_fsspec(pid: int) -> None:
+    """A forked worker lacks the thread of fsspec's event loop, and older versions would wait for it forever."""
+    fsspec.asyn.reset_lock()
 
 
 @dataclass(frozen=True)
@@ -69,7 +87,8 @@ class _Compiler:
         name = kind(node)
         if name in LEAVES:
             shards = leaf_shards(node, _original_order(node.num_shards, above))
-            self.identities += (shard.identity() for shard in shards)
+            shared = shared_arguments(node)
+            self.identities += ([shard.identity(), *shared] for shard in shards)
             return Sharded([Entry(shard) for shard in shards], above.shuffle)
         if name in _PASSED_OVER:
             return self.compile(node.ex_iterable, above)

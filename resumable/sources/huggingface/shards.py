@@ -30,9 +30,7 @@ def leaf_shards(leaf: Node, order: list[int]) -> list[Shard]:
     function = getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn
     if function is Dataset._generate_tables_from_shards:
         return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)]
-    lists = [values for values in leaf.kwargs.values() if isinstance(values, list)]
-    if any(not values for values in lists):
-        return []
+    lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
     lists = lists or [[value] for value in leaf.kwargs.values()]
     located = ([names.location(values[each]) for each in order] for values in lists)
     paths: list[Any] = next((paths for paths in located if all(paths)), [None] * len(order))
@@ -40,6 +38,17 @@ def leaf_shards(leaf: Node, order: list[int]) -> list[Shard]:
     builder = getattr(function, "__self__", None)
     shard = ParquetShard if _is_plain_parquet(builder) and all(paths) else LeafShard
     return [shard(leaf, builder, *each) for each in zip(order, labels, paths, strict=True)]
+
+
+def shared_arguments(leaf: Node) -> list[str]:
+    """For the fingerprint: those arguments of a generator that all its shards get."""
+    if not _is_generator(getattr(getattr(leaf, "generate_examples_fn", None), "__self__", None)):
+        return []
+    return [names.describe({name: value for name, value in leaf.kwargs.items() if not isinstance(value, list)})]
+
+
+def _is_generator(builder: Any) -> bool:
+    return type(builder).__name__ == "Generator"
 
 
 def _is_plain_parquet(builder: Any) -> bool:
@@ -74,12 +83,13 @@ class LeafShard(Shard):
         self._leaf, self._builder, self._index, self._path = leaf, builder, index, path
         self.name = name
         self.remote = path is not None and "://" in path
-        self.maybe_endless = type(builder).__name__ == "Generator"
+        self.maybe_endless = _is_generator(builder)
 
     def identity(self) -> Any:
-        if self._builder is not None and not self.maybe_endless:
+        if self._path and not self.maybe_endless:
             return [self.name, self._arguments().get("row_groups_list", [None])[0]]
-        return [self.name, names.describe(self._arguments())]
+        own = {name: value for name, value in self._arguments().items() if isinstance(value, list)}
+        return [self.name, names.describe(own)]
 
     def stamp(self) -> int:
         return 1 + os.path.getsize(self._path) % 9973 if self._path and os.path.isfile(self._path) else 0
@@ -91,7 +101,7 @@ class LeafShard(Shard):
 
     def _arguments(self) -> dict[str, Any]:
         return {
-            name: [value[self._index]] if isinstance(value, list) else value
+            name: [value[self._index]] if isinstance(value, list) and value else value
             for name, value in self._leaf.kwargs.items()
         }
 

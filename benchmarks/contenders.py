@@ -26,8 +26,8 @@ datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 def pipeline(files, workload, copies=1):
     if workload == "tokenize":
         tokenizer = Tokenizer.from_file(str(files.folder("tokenizer") / "tokenizer.json"))
-        tokenizer.enable_truncation(64)
-        tokenizer.enable_padding(length=64)
+        tokenizer.enable_truncation(32)
+        tokenizer.enable_padding(length=32)
 
         def encode(batch):
             return {"ids": np.array([each.ids for each in tokenizer.encode_batch(batch["text"])])}

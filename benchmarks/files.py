@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 from PIL import Image
 from tokenizers import ByteLevelBPETokenizer
 
-
 FILES, ROWS_A_FILE, ROW_GROUP = 20, 4000, 1000
 TOKENS, TEXT_BYTES = 512, 2000
 
@@ -76,7 +75,7 @@ WRITERS = {
     "tokens": lambda folder: _parquet(folder, map(_token_table, range(FILES))),
     "tokens x10": lambda folder: _parquet(folder, map(_token_table, range(10 * FILES))),
     "text": lambda folder: _parquet(folder, [pa.table({"text": texts(ROWS_A_FILE)})] * FILES),
-    "short text": lambda folder: _parquet(folder, [pa.table({"text": [t[:300] for t in texts(1500)]})] * FILES),
+    "short text": lambda folder: _parquet(folder, [pa.table({"text": [t[:100] for t in texts(1000)]})] * FILES),
     "jpegs": lambda folder: _parquet(folder, map(_jpegs, range(FILES))),
     "litdata": _litdata,
     "litdata zstd": lambda folder: _litdata(folder, compression="zstd"),

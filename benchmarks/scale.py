@@ -64,7 +64,7 @@ def simulate(ranks, workers, shards, cursor):
     sequencer, position, started = Sequencer(lanes, 0), Position(), time.perf_counter()
     for _ in range(10 * workers):
         if sequencer.batches < ranks:
-            sequencer.add_round(slot for report in reports for slot in pickle.loads(report).slots)
+            sequencer.add_round(Round.join(list(map(pickle.loads, reports))).slots)
         slots = sequencer.pop(ranks)
         position = sequencer.advance(position, slots)
         assign([slot.lane for slot in slots], ranks, pad=True)

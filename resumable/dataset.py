@@ -75,14 +75,15 @@ class ResumableDataset(IterableDataset[Any]):
         self._stated = (rank, world_size) if rank is not None and world_size else self._source.stated_ranks
         self._job_at_pickling = Team()
         self._shared = torch.zeros(4, dtype=torch.int64, device="cpu").share_memory_()
+        self._slots = self._shared.numpy().data
         self._announcer = notices.Announcer()
         self._loaded: State | None = None
         self._reading: _Reading | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
-        self._shared[_EPOCH] = require_count("epoch", epoch, 0)
-        self._shared[_CHOICES] += 1
+        self._slots[_EPOCH] = require_count("epoch", epoch, 0)
+        self._slots[_CHOICES] += 1
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,10 +99,10 @@ class ResumableDataset(IterableDataset[Any]):
         state = state._replace(position=state.position_for(self._source.settings, self._snapshot))
         self._check_lane(state)
         self._loaded, self._reading = state, None
-        if self._shared[_CHOICES] == self._shared[_CHOICES_USED]:
-            self._shared[_EPOCH] = state.position.epoch
+        if self._slots[_CHOICES] == self._slots[_CHOICES_USED]:
+            self._slots[_EPOCH] = state.position.epoch
         position = state.position
-        if state.lane == 0 and position.epoch == self._shared[_EPOCH]:
+        if state.lane == 0 and position.epoch == self._slots[_EPOCH]:
             notices.log(f"Resuming at epoch {position.epoch}: lane 0 of {state.lanes} has given {position.rows} rows.")
 
     def __iter__(self) -> Iterator[Any]:
@@ -114,14 +115,14 @@ class ResumableDataset(IterableDataset[Any]):
         # A spawned worker has no process group, so it is told what its parent found.
         if notices.called_by_plain_trainer():
             self._check_surroundings()
-        return {**vars(self), "_job_at_pickling": whole_job(), "_reading": None}
+        return {**vars(self), "_job_at_pickling": whole_job(), "_reading": None, "_slots": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._shared.share_memory_()
+        self._slots = self._shared.share_memory_().numpy().data
 
     def _rows(self, reading: "_Reading") -> Iterator[Any]:
-        self._shared[_CHOICES_USED] = self._shared[_CHOICES]
+        self._slots[_CHOICES_USED] = self._slots[_CHOICES]
         with closing(reading.lane.single_rows(reading.report)) as rows:
             yield from rows
 
@@ -135,8 +136,7 @@ class ResumableDataset(IterableDataset[Any]):
 
     def _chosen_epoch(self) -> tuple[int, int]:
         """How often `set_epoch` was called, and its last argument."""
-        epoch, choices, _, _ = self._shared.tolist()
-        return choices, epoch
+        return self._slots[_CHOICES], self._slots[_EPOCH]
 
     def _state(self, lanes: int, lane: int | None, position: Position) -> State:
         return State(self._settings, self._source.shards, lanes, lane, self._snapshot, position)
@@ -156,7 +156,7 @@ class ResumableDataset(IterableDataset[Any]):
             )
 
     def _start(self) -> State:
-        epoch = int(self._shared[_EPOCH])
+        epoch = self._slots[_EPOCH]
         if self._loaded and self._loaded.position.epoch == epoch:
             self._check_lane(self._loaded)
             return self._loaded._replace(snapshot=self._snapshot)
@@ -166,10 +166,10 @@ class ResumableDataset(IterableDataset[Any]):
     def _check_surroundings(self) -> None:
         """Warn of a set-up that would be wrong without any error."""
         worker = get_worker_info()
-        if self._shared[_WARNED] or (worker and worker.id):
+        if self._slots[_WARNED] or (worker and worker.id):
             return
         if notices.called_by_plain_trainer():
-            self._shared[_WARNED] = 1
+            self._slots[_WARNED] = 1
             self._announcer.warn(
                 "This Trainer will not resume the data exactly. Add ResumableDataModuleMixin to the datamodule, or "
                 "ResumeCallback to the Trainer's callbacks (both in resumable.lightning), and give the "
@@ -177,7 +177,7 @@ class ResumableDataset(IterableDataset[Any]):
             )
         launched = os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE", "1") != "1"
         if launched and not self._stated and not self._team().members:
-            self._shared[_WARNED] = 1
+            self._slots[_WARNED] = 1
             self._announcer.warn(
                 "WORLD_SIZE is set but there is no process group yet, so every process reads all the data. Start "
                 "the group before iterating, or pass rank= and world_size=."

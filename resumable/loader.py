@@ -194,8 +194,8 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         self._position = position
 
     def _lane_count(self, position: Position) -> int:
-        default = self._team().world_size * max(1, self.num_workers)
-        return len(position.cursors) or self.lanes or self._loaded_lanes or default
+        known = len(position.cursors) or self.lanes or self._loaded_lanes
+        return known or self._team().world_size * max(1, self.num_workers)
 
     def _state(self, position: Position) -> State:
         return self.dataset._state(self._lane_count(position), None, position)

@@ -14,7 +14,8 @@ FORMAT_VERSION = 1
 KEY = "resumable"
 MOST_LANES = 1 << 16
 
-_COUNTERS = ("epoch", "step", "rows", "turn", "to_skip", "bad_rows")
+_COUNTERS = Position._fields[: Position._fields.index("bad_places")]
+_COUNTERS_TEXT = ",".join(f'"{name}":%d' for name in _COUNTERS)
 
 
 class State(NamedTuple):
@@ -28,7 +29,7 @@ class State(NamedTuple):
     def dump(self) -> dict[str, Any]:
         """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
         position = self.position
-        counters = ",".join(f'"{name}":{getattr(position, name)}' for name in _COUNTERS)
+        counters = _COUNTERS_TEXT % position[: len(_COUNTERS)]
         places = json.dumps(position.bad_places) if position.bad_places else "[]"
         # JSON Lines, written by hand where that is faster: some loops ask for the state at every step.
         head = f'{{{counters},"bad_places":{places},{_description(*self[:-1])}}}'

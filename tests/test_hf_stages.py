@@ -85,6 +85,13 @@ def test_batches_after_a_shuffle_and_a_filter_are_full(tmp_path):
     data.assert_resumes_at_every_step(lambda: loader_over(source, None, lanes=2))
 
 
+@pytest.mark.parametrize("buffer", [0, 5])
+def test_strides_keep_a_batch_of_neighbouring_rows_together(buffer, tmp_path):
+    source = data.jsonl(tmp_path, [50]).batch(8)
+    batches = loader_over(shuffle(source), None, {"shuffle_buffer": buffer}, lanes=3)
+    assert sorted(batch["id"] for batch in batches) == [batch["id"] for batch in source]
+
+
 def test_the_batch_size_moves_no_boundary(tmp_path):
     source = shuffle(data.parquet(tmp_path, SIZES)).map(
         lambda b: {"id": [sum(b["id"])] * len(b["id"])}, batched=True, batch_size=6
@@ -177,6 +184,7 @@ def test_interleaving_keeps_turns_and_proportions(tmp_path):
     assert sorted(row for row in rows if row < 1000) == list(range(200))
     assert len(rows) - 200 == pytest.approx(200 / 3, abs=2)
     assert_resumes_exactly(lambda: loader_over(weighted, 16, lanes=2))
+    assert len(flat(ids(loader_over(in_turn, dataset={"shuffle_buffer": 10**12})))) == 400
     until_all = interleave_datasets([shuffle(first), second.take(40)], stopping_strategy="all_exhausted")
     assert set(flat(ids(loader_over(until_all, lanes=2)))) == {*range(200), *range(1000, 1040)}
 

@@ -110,6 +110,16 @@ def test_an_endless_stream_goes_on_from_epoch_to_epoch(reload):
     assert trained(fit(Data(lambda _: plain(endless)), **options)[0]) == data.ids(next(batches) for _ in range(8))
 
 
+def test_a_reloaded_endless_stream_with_saved_rows_goes_on_under_ddp():
+    def work(_):
+        endless = Data(lambda _: plain(SHORT.repeat(None), snapshot="rows"))
+        options = {"limit_train_batches": 2, "max_epochs": 3, **ddp(2)}
+        return [trained(fit(endless, reload_dataloaders_every_n_epochs=n, **options)[0]) for n in (0, 1)]
+
+    for kept, reloaded in run_ranks(2, work):
+        assert reloaded == kept
+
+
 @pytest.mark.parametrize("where", ["step", "stepped", "scheduler", "validation", "epoch end"])
 @pytest.mark.parametrize("call", [1, 2, 4])
 def test_an_exception_anywhere(where, call, tmp_path):

@@ -116,6 +116,14 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
         fit(checkpoint=path)
 
 
+def test_a_refused_resume_does_not_spoil_the_checkpoint_that_it_saves(tmp_path):
+    events, *end = fit(**saving(tmp_path))
+    with pytest.raises(StateMismatchError):
+        other = Data(lambda _: plain(UNCOUNTED, seed=9))
+        fit(other, checkpoint=tmp_path / "step=3.ckpt", callbacks=[pl.callbacks.OnExceptionCheckpoint(tmp_path)])
+    assert fit(checkpoint=tmp_path / "on_exception.ckpt") == (events[3:], *end)
+
+
 def test_a_lightning_whose_counters_have_moved_is_refused():
     unknown = trainer()
     del unknown.fit_loop.epoch_loop._batches_that_stepped

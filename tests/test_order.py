@@ -64,7 +64,7 @@ def plan_steps(batches, position, world_size):
             rows = {lane: int(given[lane] < batches[lane]) for lane in live}
             for lane, count in rows.items():
                 given[lane] += count
-            sequencer.add_round(Slot(lane, count, str(given[lane])) for lane, count in rows.items())
+            sequencer.add_round([Slot(lane, count, str(given[lane])) for lane, count in rows.items()])
             live = {lane for lane in live if rows[lane]}
         if not sequencer.batches:
             return

@@ -42,7 +42,7 @@ class EpochPass:
         self._rounds, self._team, self._channel = rounds, team, channel
         self._last_step, self._max_bad_rows, self._announcer = last_step, max_bad_rows, announcer
         self._sequencer = Sequencer(lanes, position.turn)
-        self._pending: Callable[[], list[Round]] | None = None
+        self._pending: Callable[[], Round] | None = None
 
     def has_next(self) -> bool:
         """Whether the job has another step, or an error to raise in its place. It gives out nothing."""
@@ -62,26 +62,27 @@ class EpochPass:
 
     def _fill(self) -> int:
         while self._sequencer.batches < self._team.world_size and not self._sequencer.ended:
-            rounds = self._pending() if self._pending else self._start_round()()
-            self._sequencer.add_round(slot for slots, _ in rounds for slot in slots)
-            for _, notices in rounds:
+            channel = self._channel
+            slots, notices = (self._pending or self._start_exchange(channel))() if channel else self._own_round()
+            self._sequencer.add_round(slots)
+            if notices:
                 self._announcer.show(notices)
             # A round ahead, so that the training step hides the exchange.
-            self._pending = self._start_round() if self._channel and not self._sequencer.ended else None
+            self._pending = self._start_exchange(channel) if channel and not self._sequencer.ended else None
         return self._sequencer.batches
 
-    def _start_round(self) -> Callable[[], list[Round]]:
-        rank = self._team.rank
+    def _own_round(self) -> Round:
         try:
-            own = self._rounds.next_round()
+            return self._rounds.next_round()
         except Exception as error:  # a worker died or timed out: the other ranks must hear of it
-            own = Round([Slot(rank, 0, "", failure=Failure(error))], [])
-        if not self._channel:
-            return lambda: [own]
+            return Round([Slot(self._team.rank, 0, "", failure=Failure(error))], [])
+
+    def _start_exchange(self, channel: Channel) -> Callable[[], Round]:
+        rank, own = self._team.rank, self._own_round()
         report = Round([replace(slot, batch=None, buffers=()) for slot in own.slots], own.notices)
         what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
-        finish = self._channel.start_gather(report, what)
-        return lambda: [own if other == rank else theirs for other, theirs in enumerate(finish())]
+        finish = channel.start_gather(report, what)
+        return lambda: Round.join([own if other == rank else theirs for other, theirs in enumerate(finish())])
 
     def _step(self, batches: int) -> list[Slot]:
         """Move past the next so many batches. An error leaves the position before them."""

@@ -26,6 +26,10 @@ class Round(NamedTuple):
     slots: list[Slot]
     notices: list[Notice]
 
+    @classmethod
+    def join(cls, parts: list["Round"]) -> "Round":
+        return cls([each for part in parts for each in part.slots], [each for part in parts for each in part.notices])
+
 
 class Host:
     def __init__(self, recipe: Recipe, batching: Batching, assignment: Assignment) -> None:

@@ -80,7 +80,7 @@ class Receiver:
             if self._wants_more():
                 self._changed.notify_all()
             parts = [waiting.popleft() for waiting in self._parts if waiting]
-        return Round([each for part in parts for each in part.slots], [each for part in parts for each in part.notices])
+        return parts[0] if len(parts) == 1 else Round.join(parts)
 
     def stop(self, timeout: float) -> bool:
         """Returns whether the thread has ended. It ends once the workers have replied, or are gone."""

@@ -17,6 +17,7 @@ from resumable.state import State, differences
 from resumable.streams.lane import Batching, Recipe
 
 MANY_LANES_A_PROCESS = 4
+SMALLER = 'Use a smaller shuffle_buffer, fewer lanes, or snapshot="positions".'
 
 
 class Setup(NamedTuple):
@@ -81,8 +82,7 @@ class Runner:
             raise ResumableError(f"Call gather_state_dict() at the same epoch and step on all ranks, not at {steps}.")
         if sum(sizes) > max_bytes:
             raise TooManyRowsError(
-                f"The buffered rows of all ranks take {sum(sizes):,} bytes, over max_bytes={max_bytes:,}. Use a "
-                'smaller shuffle_buffer or fewer lanes, a larger max_bytes, or snapshot="positions".'
+                f"The buffered rows of all ranks take {sum(sizes):,} bytes, over max_bytes={max_bytes:,}. {SMALLER}"
             )
         gathered = {lane: buffers for theirs in channel.gather(own, what) for lane, buffers in theirs.items()}
         return position._replace(buffers=tuple(gathered[lane] for lane in range(len(position.buffers))))

@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from resumable.engine.runner import TooManyRowsError
+from resumable.engine.runner import SMALLER, TooManyRowsError
 from resumable.lightning.commit import KEY, Commit
 from resumable.lightning.fit import Fit
 from resumable.lightning.internals import Internals, Overrides
@@ -39,6 +39,7 @@ class ResumeCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._overrides.undo()
+        earlier = self._saved(gather=not self._alone) if stage == "fit" else None
         # First, so that the books are right when another callback saves.
         trainer.callbacks = [
             self,
@@ -51,11 +52,10 @@ class ResumeCallback(_Callback):
             lightning.wrap(method, partial(self._evaluation_loaders, None))
         lightning.wrap("predict_loaders", partial(self._evaluation_loaders, "uneven"))
         if stage == "fit":
-            earlier = self._saved(gather=False)
             fit = self._fit = Fit(lightning, self._preemption.act)
             if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to go on
                 fit.go_on_from(earlier)
-            lightning.wrap("train_loaders", lambda request: replace_ours(request(), self._team, None, fit.park))
+            lightning.wrap("train_loaders", lambda request: replace_ours(request(), self._team, None, fit.loaders.park))
             lightning.wrap("register_signals", self._preemption.take_over_signals)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -74,7 +74,7 @@ class ResumeCallback(_Callback):
             checkpoint[KEY] = commit.dump()
             # Lightning's own copies include batches whose optimizer step is still to come.
             states = Internals.loader_states(checkpoint)
-            states[:] = [{} if KEY in state else state for state in states]
+            states[:] = [{} if isinstance(state, dict) and KEY in state else state for state in states]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._fit and trainer.state.fn == "fit":
@@ -123,6 +123,6 @@ class ResumeCallback(_Callback):
 def _state(loader: ResumableDataLoader, position: Position, gather: bool) -> dict[str, Any]:
     try:
         position = loader._with_all_buffers(position) if gather else position
-    except TooManyRowsError as error:  # better a checkpoint without the rows than none
-        loader.dataset._announcer.warn(f"The checkpoints lack the other ranks' rows. {str(error).split('. ', 1)[1]}")
+    except TooManyRowsError:  # better a checkpoint without the rows than none
+        loader.dataset._announcer.warn(f"The checkpoints lack the other ranks' rows, which are over 1 GiB. {SMALLER}")
     return loader._state(position).dump()

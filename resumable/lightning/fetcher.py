@@ -50,8 +50,6 @@ class _Feed:
             if strict:
                 raise
             return
-        if not strict:
-            self.loader._loaded = None  # it is no resume, and is not logged as one
         self.loaded_skip = self.loader._now().to_skip
         self.skip(asked)
 
@@ -100,6 +98,14 @@ class Fetcher(Iterator[Any]):
         for feed, state in zip(self._feeds, states, strict=False):
             if feed.ours and state:
                 feed.load(state, strict)
+
+    def go_on_from(self, before: "Fetcher") -> None:
+        """After a reload, the same data goes on. Other data starts at its beginning."""
+        for feed, old in zip(self._feeds, before._feeds, strict=False):
+            if feed.ours and old.ours and feed.loader.dataset._settings == old.loader.dataset._settings:
+                feed.loader._now()  # an earlier `set_epoch` on the dataset must not undo the move
+                feed.loader._move(old.loader._position)
+                feed.loader._loaded_lanes, feed.later_skip = old.loader._loaded_lanes, old.later_skip
 
     def put_off_new_skips(self) -> None:
         """A skip asked for while resuming at an epoch's end is meant for the steps that come next."""

@@ -10,7 +10,7 @@ from resumable.errors import StateMismatchError
 from resumable.lightning.commit import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, Commit
 from resumable.lightning.fetcher import Fetcher, Mark
 from resumable.lightning.internals import Internals, Overrides
-from resumable.lightning.loaders import Parked
+from resumable.lightning.train_loaders import TrainLoaders
 from resumable.loader import ResumableDataLoader
 from resumable.notices import Announcer
 
@@ -23,26 +23,23 @@ class Fit:
     def __init__(self, lightning: Internals, between_steps: Callable[[], None]) -> None:
         self._lightning, self._trainer, self._between_steps = lightning, lightning.trainer, between_steps
         self.resume_from: Commit | None = None
-        self.foreign_checkpoint = False
-        self.fetcher: Fetcher | None = None
+        self._foreign = False
         self.now = Commit()  # its counters are filled in by `_live`
         self._before_batch: tuple[Commit, list[Mark]] | None = None  # while batches await an optimizer step
-        self._stepped = self._resuming = self._found_ours = self._strict = False
-        self._length = math.inf
-        self._other_states: list[Any] = []
+        self._stepped = self._resuming = self._strict = False
         self._announcer = Announcer()
-        for method in ("run", "set_up_data", "start_epoch", "end_epoch", "reset_batches", "after_batch"):
+        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), self._announcer)
+        for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch"):
             lightning.wrap(method, getattr(self, f"_{method}"))
         lightning.wrap("step_schedulers", self._step_schedulers)
         lightning.wrap("should_validate", self._should_validate)
 
-    def park(self, loader: ResumableDataLoader) -> Parked:
-        self._other_states += self._lightning.take_loader_states()
-        self._found_ours = True
-        return Parked(loader)
+    @property
+    def fetcher(self) -> Fetcher | None:
+        return self.loaders.fetcher
 
     def load(self, commit: Commit | None, foreign: bool) -> None:
-        self.resume_from, self._strict, self.foreign_checkpoint = commit, True, foreign
+        self.resume_from, self._strict, self._foreign = commit, True, foreign
 
     def go_on_from(self, commit: Commit) -> None:
         """From an earlier `fit` of the same Trainer, which may have had other data."""
@@ -84,14 +81,12 @@ class Fit:
     # Starting
 
     def _run(self, original: Original) -> None:
-        lightning, commit, self.resume_from = self._lightning, self.resume_from, None
-        self._before_batch = None
-        if commit:
-            self._restore(commit)
-        else:
-            lightning.call("set_up_data")
-            if self.fetcher:
-                self._start_afresh()
+        lightning, self._before_batch = self._lightning, None
+        if self.resume_from:
+            self._restore(self.resume_from)
+            self.resume_from = None  # only now: a checkpoint saved on a refusal must keep the position
+        elif self.loaders.set_up():
+            self._start_afresh()
         hooks = [optimizer.register_step_post_hook(self._on_step) for optimizer in self._trainer.optimizers]
         try:
             at_the_limit = self._trainer.global_step == self._trainer.max_steps
@@ -103,12 +98,12 @@ class Fit:
     def _start_afresh(self) -> None:
         lightning = self._lightning
         epoch = lightning.epoch
-        if self.foreign_checkpoint:
+        if self._foreign:
             self._announcer.warn(
                 f"The checkpoint holds no position of resumable, so the data starts afresh, at the beginning of "
                 f"epoch {epoch}. Checkpoints from now on resume exactly."
             )
-        self.foreign_checkpoint = False
+        self._foreign = False
         self.now = Commit(epoch)
         self._set_counters(self._live()[0])
         self._begin_data()
@@ -124,9 +119,7 @@ class Fit:
         strict = self._strict and not reloads
         # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
         lightning.set_epoch(commit.loaded_in_epoch if every and not reloads else commit.epoch, False)
-        lightning.drop_loaders()
-        self.fetcher = None
-        lightning.call("set_up_data")
+        self.loaders.set_up(anew=True)
         self._set_counters(commit)
         loaders: list[Any] = self.fetcher.loaders if self.fetcher else []
         if [isinstance(each, ResumableDataLoader) for each in loaders] != [bool(each) for each in commit.loaders]:
@@ -143,38 +136,6 @@ class Fit:
         if self.fetcher and not commit.begun:
             self._begin_data()
 
-    def _set_up_data(self, original: Original) -> None:
-        before, self._found_ours = self.fetcher, False
-        original()
-        if before and self._lightning.fetcher is before:
-            return
-        self.fetcher = None
-        if self._found_ours:
-            self._adopt()
-        if before:  # reloaded: the same data goes on, and other data starts at its beginning
-            states = [isinstance(each, ResumableDataLoader) and each.state_dict() for each in before.loaders]
-            before.teardown()
-            if self.fetcher:
-                self.fetcher.load(states, strict=False)
-
-    def _adopt(self) -> None:
-        fetcher = self.fetcher = Fetcher(self._before_draw, self._after_draw)
-        fetcher.nest, fetcher.mode = self._lightning.adopt(
-            lambda loaders: fetcher.hold([each.loader if isinstance(each, Parked) else each for each in loaders]),
-            fetcher,
-        )
-        self._length, limit = self._lightning.length, self._trainer.limit_train_batches
-        fetcher.limit = limit if isinstance(limit, int) else math.inf if limit == 1.0 else self._length
-        stateful = [each for each in fetcher.loaders if hasattr(each, "load_state_dict")]
-        for loader, state in zip(stateful, self._other_states, strict=False):
-            if not isinstance(loader, ResumableDataLoader) and not self.foreign_checkpoint:
-                loader.load_state_dict(state)
-        self._other_states = []
-        if not all(isinstance(each, ResumableDataLoader) for each in fetcher.loaders):
-            self._announcer.warn(
-                "A train loader is not over a ResumableDataset, so a resume will not be exact for it. Wrap its dataset."
-            )
-
     def _begin_data(self) -> None:
         if self.fetcher:
             self.fetcher.begin_epoch(self.now.epoch, self.fetcher.limit < math.inf)
@@ -186,7 +147,7 @@ class Fit:
             if bar := self._trainer.progress_bar_callback:
                 bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
-        self._lightning.call("set_up_data")
+        self.loaders.set_up()
         if self.now.epoch != self._lightning.epoch or self.now.begun:
             self.now = Commit(self._lightning.epoch)
         self._begin_data()
@@ -214,7 +175,7 @@ class Fit:
         last = known or batch >= self.fetcher.limit or not self.fetcher.has_next()
         self.fetcher.done = last
         self.now = replace(self.now, last=last)
-        self._lightning.place_epoch_end(batch, last, self._length)
+        self._lightning.place_epoch_end(batch, last, self.loaders.length)
 
     def _before_draw(self) -> None:
         if not self._before_batch or self._has_stepped():

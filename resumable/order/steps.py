@@ -5,7 +5,7 @@ batches. Every rank runs this same planning on the same reports, so each knows t
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -106,8 +106,10 @@ class Sequencer:
         """Whether no further round can add a batch."""
         return self.failed or not self._live
 
-    def add_round(self, slots: Iterable[Slot]) -> None:
-        for slot in sorted(slots, key=lambda slot: (slot.lane - self._first) % self._lanes):
+    def add_round(self, slots: list[Slot]) -> None:
+        if len(slots) > 1:
+            slots = sorted(slots, key=lambda slot: (slot.lane - self._first) % self._lanes)
+        for slot in slots:
             self._queue.append(slot)
             if slot.failure:
                 self.failed = True

@@ -34,6 +34,7 @@ class Context:
     guard: Guard
     keep_rows: bool = False
     in_mixture: bool = False
+    run_rows: int = 1  # a later stage batches so many neighbouring rows, so strides keep them together
     path: Key = ()  # tells the sources of one lane apart
     laps: tuple[int, ...] = ()  # of each enclosing repeat
     cleanup: ExitStack = field(default_factory=ExitStack)

@@ -16,6 +16,7 @@ from resumable.streams.sequence import Repeated, total
 # "each" gives every row once, and goes on without the sources that have run out.
 Until = Literal["first", "all", "each"]
 WEIGHT_STEPS = 10**9
+PICKS_AT_ONCE = 4096
 
 
 def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
@@ -98,7 +99,7 @@ class _MixStream:
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
         while count and not self._ended:
-            taken.append(rows := self._draw(count, bad_rows))
+            taken.append(rows := self._draw(min(count, PICKS_AT_ONCE), bad_rows))
             count -= len(rows)
         return Rows.join(taken)
 

@@ -26,6 +26,10 @@ class Finisher:
     def batch(self, data: Data, index: np.ndarray) -> Any:
         return collate(self.rows(data, index))
 
+    def loose_columns(self, table: pa.Table) -> list[str]:
+        """Those from which it picks rows as fast when they are in pieces, so that a window need not copy them."""
+        return []
+
 
 class Part(NamedTuple):
     data: Data
@@ -90,7 +94,7 @@ class Rows:
     def finished_by(self, finisher: Finisher) -> "Rows":
         return Rows([Part(part.data, finisher) for part in self.parts], self.index, self.places)
 
-    def compact(self) -> "Rows":
+    def compact(self, finisher: Finisher | None = None) -> "Rows":
         """The same unfinished rows in one contiguous part for each schema, so that picking from them is cheap."""
         groups: list[_Group] = []
         for part, positions, index in self._by_part():
@@ -104,7 +108,7 @@ class Rows:
             group.data.append(data)
         index = np.empty(len(self), np.int64)
         index[np.concatenate([each for group in groups for each in group.positions])] = np.arange(len(self))
-        return Rows([Part(group.joined()) for group in groups], index, self.places)
+        return Rows([Part(group.joined(finisher)) for group in groups], index, self.places)
 
     def runs(self) -> list[Data]:
         """The rows in order, in as few tables and lists as their kinds allow."""
@@ -164,10 +168,15 @@ class _Group:
         self.positions: list[np.ndarray] = []
         self.data: list[Data] = []
 
-    def joined(self) -> Data:
+    def joined(self, finisher: Finisher | None) -> Data:
         if self.schema is None:
             return [row for each in self.data for row in each]
-        return pa.concat_tables(self.data).combine_chunks()
+        table = pa.concat_tables(self.data)
+        loose = finisher.loose_columns(table) if finisher else []
+        if not loose:
+            return table.combine_chunks()
+        columns = [table[name] if name in loose else table[name].combine_chunks() for name in table.column_names]
+        return pa.Table.from_arrays(columns, schema=table.schema)
 
 
 def select(data: Data, index: np.ndarray) -> Data:

@@ -7,6 +7,8 @@ from resumable.order.steps import BadRow
 from resumable.streams.base import Context, Cursor, Plan, Stream
 from resumable.streams.rows import Rows
 
+EMPTY_CIRCUITS = 16  # more than one, as a filter that draws may empty a small source by chance
+
 
 def total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
@@ -50,8 +52,8 @@ class Repeated:
         def open_lap(lap: int, cursor: Cursor) -> Stream:
             return self.inner.open(context.on_lap(lap), cursor)
 
-        # As many laps as lanes visit every hand. If all of them are empty, so is the source.
-        return _SequenceStream(open_lap, self.times, self.times or context.lanes, cursor)
+        # As many laps as lanes visit every hand. If several such circuits are empty, so is the source.
+        return _SequenceStream(open_lap, self.times, EMPTY_CIRCUITS * context.lanes, cursor)
 
 
 class _SequenceStream:

@@ -176,5 +176,6 @@ class _HandStream:
         by_strides = isinstance(piece, Portion) and piece.parts > 1 and not plan.seekable
         # Lanes that stride over one shard must all see the same rows, so this key leaves the lane out.
         key = (context.seed, context.epoch, *context.path, *context.laps, "shard", piece.shard)
-        raw = PieceStream(shard, piece, by_strides, plan.grain(context), key, percent)
+        grain = max(plan.grain(context), context.run_rows if by_strides and not context.in_mixture else 1)
+        raw = PieceStream(shard, piece, by_strides, grain, key, percent)
         return _Open(place, stamp, through(stages, context.inside(place), raw.at)(cursor), raw)

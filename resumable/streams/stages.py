@@ -1,7 +1,7 @@
 """The user's stages, run on fixed slices so that no batch size or cut moves a boundary."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -40,7 +40,9 @@ class Staged(Wrapping):
     stages: list[Stage]
 
     def open(self, context: Context, cursor: Cursor) -> Stream:
-        return through(self.stages, context, partial(self.inner.open, context.inside("staged")))(cursor)
+        run_rows = next((stage.batch_rows for stage in self.stages if stage.batch_rows > 1), context.run_rows)
+        inner = replace(context.inside("staged"), run_rows=run_rows)
+        return through(self.stages, context, partial(self.inner.open, inner))(cursor)
 
     def count(self, hand: int, lanes: int) -> int | None:
         return self.inner.count(hand, lanes) if all(stage.keeps_count for stage in self.stages) else None

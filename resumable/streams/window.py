@@ -7,10 +7,10 @@ from resumable.order.steps import BadRow
 from resumable.streams import snapshot
 from resumable.streams.base import Context, Cursor, Stream, Wrapping
 from resumable.streams.cursors import Saved
-from resumable.streams.rows import NO_ROWS, Rows
+from resumable.streams.rows import NO_ROWS, Finisher, Rows
 
 # Reading ahead waits until it can ask for this many rows, or a sixteenth of a smaller window.
-READ_AHEAD_ROWS = 256
+READ_AHEAD_ROWS = 512
 # It also trails by a tenth of the window. A worker uses that head start to fill its queue.
 LAG = 0.1
 
@@ -19,6 +19,7 @@ LAG = 0.1
 class Shuffled(Wrapping):
     size: int
     seed: int
+    finisher: Finisher | None = None  # where it is the next to get the rows
 
     def open(self, context: Context, cursor: Cursor) -> Stream:
         return _WindowStream(self, context, cursor or {"window": 0, "given": 0, "from": None})
@@ -32,25 +33,27 @@ class _WindowStream:
         self._number, self._given, self._origin = cursor["window"], cursor["given"], cursor["from"]
         self._saved: Saved | None = (cursor.get("saved") or Saved()) if context.keep_rows else None
         self._error: Exception | None = None
+        self._threshold = LAG * plan.size + max(1, min(READ_AHEAD_ROWS, plan.size // 16))
         start = {"window": None, "next_from": self._origin, "ahead": NO_ROWS, "bad": [], "inner": self._origin}
         self._restore(cursor.get("held", start))
         if self._origin is None and self._window is None:
             self._origin = self._next_origin = self._inner.cursor()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        self._read_ahead()
+        if self._owed >= self._threshold:
+            self._read_ahead()
         taken = []
         while count:
-            if self._window is None or self._given >= len(self._window):
+            if self._window is None or (left := len(self._window) - self._given) <= 0:
                 if not self._turn(bad_rows):
                     break
                 continue
-            rows = self._window[self._given : self._given + count]
+            size = min(count, left)
+            taken.append(self._window[self._given : self._given + size])
             # A row in for a row out. After a resume the rate is higher, to be done by the window's end.
-            self._owed += len(rows) * (self._missing - self._owed) / (len(self._window) - self._given)
-            self._given += len(rows)
-            count -= len(rows)
-            taken.append(rows)
+            self._owed += size * (self._missing - self._owed) / left
+            self._given += size
+            count -= size
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
@@ -74,7 +77,7 @@ class _WindowStream:
 
     def _restore(self, held: Cursor) -> None:
         # This window's snapshot covers the windows inside it.
-        context = replace(self._context.inside("window"), keep_rows=False)
+        context = replace(self._context.inside("window"), keep_rows=False, run_rows=1)
         self._inner = self._plan.inner.open(context, held["inner"])
         self._window: Rows | None = held["window"]
         self._next_origin = held["next_from"]
@@ -84,14 +87,9 @@ class _WindowStream:
         self._owed = 0.0
 
     def _read_ahead(self) -> None:
-        due = int(min(self._owed - LAG * self._plan.size, self._missing))
-        if (
-            due >= max(1, min(READ_AHEAD_ROWS, self._plan.size // 16))
-            and not self._error
-            and not (self._saved and self._saved.later)
-        ):
+        if not self._error and not (self._saved and self._saved.later):
             try:
-                self._read(due)
+                self._read(int(self._owed - LAG * self._plan.size))
             except Exception as error:
                 # It belongs to the next window, so it is raised at the same step however the run was cut.
                 self._error = error
@@ -123,7 +121,7 @@ class _WindowStream:
         self._next_origin = self._inner.cursor()
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
-            self._window = rows.compact()[permutation(len(rows), key)]
+            self._window = rows.compact(self._plan.finisher)[permutation(len(rows), key)]
         if self._saved:
             self._saved.rows = snapshot.encode(self._held())
         return True

@@ -27,8 +27,14 @@ class Column:
         return collate(self.rows(index))
 
 
+def is_viewed_in_pieces(column: pa.ChunkedArray, format: str) -> bool:
+    return format != "numpy" and not column.null_count and column.type in _STRING_OFFSETS
+
+
 def view(column: pa.ChunkedArray, format: str) -> Column | None:
     """None where `datasets` has to do it."""
+    if is_viewed_in_pieces(column, format):
+        return _Strings(column, format)
     kind = column.type
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if not array.null_count and isinstance(array, pa.Array):
@@ -36,8 +42,6 @@ def view(column: pa.ChunkedArray, format: str) -> Column | None:
             return _Numbers(array.to_numpy(), format)
         if isinstance(kind, _LISTS) and kind.value_type in _NUMBERS and not (values := array.flatten()).null_count:
             return _NumberLists(array, values.to_numpy(), format)
-        if kind in _STRING_OFFSETS and format != "numpy":
-            return _Strings(array, format)
     return _PythonValues(array) if format == "python" else None
 
 
@@ -57,16 +61,19 @@ class _PythonValues(Column):
 
 
 class _Strings(Column):
-    def __init__(self, array: pa.Array, format: str) -> None:
-        _, offsets, data = array.buffers()
-        bounds = np.frombuffer(offsets, _STRING_OFFSETS[array.type], array.offset + len(array) + 1)[array.offset :]
-        self._starts, self._stops = bounds[:-1], bounds[1:]
-        self._data = memoryview(data or b"")
+    def __init__(self, column: pa.ChunkedArray, format: str) -> None:
         self._format = format
+        self._data, spans = [], []
+        for number, chunk in enumerate(each for each in column.chunks if len(each)):
+            _, offsets, data = chunk.buffers()
+            bounds = np.frombuffer(offsets, _STRING_OFFSETS[column.type], chunk.offset + len(chunk) + 1)[chunk.offset :]
+            self._data.append(memoryview(data or b""))
+            spans.append(np.stack([np.full(len(chunk), number), bounds[:-1], bounds[1:]], axis=1))
+        self._spans = np.concatenate(spans)
 
     def rows(self, index: np.ndarray) -> list[Any]:
-        data, bounds = self._data, zip(self._starts[index].tolist(), self._stops[index].tolist(), strict=True)
-        texts = [str(data[start:stop], "utf-8") for start, stop in bounds]
+        data = self._data
+        texts = [str(data[chunk][start:stop], "utf-8") for chunk, start, stop in self._spans[index].tolist()]
         # On its way through NumPy to the torch format, a string loses its trailing NULs.
         return [text.rstrip("\0") for text in texts] if self._format == "torch" else texts
 

@@ -61,15 +61,22 @@ class Formatting(Finisher):
             return {name: column.batch(index) if column else collate(others[name]) for name, column in views.items()}
         return super().batch(data, index)
 
+    def loose_columns(self, table: pa.Table) -> list[str]:
+        names = table.column_names if self._is_viewed(table) else []
+        plain = (name for name in names if name not in self._decoded)
+        return [name for name in plain if columns.is_viewed_in_pieces(table[name], self._format)]
+
+    def _is_viewed(self, table: Data) -> bool:
+        fits = not isinstance(table, list) and self._traits.arrow and self._format in columns.FORMATS
+        return fits and (self._schema is None or table.schema == self._schema)
+
     def _views_of(self, table: Data) -> dict[str, Column | None]:
         """Kept for as long as rows come from the same table, which is a whole window."""
         if table is not self._table:
-            fits = not isinstance(table, list) and self._traits.arrow and self._format in columns.FORMATS
-            fits = fits and (self._schema is None or table.schema == self._schema)
             self._table = table
             self._views = {
                 name: None if name in self._decoded else columns.view(table[name], self._format)
-                for name in (table.column_names if fits else ())
+                for name in (table.column_names if self._is_viewed(table) else ())
             }
         return self._views
 

@@ -52,7 +52,7 @@ def adapt_map_style(dataset: Dataset, options: Options) -> Source:
     parts = min(RANGES if shuffle else 1, len(dataset))
     bounds = [cut(len(dataset), part, parts) for part in range(parts)] + [len(dataset)]
     plan: Plan = Sharded([Entry(Clipped(whole, *bounds[part : part + 2])) for part in range(parts)], shuffle)
-    plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
+    plan = Shuffled(plan, shuffle.buffer, seed, finisher) if shuffle else plan
     settings = {
         **shuffle_settings(seed, shuffle),
         "source": f"{len(dataset)} rows, {digest(whole.identity())}",

@@ -49,6 +49,8 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
         "stages": digest([compiler.stages, compiler.shuffles]),
     }
     finisher = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
+    if isinstance(plan, Shuffled):
+        plan.finisher = finisher
     split = dataset._distributed
     ranks = split and (split.rank, split.world_size)
     return Source(_ForkSafe(plan, finisher), seed, len(compiler.identities), settings, ranks)

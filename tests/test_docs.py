@@ -1,0 +1,113 @@
+"""The code in the manual, the docstrings and the examples runs."""
+
+import doctest
+import importlib
+import os
+import re
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import data
+from tests.support.ranks import run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path):
+    def work(_):
+        os.chdir(tmp_path)
+        names = {"__name__": "page"}
+        exec("\n".join(blocks(page)), names)
+        return sum(len(batch["id"]) for batch in names["Data"]().train_dataloader()) if "Data" in names else 200
+
+    data.write_jsonl(tmp_path / "data", [120, 80])
+    assert run_ranks(1, work, join=False) == [200]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("module", ["dataset", "loader", "sources.mix", "testing"])
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"resumable.{module}"))
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        ("plain_pytorch", 2),
+        ("distributed_checkpoint", 2),
+        ("with_fabric", 2),
+        ("litdata_captions", 1),
+        ("pretraining_mixture", 1),
+    ],
+)
+def test_an_example_resumes_to_the_same_weights(name, ranks, tmp_path, capfd, caplog):
+    def work(_):
+        os.chdir(tmp_path)
+        os.environ["TORCHELASTIC_RUN_ID"] = "started by the test"
+        caplog.handler.stream = sys.stdout
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        sys.stdout.flush()
+
+    outputs = []
+    for _ in range(2):
+        run_ranks(ranks, work, join=False)
+        outputs.append(capfd.readouterr().out)
+    first, second = (set(re.findall(r"weights: \[.*?\]", output)) for output in outputs)
+    assert len(first) == 1
+    assert first == second
+    assert [len(re.findall(r"Resuming at epoch \d, step [1-9]", output)) for output in outputs] == [0, 1]
+
+
+def test_the_demo_on_everyday_files(tmp_path):
+    for part in range(4):
+        lines = [f'{number},"café {part}, ligne {number}"' if number % 9 else f"{number}," for number in range(1500)]
+        (tmp_path / f"{part}.csv").write_bytes("\r\n".join(["id,body", *lines]).encode("utf-8-sig"))
+    command = [sys.executable, ROOT / "examples" / "crash_and_resume.py", "--column", "body", "--data"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(
+        [*command, *tmp_path.glob("*.csv")], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
+    ) as demo:
+        try:
+            output, _ = demo.communicate(timeout=220)
+        finally:
+            demo.send_signal(signal.SIGTERM)
+    assert demo.returncode == 0
+    assert re.search(r"lost: +0\nrows repeated: +0\nfirst differing batch: none\nweights equal: +yes", output)
+
+
+def test_the_wheel_is_whole(tmp_path):
+    from setuptools import build_meta
+
+    def work(_):
+        for name in ("pyproject.toml", "README.md"):
+            shutil.copy(ROOT / name, tmp_path)
+        shutil.copytree(ROOT / "resumable", tmp_path / "resumable")
+        os.chdir(tmp_path)
+        return build_meta.build_wheel("dist")
+
+    names = set(zipfile.ZipFile(tmp_path / "dist" / run_ranks(1, work, join=False)[0]).namelist())
+    assert {"resumable/py.typed", *(str(path.relative_to(ROOT)) for path in ROOT.glob("resumable/**/*.py"))} <= names

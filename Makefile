@@ -5,6 +5,9 @@ INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest -n 2 --dist loadgroup
 NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 
+# Packages are installed uncompiled, which is quicker. Only those that are imported are compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest lint bench
 
 demo: $(VENV)/demo.installed

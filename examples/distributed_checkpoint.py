@@ -31,4 +31,4 @@ while loader.epoch < 2:
         if loader.step % 50 == 0:
             dcp.save(state, checkpoint_id="checkpoint")
 
-print("weights:", [each.item() for each in model.parameters()])
+print(f"weights: {[each.item() for each in model.parameters()]}")

@@ -33,4 +33,4 @@ while loader.epoch < 2:
             torch.save({name: part.state_dict() for name, part in parts.items()}, "checkpoint.new")
             os.replace("checkpoint.new", "checkpoint.pt")
 
-print("weights:", [each.item() for each in model.parameters()])
+print(f"weights: {[each.item() for each in model.parameters()]}")

@@ -30,4 +30,4 @@ while loader.epoch < 2:
         if loader.step % 50 == 0:
             fabric.save("fabric.ckpt", state)
 
-fabric.print("weights:", [each.item() for each in model.parameters()])
+fabric.print(f"weights: {[each.item() for each in model.parameters()]}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from resumable.state import State
+from resumable.streams.cursors import unpacked
 
 
 def progress_of(state: State) -> dict[str, Any]:
@@ -34,10 +35,11 @@ def _lane(cursor: dict[str, Any]) -> dict[str, Any]:
     begun = 0.0
     for node in _nodes(cursor.get("at")):
         if "shards" in node:
-            shards["done"] += node["next"] - len(node["open"])
-            shards["open"] += len(node["open"])
+            opened = unpacked(node["open"])
+            shards["done"] += node["next"] - len(opened)
+            shards["open"] += len(opened)
             shards["waiting"] += node["shards"] - node["next"]
-            begun += sum(percent for _, _, percent, _ in node["open"]) / 100
+            begun += sum(percent for _, _, percent, _ in opened) / 100
         if "sources" in node and not drawn:
             drawn.update({name: member["rows"] for name, member in node["sources"].items()})
     rows, size = cursor.get("rows", 0), cursor.get("of")

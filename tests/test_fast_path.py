@@ -121,6 +121,14 @@ def test_any_tensor_arrives_from_a_worker_unchanged():
     assert batches[0] == batches[1]
 
 
-def test_the_shuffle_mixes_shards_as_well_as_datasets_does():
-    source = datasets.Dataset.from_dict({"id": range(20_000)}).to_iterable_dataset(20).shuffle(seed=0, buffer_size=1000)
-    assert np.mean([len(set((batch["id"] // 1000).tolist())) for batch in loader_over(source, 32)]) >= 9.3
+@pytest.mark.parametrize("size", [10, 50_000, 200_000])
+def test_kept_batches_are_not_overwritten_by_later_ones(size):
+    """Sizes that fit a worker's first box, outgrow it, and travel beside it."""
+
+    def filled(rows):
+        return np.full(size, rows[0]["id"]), torch.full((size,), rows[0]["id"])
+
+    loader = loader_over(data.table(120), 1, collate_fn=filled, num_workers=1, persistent_workers=True)
+    data.advanced(loader, 20).set_epoch(0)  # leaves parcels unopened
+    kept = [[set(np.unique(each).tolist()) for each in batch] for batch in list(loader)]
+    assert kept == [[{number}] * 2 for number in range(120)]

@@ -1,6 +1,7 @@
 from collections import Counter
 from itertools import zip_longest
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,6 +9,7 @@ from resumable.order import dealing
 from resumable.order.chance import permutation
 from resumable.order.quota import next_picks
 from resumable.order.steps import Position, Sequencer, Slot, assign, count_steps, host_of
+from resumable.order.windows import STRATA, Shuffle, window_order
 
 sizes = st.lists(st.integers(0, 60), max_size=8)
 lane_counts = st.integers(1, 9)
@@ -53,6 +55,28 @@ def test_a_mixture_is_always_within_a_row_of_its_weights(weights, cut):
         assert all(abs(n - total * weight / sum(weights)) < 1 for n, weight in zip(counts, weights, strict=True))
     so_far = [picks[:cut].count(source) for source in range(len(weights))]
     assert next_picks(weights, so_far, 150 - cut) == picks[cut:]
+
+
+@given(st.integers(1, 700), st.integers(0, 99))
+def test_a_window_gives_each_row_once_and_draws_evenly(size, seed):
+    order = window_order(size, (seed,))
+    assert sorted(order) == list(range(size))
+    for start in range(0, size - STRATA + 1, STRATA):
+        assert sorted(order[start : start + STRATA] * STRATA // size) == list(range(STRATA))
+
+
+def test_a_row_may_come_anywhere_in_its_window():
+    places = np.array([np.argsort(window_order(128, (seed,))) for seed in range(400)])
+    assert abs(places.mean(axis=0) - 63.5).max() < 8
+    assert (places.min(axis=0) < 8).all() and (places.max(axis=0) >= 120).all()
+
+
+@given(st.integers(1, 10**6), st.integers(1, 12), st.integers(0, 200), st.integers(0, 10**6), st.booleans())
+def test_the_open_shards_are_bounded(buffer, open_shards, pieces, shard_rows, seekable):
+    least = min(pieces, open_shards)
+    assert Shuffle(buffer, 0, open_shards, strict=True).width(pieces, shard_rows, seekable) == least
+    width = Shuffle(buffer, 0, open_shards, strict=False).width(pieces, shard_rows, seekable)
+    assert least <= width <= min(pieces, 2 * open_shards)
 
 
 def plan_steps(batches, position, world_size):

@@ -35,14 +35,17 @@ class Host:
     def __init__(self, recipe: Recipe, batching: Batching, assignment: Assignment) -> None:
         epoch, lanes, starts = assignment
         self._collector = Collector()
-        self._live = {
-            lane: Lane(recipe, epoch, lane, lanes, cursor, buffers).batches(batching)
-            for lane, cursor, buffers in starts
-        }
+        self._batch_size = batching.size or 1
+        self._lanes = {lane: Lane(recipe, epoch, lane, lanes, cursor, buffers) for lane, cursor, buffers in starts}
+        self._live = {number: lane.batches(batching) for number, lane in self._lanes.items()}
 
     @property
     def finished(self) -> bool:
         return not self._live
+
+    def set_room(self, rounds: int) -> None:
+        for lane in self._lanes.values():
+            lane.set_room(rounds * self._batch_size)
 
     def next_round(self) -> Round:
         slots = []

@@ -1,24 +1,31 @@
 """Batches between processes.
 
 torch sends each tensor through shared memory of its own, which costs more than making a small batch.
-A parcel holds many batches in one piece.
+A parcel holds many batches in one piece of shared memory, which is used again once they are copied out.
 """
 
 import io
 import pickle
-from itertools import accumulate
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-_ALIGNMENT = 64
 _WORTH_OWN_MEMORY = 1 << 20
+_SMALLEST_BOX = 1 << 16
+_LARGEST_BOX_KEPT = 1 << 24
+_FULL = 0  # the place of a box's flag: the worker sets it, and the loader clears it
 
 
 def pinned(batch: Any) -> Any:
     return pin_memory(batch)
+
+
+def _shared_bytes(size: int) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(size, device="cpu"))
 
 
 def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -28,9 +35,9 @@ def _tensor(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Te
 class _Pickler(pickle.Pickler):
     """Pickles a tensor as its bytes alone, even if it is a view of a larger one."""
 
-    def __init__(self, file: io.BytesIO, **options: Any) -> None:
+    def __init__(self, file: Any, **options: Any) -> None:
         super().__init__(file, protocol=5, **options)
-        self.shared: dict[int, torch.Tensor] = {}
+        self.shared: dict[int, torch.Tensor] = {}  # by the id of their PickleBuffer
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
@@ -51,34 +58,66 @@ def to_bytes(value: Any) -> bytes:
 
 
 class Parcel:
-    """Packed at once, so that a value that cannot be pickled raises here and is not lost in a queue."""
+    """Values on their way to the loader: small ones in a box, and large buffers beside it."""
 
-    def __init__(self, contents: Any) -> None:
-        file = io.BytesIO()
-        buffers: list[pickle.PickleBuffer] = []
-        pickler = _Pickler(file, buffer_callback=buffers.append)
-        pickler.dump(contents)
-        self._own = {
-            place: pickler.shared[id(each)] for place, each in enumerate(buffers) if id(each) in pickler.shared
-        }
-        views = [memoryview(b"") if place in self._own else each.raw() for place, each in enumerate(buffers)]
-        views.append(file.getbuffer())
-        sizes = [view.nbytes for view in views]
-        starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
-        self._spans = np.array([starts[:-1], sizes]).T
-        storage = torch.UntypedStorage._new_shared(starts[-1], device="cpu")
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        memory = self._memory.numpy().data
-        for start, view in zip(starts, views, strict=False):
-            memory[start : start + view.nbytes] = view
-        self.size = starts[-1] + sum(map(len, self._own.values()))
-        self._contents: Any = None
+    def __init__(self, box: torch.Tensor, bounds: list[int], large: list[torch.Tensor]) -> None:
+        self._box, self._bounds, self._large = box, bounds, large
+        self.size = bounds[-1] + sum(map(len, large))
+        self._contents: list[Any] | None = None
 
-    def open(self) -> Any:
+    def open(self) -> list[Any]:
         if self._contents is None:
-            memory = self._memory.numpy()
-            *buffers, data = (memory[start : start + size] for start, size in self._spans.tolist())
-            for place, tensor in self._own.items():
-                buffers[place] = tensor.numpy()
-            self._contents = pickle.loads(data.data, buffers=buffers)
+            box, large = self._box.numpy().data, (each.numpy() for each in self._large)
+            self._contents = [pickle.loads(box[start:stop], buffers=large) for start, stop in pairwise(self._bounds)]
+            box[_FULL] = False
         return self._contents
+
+
+class Packer:
+    """A worker's boxes. Touching fresh memory would cost it more than reading the rows."""
+
+    def __init__(self) -> None:
+        self._boxes: list[torch.Tensor] = []
+
+    def pack(self, values: Iterable[Any]) -> Parcel | None:
+        """Each value is packed as it is made, so its memory serves the next and an error is not lost in a queue."""
+        empty = next((place for place, box in enumerate(self._boxes) if not box.numpy()[_FULL]), None)
+        writer = _BoxWriter(_shared_bytes(_SMALLEST_BOX) if empty is None else self._boxes.pop(empty))
+        bounds = [writer.end, *map(writer.add, values)]
+        writer.box[_FULL] = filled = len(bounds) > 1
+        if len(writer.box) <= _LARGEST_BOX_KEPT:
+            self._boxes.append(writer.box)
+        return Parcel(writer.box, bounds, writer.large) if filled else None
+
+
+class _BoxWriter:
+    def __init__(self, box: torch.Tensor) -> None:
+        self.box, self._memory, self.end = box, box.numpy().data, _FULL + 1
+        self.large: list[torch.Tensor] = []
+        self._shared: dict[int, torch.Tensor] = {}
+
+    def add(self, value: Any) -> int:
+        """Returns where the value ends."""
+        pickler = _Pickler(self, buffer_callback=self._goes_in_the_box)
+        self._shared = pickler.shared
+        pickler.dump(value)
+        return self.end
+
+    def write(self, data: Any) -> None:
+        data = pickle.PickleBuffer(data).raw()
+        start, self.end = self.end, self.end + len(data)
+        if self.end > len(self._memory):
+            before, self.box = self._memory, _shared_bytes(max(self.end + _SMALLEST_BOX, 2 * len(self._memory)))
+            self._memory = self.box.numpy().data
+            self._memory[:start] = before[:start]
+        self._memory[start : self.end] = data
+
+    def _goes_in_the_box(self, buffer: pickle.PickleBuffer) -> bool:
+        data = buffer.raw()
+        if len(data) < _WORTH_OWN_MEMORY:
+            return True
+        if (own := self._shared.get(id(buffer))) is None:
+            own = _shared_bytes(len(data))
+            own.numpy()[:] = np.frombuffer(data, np.uint8)
+        self.large.append(own)
+        return False

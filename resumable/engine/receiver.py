@@ -12,6 +12,7 @@ from resumable.errors import ResumableError
 
 # None of these affects the order. The workers may run far enough ahead to hide a window's turn or a slow
 # block, but that allowance grows only as batches are taken.
+LEAST_ROUNDS = 2
 ROUNDS_AHEAD = 512
 BYTES_AHEAD_A_WORKER = 32 << 20
 GROWTH = 8
@@ -27,7 +28,7 @@ def stuck(timeout: float) -> ResumableError:
 class Request(NamedTuple):
     assignment: Assignment | None
     until: int  # the number of rounds that the worker may have made in all
-    most: int  # in one reply
+    room: int  # the rounds that the queue holds when it is full
 
 
 @dataclass
@@ -48,11 +49,11 @@ class Requests:
 
     def __init__(self) -> None:
         self.assignments: list[Assignment] = []
-        self.latest = Request(None, 1, 1)
+        self.latest = Request(None, 1, LEAST_ROUNDS)
 
     def __iter__(self) -> Iterator[Request]:
-        self.latest = Request(None, 2, 1)
-        yield from (Request(assignment, 1, 1) for assignment in self.assignments)
+        self.latest = Request(None, 2, LEAST_ROUNDS)
+        yield from (Request(assignment, 1, LEAST_ROUNDS) for assignment in self.assignments)
         while True:
             yield self.latest
 
@@ -64,7 +65,7 @@ class Receiver:
         self._finished = [False] * len(self._parts)
         self._changed = threading.Condition()
         self._taken = self._ready = 0
-        self._fitting = 2
+        self._fitting = LEAST_ROUNDS
         self._stopped = False
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, args=(replies,), name="resumable-receiver", daemon=True)
@@ -92,7 +93,7 @@ class Receiver:
         return not self._thread.is_alive()
 
     def _depth(self) -> int:
-        return min(self._fitting, 2 + GROWTH * self._taken)
+        return min(self._fitting, LEAST_ROUNDS + GROWTH * self._taken)
 
     def _wants_more(self) -> bool:
         return 8 * self._ready < 7 * self._depth() or self._stopped
@@ -109,7 +110,7 @@ class Receiver:
                 self._stopped |= all(self._finished) or self._error is not None
                 self._changed.notify_all()
                 self._changed.wait_for(self._wants_more)
-                self._requests.latest = Request(None, self._taken + self._depth(), max(1, self._fitting // 8))
+                self._requests.latest = Request(None, self._taken + self._depth(), self._fitting)
 
     def _receive(self, worker: int, reply: Reply) -> None:
         rounds = reply.parcel.open() if reply.parcel else []
@@ -119,4 +120,5 @@ class Receiver:
             live = [len(waiting) for waiting, done in zip(self._parts, self._finished, strict=True) if not done]
             self._ready = min(live, default=max(map(len, self._parts)))
             if reply.parcel and not reply.finished:
-                self._fitting = max(2, min(ROUNDS_AHEAD, len(rounds) * BYTES_AHEAD_A_WORKER // reply.parcel.size))
+                fitting = len(rounds) * BYTES_AHEAD_A_WORKER // reply.parcel.size
+                self._fitting = max(LEAST_ROUNDS, min(ROUNDS_AHEAD, fitting))

@@ -8,7 +8,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
@@ -17,11 +17,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from resumable.engine.host import Assignment, Host, Round
-from resumable.engine.parcels import Parcel
+from resumable.engine.parcels import Packer
 from resumable.engine.receiver import Receiver, Reply, Request, Requests, stuck
 from resumable.streams.lane import Batching, Recipe
 
 REPLY_SECONDS = 0.05
+REPLIES_A_QUEUE = 8
 
 
 class _Worker(Dataset[Reply]):
@@ -29,19 +30,24 @@ class _Worker(Dataset[Reply]):
         self._recipe, self._batching = recipe, batching
         self._host: Host | None = None
         self._made = 0
+        self._packer = Packer()
 
     def __getitem__(self, request: Request) -> Reply:
         if request.assignment:
             if self._host:
                 self._host.close()
             self._host, self._made = Host(self._recipe, self._batching, request.assignment), 0
+            self._packer = Packer()  # the last pass may have left parcels unopened
         assert self._host
-        rounds: list[Round] = []
-        wanted, deadline = min(request.most, request.until - self._made), time.monotonic() + REPLY_SECONDS
-        while len(rounds) < wanted and not self._host.finished and time.monotonic() < deadline:
-            rounds.append(self._host.next_round())
-        self._made += len(rounds)
-        return Reply(Parcel(rounds) if rounds else None, self._host.finished)
+        self._host.set_room(request.room)
+        until = min(request.until, self._made + max(1, request.room // REPLIES_A_QUEUE))
+        return Reply(self._packer.pack(self._rounds(self._host, until)), self._host.finished)
+
+    def _rounds(self, host: Host, until: int) -> Iterator[Round]:
+        deadline = time.monotonic() + REPLY_SECONDS
+        while self._made < until and not host.finished and time.monotonic() < deadline:
+            self._made += 1
+            yield host.next_round()
 
 
 def _unchanged(reply: Any) -> Any:

@@ -4,10 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from resumable.order.windows import STRATA, USUAL_OPEN_SHARDS, Shuffle
 from resumable.streams.base import Plan
-from resumable.streams.sharded import Shuffle
-
-DEFAULT_OPEN_SHARDS = 10
 
 
 @dataclass(frozen=True)
@@ -23,14 +21,11 @@ class Options:
     def seed_or(self, own: int) -> int:
         return own if self.seed is None else self.seed
 
-    def shuffle(self, buffer: int = 0, seed: int = 0, open_shards: int = DEFAULT_OPEN_SHARDS) -> Shuffle | None:
+    def shuffle(self, buffer: int = 0, seed: int = 0, open_shards: int = USUAL_OPEN_SHARDS) -> Shuffle | None:
         """The shuffle to use, given the source's own."""
         buffer = buffer if self.shuffle_buffer is None else self.shuffle_buffer
-        return (
-            Shuffle(buffer, self.seed_or(seed), self.open_shards or open_shards, bool(self.open_shards))
-            if buffer
-            else None
-        )
+        chosen = self.open_shards is not None or open_shards != USUAL_OPEN_SHARDS
+        return Shuffle(buffer, self.seed_or(seed), self.open_shards or open_shards, chosen) if buffer else None
 
 
 @dataclass(frozen=True)
@@ -43,5 +38,7 @@ class Source:
 
 
 def shuffle_settings(seed: int, shuffle: Shuffle | None) -> dict[str, Any]:
-    buffer, _, open_shards, strict = shuffle or (0, 0, 1, True)
-    return {"seed": seed, "shuffle_buffer": buffer, "open_shards": open_shards if strict else f"about {open_shards}"}
+    if not shuffle:
+        return {"seed": seed, "shuffle_buffer": 0, "open_shards": 1}
+    open_shards = shuffle.open_shards if shuffle.strict else f"about {shuffle.open_shards}"
+    return {"seed": seed, "shuffle_buffer": shuffle.buffer, "open_shards": open_shards, "strata": STRATA}

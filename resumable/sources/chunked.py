@@ -12,8 +12,9 @@ from pathlib import Path, PurePosixPath
 from resumable.errors import OptionError, UnsupportedSourceError
 from resumable.order.chance import Key, digest
 from resumable.order.steps import BadRow
+from resumable.order.windows import USUAL_OPEN_SHARDS
 from resumable.sources import cache
-from resumable.sources.base import DEFAULT_OPEN_SHARDS, Options, Source, shuffle_settings
+from resumable.sources.base import Options, Source, shuffle_settings
 from resumable.sources.cache import Cache
 from resumable.sources.chunk_reader import ROW_BITS, Chunk, ChunkReader, Library
 from resumable.streams.base import Context, Cursor, Plan, Stream, Wrapping
@@ -58,13 +59,13 @@ def chunked_source(
     total = sum(chunk.stop - chunk.start for chunk in chunks)
     typical = -(-total // max(1, len(chunks)))
     # A larger window would only hold more chunks in the cache at once.
-    own_buffer = min(LARGEST_DEFAULT_BUFFER, typical * (options.open_shards or DEFAULT_OPEN_SHARDS))
+    own_buffer = min(LARGEST_DEFAULT_BUFFER, typical * (options.open_shards or USUAL_OPEN_SHARDS))
     shuffle, seed = options.shuffle(own_buffer if shuffled else 0, seed), options.seed_or(seed)
     entries = [Entry(_References(number, chunk)) for number, chunk in zip(numbers, chunks, strict=True)]
-    plan: Plan = Sharded(entries, shuffle)
+    plan: Plan = Sharded(entries, shuffle, widens=False)  # each open chunk takes room in the cache
     wanted = total if rows_an_epoch is None else rows_an_epoch
     if wanted != total:
-        plan = Chained([Repeated(plan, wanted // total), Sharded(entries, shuffle, limit=wanted % total)])
+        plan = Chained([Repeated(plan, wanted // total), Sharded(entries, shuffle, wanted % total, widens=False)])
     if shuffle:
         plan = Shuffled(plan, shuffle.buffer, seed)
     look = min(FURTHEST_LOOK, max(typical, shuffle.buffer if shuffle else 0))

@@ -23,6 +23,14 @@ class Stream(Protocol):
         """The position after the rows taken. By value, it also holds rows that are read and not taken."""
 
 
+@dataclass
+class Pace:
+    """When a window reads ahead. It has no effect on the order, so a lane may change it at any time."""
+
+    rows: int = 512  # at once, at most
+    lag: int = 0  # rows that may be given before as many are read
+
+
 @dataclass(frozen=True)
 class Context:
     """What a stream knows of the lane that it runs in."""
@@ -37,6 +45,7 @@ class Context:
     run_rows: int = 1  # a later stage batches so many neighbouring rows, so strides keep them together
     path: Key = ()  # tells the sources of one lane apart
     laps: tuple[int, ...] = ()  # of each enclosing repeat
+    pace: Pace = field(default_factory=Pace)
     cleanup: ExitStack = field(default_factory=ExitStack)
     resources: dict[int, Any] = field(default_factory=dict)
 

@@ -1,9 +1,14 @@
 """A cursor as text, with any saved buffers beside it."""
 
+import base64
 import json
+import zlib
 from typing import Any
 
 from resumable.streams.base import Cursor
+
+LONGEST_PLAIN_LIST = 8
+LONGEST_UNPACKED_TEXT = 1 << 24
 
 
 class Saved:
@@ -57,6 +62,19 @@ def load_cursor(text: str, buffers: tuple[bytes, ...]) -> Cursor:
         return node
 
     return json.loads(text, object_hook=resolve)
+
+
+def packed(entries: list[Cursor]) -> list[Cursor] | str:
+    """A long list of cursors as compressed text, so that a lane with many open shards stays within a kilobyte."""
+    if len(entries) <= LONGEST_PLAIN_LIST:
+        return entries
+    return base64.b85encode(zlib.compress(json.dumps(entries, separators=(",", ":")).encode())).decode()
+
+
+def unpacked(entries: list[Cursor] | str) -> list[Cursor]:
+    if isinstance(entries, list):
+        return entries
+    return json.loads(zlib.decompressobj().decompress(base64.b85decode(entries), LONGEST_UNPACKED_TEXT))
 
 
 def refers_to_buffers(text: str) -> bool:

@@ -8,7 +8,7 @@ from torch.utils.data import default_collate, default_convert
 
 from resumable.errors import ResumableError, locate
 from resumable.order.steps import BadRow, Slot
-from resumable.streams.base import Context, Cursor, Plan, Stream
+from resumable.streams.base import Context, Cursor, Pace, Plan, Stream
 from resumable.streams.collation import collate
 from resumable.streams.cursors import CursorWriter, load_cursor
 from resumable.streams.guard import Guard
@@ -53,6 +53,14 @@ class Lane:
         at, buffers = self._writer.write(self._at)
         return f'{{"rows":{self.rows},"of":{self._size},"done":{self._done:d},"into":{self._into},"at":{at}}}', buffers
 
+    def set_room(self, rows: int) -> None:
+        """Say how many rows the queue to the loop holds.
+
+        Filling it comes before reading ahead: it then has enough in hand to hide a slow block or a window's turn.
+        """
+        pace = self._context.pace
+        pace.rows, pace.lag = min(Pace.rows, max(1, rows // 4)), rows // 2
+
     def batches(self, batching: Batching) -> Generator[Slot, None, None]:
         """A slot for each batch, then one with no rows."""
         size, lane = batching.size or 1, self._context.lane
@@ -74,6 +82,7 @@ class Lane:
 
     def single_rows(self, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
         """The rows one at a time, for a loader that does its own batching."""
+        self._context.pace.rows = ROWS_AT_ONCE  # such a loader queues only a few batches
         with self._context.cleanup:
             stream = None if self._done else self._plan.open(self._context, self._at)
             while stream and not self._done:

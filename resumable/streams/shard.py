@@ -110,6 +110,12 @@ class PieceStream:
     def cursor(self, by_value: bool = False) -> Cursor:
         return self._offset
 
+    def shard_rows(self, ended: bool) -> int | None:
+        """The size of the whole shard, where reading this piece has shown it."""
+        if self._shard.seekable:
+            return self._shard.count()
+        return self._read_to if ended else None
+
     def _load(self) -> bool:
         try:
             data = retrying(self._read, self._may_pass)

@@ -11,22 +11,12 @@ from resumable.order import dealing
 from resumable.order.chance import permutation
 from resumable.order.dealing import Piece, Portion
 from resumable.order.steps import BadRow
+from resumable.order.windows import Shuffle
 from resumable.streams.base import Context, Cursor, Stream
+from resumable.streams.cursors import packed, unpacked
 from resumable.streams.rows import Rows
 from resumable.streams.shard import PieceStream, Shard
 from resumable.streams.stages import Stage, through
-
-
-class Shuffle(NamedTuple):
-    buffer: int
-    seed: int
-    open_shards: int
-    strict: bool  # whether the user chose `open_shards`
-
-    def width(self, pieces: int) -> int:
-        """How many pieces to open. A few more than usual, where those would else be read alone at the end."""
-        even = -(-pieces // max(1, pieces // self.open_shards))
-        return min(pieces, self.open_shards) if self.strict or 2 * even > 3 * self.open_shards else even
 
 
 class Entry(NamedTuple):
@@ -41,6 +31,7 @@ class Sharded:
     entries: Sequence[Entry]
     shuffle: Shuffle | None = None
     limit: int | None = None  # deal only so many rows, of shards whose sizes are known
+    widens: bool = True  # whether short shards make it open more of them
     _dealt: tuple[object, list[list[Piece]]] | None = field(default=None, init=False, repr=False)
 
     @cached_property
@@ -121,14 +112,11 @@ class _HandStream:
 
     def __init__(self, plan: Sharded, context: Context, hand: list[Piece], cursor: Cursor) -> None:
         self._plan, self._context, self._hand = plan, context, hand
-        buffer, width = (plan.shuffle.buffer, plan.shuffle.width(len(hand))) if plan.shuffle else (1 << 62, 1)
-        self._run = max(1, buffer // max(1, width))
-        cursor = cursor or {"next": 0, "turn": 0, "run": 0, "rounds": 0, "open": []}
+        cursor = cursor or {"next": 0, "turn": 0, "run": 0, "rounds": 0, "size": 0, "open": []}
         self._next, self._turn, self._in_run = cursor["next"], cursor["turn"], cursor["run"]
         self._rounds: int = cursor["rounds"]
-        self._open = [self._start(*entry) for entry in cursor["open"]]
-        while len(self._open) < width and self._next < len(hand):
-            self._open.append(self._start_next())
+        self._open = [self._start(*entry) for entry in unpacked(cursor["open"])]
+        self._widen(cursor["size"])
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
@@ -138,27 +126,48 @@ class _HandStream:
             # Shorter first runs stagger shards of one size, so that old and new ones share a window.
             run = self._run if self._rounds else max(1, self._run * (self._turn + 1) // len(self._open))
             wanted = min(count, run - self._in_run)
-            taken.append(rows := self._open[self._turn].stream.take(wanted, bad_rows))
+            current = self._open[self._turn]
+            taken.append(rows := current.stream.take(wanted, bad_rows))
             count -= len(rows)
             self._in_run += len(rows)
-            if len(rows) < wanted and self._next < len(self._hand):
+            ended = len(rows) < wanted
+            if ended and self._next < len(self._hand):
                 self._open[self._turn] = self._start_next()
-            elif len(rows) < wanted:
+            elif ended:
                 del self._open[self._turn]
                 self._in_run = 0
             elif self._in_run == run:
                 self._turn, self._in_run = self._turn + 1, 0
+            # Only at the end of a piece or of a run, which no cut and no size of a `take` can move.
+            if self._may_widen() and (ended or not self._in_run) and (size := current.raw.shard_rows(ended)):
+                self._turn, self._in_run = self._turn + bool(self._in_run), 0
+                self._widen(size)
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
+        opened = [[place, stamp, raw.percent, stream.cursor(by_value)] for place, stamp, stream, raw in self._open]
         return {
             "shards": len(self._hand),
             "next": self._next,
             "turn": self._turn,
             "run": self._in_run,
             "rounds": self._rounds,
-            "open": [[place, stamp, raw.percent, stream.cursor(by_value)] for place, stamp, stream, raw in self._open],
+            "size": self._shard_rows,
+            "open": opened if by_value else packed(opened),
         }
+
+    def _may_widen(self) -> bool:
+        shuffle = self._plan.shuffle
+        flexible = shuffle is not None and not shuffle.strict and self._plan.widens
+        return flexible and not self._shard_rows and self._next < len(self._hand)
+
+    def _widen(self, shard_rows: int) -> None:
+        """Open the pieces that suit shards of this size. It is 0 until one shard's size is known."""
+        shuffle, self._shard_rows = self._plan.shuffle, shard_rows
+        width = shuffle.width(len(self._hand), shard_rows, self._plan.seekable) if shuffle else 1
+        self._run = max(1, shuffle.buffer // max(1, width)) if shuffle else 1 << 62
+        while len(self._open) < width and self._next < len(self._hand):
+            self._open.append(self._start_next())
 
     def _start_next(self) -> _Open:
         self._next += 1

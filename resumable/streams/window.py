@@ -2,17 +2,14 @@
 
 from dataclasses import dataclass, replace
 
-from resumable.order.chance import permutation
 from resumable.order.steps import BadRow
+from resumable.order.windows import window_order
 from resumable.streams import snapshot
 from resumable.streams.base import Context, Cursor, Stream, Wrapping
 from resumable.streams.cursors import Saved
 from resumable.streams.rows import NO_ROWS, Finisher, Rows
 
-# Reading ahead waits until it can ask for this many rows, or a sixteenth of a smaller window.
-READ_AHEAD_ROWS = 512
-# It also trails by a tenth of the window. A worker uses that head start to fill its queue.
-LAG = 0.1
+LEAST_READS_A_WINDOW = 16
 
 
 @dataclass
@@ -33,15 +30,15 @@ class _WindowStream:
         self._number, self._given, self._origin = cursor["window"], cursor["given"], cursor["from"]
         self._saved: Saved | None = (cursor.get("saved") or Saved()) if context.keep_rows else None
         self._error: Exception | None = None
-        self._threshold = LAG * plan.size + max(1, min(READ_AHEAD_ROWS, plan.size // 16))
         start = {"window": None, "next_from": self._origin, "ahead": NO_ROWS, "bad": [], "inner": self._origin}
         self._restore(cursor.get("held", start))
         if self._origin is None and self._window is None:
             self._origin = self._next_origin = self._inner.cursor()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        if self._owed >= self._threshold:
-            self._read_ahead()
+        pace = self._context.pace
+        if (due := int(self._owed) - pace.lag) >= min(pace.rows, self._plan.size / LEAST_READS_A_WINDOW):
+            self._read_ahead(due)
         taken = []
         while count:
             if self._window is None or (left := len(self._window) - self._given) <= 0:
@@ -86,10 +83,10 @@ class _WindowStream:
         self._missing = self._plan.size - len(held["ahead"])
         self._owed = 0.0
 
-    def _read_ahead(self) -> None:
+    def _read_ahead(self, count: int) -> None:
         if not self._error and not (self._saved and self._saved.later):
             try:
-                self._read(int(self._owed - LAG * self._plan.size))
+                self._read(count)
             except Exception as error:
                 # It belongs to the next window, so it is raised at the same step however the run was cut.
                 self._error = error
@@ -121,7 +118,7 @@ class _WindowStream:
         self._next_origin = self._inner.cursor()
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
-            self._window = rows.compact(self._plan.finisher)[permutation(len(rows), key)]
+            self._window = rows.compact(self._plan.finisher)[window_order(len(rows), key)]
         if self._saved:
             self._saved.rows = snapshot.encode(self._held())
         return True

@@ -68,6 +68,8 @@ LOADERS = {
     "strides": lambda: loader_over(jsonl(), lanes=4),
     "generator": lambda: loader_over(shuffled(data.generated(SIZES)), lanes=2),
     "arrow": lambda: loader_over(shuffled(data.numbers(200, 13)), lanes=1),
+    "short_shards": lambda: loader_over(data.numbers(900, 45).shuffle(seed=7, buffer_size=50), 8),
+    "short_generators": lambda: loader_over(data.generated([20] * 45).shuffle(seed=7, buffer_size=50), 8),
     "map_style": lambda: loader_over(data.table(300), dataset={"shuffle_buffer": 20}, lanes=2),
     "stages": lambda: loader_over(stages(), lanes=2),
     "repeat": lambda: loader_over(shuffled(data.numbers(30)).repeat(9), lanes=2),

@@ -11,7 +11,8 @@ from torch.utils.data import get_worker_info
 
 from resumable.errors import UnsupportedSourceError
 from resumable.order.chance import digest
-from resumable.sources.base import DEFAULT_OPEN_SHARDS, Options, Source, shuffle_settings
+from resumable.order.windows import USUAL_OPEN_SHARDS, Shuffle
+from resumable.sources.base import Options, Source, shuffle_settings
 from resumable.sources.huggingface import nodes, ranges
 from resumable.sources.huggingface.finishing import Formatting
 from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
@@ -21,7 +22,7 @@ from resumable.sources.huggingface.whole_stream import WholeStream
 from resumable.streams.base import Context, Cursor, Finished, Plan, Stream
 from resumable.streams.mixture import Mixed, Until, whole_weights
 from resumable.streams.sequence import Chained, Repeated
-from resumable.streams.sharded import Entry, Sharded, Shuffle
+from resumable.streams.sharded import Entry, Sharded
 from resumable.streams.stages import staged
 from resumable.streams.window import Shuffled
 
@@ -124,7 +125,7 @@ class _Compiler:
     def _shuffle_of(self, node: Node) -> Shuffle | None:
         # `datasets` 5 opens one shard after a `skip` or `take` only because it cannot reorder them.
         usual = contains(node, *_RANGES) or hasattr(self._dataset, "_shuffling")
-        open_shards = getattr(node.ex_iterable, "max_input_shards", DEFAULT_OPEN_SHARDS if usual else 1)
+        open_shards = getattr(node.ex_iterable, "max_input_shards", USUAL_OPEN_SHARDS if usual else 1)
         return self._options.shuffle(node.buffer_size, _seed_of(node) or 0, open_shards)
 
     def _shuffle(self, node: Node, above: _Above) -> Plan:

@@ -1,20 +1,21 @@
 """Train a tiny language model on 2 ranks, kill it with SIGKILL, resume it, and compare with an unbroken run.
 
-python examples/crash_and_resume.py [--data FILE [FILE ...] | --data HUB_NAME] [--column text]
+python examples/crash_and_resume.py [--data FILE [FILE ...] | --data HUB_NAME [--config NAME]] [--column text]
 """
 
 import argparse
 import json
 import logging
+import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import sysconfig
 import tempfile
 import warnings
 import zlib
 from collections import Counter
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
@@ -28,15 +29,15 @@ from resumable import ResumableDataset
 from resumable.lightning import ResumableDataModuleMixin
 
 RANKS, BLOCK, BATCH = 2, 129, 32
-BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow"}
+BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet", ".arrow": "arrow", ".txt": "text"}
 
 
-def open_text(names):
-    names = names or sorted(map(str, Path(sysconfig.get_path("stdlib")).glob("*.py")))
-    if len(names) == 1 and not Path(names[0]).suffix and not Path(names[0]).is_file():
-        return datasets.load_dataset(names[0], split="train", streaming=True)
-    builder = next((BUILDERS[suffix] for suffix in Path(names[0]).suffixes if suffix in BUILDERS), "text")
-    return datasets.load_dataset(builder, data_files=names, split="train", streaming=True)
+def open_text(options):
+    names = options.data or sorted(map(str, Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    builder = next((BUILDERS[suffix] for suffix in Path(names[0].lower()).suffixes if suffix in BUILDERS), None)
+    if len(names) == 1 and not builder and not Path(names[0]).is_file():
+        return datasets.load_dataset(names[0], options.config, split="train", streaming=True)
+    return datasets.load_dataset(builder or "text", data_files=names, split="train", streaming=True)
 
 
 def into_blocks(texts):
@@ -46,13 +47,14 @@ def into_blocks(texts):
 
 
 class Text(ResumableDataModuleMixin, L.LightningDataModule):
-    def __init__(self, names, column):
+    def __init__(self, options):
         super().__init__()
-        self.names, self.column = names, column
+        self.options = options
 
     def train_dataloader(self):
-        source = open_text(self.names).select_columns([self.column])
-        source = source.map(into_blocks, batched=True, input_columns=self.column, remove_columns=self.column)
+        column = self.options.column
+        source = open_text(self.options).select_columns([column])
+        source = source.map(into_blocks, batched=True, input_columns=column, remove_columns=column)
         dataset = ResumableDataset(source.shuffle(seed=42, buffer_size=1000))
         return StatefulDataLoader(dataset, batch_size=BATCH, num_workers=2)
 
@@ -75,44 +77,63 @@ class Bigrams(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=0.01)
 
 
-def train(options):
+def check_data(options):
+    try:
+        columns = list(next(iter(open_text(options)), {}))
+    except Exception as error:
+        sys.exit(f"Cannot read --data: {error}")
+    if options.column not in columns:
+        sys.exit(f"The data has no column {options.column!r}. Pass --column with one of {columns}.")
+
+
+def train(options, folder, save_every=None, die_at=None, checkpoint=None):
     warnings.filterwarnings("ignore", module="lightning|torch")
-    for name in ("lightning.pytorch", "lightning.fabric", "lightning.pytorch.utilities.rank_zero"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    for name in list(logging.root.manager.loggerDict):
+        if "lightning" in name:
+            logging.getLogger(name).setLevel(logging.ERROR)
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    options.folder.mkdir(exist_ok=True)
-    model = Bigrams(options.folder, options.die_at)
-    saver = ModelCheckpoint(options.folder, "latest", every_n_train_steps=options.save_every)
+    model = Bigrams(folder, die_at)
+    saver = ModelCheckpoint(folder, "latest", every_n_train_steps=save_every)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     limits = {"max_epochs": 1, "max_steps": options.max_steps}
-    trainer = L.Trainer(accelerator="cpu", devices=RANKS, strategy="ddp", callbacks=[saver], **limits, **quiet)
-    trainer.fit(model, Text(options.data, options.column), ckpt_path=options.checkpoint)
-    if trainer.is_global_zero:
-        torch.save(model.state_dict(), options.folder / "weights.pt")
+    trainer = L.Trainer(accelerator="cpu", devices=RANKS, strategy="ddp_fork", callbacks=[saver], **limits, **quiet)
+    trainer.fit(model, Text(options), ckpt_path=checkpoint)
+    torch.save(model.state_dict(), folder / "weights.pt")
 
 
-def launch(folder, *flags, exit_code=0):
-    """Returns each rank's batches. The job has a process group of its own, so that it can be killed whole."""
-    command = [sys.executable, __file__, *sys.argv[1:], "--folder", folder, *map(str, flags)]
-    code = subprocess.run(command, start_new_session=True, timeout=1800).returncode
-    if code != exit_code:
-        sys.exit(f"The job ended with code {code}.")
+def run_apart(work, exit_code=0):
+    """In a process group of its own, so that it can be killed whole. Forking saves importing everything again."""
+    job = multiprocessing.get_context("fork").Process(target=lambda: (os.setsid(), work()))
+    job.start()
+    try:
+        job.join(timeout=1800)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+    if job.exitcode != exit_code:
+        sys.exit(job.exitcode or "The job did not end as planned.")
+
+
+def launch(options, folder, exit_code=0, **plan):
+    """Returns each rank's batches."""
+    folder.mkdir()
+    run_apart(lambda: train(options, folder, **plan), exit_code)
     logs = [folder / f"rank{rank}.jsonl" for rank in range(RANKS)]
     return [list(map(json.loads, log.read_text().splitlines())) if log.exists() else [] for log in logs]
 
 
-def compare(scratch):
+def compare(options, scratch):
     print("1. An unbroken run", flush=True)
-    expected = launch(scratch / "whole")
+    expected = launch(options, scratch / "whole")
     steps = len(expected[0])
     if steps < 2:
         sys.exit(f"This data gives {steps} step(s), which leaves no middle to cut. Pass about 30 KB of text or more.")
     saved, killed = steps // 2, steps // 2 + steps // 10
     print(f"2. The same run, saved at step {saved} and killed in step {killed} of {steps}", flush=True)
-    before = launch(scratch / "killed", "--save-every", saved, "--die-at", killed, exit_code=-signal.SIGKILL)
+    before = launch(options, scratch / "killed", -signal.SIGKILL, save_every=saved, die_at=killed)
     print("3. The resumed run", flush=True)
-    after = launch(scratch / "resumed", "--checkpoint", scratch / "killed" / "latest.ckpt")
+    after = launch(options, scratch / "resumed", checkpoint=scratch / "killed" / "latest.ckpt")
 
     found = [first[:saved] + rest for first, rest in zip(before, after, strict=True)]
     wanted, got = (Counter(row for rank in run for batch in rank for row in batch) for run in (expected, found))
@@ -131,21 +152,13 @@ def compare(scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", nargs="+", help="files, or a Hub name; the default is Python's standard library")
+    parser.add_argument("--config", help="the configuration of a Hub dataset that has several")
     parser.add_argument("--column", default="text", help="the column that holds the text")
     parser.add_argument("--max-steps", type=int, default=600)
-    for flag, kind in (("--folder", Path), ("--checkpoint", Path), ("--die-at", int), ("--save-every", int)):
-        parser.add_argument(flag, type=kind, help=argparse.SUPPRESS)  # for the jobs that this script starts
     options = parser.parse_args()
-    if options.folder:
-        return train(options)
-    try:
-        columns = list(next(iter(open_text(options.data)), {}))
-    except Exception as error:
-        parser.error(f"cannot read --data: {error}")
-    if options.column not in columns:
-        parser.error(f"the data has no column {options.column!r}; pass --column with one of {columns}")
+    run_apart(lambda: check_data(options))
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(0 if compare(Path(scratch)) else "The resume was not exact.")
+        sys.exit(0 if compare(options, Path(scratch)) else "The resume was not exact.")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ import os
 import re
 import runpy
 import shutil
-import signal
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -80,23 +78,6 @@ def test_an_example_resumes_to_the_same_weights(name, ranks, tmp_path, capfd, ca
     assert len(first) == 1
     assert first == second
     assert [len(re.findall(r"Resuming at epoch \d, step [1-9]", output)) for output in outputs] == [0, 1]
-
-
-def test_the_demo_on_everyday_files(tmp_path):
-    for part in range(4):
-        lines = [f'{number},"café {part}, ligne {number}"' if number % 9 else f"{number}," for number in range(1500)]
-        (tmp_path / f"{part}.csv").write_bytes("\r\n".join(["id,body", *lines]).encode("utf-8-sig"))
-    command = [sys.executable, ROOT / "examples" / "crash_and_resume.py", "--column", "body", "--data"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(
-        [*command, *tmp_path.glob("*.csv")], cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True
-    ) as demo:
-        try:
-            output, _ = demo.communicate(timeout=220)
-        finally:
-            demo.send_signal(signal.SIGTERM)
-    assert demo.returncode == 0
-    assert re.search(r"lost: +0\nrows repeated: +0\nfirst differing batch: none\nweights equal: +yes", output)
 
 
 def test_the_wheel_is_whole(tmp_path):

@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -115,10 +114,3 @@ class Announcer:
         with collector:
             warn(text)
         self.show(collector.drain())
-
-
-def called_by_plain_trainer() -> bool:
-    """Whether a Trainer's own fetcher is reading train data. Its counters would lose batches at a resume."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())]
-    loops = [module.rpartition(".")[2] for module in modules if "lightning" in module and ".loops." in module]
-    return "fetchers" in loops and "fit_loop" in loops and "evaluation_loop" not in loops

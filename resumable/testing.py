@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from resumable.arguments import require_count
 from resumable.comparing import Summary, first_difference, summarise
-from resumable.errors import require_count
 
 __all__ = ["assert_resumes_exactly"]
 

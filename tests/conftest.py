@@ -1,3 +1,5 @@
+import gc
+
 import datasets
 import pytest
 from hypothesis import HealthCheck, settings
@@ -11,6 +13,11 @@ settings.load_profile("seeded")
 
 # The oracle would otherwise sleep for five seconds after each pass over shuffled Parquet.
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
+
+def pytest_collection_finish():
+    # The collector would else walk the libraries' million objects again and again, in every forked process too.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

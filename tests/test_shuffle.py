@@ -6,6 +6,7 @@ import pytest
 from torch.utils.data import default_collate
 
 from resumable import ResumableDataset
+from resumable.dataset import wrapped_of
 from resumable.engine.host import Assignment, Host, Start
 from resumable.streams.lane import Batching
 from tests.support import data
@@ -71,7 +72,7 @@ def test_the_state_stays_small_with_the_most_shards_open(tmp_path):
 def test_a_worker_fills_its_queue_first_and_then_reads_a_row_for_a_row(room, lag):
     mapped = []
     source = data.numbers(8000, 1).map(lambda row: mapped.append(1) or row).shuffle(seed=0, buffer_size=2000)
-    recipe = ResumableDataset(source, open_shards=1)._recipe
+    recipe = wrapped_of(ResumableDataset(source, open_shards=1)).recipe
     host = Host(recipe, Batching(10, False, default_collate), Assignment(0, 1, [Start(0, "", ())]))
     host.set_room(room)
     read_ahead = []

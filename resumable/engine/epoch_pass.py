@@ -9,7 +9,7 @@ from resumable.distributed.channel import Channel
 from resumable.distributed.team import Team
 from resumable.engine.host import Round
 from resumable.engine.parcels import to_bytes
-from resumable.errors import Failure, locate
+from resumable.failures import Failure, locate
 from resumable.notices import Announcer
 from resumable.order.steps import LastStep, Position, Sequencer, Slot, assign, host_of
 from resumable.streams.guard import admit

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from resumable.errors import Failure
+from resumable.failures import Failure
 from resumable.notices import Collector, Notice
 from resumable.order.steps import Slot
 from resumable.streams.lane import Batching, Lane, Recipe

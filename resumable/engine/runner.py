@@ -1,22 +1,20 @@
 """What a loader keeps between passes: its channel to the other ranks, and its workers."""
 
-import json
 import os
 from typing import Any, NamedTuple
 
 from resumable import notices
 from resumable.distributed.channel import Channel
 from resumable.distributed.team import Team
+from resumable.engine.checks import advise_on_lanes, require_agreement
 from resumable.engine.epoch_pass import EpochPass
 from resumable.engine.host import Assignment, Host, Start
 from resumable.engine.workers import Workers
 from resumable.errors import ResumableError
-from resumable.order.chance import digest
 from resumable.order.steps import LastStep, Position, host_of
-from resumable.state import State, differences
+from resumable.state import State
 from resumable.streams.lane import Batching, Recipe
 
-MANY_LANES_A_PROCESS = 4
 SMALLER = 'Use a smaller shuffle_buffer, fewer lanes, or snapshot="positions".'
 
 
@@ -44,8 +42,8 @@ class Runner:
         position, lanes = state.position, state.lanes
         channel = self._channel_to(team)
         if channel:
-            _require_agreement(channel, state, setup)
-        self._advise(lanes, team, max(1, options["num_workers"]), bool(channel))
+            require_agreement(channel, state, batching, last_step, recipe.max_bad_rows)
+        advise_on_lanes(self._announcer, lanes, team, max(1, options["num_workers"]), bool(channel))
         starts = [
             Start(lane, position.cursors[lane], position.buffers[lane]) if position.cursors else Start(lane, "", ())
             for lane in range(lanes)
@@ -94,46 +92,6 @@ class Runner:
             self._channel = Channel(team, self._timeout, "loader")
         return self._channel
 
-    def _advise(self, lanes: int, team: Team, workers: int, connected: bool) -> None:
-        hosts = workers * (team.world_size if connected else 1)
-        if team.world_size > 1 and not connected:
-            self._announcer.warn(
-                f"The dataset's {team.world_size} ranks are not a process group that we can reach, so each of "
-                "them reads all the data and keeps its share. Start the process group first, or pass group=."
-            )
-        elif lanes < hosts:
-            self._announcer.warn(
-                f"There are {lanes} lanes for {hosts} workers, so some workers idle. Set lanes={hosts}: it "
-                "applies from the next epoch, and changes the order."
-            )
-        elif lanes > MANY_LANES_A_PROCESS * hosts:
-            self._announcer.warn(
-                f"{hosts} worker(s) host {lanes} lanes, each with its own buffer and open shards, so memory grows. "
-                f"Set lanes={hosts}: it applies from the next epoch, and changes the order."
-            )
-
 
 class TooManyRowsError(ResumableError):
     """The buffers of all ranks are too large to gather."""
-
-
-def _require_agreement(channel: Channel, state: State, setup: Setup) -> None:
-    position = state.position
-    own = {
-        **json.loads(state.settings),
-        "lanes": state.lanes,
-        "batch_size": setup.batching.size,
-        "drop_last": setup.batching.drop_last,
-        "last_step": setup.last_step,
-        "max_bad_rows": setup.recipe.max_bad_rows,
-        "epoch": position.epoch,
-        "step": position.step,
-        "position": digest([position.cursors, position.turn, position.to_skip]),
-    }
-    first, *others = channel.gather(own, f"the other ranks to start epoch {position.epoch}")
-    for rank, theirs in enumerate(others, 1):
-        if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
-            raise ResumableError(
-                f"The ranks disagree: {found}. Build the same source and loader on every rank, from sorted file "
-                "names and with the same seed, and load the same state on each."
-            )

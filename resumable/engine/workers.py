@@ -21,6 +21,17 @@ from resumable.engine.parcels import Packer
 from resumable.engine.receiver import Receiver, Reply, Request, Requests, stuck
 from resumable.streams.lane import Batching, Recipe
 
+# The arguments of a loader that are passed on to the DataLoader here.
+WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
 REPLY_SECONDS = 0.05
 REPLIES_A_QUEUE = 8
 

@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from typing import Any
 
 from resumable.engine.runner import SMALLER, TooManyRowsError
+from resumable.engine.tracker import Tracker
 from resumable.lightning.commit import KEY, Commit
 from resumable.lightning.fit import Fit
-from resumable.lightning.internals import Internals, Overrides
+from resumable.lightning.internals import Internals
 from resumable.lightning.loaders import FromTheStart, replace_ours
+from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
-from resumable.loader import ResumableDataLoader
+from resumable.loader import ResumableDataLoader, tracker_of
 from resumable.order.steps import LastStep, Position
 
 # A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.
@@ -60,8 +62,7 @@ class ResumeCallback(_Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._overrides.undo()
-        while self._evaluated:
-            self._evaluated.pop().loader._close()
+        self._close_evaluated()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
@@ -96,8 +97,7 @@ class ResumeCallback(_Callback):
         _ = trainer.progress_bar_metrics
 
     def _evaluation_loaders(self, last_step: LastStep | None, request: Any) -> Any:
-        while self._evaluated:
-            self._evaluated.pop().loader._close()
+        self._close_evaluated()
 
         def stand_in(loader: ResumableDataLoader) -> FromTheStart:
             self._evaluated.append(FromTheStart(loader))
@@ -108,21 +108,25 @@ class ResumeCallback(_Callback):
         self._even_validation = all(isinstance(each, FromTheStart) and each.last_step != "uneven" for each in every)
         return loaders
 
+    def _close_evaluated(self) -> None:
+        while self._evaluated:
+            tracker_of(self._evaluated.pop().loader).close()
+
     def _saved(self, gather: bool) -> Commit | None:
         fit = self._fit
         if not fit or fit.resume_from or not fit.fetcher:
             return fit.resume_from if fit else None
         commit, marks = fit.commit()
         states = [
-            position and _state(loader, position, gather)
+            position and _state(tracker_of(loader), position, gather)
             for loader, (position, _) in zip(fit.fetcher.loaders, marks, strict=True)
         ]
         return replace(commit, loaders=states, spent=[mark.spent for mark in marks])
 
 
-def _state(loader: ResumableDataLoader, position: Position, gather: bool) -> dict[str, Any]:
+def _state(tracker: Tracker, position: Position, gather: bool) -> dict[str, Any]:
     try:
-        position = loader._with_all_buffers(position) if gather else position
+        position = tracker.with_all_buffers(position) if gather else position
     except TooManyRowsError:  # better a checkpoint without the rows than none
-        loader.dataset._announcer.warn(f"The checkpoints lack the other ranks' rows, which are over 1 GiB. {SMALLER}")
-    return loader._state(position).dump()
+        tracker.wrapped.announcer.warn(f"The checkpoints lack the other ranks' rows, which are over 1 GiB. {SMALLER}")
+    return tracker.state(position).dump()

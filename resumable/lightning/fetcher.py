@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from resumable.engine.tracker import Tracker
 from resumable.errors import StateMismatchError
-from resumable.loader import ResumableDataLoader
+from resumable.loader import ResumableDataLoader, tracker_of
 from resumable.order.steps import Position
 
 _NOTHING = object()
@@ -26,9 +27,13 @@ class _Feed:
         self._batches: Any = None
         self._peeked: Any = _NOTHING
 
+    @property
+    def tracker(self) -> Tracker:
+        return tracker_of(self.loader)
+
     def has_next(self) -> bool:
         if self.ours:
-            self.loader._now()  # a `set_epoch` on the dataset takes effect here
+            self.tracker.now()  # a `set_epoch` on the dataset takes effect here
             if not (self._batches and self._batches.is_open):
                 self._batches = iter(self.loader)
             return self._batches.has_next()
@@ -43,18 +48,18 @@ class _Feed:
 
     def load(self, state: Any, strict: bool) -> None:
         """Unless strict, a state of other data leaves the loader at its beginning."""
-        asked = self.loader._now().to_skip
+        asked = self.tracker.now().to_skip
         try:
             self.loader.load_state_dict(state)
         except StateMismatchError:
             if strict:
                 raise
             return
-        self.loaded_skip = self.loader._now().to_skip
+        self.loaded_skip = self.tracker.now().to_skip
         self.skip(asked)
 
     def skip(self, batches: int) -> None:
-        self.loader.skip_steps(batches // self.loader._team().world_size)
+        self.loader.skip_steps(batches // self.tracker.team.world_size)
 
     def start_again(self) -> None:
         if self.ours:
@@ -92,7 +97,7 @@ class Fetcher(Iterator[Any]):
         return [feed.loader for feed in self._feeds]
 
     def marks(self) -> list[Mark]:
-        return [Mark(feed.loader._now() if feed.ours else None, feed.spent) for feed in self._feeds]
+        return [Mark(feed.tracker.now() if feed.ours else None, feed.spent) for feed in self._feeds]
 
     def load(self, states: list[Any], strict: bool) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
@@ -102,18 +107,17 @@ class Fetcher(Iterator[Any]):
     def go_on_from(self, before: "Fetcher") -> None:
         """After a reload, the same data goes on. Other data starts at its beginning."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
-            if feed.ours and old.ours and feed.loader.dataset._settings == old.loader.dataset._settings:
-                feed.loader._now()  # an earlier `set_epoch` on the dataset must not undo the move
-                feed.loader._move(old.loader._position)
-                feed.loader._loaded_lanes, feed.later_skip = old.loader._loaded_lanes, old.later_skip
+            if feed.ours and old.ours and feed.tracker.wrapped.settings == old.tracker.wrapped.settings:
+                feed.tracker.go_on_from(old.tracker)
+                feed.later_skip = old.later_skip
 
     def put_off_new_skips(self) -> None:
         """A skip asked for while resuming at an epoch's end is meant for the steps that come next."""
         for feed in self._feeds:
             if feed.ours:
-                position = feed.loader._now()
+                position = feed.tracker.now()
                 feed.later_skip = max(0, position.to_skip - feed.loaded_skip)
-                feed.loader._move(position._replace(to_skip=position.to_skip - feed.later_skip))
+                feed.tracker.move(position._replace(to_skip=position.to_skip - feed.later_skip))
 
     def mark_spent(self, spent: list[bool]) -> None:
         for feed, flag in zip(self._feeds, spent, strict=True):
@@ -125,12 +129,12 @@ class Fetcher(Iterator[Any]):
             if not feed.ours:
                 feed.start_again()
                 continue
-            position = feed.loader._now()
+            position = feed.tracker.now()
             if not position.cursors:
                 if position.epoch < epoch:
-                    feed.loader._move(position._replace(epoch=epoch))
+                    feed.tracker.move(position._replace(epoch=epoch))
             # A stream that may never end goes on: from its start it would give the same rows again.
-            elif not (limited and feed.loader.dataset._recipe.plan.maybe_endless and feed.has_next()):
+            elif not (limited and feed.tracker.wrapped.recipe.plan.maybe_endless and feed.has_next()):
                 feed.start_again()
                 feed.loader.set_epoch(max(epoch, position.epoch + 1))
             feed.skip(feed.later_skip)
@@ -166,5 +170,5 @@ class Fetcher(Iterator[Any]):
     def teardown(self) -> None:
         for feed in self._feeds:
             if feed.ours:
-                feed.loader._close()
+                feed.tracker.close()
         self._feeds = [_Feed(feed.loader) if not feed.ours else feed for feed in self._feeds]

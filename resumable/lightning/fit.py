@@ -9,7 +9,8 @@ from typing import Any
 from resumable.errors import StateMismatchError
 from resumable.lightning.commit import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, Commit
 from resumable.lightning.fetcher import Fetcher, Mark
-from resumable.lightning.internals import Internals, Overrides
+from resumable.lightning.internals import Internals
+from resumable.lightning.overrides import Overrides
 from resumable.lightning.train_loaders import TrainLoaders
 from resumable.loader import ResumableDataLoader
 from resumable.notices import Announcer

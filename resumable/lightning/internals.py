@@ -1,11 +1,12 @@
 """Every private name of Lightning that we use."""
 
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import reduce
 from importlib import import_module
 from typing import Any
 
 from resumable.errors import ResumableError
+from resumable.lightning.overrides import Overrides
 
 # By our name for it: the owner's path from the Trainer, and the attribute.
 _METHODS = {
@@ -53,25 +54,6 @@ _ATTRIBUTES = [
 
 def _follow(root: Any, path: str) -> Any:
     return reduce(getattr, path.split("."), root)
-
-
-class Overrides:
-    """Methods replaced on single objects, until `undo`. No class is changed."""
-
-    def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any]] = []
-
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """The wrapper is called with the original, and then its arguments."""
-        self._made.append((owner, name, vars(owner).get(name)))
-        vars(owner)[name] = partial(wrapper, getattr(owner, name))
-
-    def undo(self) -> None:
-        while self._made:
-            owner, name, before = self._made.pop()
-            vars(owner).pop(name, None)
-            if before is not None:
-                vars(owner)[name] = before
 
 
 class Internals:

@@ -7,7 +7,8 @@ from typing import Any
 
 from resumable.distributed.channel import Channel, meeting_place, roll_call
 from resumable.distributed.team import Team, whole_job
-from resumable.lightning.internals import Internals, Overrides
+from resumable.lightning.internals import Internals
+from resumable.lightning.overrides import Overrides
 from resumable.loader import SYNC_TIMEOUT
 
 WAIT_FOR_OTHERS_TO_RAISE = 5.0

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from resumable.errors import Failure
+from resumable.failures import Failure
 
 LastStep = Literal["pad", "drop", "uneven"]
 BAD_PLACES_KEPT = 3

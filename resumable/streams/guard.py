@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from resumable.errors import Failure, ResumableError, locate
+from resumable.errors import ResumableError
+from resumable.failures import Failure, locate
 from resumable.order.chance import Key
 from resumable.order.steps import BadRow, Position
 from resumable.streams.randomness import seeded

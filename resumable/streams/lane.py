@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from resumable.errors import ResumableError, locate
+from resumable.errors import ResumableError
+from resumable.failures import locate
 from resumable.order.steps import BadRow, Slot
 from resumable.streams.base import Context, Cursor, Pace, Plan, Stream
 from resumable.streams.collation import collate

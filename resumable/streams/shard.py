@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from resumable.errors import ResumableError, locate
+from resumable.errors import ResumableError
+from resumable.failures import locate
 from resumable.order.chance import Key
 from resumable.order.dealing import Piece, Range, cut
 from resumable.order.steps import BadRow

@@ -15,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from resumable.errors import Failure, ResumableError, StateMismatchError
+from resumable.errors import ResumableError, StateMismatchError
+from resumable.failures import Failure
 from resumable.streams.rows import Part, Rows
 
 

@@ -1,0 +1,26 @@
+"""Checks of the numbers that users pass."""
+
+import re
+from numbers import Integral
+
+from resumable.errors import OptionError
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+
+
+def require_count(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise OptionError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def optional_count(name: str, value: object, least: int) -> int | None:
+    return None if value is None else require_count(name, value, least)
+
+
+def optional_bytes(name: str, size: int | str | None) -> int | None:
+    if isinstance(size, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", size.lower())):
+        size = int(float(match[1]) * _UNITS[match[2]])
+    if size is None or (type(size) is int and size > 0):
+        return size
+    raise OptionError(f'{name} must be a positive number of bytes, or a size such as "20GB"; not {size!r}.')

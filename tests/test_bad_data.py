@@ -1,3 +1,4 @@
+import datetime
 import itertools
 import traceback
 
@@ -130,3 +131,19 @@ def test_a_flaky_server_costs_no_row(kind, write, workers, tmp_path, quick_retri
         server.fault = lambda: 502
         with pytest.raises(Exception, match="while reading shard 'part-00"):
             list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ([None, 0.5], "Column 'odd' has empty values. Fill them"),
+        ([0.5, None], "Column 'odd' has empty values. Fill them"),
+        ([[1], [1, 2]], "Column 'odd' has values of a kind, or of unequal lengths"),
+        ([datetime.date(2020, 1, 1)] * 2, "Column 'odd' has values of a kind"),
+    ],
+)
+def test_a_column_that_cannot_be_collated_is_named(values, named, workers):
+    source = datasets.Dataset.from_dict({"id": [0, 1], "odd": values})
+    with pytest.raises((TypeError, RuntimeError), match=named):
+        list(loader_over(source, num_workers=workers))

@@ -20,5 +20,22 @@ def collate(rows: list[Any]) -> Any:
     return default_collate(rows)
 
 
+def advice(rows: list[Any]) -> str:
+    """For rows that `collate` refused: the column at fault, and what to do about it."""
+    names = list(rows[0]) if all(type(row) is dict for row in rows) else []
+    for name in names:
+        values = [row.get(name) for row in rows]
+        try:
+            collate(values)
+        except Exception:
+            if any(value is None for value in values):
+                return f"Column {name!r} has empty values. Fill them in a map, remove the column, or pass a collate_fn."
+            return (
+                f"Column {name!r} has values of a kind, or of unequal lengths, that cannot be stacked. Convert or pad "
+                "them in a map, remove the column, or pass a collate_fn."
+            )
+    return "Give rows that default_collate can stack, or pass a collate_fn."
+
+
 def _alike(rows: list[Any]) -> list[Any]:
     return rows if len(set(map(type, rows))) == 1 else []

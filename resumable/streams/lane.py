@@ -10,7 +10,7 @@ from resumable.errors import ResumableError
 from resumable.failures import locate
 from resumable.order.steps import BadRow, Slot
 from resumable.streams.base import Context, Cursor, Pace, Plan, Stream
-from resumable.streams.collation import collate
+from resumable.streams.collation import advice, collate
 from resumable.streams.cursors import CursorWriter, load_cursor
 from resumable.streams.guard import Guard
 from resumable.streams.randomness import seeded
@@ -134,6 +134,8 @@ class Lane:
                 return len(finished), (collate if stock else batching.collate)(finished)
         except Exception as error:
             locate(error, f"while collating {first.place()}")
+            if stock and batching.size:
+                error.add_note(advice(finished))
             raise
 
     def _finish(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> list[Any]:

@@ -4,18 +4,19 @@ import tempfile
 import warnings
 from functools import partial
 
-from benchmarks import latency, scale, throughput
+from benchmarks import defaults, latency, mixing, scale, stalls, throughput
 from benchmarks.files import Files
 
 PARTS = {
     "parquet": throughput.parquet,
     "pipelines": throughput.pipelines,
     "resume": latency.resume,
-    "stalls": latency.stalls,
+    "stalls": stalls.stalls,
     "exchange": latency.exchange,
     "memory": scale.memory,
     "planning": scale.planning,
-    "shuffle": scale.shuffle,
+    "shuffle": mixing.shuffle,
+    "defaults": defaults.defaults,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
@@ -32,4 +33,4 @@ logging.getLogger("resumable").setLevel(logging.WARNING)
 PARTS["parquet"] = partial(throughput.parquet, chart=options.chart)
 with tempfile.TemporaryDirectory() as scratch:
     for part in options.parts or PARTS:
-        PARTS[part](Files(options.files or scratch), options.rounds)
+        PARTS[part](Files(options.files or scratch, scratch), options.rounds)

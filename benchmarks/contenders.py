@@ -3,8 +3,9 @@
 Those that have a state are asked for it at every step.
 """
 
+import atexit
 import logging
-import tempfile
+import time
 
 import datasets
 import numpy as np
@@ -34,6 +35,9 @@ def pipeline(files, workload, copies=1):
 
         source = files.stream("short text", copies).map(encode, batched=True, remove_columns=["text"])
         return source.shuffle(seed=0, buffer_size=BUFFER)
+    if workload == "slow map":  # it waits, as on a remote call, so a busy machine hardly changes its speed
+        source = files.stream("short text", copies).map(lambda row: time.sleep(0.0002) or row)
+        return source.shuffle(seed=0, buffer_size=2000)
     if workload == "jpegs":
         source = files.stream("jpegs", copies).cast_column("image", datasets.Image()).shuffle(seed=0, buffer_size=1000)
         return source.map(lambda row: {"image": np.array(row["image"].resize((64, 64)))})
@@ -133,7 +137,7 @@ def zephon(files, workload, workers):
     logging.disable(logging.WARNING)
     dataset = Dataset.from_path("data", str(files.folder(workload)))
     work = StaticMixtureWorkSource([dataset], MixtureSpec({"data": 1.0}), seed=0, shuffle_block_size=BUFFER)
-    cache = {"parquet": {"rg_cache": {"enabled": True, "root": tempfile.mkdtemp(dir=files.root, prefix="scratch")}}}
+    cache = {"parquet": {"rg_cache": {"enabled": True, "root": files.scratch()}}}
 
     def batches():
         for batch in Pipeline(work).batch(BATCH).options(io_options=cache):
@@ -148,6 +152,8 @@ def own_loader(files, workload, workers):
         streaming = import_mosaic()
         dataset = streaming.StreamingDataset(local=str(files.folder("mds")), shuffle=True, batch_size=BATCH)
         loader = streaming.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers)
+        # Its threads would outlive its shared memory, and raise, when a round is cut short.
+        atexit.register(lambda: hasattr(dataset, "_iterator") and dataset._iterator.exit())
         return sizes(loader, loader.state_dict)
     import litdata
 

@@ -2,6 +2,7 @@
 
 import io
 import sysconfig
+import tempfile
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -85,8 +86,12 @@ WRITERS = {
 
 
 class Files:
-    def __init__(self, root):
-        self.root = Path(root)
+    def __init__(self, root, scratch):
+        self.root, self._scratch = Path(root), scratch
+
+    def scratch(self):
+        """An empty folder for a contender's cache."""
+        return tempfile.mkdtemp(dir=self._scratch)
 
     def write(self, *names):
         for name in names:

@@ -1,4 +1,4 @@
-"""Waiting: for the first batch after a resume, at a window's turn, and for the other ranks."""
+"""Waiting: for the first batch after a resume, and for the other ranks."""
 
 import statistics
 import time
@@ -8,13 +8,12 @@ import datasets
 import torch
 import torch.distributed as dist
 
-from benchmarks.contenders import BATCH, BUFFER, our_loader, pipeline
+from benchmarks.contenders import BATCH, BUFFER, our_loader
 from benchmarks.measuring import alone, medians, verdict
 from resumable import ResumableDataLoader, ResumableDataset
 from tests.support.ranks import run_ranks
 
 STEP_SECONDS = 0.02
-STALL_SECONDS = 5
 
 
 def late_state(make):
@@ -56,39 +55,6 @@ def mapped_again(files):
     calls.clear()
     first_batch(make, state)
     return len(calls) / BUFFER
-
-
-def waiting_share(files, workload, workers):
-    """Percent of the time blocked, and inside `next()`. The consumer sleeps, as while an accelerator works."""
-    source = pipeline(files, workload, copies=20)  # so that the epoch outlasts the measurement
-    loader = ResumableDataLoader(ResumableDataset(source), BATCH, num_workers=workers)
-
-    def run(pace):
-        loader.set_epoch(0)
-        batches, steps, inside, busy = iter(loader), 0, 0.0, 0.0
-        next(batches)
-        started = time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < STALL_SECONDS:
-            time.sleep(pace) if pace else None
-            before, cpu = time.perf_counter(), time.thread_time()
-            next(batches)
-            busy, inside = busy + time.thread_time() - cpu, inside + time.perf_counter() - before
-            steps += 1
-        return elapsed / steps, 100 * (inside - busy) / elapsed, 100 * inside / elapsed
-
-    return run(run(0)[0] / 0.8)[1:]
-
-
-def stalls(files, rounds):
-    alone(files.write, "tokens", "short text", "tokenizer", "jpegs")
-    print("percent of its time that a consumer at 80% of our speed waits")
-    for workload in ("tokens", "tokenize", "jpegs"):
-        for workers in (1, 2):
-            runs = [alone(waiting_share, files, workload, workers) for _ in range(rounds)]
-            blocked, inside = map(statistics.median, zip(*runs, strict=True))
-            verdict(
-                f"{workload}, {workers} worker(s), blocked ({inside:.2g} with next()'s own work)", blocked, at_most=1
-            )
 
 
 def step_seconds(source, exchanging, rank):

@@ -2,8 +2,9 @@
 
 import atexit
 import resource
-import statistics
 import warnings
+
+import numpy as np
 
 from tests.support.ranks import run_ranks
 
@@ -23,7 +24,7 @@ def alone(work, *arguments):
 def medians(rounds, works):
     """Each round runs every contender once, so that a busy moment does not fall on one alone."""
     results = [{name: alone(*work) for name, work in works.items()} for _ in range(rounds)]
-    return {name: statistics.median(each[name] for each in results) for name in works}
+    return {name: np.median([each[name] for each in results], axis=0) for name in works}
 
 
 def cpu_seconds():

@@ -1,4 +1,4 @@
-"""Memory, many shards, many ranks, and how well the shuffle mixes."""
+"""Memory, many shards and many ranks."""
 
 import pickle
 import resource
@@ -8,7 +8,7 @@ from itertools import islice
 import datasets
 import numpy as np
 
-from benchmarks.contenders import BATCH, BUFFER, our_loader
+from benchmarks.contenders import BATCH, our_loader
 from benchmarks.measuring import alone, medians, verdict
 from resumable import ResumableDataLoader, ResumableDataset
 from resumable.engine.host import Round
@@ -86,15 +86,3 @@ def planning(files, rounds):
             f"  {ranks:>5} ranks, {100_000 * ranks // 1024:>7,} shards:", *(f"{each:9.2f}" for each in figures[ranks])
         )
     print("  growth at 8 times the size:   ", *(f"{each:9.2f}" for each in figures[1024] / figures[128]))
-
-
-def shuffle(files, rounds):
-    print("distinct shards in a batch of 32, on shards sorted by class")
-    for shards, rows in ((10, 10_000), (16, 20_000), (40, 5000), (100, 500)):
-        source = datasets.Dataset.from_dict({"id": range(shards * rows)}).to_iterable_dataset(shards)
-        source = source.shuffle(seed=0, buffer_size=BUFFER)
-        theirs, ours = (
-            np.mean([len(set(np.asarray(batch["id"]) // rows)) for batch in batches])
-            for batches in (source.iter(BATCH), ResumableDataLoader(ResumableDataset(source), BATCH))
-        )
-        verdict(f"{shards} shards of {rows:,} rows, {ours:.1f} against {theirs:.1f}", ours / theirs, at_least=1)

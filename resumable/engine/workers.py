@@ -51,7 +51,9 @@ class _Worker(Dataset[Reply]):
             self._packer = Packer()  # the last pass may have left parcels unopened
         assert self._host
         self._host.set_room(request.room)
-        until = min(request.until, self._made + max(1, request.room // REPLIES_A_QUEUE))
+        # Replies start small: the loop has nothing in hand while the first ones are made.
+        most = max(1, min(request.room // REPLIES_A_QUEUE, 8 + self._made // 2))
+        until = min(request.until, self._made + most)
         return Reply(self._packer.pack(self._rounds(self._host, until)), self._host.finished)
 
     def _rounds(self, host: Host, until: int) -> Iterator[Round]:

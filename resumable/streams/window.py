@@ -36,8 +36,9 @@ class _WindowStream:
             self._origin = self._next_origin = self._inner.cursor()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        pace = self._context.pace
-        if (due := int(self._owed) - pace.lag) >= min(pace.rows, self._plan.size / LEAST_READS_A_WINDOW):
+        pace, whole = self._context.pace, self._plan.size
+        # With a longer lag, a whole window's batches would wait in one reply for its turn to end.
+        if (due := int(self._owed) - min(pace.lag, whole // 2)) >= min(pace.rows, whole / LEAST_READS_A_WINDOW):
             self._read_ahead(due)
         taken = []
         while count:

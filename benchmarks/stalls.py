@@ -1,0 +1,59 @@
+"""How long a consumer at 80% of our speed waits for its batches."""
+
+import statistics
+import time
+
+from benchmarks.contenders import BATCH, pipeline
+from benchmarks.measuring import alone, verdict
+from resumable import ResumableDataLoader, ResumableDataset
+
+WARM_UP_SECONDS, SPEED_SECONDS, WAITING_SECONDS = 2, 4, 20
+WORKLOADS = ("tokens", "text", "tokenize", "jpegs", "slow map")
+
+
+def fastest_step(batches):
+    """After a warm-up, as the first window's rows are given without being read."""
+    next(batches)
+    for seconds in (WARM_UP_SECONDS, SPEED_SECONDS):
+        steps, started = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < seconds:
+            next(batches)
+            steps += 1
+    return elapsed / steps
+
+
+def waiting(batches, step):
+    """Percent of the time after the first batch that `next()` is blocked, and that it takes in all.
+
+    The consumer sleeps, as while an accelerator works. It makes up for oversleeping but not for being blocked,
+    so a step that does not wait takes `step` seconds.
+    """
+    batch, owed, inside, busy = next(batches), 0.0, 0.0, 0.0
+    started = time.perf_counter()
+    while (now := time.perf_counter()) - started < WAITING_SECONDS:
+        del batch
+        time.sleep(max(0, owed + step))
+        before, cpu = time.perf_counter(), time.thread_time()
+        batch = next(batches)
+        took, worked = time.perf_counter() - before, time.thread_time() - cpu
+        inside, busy, owed = inside + took, busy + worked, owed + step - (before - now) - worked
+    return 100 * (inside - busy) / WAITING_SECONDS, 100 * inside / WAITING_SECONDS
+
+
+def one_round(files, workload, workers):
+    source = pipeline(files, workload, copies=80)  # so that the epoch outlasts the measurement
+    loader = ResumableDataLoader(ResumableDataset(source), BATCH, num_workers=workers)
+    step = fastest_step(iter(loader)) / 0.8
+    loader.set_epoch(0)
+    return *waiting(iter(loader), step), 1000 * step
+
+
+def stalls(files, rounds):
+    alone(files.write, "tokens", "text", "short text", "tokenizer", "jpegs")
+    print("percent of its time that a consumer at 80% of our speed is blocked")
+    for workload in WORKLOADS:
+        for workers in (1, 2):
+            runs = [alone(one_round, files, workload, workers) for _ in range(rounds)]
+            blocked, inside, step = map(statistics.median, zip(*runs, strict=True))
+            details = f"{step:.2g} ms steps, worst round {max(runs)[0]:.2g}, {inside:.2g} with next()'s own work"
+            verdict(f"{workload}, {workers} worker(s) ({details})", blocked, at_most=1)

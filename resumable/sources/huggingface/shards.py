@@ -123,16 +123,23 @@ class ParquetShard(LeafShard):
             metadata = pq.read_metadata(file)
             self._count = self._rows_in(metadata)
             for group in self._groups(metadata):
-                info = metadata.row_group(group)
-                if start < info.num_rows:
-                    # Reading in pieces costs a copy, which pays only where a group is large.
-                    piece = READ_BYTES if info.total_byte_size > 4 * READ_BYTES else 0
-                    parquet = pq.ParquetFile(file, metadata=metadata, buffer_size=piece, pre_buffer=False)
-                    rows = min(TABLE_ROWS, 1 + READ_BYTES * info.num_rows // max(1, info.total_byte_size))
-                    batches = parquet.iter_batches(rows, [group], self._builder.config.columns, use_threads=False)
-                    for batch in after(start, batches):
-                        yield self._builder._cast_table(pa.Table.from_batches([batch]))
-                start = max(0, start - info.num_rows)
+                rows = metadata.row_group(group).num_rows
+                if start < rows:
+                    yield from map(self._builder._cast_table, after(start, self._tables(file, metadata, group)))
+                start = max(0, start - rows)
+
+    def _tables(self, file: Any, metadata: pq.FileMetaData, group: int) -> Iterator[pa.Table]:
+        info, columns = metadata.row_group(group), self._builder.config.columns
+        if info.total_byte_size <= READ_BYTES and info.num_rows <= TABLE_ROWS:
+            # No reader stays open, with its buffers, while the other shards have their turns.
+            yield pq.ParquetFile(file, metadata=metadata, pre_buffer=False).read_row_group(group, columns, False)
+            return
+        # Reading in pieces costs a copy, which pays only where a group is large.
+        piece = READ_BYTES if info.total_byte_size > 4 * READ_BYTES else 0
+        parquet = pq.ParquetFile(file, metadata=metadata, buffer_size=piece, pre_buffer=False)
+        rows = min(TABLE_ROWS, 1 + READ_BYTES * info.num_rows // max(1, info.total_byte_size))
+        for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
+            yield pa.Table.from_batches([batch])
 
     def _rows_in(self, metadata: pq.FileMetaData) -> int:
         return sum(metadata.row_group(group).num_rows for group in self._groups(metadata))

@@ -1,7 +1,7 @@
 """Rows in flight: Arrow tables or Python lists, reordered by index and copied as late as possible."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,22 @@ Data = Any  # a pyarrow.Table, or a list with one element a row
 
 # Arrow's offsets have 32 bits, so tables are joined only up to a size well inside them.
 LARGEST_TABLE = 1 << 30
+
+
+# This process's codes for the names of shards. Rows are sliced and joined much faster without objects.
+_codes: dict[str, int] = {}
+_names: dict[int, str] = {}
+_unused_codes = count()
+
+
+def code_of(name: str) -> int:
+    code = _codes.setdefault(name, next(_unused_codes))
+    _names[code] = name
+    return code
+
+
+def name_of(code: int) -> str:
+    return _names[code]
 
 
 class Finisher:
@@ -39,8 +55,8 @@ class Part(NamedTuple):
 class Rows:
     """A view of `parts`, laid end to end, through `index`.
 
-    `places` has a line for each row: its shard's name, its number there, and whether that is only the
-    first row of the batch that it was made from.
+    `places` has a line of integers for each row: the code of its shard's name, its number there, and whether
+    that is only the first row of the batch that it was made from.
     """
 
     __slots__ = ("index", "parts", "places")
@@ -54,14 +70,15 @@ class Rows:
 
     @classmethod
     def read_from(cls, shard: str, data: Data, start: int) -> "Rows":
-        places = np.empty((len(data), 3), object)
-        places[:, 0], places[:, 1], places[:, 2] = shard, np.arange(start, start + len(data)), False
+        places = np.empty((len(data), 3), np.int64)
+        places[:, 0], places[:, 1], places[:, 2] = code_of(shard), np.arange(start, start + len(data)), False
         return cls.of([data], places)
 
     @classmethod
     def join(cls, many: Sequence["Rows"]) -> "Rows":
-        if len(many) > 1:
-            many = [rows for rows in many if len(rows)]
+        if len(many) == 1:
+            return many[0]
+        many = [rows for rows in many if len(rows)]
         if len(many) < 2:
             return many[0] if many else NO_ROWS
         parts: list[Part] = []
@@ -82,14 +99,17 @@ class Rows:
     def place(self) -> str:
         """Where these rows came from, in words."""
         shard, row, derived = self.places[0]
-        where = f"row {row} of shard {shard!r}"
+        where = f"row {row} of shard {name_of(shard)!r}"
         if derived:
             where = f"a row made from the batch that starts at {where}"
         return where if len(self) == 1 else f"the {len(self)} rows that start with {where}"
 
     @property
     def draws(self) -> bool:
-        return any(part.finisher and part.finisher.draws for part in self.parts)
+        for _, finisher in self.parts:  # noqa: SIM110 (a generator costs more, at every batch)
+            if finisher and finisher.draws:
+                return True
+        return False
 
     def finished_by(self, finisher: Finisher) -> "Rows":
         return Rows([Part(part.data, finisher) for part in self.parts], self.index, self.places)
@@ -180,10 +200,10 @@ class _Group:
 
 
 def select(data: Data, index: np.ndarray) -> Data:
-    first, count = int(index[0]), len(index)
-    if index[-1] - first == count - 1 and (count < 3 or (index[1:] > index[:-1]).all()):
-        return data[first : first + count]
+    first, size = int(index[0]), len(index)
+    if index[-1] - first == size - 1 and (size < 3 or (index[1:] > index[:-1]).all()):
+        return data[first : first + size]
     return [data[row] for row in index.tolist()] if isinstance(data, list) else data.take(index)
 
 
-NO_ROWS = Rows((), np.arange(0), np.empty((0, 3), object))
+NO_ROWS = Rows((), np.arange(0), np.empty((0, 3), np.int64))

@@ -102,7 +102,7 @@ class PieceStream:
             if len(rows):
                 taken.append(rows)
                 count -= len(rows)
-                self._offset = rows.places[-1, 1] + 1 - self._shard.first_row
+                self._offset = int(rows.places[-1, 1]) + 1 - self._shard.first_row
                 if self._shard.seekable:
                     size = (self._stop or self._shard.count()) - self._start
                     self.percent = min(100, 100 * (self._offset - self._start) // size)

@@ -17,7 +17,7 @@ import torch
 
 from resumable.errors import ResumableError, StateMismatchError
 from resumable.failures import Failure
-from resumable.streams.rows import Part, Rows
+from resumable.streams.rows import Part, Rows, code_of, name_of
 
 
 def encode(held: object) -> bytes:
@@ -53,7 +53,8 @@ def decode(saved: bytes) -> Any:
 
 
 def _rows(data: list[Any], index: np.ndarray, places: list[Any]) -> Rows:
-    return Rows([Part(each) for each in data], index, np.array(places, object).reshape(-1, 3))
+    coded = np.array([(code_of(shard), row, derived) for shard, row, derived in places], np.int64)
+    return Rows([Part(each) for each in data], index, coded.reshape(-1, 3))
 
 
 def _table(stream: bytes) -> pa.Table:
@@ -103,7 +104,8 @@ class _Encoder(pickle.Pickler):
         if kind is Rows:
             rows = value.compact() if len(value) else value
             self.latest = [part.data for part in rows.parts if len(rows)]
-            return _rows, (self.latest, rows.index, rows.places.tolist())
+            places = [[name_of(shard), row, bool(derived)] for shard, row, derived in rows.places.tolist()]
+            return _rows, (self.latest, rows.index, places)
         if kind is pa.Table:
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, value.schema) as writer:

@@ -68,12 +68,13 @@ class _Strings(Column):
             _, offsets, data = chunk.buffers()
             bounds = np.frombuffer(offsets, _STRING_OFFSETS[column.type], chunk.offset + len(chunk) + 1)[chunk.offset :]
             self._data.append(memoryview(data or b""))
-            spans.append(np.stack([np.full(len(chunk), number), bounds[:-1], bounds[1:]], axis=1))
-        self._spans = np.concatenate(spans)
+            spans.append(np.stack([np.full(len(chunk), number), bounds[:-1], bounds[1:]]))
+        self._spans = np.concatenate(spans, axis=1)
 
     def rows(self, index: np.ndarray) -> list[Any]:
         data = self._data
-        texts = [str(data[chunk][start:stop], "utf-8") for chunk, start, stop in self._spans[index].tolist()]
+        spans = zip(*self._spans.take(index, axis=1).tolist(), strict=True)
+        texts = [str(data[chunk][start:stop], "utf-8") for chunk, start, stop in spans]
         # On its way through NumPy to the torch format, a string loses its trailing NULs.
         return [text.rstrip("\0") for text in texts] if self._format == "torch" else texts
 

@@ -81,9 +81,9 @@ class Formatting(Finisher):
         return self._views
 
     def _other_columns(self, table: pa.Table, index: np.ndarray, views: dict[str, Any]) -> dict[str, list[Any]]:
-        names = [name for name, column in views.items() if not column]
-        if not names:
+        if all(views.values()):
             return {}
+        names = [name for name, column in views.items() if not column]
 
         def narrowed(features: Features | None) -> Features | None:
             return features and Features({name: features[name] for name in names if name in features})

@@ -116,7 +116,7 @@ class _HandStream:
         self._next, self._turn, self._in_run = cursor["next"], cursor["turn"], cursor["run"]
         self._rounds: int = cursor["rounds"]
         self._open = [self._start(*entry) for entry in unpacked(cursor["open"])]
-        self._widen(cursor["size"])
+        self._widen(cursor.get("size", 0))
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []

@@ -60,8 +60,7 @@ class Tracker:
 
     def move(self, position: Position) -> None:
         """It ends the open pass, and overrules any earlier `set_epoch` on the dataset."""
-        if batches := self._batches and self._batches():
-            batches.close()
+        self._end_pass()
         self._position, self._choices_seen = position, self.wrapped.choices
 
     def set_epoch(self, epoch: int) -> None:
@@ -96,9 +95,12 @@ class Tracker:
 
     def close(self) -> None:
         """Stop persistent workers too."""
+        self._end_pass()
+        self._runner.stop(persistent_too=True)
+
+    def _end_pass(self) -> None:
         if batches := self._batches and self._batches():
             batches.close()
-        self._runner.stop(persistent_too=True)
 
 
 class Batches(Iterator[Any]):

@@ -115,10 +115,6 @@ class Internals:
         return self._epoch._batches_that_stepped
 
     @property
-    def is_last_batch(self) -> bool:
-        return self._epoch.batch_progress.is_last_batch
-
-    @property
     def is_accumulating(self) -> bool:
         return self._epoch._should_accumulate()
 

@@ -4,9 +4,10 @@ import hashlib
 import http.server
 import json
 import re
-import threading
 from contextlib import contextmanager
 from urllib.parse import parse_qs, unquote, urlsplit
+
+from tests.support.servers import serving
 
 COMMIT = "c" * 40
 
@@ -55,11 +56,5 @@ def hub(name, folder):
         def log_message(self, *_):
             pass
 
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.handle_error = lambda *_: None  # a killed job resets its connections
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    try:
-        yield f"http://127.0.0.1:{server.server_port}"
-    finally:
-        server.shutdown()
-        server.server_close()
+    with serving(Handler) as server:
+        yield server.url

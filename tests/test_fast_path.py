@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from resumable import ResumableDataset
+from resumable.sources.huggingface.columns import LONG_LIST_BYTES
 from tests.support import data
 from tests.support.data import exactly, loader_over
 
@@ -76,6 +77,43 @@ def test_whole_columns_convert_as_rows_do(table, format, buffer):
     assert outcome(lambda: loader_over(source, 3, {"shuffle_buffer": buffer})) == expected
 
 
+LONG_LISTS = {
+    "even": (pa.list_(pa.int32()), lambda row: [row] * 300),
+    "wide": (pa.list_(pa.int64()), lambda row: [row] * 300),
+    "fixed": (pa.list_(pa.float64(), 300), lambda row: [row / 7] * 300),
+    "large": (pa.large_list(pa.uint16()), lambda row: [row] * 600),
+    "ragged": (pa.list_(pa.float32()), lambda row: [row / 7] * (row % 3 * 400)),
+    "null row": (pa.list_(pa.int64()), lambda row: None if row == 5 else [row] * 300),
+    "null value": (pa.list_(pa.int64()), lambda row: [None if row == 5 else row] * 300),
+}
+
+
+@pytest.mark.parametrize("format", [None, "torch", "numpy"])
+@pytest.mark.parametrize("name", LONG_LISTS)
+def test_long_lists_that_stay_in_pieces_convert_as_rows_do(name, format):
+    kind, value = LONG_LISTS[name]
+    table = pa.table({"id": range(24), "list": pa.array(map(value, range(24)), kind)})
+    assert table["list"].nbytes >= LONG_LIST_BYTES * len(table)
+    source = datasets.Dataset(table, fingerprint="fixed").to_iterable_dataset(3).with_format(format)
+    stored = list(source)
+    given = list(ResumableDataset(source, shuffle_buffer=10))
+    rows = [stored[int(row["id"])] for row in given]
+    assert len(given) == 24 and list(map(exactly, given)) == list(map(exactly, rows))
+    expected = outcome(lambda: [default_collate(rows[start : start + 4]) for start in range(0, 24, 4)])
+    assert outcome(lambda: loader_over(source, 4, {"shuffle_buffer": 10})) == expected
+
+
+@pytest.mark.parametrize("name", ["wide", "ragged"])
+def test_long_lists_may_be_changed_in_place(name):
+    kind, value = LONG_LISTS[name]
+    table = pa.table({"list": pa.array(map(value, range(24)), kind)})
+    source = datasets.Dataset(table, fingerprint="fixed").to_iterable_dataset(3).with_format("torch")
+    before = list(map(exactly, source))
+    for row in ResumableDataset(source, shuffle_buffer=10):
+        row["list"].fill_(-1)
+    assert list(map(exactly, source)) == before
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("batch_size", [None, 4])
 def test_tensors_may_be_changed_in_place(batch_size, workers, tmp_path):
@@ -121,9 +159,9 @@ def test_any_tensor_arrives_from_a_worker_unchanged():
     assert batches[0] == batches[1]
 
 
-@pytest.mark.parametrize("size", [10, 50_000, 200_000])
+@pytest.mark.parametrize("size", [10, 50_000, 100_000, 200_000])
 def test_kept_batches_are_not_overwritten_by_later_ones(size):
-    """Sizes that fit a worker's first box, outgrow it, and travel beside it."""
+    """Sizes that share a worker's first box, fill it, outgrow it, and travel beside it."""
 
     def filled(rows):
         return np.full(size, rows[0]["id"]), torch.full((size,), rows[0]["id"])

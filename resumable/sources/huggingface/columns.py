@@ -17,6 +17,7 @@ _INTEGERS = (pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint1
 _NUMBERS = (*_INTEGERS, pa.float32(), pa.float64())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _STRING_OFFSETS = {pa.string(): np.int32, pa.large_string(): np.int64}
+LONG_LIST_BYTES = 1024  # from here on, picking rows from pieces costs about as much as joining the pieces
 
 
 class Column:
@@ -28,21 +29,39 @@ class Column:
 
 
 def is_viewed_in_pieces(column: pa.ChunkedArray, format: str) -> bool:
-    return format != "numpy" and not column.null_count and column.type in _STRING_OFFSETS
+    long_lists = _holds_number_lists(column) and column.nbytes >= LONG_LIST_BYTES * len(column)
+    return long_lists or _holds_strings(column, format)
 
 
 def view(column: pa.ChunkedArray, format: str) -> Column | None:
     """None where `datasets` has to do it."""
-    if is_viewed_in_pieces(column, format):
+    if _holds_strings(column, format):
         return _Strings(column, format)
-    kind = column.type
+    if _holds_number_lists(column):
+        return _NumberLists(column, format)
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if not array.null_count and isinstance(array, pa.Array):
-        if kind in _NUMBERS:
-            return _Numbers(array.to_numpy(), format)
-        if isinstance(kind, _LISTS) and kind.value_type in _NUMBERS and not (values := array.flatten()).null_count:
-            return _NumberLists(array, values.to_numpy(), format)
+    if not array.null_count and column.type in _NUMBERS:
+        return _Numbers(array.to_numpy(), format)
     return _PythonValues(array) if format == "python" else None
+
+
+def _holds_strings(column: pa.ChunkedArray, format: str) -> bool:
+    return format != "numpy" and not column.null_count and column.type in _STRING_OFFSETS
+
+
+def _holds_number_lists(column: pa.ChunkedArray) -> bool:
+    plain = isinstance(column.type, _LISTS) and column.type.value_type in _NUMBERS and not column.null_count
+    return plain and not any(chunk.flatten().null_count for chunk in column.chunks)
+
+
+def _spans(bounds: list[np.ndarray]) -> np.ndarray:
+    """Each row's piece, start and stop, from the offsets of each piece."""
+    pieces = [np.stack([np.full(len(each) - 1, piece), each[:-1], each[1:]]) for piece, each in enumerate(bounds)]
+    return np.concatenate(pieces, axis=1)
+
+
+def _cut(pieces: list[memoryview], spans: np.ndarray, index: np.ndarray) -> list[memoryview]:
+    return [pieces[piece][start:stop] for piece, start, stop in zip(*spans.take(index, axis=1).tolist(), strict=True)]
 
 
 def _widened(values: np.ndarray, format: str) -> np.ndarray:
@@ -63,18 +82,16 @@ class _PythonValues(Column):
 class _Strings(Column):
     def __init__(self, column: pa.ChunkedArray, format: str) -> None:
         self._format = format
-        self._data, spans = [], []
-        for number, chunk in enumerate(each for each in column.chunks if len(each)):
+        self._data, bounds = [], []
+        for chunk in filter(len, column.chunks):
             _, offsets, data = chunk.buffers()
-            bounds = np.frombuffer(offsets, _STRING_OFFSETS[column.type], chunk.offset + len(chunk) + 1)[chunk.offset :]
+            through = np.frombuffer(offsets, _STRING_OFFSETS[column.type], chunk.offset + len(chunk) + 1)
+            bounds.append(through[chunk.offset :])
             self._data.append(memoryview(data or b""))
-            spans.append(np.stack([np.full(len(chunk), number), bounds[:-1], bounds[1:]]))
-        self._spans = np.concatenate(spans, axis=1)
+        self._spans = _spans(bounds)
 
     def rows(self, index: np.ndarray) -> list[Any]:
-        data = self._data
-        spans = zip(*self._spans.take(index, axis=1).tolist(), strict=True)
-        texts = [str(data[chunk][start:stop], "utf-8") for chunk, start, stop in spans]
+        texts = [str(each, "utf-8") for each in _cut(self._data, self._spans, index)]
         # On its way through NumPy to the torch format, a string loses its trailing NULs.
         return [text.rstrip("\0") for text in texts] if self._format == "torch" else texts
 
@@ -99,29 +116,36 @@ class _Numbers(Column):
 
 
 class _NumberLists(Column):
-    def __init__(self, lists: pa.Array, values: np.ndarray, format: str) -> None:
-        self._values, self._format = values, format
-        if isinstance(lists.type, pa.FixedSizeListType):
-            self._offsets = np.arange(len(lists) + 1) * lists.type.list_size
-        else:
-            offsets = lists.offsets.to_numpy()
-            self._offsets = offsets - offsets[0]
-        lengths = np.diff(self._offsets)
-        self._matrix = values.reshape(len(lists), -1) if lengths[0] and (lengths == lengths[0]).all() else None
+    def __init__(self, column: pa.ChunkedArray, format: str) -> None:
+        self._format = format
+        chunks = list(filter(len, column.chunks))
+        values = [chunk.flatten().to_numpy() for chunk in chunks]
+        self._pieces, self._dtype = [each.data for each in values], values[0].dtype
+        self._spans = _spans([np.append(0, chunk.value_lengths().to_numpy().cumsum()) for chunk in chunks])
+        lengths = self._spans[2] - self._spans[1]
+        self._even = bool(lengths[0] and (lengths == lengths[0]).all())
+        self._matrix = values[0].reshape(len(column), -1) if self._even and len(chunks) == 1 else None
 
     def rows(self, index: np.ndarray) -> list[Any]:
-        if self._matrix is not None:
-            arrays = list(_widened(self._matrix[index], self._format))
+        if self._even:
+            arrays = list(self._stacked(index))
         else:
-            bounds = zip(self._offsets[index].tolist(), self._offsets[index + 1].tolist(), strict=True)
-            arrays = [_widened(self._values[start:stop].copy(), self._format) for start, stop in bounds]
+            arrays = [self._joined([each]) for each in _cut(self._pieces, self._spans, index)]
         if self._format == "torch":
             return [torch.from_numpy(array) for array in arrays]
         return [array.tolist() for array in arrays] if self._format == "python" else arrays
 
     def batch(self, index: np.ndarray) -> Any:
-        if self._matrix is None:
+        if not self._even:
             return super().batch(index)
-        matrix = _widened(self._matrix[index], self._format)
+        matrix = self._stacked(index)
         # `default_collate` turns Python lists into one tensor for each position.
         return list(torch.from_numpy(matrix.T.copy())) if self._format == "python" else torch.from_numpy(matrix)
+
+    def _stacked(self, index: np.ndarray) -> np.ndarray:
+        if self._matrix is not None:
+            return _widened(self._matrix[index], self._format)
+        return self._joined(_cut(self._pieces, self._spans, index)).reshape(len(index), -1)
+
+    def _joined(self, lists: list[memoryview]) -> np.ndarray:
+        return _widened(np.frombuffer(bytearray().join(lists), self._dtype), self._format)

@@ -69,7 +69,7 @@ def test_the_state_stays_small_with_the_most_shards_open(tmp_path):
 
 
 @pytest.mark.parametrize(("room", "lag"), [(2, 10), (100, 500)])
-def test_a_worker_fills_its_queue_first_and_then_reads_a_row_for_a_row(room, lag):
+def test_a_worker_fills_its_queue_first_and_has_read_the_next_window_by_the_turn(room, lag):
     mapped = []
     source = data.numbers(8000, 1).map(lambda row: mapped.append(1) or row).shuffle(seed=0, buffer_size=2000)
     recipe = wrapped_of(ResumableDataset(source, open_shards=1)).recipe
@@ -80,4 +80,5 @@ def test_a_worker_fills_its_queue_first_and_then_reads_a_row_for_a_row(room, lag
         host.next_round()
         read_ahead.append(len(mapped) - 2000)
     assert read_ahead[lag // 10] <= 64  # the rest of a block
-    assert all(10 * step - lag - 140 <= rows <= max(0, 10 * step - lag) + 64 for step, rows in enumerate(read_ahead))
+    due = [given - min(lag, 2000 - given) for given in range(0, 2000, 10)]
+    assert all(owed - 140 <= rows <= max(0, owed) + 64 for owed, rows in zip(due, read_ahead, strict=True))

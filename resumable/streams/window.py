@@ -37,8 +37,9 @@ class _WindowStream:
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         pace, whole = self._context.pace, self._plan.size
-        # With a longer lag, a whole window's batches would wait in one reply for its turn to end.
-        if (due := int(self._owed) - min(pace.lag, whole // 2)) >= min(pace.rows, whole / LEAST_READS_A_WINDOW):
+        # The lag ends with the window, so that little is left to read at its turn.
+        lag = min(pace.lag, max(0, len(self._window or ()) - self._given))
+        if (due := int(self._owed) - lag) >= min(pace.rows, whole / LEAST_READS_A_WINDOW):
             self._read_ahead(due)
         taken = []
         while count:

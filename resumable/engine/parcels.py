@@ -5,19 +5,27 @@ A parcel holds many batches in one piece of shared memory, which is used again o
 """
 
 import io
+import os
 import pickle
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 _WORTH_OWN_MEMORY = 1 << 20
-_SMALLEST_BOX = 1 << 16
+_SMALLEST_BOX = 1 << 20
+_LARGEST_LOAD = 1 << 22
 _LARGEST_BOX_KEPT = 1 << 24
 _FULL = 0  # the place of a box's flag: the worker sets it, and the loader clears it
+
+Label = tuple[int, int]  # a worker's process, and a box's place there
+
+# Not a loader's own, as torch's pinning thread opens a parcel with nothing else in hand.
+_arrived: WeakValueDictionary[Label, torch.Tensor] = WeakValueDictionary()
 
 
 def pinned(batch: Any) -> Any:
@@ -58,36 +66,52 @@ def to_bytes(value: Any) -> bytes:
 
 
 class Parcel:
-    """Values on their way to the loader: small ones in a box, and large buffers beside it."""
+    """Values on their way to the loader: small ones in a box, and large buffers beside it.
 
-    def __init__(self, box: torch.Tensor, bounds: list[int], large: list[torch.Tensor]) -> None:
-        self._box, self._bounds, self._large = box, bounds, large
+    A box comes only with its first parcel, and is then found by its label for as long as the loader holds it.
+    """
+
+    def __init__(self, label: Label, box: torch.Tensor | None, bounds: list[int], large: list[torch.Tensor]) -> None:
+        self.label, self.box, self._bounds, self._large = label, box, bounds, large
         self.size = bounds[-1] + sum(map(len, large))
         self._contents: list[Any] | None = None
 
     def open(self) -> list[Any]:
         if self._contents is None:
-            box, large = self._box.numpy().data, (each.numpy() for each in self._large)
+            self.box = _arrived[self.label] = _arrived[self.label] if self.box is None else self.box
+            box, large = self.box.numpy().data, (each.numpy() for each in self._large)
             self._contents = [pickle.loads(box[start:stop], buffers=large) for start, stop in pairwise(self._bounds)]
             box[_FULL] = False
         return self._contents
 
 
 class Packer:
-    """A worker's boxes. Touching fresh memory would cost it more than reading the rows."""
+    """A worker's boxes. Touching fresh memory, or sending it, would cost more than reading the rows."""
 
     def __init__(self) -> None:
-        self._boxes: list[torch.Tensor] = []
+        self._boxes: dict[int, torch.Tensor] = {}  # those that the loader has been sent
+        self._packed = 0
 
-    def pack(self, values: Iterable[Any]) -> Parcel | None:
-        """Each value is packed as it is made, so its memory serves the next and an error is not lost in a queue."""
-        empty = next((place for place, box in enumerate(self._boxes) if not box.numpy()[_FULL]), None)
-        writer = _BoxWriter(_shared_bytes(_SMALLEST_BOX) if empty is None else self._boxes.pop(empty))
-        bounds = [writer.end, *map(writer.add, values)]
-        writer.box[_FULL] = filled = len(bounds) > 1
+    def pack(self, values: Iterable[Any]) -> Parcel:
+        """Each value is packed as it is made, so its memory serves the next and an error is not lost in a queue.
+
+        It takes no more once another like the last would be too much.
+        """
+        place = next(place for place in count() if place not in self._boxes or not self._boxes[place].numpy()[_FULL])
+        known = self._boxes.pop(place, None)
+        writer = _BoxWriter(_shared_bytes(_SMALLEST_BOX) if known is None else known)
+        # Large loads cost less for each value, but the loop would wait for large boxes' fresh memory at the start.
+        load = min(_LARGEST_LOAD, max(_SMALLEST_BOX, self._packed // 128))
+        bounds = [writer.end]
+        for end in map(writer.add, values):
+            bounds.append(end)
+            if end + (end - bounds[-2]) > load:
+                break
+        writer.box[_FULL] = True
+        self._packed += writer.end
         if len(writer.box) <= _LARGEST_BOX_KEPT:
-            self._boxes.append(writer.box)
-        return Parcel(writer.box, bounds, writer.large) if filled else None
+            self._boxes[place] = writer.box
+        return Parcel((os.getpid(), place), None if writer.box is known else writer.box, bounds, writer.large)
 
 
 class _BoxWriter:

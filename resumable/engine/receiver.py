@@ -4,18 +4,15 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from resumable.engine.host import Assignment, Round
-from resumable.engine.parcels import Parcel, pinned
-from resumable.errors import ResumableError
+import torch
 
-# None of these affects the order. The workers may run far enough ahead to hide a window's turn or a slow
-# block, but that allowance grows only as batches are taken.
-LEAST_ROUNDS = 2
-ROUNDS_AHEAD = 512
-BYTES_AHEAD_A_WORKER = 32 << 20
-GROWTH = 8
+from resumable.engine.allowance import LEAST_ROUNDS, allowance
+from resumable.engine.host import Assignment, Round
+from resumable.engine.parcels import Label, Parcel, pinned
+from resumable.errors import ResumableError
 
 
 def stuck(timeout: float) -> ResumableError:
@@ -27,13 +24,13 @@ def stuck(timeout: float) -> ResumableError:
 
 class Request(NamedTuple):
     assignment: Assignment | None
-    until: int  # the number of rounds that the worker may have made in all
-    room: int  # the rounds that the queue holds when it is full
+    taken: int  # the rounds that the loop has had
 
 
 @dataclass
 class Reply:
     parcel: Parcel | None
+    room: int
     finished: bool
 
     def pin_memory(self) -> "Reply":
@@ -45,80 +42,89 @@ class Reply:
 
 
 class Requests:
-    """The DataLoader's sampler: an assignment for each worker, and then the latest allowance."""
+    """The DataLoader's sampler: an assignment for each worker, and then the loop's latest position."""
 
     def __init__(self) -> None:
         self.assignments: list[Assignment] = []
-        self.latest = Request(None, 1, LEAST_ROUNDS)
+        self.taken = 0
 
     def __iter__(self) -> Iterator[Request]:
-        self.latest = Request(None, 2, LEAST_ROUNDS)
-        yield from (Request(assignment, 1, LEAST_ROUNDS) for assignment in self.assignments)
+        yield from (Request(assignment, 0) for assignment in self.assignments)
         while True:
-            yield self.latest
+            yield Request(None, self.taken)
 
 
 class Receiver:
+    """The loop takes no lock that the thread may hold, as the thread can lose its core while it does."""
+
     def __init__(self, replies: Iterator[Reply], requests: Requests) -> None:
         self._requests = requests
         self._parts: list[deque[Round]] = [deque() for _ in requests.assignments]
-        self._finished = [False] * len(self._parts)
-        self._changed = threading.Condition()
-        self._taken = self._ready = 0
-        self._fitting = LEAST_ROUNDS
-        self._stopped = False
+        self._rooms = dict.fromkeys(range(len(self._parts)), LEAST_ROUNDS)  # of the workers that have more to make
+        self._room = LEAST_ROUNDS
+        self._boxes: dict[Label, torch.Tensor | None] = {}
+        self._rounds: SimpleQueue[Round | None] = SimpleQueue()  # None follows the last
         self._error: Exception | None = None
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._resting = self._stopped = False
         self._thread = threading.Thread(target=self._run, args=(replies,), name="resumable-receiver", daemon=True)
         self._thread.start()
 
     def next_round(self, timeout: float) -> Round:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._ready or self._stopped, timeout):
-                raise stuck(timeout)
-            if not self._ready and self._error:
+        try:
+            found = self._rounds.get(timeout=timeout)
+        except Empty:
+            raise stuck(timeout) from None
+        if found is None:
+            self._rounds.put(None)  # a rank whose lanes have ended asks for as long as the others go on
+            if self._error:
                 raise self._error
-            self._taken, self._ready = self._taken + 1, max(0, self._ready - 1)
-            if self._wants_more():
-                self._changed.notify_all()
-            parts = [waiting.popleft() for waiting in self._parts if waiting]
-        return parts[0] if len(parts) == 1 else Round.join(parts)
+            return Round([], [])
+        self._requests.taken += 1
+        if self._resting and self._wants_more():
+            self._resting = False
+            self._wakes.put(None)
+        return found
 
     def stop(self, timeout: float) -> bool:
         """Returns whether the thread has ended. It ends once the workers have replied, or are gone."""
-        with self._changed:
-            self._stopped = True
-            self._changed.notify_all()
+        self._stopped = True
+        self._wakes.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
         return not self._thread.is_alive()
 
-    def _depth(self) -> int:
-        return min(self._fitting, LEAST_ROUNDS + GROWTH * self._taken)
-
     def _wants_more(self) -> bool:
-        return 8 * self._ready < 7 * self._depth() or self._stopped
+        return 8 * self._rounds.qsize() < 7 * allowance(self._room, self._requests.taken)
 
     def _run(self, replies: Iterator[Reply]) -> None:
         worker = 0
-        while not self._stopped:
-            try:
+        try:
+            while self._rooms and not self._stopped:
                 self._receive(worker, next(replies))
-            except Exception as error:
-                self._error = error
-            worker = (worker + 1) % len(self._parts)
-            with self._changed:
-                self._stopped |= all(self._finished) or self._error is not None
-                self._changed.notify_all()
-                self._changed.wait_for(self._wants_more)
-                self._requests.latest = Request(None, self._taken + self._depth(), self._fitting)
+                worker = (worker + 1) % len(self._parts)
+                self._rest()
+        except Exception as error:
+            self._error = error
+        self._rounds.put(None)
+
+    def _rest(self) -> None:
+        while self._rooms and not self._stopped:
+            self._resting = True  # before the check, so that no wake is missed
+            if self._wants_more():
+                break
+            self._wakes.get()
+        self._resting = False
 
     def _receive(self, worker: int, reply: Reply) -> None:
-        rounds = reply.parcel.open() if reply.parcel else []
-        with self._changed:
-            self._parts[worker] += rounds
-            self._finished[worker] = reply.finished
-            live = [len(waiting) for waiting, done in zip(self._parts, self._finished, strict=True) if not done]
-            self._ready = min(live, default=max(map(len, self._parts)))
-            if reply.parcel and not reply.finished:
-                fitting = len(rounds) * BYTES_AHEAD_A_WORKER // reply.parcel.size
-                self._fitting = max(LEAST_ROUNDS, min(ROUNDS_AHEAD, fitting))
+        if reply.parcel:
+            self._parts[worker] += reply.parcel.open()
+            self._boxes[reply.parcel.label] = reply.parcel.box
+        self._rooms[worker] = reply.room
+        if reply.finished:
+            del self._rooms[worker]
+        self._room = min(self._rooms.values(), default=LEAST_ROUNDS)
+        whole = min((len(self._parts[live]) for live in self._rooms), default=max(map(len, self._parts)))
+        for _ in range(whole):
+            parts = [waiting.popleft() for waiting in self._parts if waiting]
+            self._rounds.put(parts[0] if len(parts) == 1 else Round.join(parts))

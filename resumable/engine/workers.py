@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from resumable.engine.allowance import Room, allowance
 from resumable.engine.host import Assignment, Host, Round
 from resumable.engine.parcels import Packer
 from resumable.engine.receiver import Receiver, Reply, Request, Requests, stuck
@@ -32,35 +34,39 @@ WORKER_OPTIONS = (
     "prefetch_factor",
     "persistent_workers",
 )
-REPLY_SECONDS = 0.05
-REPLIES_A_QUEUE = 8
+REPLY_SECONDS = 0.02
 
 
 class _Worker(Dataset[Reply]):
     def __init__(self, recipe: Recipe, batching: Batching) -> None:
         self._recipe, self._batching = recipe, batching
         self._host: Host | None = None
-        self._made = 0
+        self._made, self._room = 0, Room()
         self._packer = Packer()
 
     def __getitem__(self, request: Request) -> Reply:
         if request.assignment:
             if self._host:
                 self._host.close()
-            self._host, self._made = Host(self._recipe, self._batching, request.assignment), 0
+            self._host = Host(self._recipe, self._batching, request.assignment)
+            self._made, self._room = 0, Room()
             self._packer = Packer()  # the last pass may have left parcels unopened
         assert self._host
-        self._host.set_room(request.room)
-        # Replies start small: the loop has nothing in hand while the first ones are made.
-        most = max(1, min(request.room // REPLIES_A_QUEUE, 8 + self._made // 2))
-        until = min(request.until, self._made + most)
-        return Reply(self._packer.pack(self._rounds(self._host, until)), self._host.finished)
+        made, room, parcel = self._made, self._room, None
+        self._host.set_room(room.rounds)
+        until = min(request.taken + allowance(room.rounds, request.taken), made + room.rounds_a_reply)
+        if made < until and not self._host.finished:
+            parcel = self._packer.pack(self._rounds(self._host, until))
+            room.note_reply(self._made - made, parcel.size)
+        return Reply(parcel, room.rounds, self._host.finished)
 
     def _rounds(self, host: Host, until: int) -> Iterator[Round]:
         deadline = time.monotonic() + REPLY_SECONDS
-        while self._made < until and not host.finished and time.monotonic() < deadline:
+        while self._made < until and not host.finished:
             self._made += 1
             yield host.next_round()
+            if time.monotonic() > deadline:
+                return
 
 
 def _unchanged(reply: Any) -> Any:
@@ -71,6 +77,9 @@ def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | Non
     # A scheduler signals every process of a job, and the ranks need their workers to finish the step.
     for signum in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(signum, signal.SIG_IGN)
+    # With the same share of the cores, but a worker that wakes no longer takes the loop's. Only Linux has it.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     threading.Thread(target=_exit_with_owner, args=(os.getppid(), released.numpy()), daemon=True).start()
     if user_init:
         user_init(worker_id)
@@ -117,6 +126,7 @@ class Workers:
         self._requests.assignments = [
             assignment._replace(starts=assignment.starts[worker :: self._count]) for worker in range(self._count)
         ]
+        self._requests.taken = 0
         self._replies = iter(self._loader)
         self._receivers[:] = [Receiver(self._replies, self._requests)]
 

@@ -19,12 +19,18 @@ from benchmarks.files import TOKENS
 from resumable import ResumableDataLoader, ResumableDataset, open_mds
 
 BATCH, BUFFER = 32, 10_000
+_SMALLER_BUFFERS = {"slow map": 2000, "jpegs": 1000}
 
 # Its five seconds of sleep after a pass would count against `datasets` on the wall clock.
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
+def buffer_of(workload):
+    return _SMALLER_BUFFERS.get(workload, BUFFER)
+
+
 def pipeline(files, workload, copies=1):
+    shuffle = {"seed": 0, "buffer_size": buffer_of(workload)}
     if workload == "tokenize":
         tokenizer = Tokenizer.from_file(str(files.folder("tokenizer") / "tokenizer.json"))
         tokenizer.enable_truncation(32)
@@ -34,14 +40,14 @@ def pipeline(files, workload, copies=1):
             return {"ids": np.array([each.ids for each in tokenizer.encode_batch(batch["text"])])}
 
         source = files.stream("short text", copies).map(encode, batched=True, remove_columns=["text"])
-        return source.shuffle(seed=0, buffer_size=BUFFER)
+        return source.shuffle(**shuffle)
     if workload == "slow map":  # it waits, as on a remote call, so a busy machine hardly changes its speed
         source = files.stream("short text", copies).map(lambda row: time.sleep(0.0002) or row)
-        return source.shuffle(seed=0, buffer_size=2000)
+        return source.shuffle(**shuffle)
     if workload == "jpegs":
-        source = files.stream("jpegs", copies).cast_column("image", datasets.Image()).shuffle(seed=0, buffer_size=1000)
+        source = files.stream("jpegs", copies).cast_column("image", datasets.Image()).shuffle(**shuffle)
         return source.map(lambda row: {"image": np.array(row["image"].resize((64, 64)))})
-    return files.stream(workload, copies).shuffle(seed=0, buffer_size=BUFFER)
+    return files.stream(workload, copies).shuffle(**shuffle)
 
 
 def import_mosaic():

@@ -2,8 +2,9 @@
 
 import statistics
 import time
+from itertools import islice
 
-from benchmarks.contenders import BATCH, pipeline
+from benchmarks.contenders import BATCH, buffer_of, pipeline
 from benchmarks.measuring import alone, verdict
 from resumable import ResumableDataLoader, ResumableDataset
 
@@ -11,14 +12,13 @@ WARM_UP_SECONDS, SPEED_SECONDS, WAITING_SECONDS = 2, 4, 20
 WORKLOADS = ("tokens", "text", "tokenize", "jpegs", "slow map")
 
 
-def fastest_step(batches):
-    """After a warm-up, as the first window's rows are given without being read."""
+def fastest_step(batches, steps_a_window):
+    """After a warm-up, and over whole windows, as a worker reads most of the next one in a window's second half."""
     next(batches)
     for seconds in (WARM_UP_SECONDS, SPEED_SECONDS):
         steps, started = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - started) < seconds:
-            next(batches)
-            steps += 1
+            steps += sum(1 for _ in islice(batches, steps_a_window))
     return elapsed / steps
 
 
@@ -43,7 +43,7 @@ def waiting(batches, step):
 def one_round(files, workload, workers):
     source = pipeline(files, workload, copies=80)  # so that the epoch outlasts the measurement
     loader = ResumableDataLoader(ResumableDataset(source), BATCH, num_workers=workers)
-    step = fastest_step(iter(loader)) / 0.8
+    step = fastest_step(iter(loader), workers * buffer_of(workload) // BATCH) / 0.8
     loader.set_epoch(0)
     return *waiting(iter(loader), step), 1000 * step
 

@@ -8,7 +8,7 @@ from benchmarks.contenders import BATCH, buffer_of, pipeline
 from benchmarks.measuring import alone, verdict
 from resumable import ResumableDataLoader, ResumableDataset
 
-WARM_UP_SECONDS, SPEED_SECONDS, WAITING_SECONDS = 2, 4, 20
+WARM_UP_SECONDS, SPEED_SECONDS, WAITING_SECONDS = 2, 10, 20
 WORKLOADS = ("tokens", "text", "tokenize", "jpegs", "slow map")
 
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,37 @@ def test_a_queue_holds_as_many_rounds_as_fit_its_bytes(size, replies):
     assert 1 <= room.rounds_a_reply <= room.rounds
     assert allowance(room.rounds, taken=0) == LEAST_ROUNDS
     assert allowance(room.rounds, taken=MOST_ROUNDS) == room.rounds
+
+
+@pytest.mark.parametrize(
+    ("round_bytes", "rounds_a_second", "rounds"),
+    [
+        (128 << 10, 0, 256),
+        (128 << 10, 500, 256),
+        (128 << 10, 1000, 500),
+        (128 << 10, 100_000, 1024),
+        (100, 100_000, 2048),
+        (1 << 20, 100_000, 32),
+        (1 << 30, 100_000, 2),
+    ],
+)
+def test_only_a_fast_loop_with_small_batches_gets_a_deeper_queue(round_bytes, rounds_a_second, rounds):
+    room = Room()
+    room.note_reply(1, round_bytes)
+    assert room.deepened(rounds_a_second) == rounds
+
+
+def test_a_worker_fills_the_deeper_queue_and_then_stops(monkeypatch):
+    monkeypatch.setattr("resumable.engine.allowance.MOST_ROUNDS", 40)
+    monkeypatch.setattr("resumable.engine.allowance.SECONDS_IN_HAND", 1e6)  # so that any loop is a fast one
+    made = torch.zeros((), dtype=torch.int64).share_memory_()
+    batches = iter(loader_over(data.table(1000), 1, collate_fn=lambda _: int(made.add_(1)), num_workers=1))
+    taken, deadline = 0, time.monotonic() + 60
+    while made - taken <= 120 and time.monotonic() < deadline:
+        taken = next(batches)
+        time.sleep(0.01)
+    time.sleep(0.2)
+    assert 120 < made - taken <= 160
 
 
 def test_one_large_reply_does_not_empty_the_queue():

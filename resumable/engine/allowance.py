@@ -11,6 +11,9 @@ MOST_ROUNDS = 512
 BYTES_A_WORKER = 32 << 20
 REPLIES_A_QUEUE = 8
 GROWTH = 8
+SECONDS_IN_HAND = 0.5
+MOST_DEEPENING = 4
+LARGE_ROUND_BYTES = 1 << 20
 
 
 def allowance(room: int, taken: int) -> int:
@@ -28,6 +31,15 @@ class Room:
     @property
     def rounds_a_reply(self) -> int:
         return max(1, self.rounds // REPLIES_A_QUEUE)
+
+    def deepened(self, rounds_a_second: float) -> int:
+        """The rounds for a loop of this speed. A very fast one needs more, to outlast a busy moment of the machine.
+
+        Large rounds get no more, as each may hold a file descriptor and shared memory while it waits.
+        """
+        if self.rounds <= BYTES_A_WORKER // LARGE_ROUND_BYTES:
+            return self.rounds
+        return max(self.rounds, min(MOST_DEEPENING * self.rounds, int(rounds_a_second * SECONDS_IN_HAND)))
 
     def note_reply(self, rounds: int, size: int) -> None:
         self._replies.append((rounds, size))

@@ -41,7 +41,7 @@ class _Worker(Dataset[Reply]):
     def __init__(self, recipe: Recipe, batching: Batching) -> None:
         self._recipe, self._batching = recipe, batching
         self._host: Host | None = None
-        self._made, self._room = 0, Room()
+        self._made, self._room, self._started = 0, Room(), 0.0
         self._packer = Packer()
 
     def __getitem__(self, request: Request) -> Reply:
@@ -49,16 +49,17 @@ class _Worker(Dataset[Reply]):
             if self._host:
                 self._host.close()
             self._host = Host(self._recipe, self._batching, request.assignment)
-            self._made, self._room = 0, Room()
+            self._made, self._room, self._started = 0, Room(), time.monotonic()
             self._packer = Packer()  # the last pass may have left parcels unopened
         assert self._host
         made, room, parcel = self._made, self._room, None
         self._host.set_room(room.rounds)
-        until = min(request.taken + allowance(room.rounds, request.taken), made + room.rounds_a_reply)
+        speed = request.taken and request.taken / (time.monotonic() - self._started)
+        until = min(request.taken + allowance(room.deepened(speed), request.taken), made + room.rounds_a_reply)
         if made < until and not self._host.finished:
             parcel = self._packer.pack(self._rounds(self._host, until))
             room.note_reply(self._made - made, parcel.size)
-        return Reply(parcel, room.rounds, self._host.finished)
+        return Reply(parcel, room.deepened(speed), self._host.finished)
 
     def _rounds(self, host: Host, until: int) -> Iterator[Round]:
         deadline = time.monotonic() + REPLY_SECONDS

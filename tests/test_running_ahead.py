@@ -1,9 +1,11 @@
 """How far workers run ahead of the loop, and how their batches reach it."""
 
+import gc
 import os
 import pickle
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -133,3 +135,20 @@ def test_workers_do_not_take_the_core_from_the_loop_unless_the_user_says_so(undo
     options = {"collate_fn": lambda _: os.sched_getscheduler(0), "worker_init_fn": undo if undone else None}
     assert set(loader_over(data.table(8), num_workers=1, **options)) == {os.SCHED_OTHER if undone else os.SCHED_BATCH}
     assert os.sched_getscheduler(0) == own
+
+
+def test_a_worker_collects_its_own_garbage_without_walking_what_it_inherited():
+    class Node:
+        pass
+
+    inherited = Node()
+
+    def collate(_):
+        cycle = Node()
+        cycle.itself, own = cycle, weakref.ref(cycle)
+        del cycle
+        gc.collect()
+        return {"freed": own() is None, "walked": any(each is inherited for each in gc.get_objects())}
+
+    assert list(loader_over(data.table(4), collate_fn=collate, num_workers=1)) == [{"freed": True, "walked": False}]
+    assert collate(None) == {"freed": True, "walked": True}

@@ -4,6 +4,7 @@ It hands its sampler's requests to the workers in turn. So the sampler can addre
 how a persistent worker learns its next assignment.
 """
 
+import gc
 import os
 import signal
 import threading
@@ -81,6 +82,8 @@ def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | Non
     # With the same share of the cores, but a worker that wakes no longer takes the loop's. Only Linux has it.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # A full collection would else walk all that is imported: a pause of 0.2 s, and a copy of each forked page.
+    gc.freeze()
     threading.Thread(target=_exit_with_owner, args=(os.getppid(), released.numpy()), daemon=True).start()
     if user_init:
         user_init(worker_id)

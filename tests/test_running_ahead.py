@@ -38,7 +38,8 @@ def test_a_queue_holds_as_many_rounds_as_fit_its_bytes(size, replies):
         (128 << 10, 500, 256),
         (128 << 10, 1000, 500),
         (128 << 10, 100_000, 1024),
-        (100, 100_000, 2048),
+        (8 << 10, 300, 2048),
+        (100, 100_000, 8192),
         (1 << 20, 100_000, 32),
         (1 << 30, 100_000, 2),
     ],
@@ -63,9 +64,9 @@ def test_a_worker_fills_the_deeper_queue_and_then_stops(monkeypatch):
 
 
 def test_one_large_reply_does_not_empty_the_queue():
-    room = Room()
+    room, full_reply = Room(), MOST_ROUNDS // REPLIES_A_QUEUE
     for _ in range(REPLIES_A_QUEUE):
-        room.note_reply(64, 64_000)
+        room.note_reply(full_reply, 1000 * full_reply)
     room.note_reply(1, BYTES_A_WORKER)
     assert room.rounds > MOST_ROUNDS / 2
 

@@ -7,7 +7,7 @@ at one batch costs little.
 from collections import deque
 
 LEAST_ROUNDS = 2
-MOST_ROUNDS = 512
+MOST_ROUNDS = 2048
 BYTES_A_WORKER = 32 << 20
 REPLIES_A_QUEUE = 8
 GROWTH = 8

@@ -73,10 +73,14 @@ def simulate(ranks, workers, shards, cursor):
     return 1000 * dealing, 1000 * step, sum(map(len, reports)) / 1000, len(state["resumable"]) / 1000
 
 
+def real_cursor(files):
+    loader = our_loader(files, "tokens")
+    return next(loader.state_dict() for _ in islice(loader, 1000, None))["resumable"].splitlines()[1]
+
+
 def planning(files, rounds):
     alone(files.write, "tokens")
-    loader = our_loader(files, "tokens")
-    cursor = next(loader.state_dict() for _ in islice(loader, 1000, None))["resumable"].splitlines()[1]
+    cursor = alone(real_cursor, files)  # memory freed in this process would hide the growth of later parts
     print("planning with 8 workers a rank: ms to deal, ms a step, KB a round, KB of state")
     figures = {}
     for ranks in (128, 1024):

@@ -46,4 +46,5 @@ $(VENV)/bench.installed: $(VENV)/test.installed
 
 $(OLDEST)/oldest.installed: $(NEEDS) | $(OLDEST)/bin/python
 	$(OLDEST)/bin/python $(INSTALL) -r requirements/oldest.txt
+	$(OLDEST)/bin/python $(INSTALL) --no-deps -r requirements/chunked-oldest.txt
 	touch $@

@@ -1,7 +1,8 @@
-"""Checks of the numbers that users pass."""
+"""Checks of the arguments that users pass."""
 
+import math
 import re
-from numbers import Integral
+from numbers import Integral, Real
 
 from resumable.errors import OptionError
 
@@ -24,3 +25,24 @@ def optional_bytes(name: str, size: int | str | None) -> int | None:
     if size is None or (type(size) is int and size > 0):
         return size
     raise OptionError(f'{name} must be a positive number of bytes, or a size such as "20GB"; not {size!r}.')
+
+
+def require_seconds(name: str, value: object, zero: bool = False) -> float:
+    if (
+        isinstance(value, Real)
+        and not isinstance(value, bool)
+        and (0 < float(value) < math.inf or (zero and not value))
+    ):
+        return float(value)
+    raise OptionError(f"{name} must be a positive number of seconds, not {value!r}.")
+
+
+def require_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        *others, last = (f'"{choice}"' for choice in choices)
+        raise OptionError(f"{name} must be {', '.join(others)} or {last}, not {value!r}.")
+
+
+def require_column(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise OptionError(f'{name} must be the name of a column, such as "input_ids", not {value!r}.')

@@ -3,24 +3,43 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from resumable import notices, sources
-from resumable.arguments import optional_bytes, optional_count, require_count
-from resumable.distributed.team import team_of
-from resumable.errors import OptionError, StateMismatchError
-from resumable.order.steps import BadRow, Position
+from resumable import diagnostics
+from resumable.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
+from resumable.errors import DamagedStateError, OptionError, StateMismatchError
+from resumable.order.steps import BadRow
+from resumable.runtime.dataset import DatasetRuntime, OnChange
+from resumable.runtime.distributed.group import group_of
 from resumable.sources.base import Options
-from resumable.state import State
-from resumable.streams.guard import admit
-from resumable.streams.lane import Lane, Recipe
-from resumable.wrapped import Wrapped
+from resumable.state.saved import Snapshot, State
+from resumable.storage.retry import RETRY_TIMEOUT
+from resumable.streams.bad_rows import admit
+from resumable.streams.lane import Lane, PipelineSpec
 
 
 class ResumableDataset(IterableDataset[Any]):
-    """A source, dealt to ranks and workers, whose state resumes on exactly the next row.
+    """A source, divided among ranks and workers, whose state resumes on exactly the next row.
+
+    Args:
+        source: A `datasets` IterableDataset or Dataset, a litdata or Mosaic StreamingDataset, any dataset with
+            `__len__` and `__getitem__`, or what `mix`, `pack`, `batch_by_length`, `open_mds`, `open_tokens` or
+            `from_shards` returns.
+        shuffle_buffer: The rows in each lane's shuffle buffer; 0 turns shuffling off. None follows the source.
+        seed: Seeds the shuffle and the draws of your functions. None follows the source.
+        open_shards: How many shards feed a buffer at once. None means about 10.
+        snapshot: "positions" rebuilds the buffer at a resume. "rows" saves it in the state.
+        max_bad_rows: How many rows that raise are skipped in an epoch, over the whole job.
+        on_change: What a resume does when the state does not fit. "refuse" raises. "continue" goes on from the
+            same point with other lanes, weights, sources, files or later stages. "restart" starts the data afresh.
+        retry_timeout: The seconds for which a passing failure of a store is retried.
+        cache_dir: Where litdata and MDS chunks are cached.
+        cache_size: The cache's limit, in bytes or as in "20GB".
+        group: The data-parallel process group or one-dimensional DeviceMesh. None means the whole job.
+        rank: This process's data rank, where there is no process group.
+        world_size: The number of data ranks, with `rank`.
 
     >>> from datasets import Dataset
     >>> source = Dataset.from_dict({"x": range(6)}).to_iterable_dataset().shuffle(seed=0, buffer_size=4)
@@ -40,8 +59,10 @@ class ResumableDataset(IterableDataset[Any]):
         shuffle_buffer: int | None = None,
         seed: int | None = None,
         open_shards: int | None = None,
-        snapshot: Literal["positions", "rows"] = "positions",
+        snapshot: Snapshot = "positions",
         max_bad_rows: int = 0,
+        on_change: OnChange = "refuse",
+        retry_timeout: float = RETRY_TIMEOUT,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
         group: Any = None,
@@ -54,25 +75,28 @@ class ResumableDataset(IterableDataset[Any]):
             optional_count("open_shards", open_shards, 1),
             cache_dir,
             optional_bytes("cache_size", cache_size),
+            require_seconds("retry_timeout", retry_timeout, zero=True),
         )
         max_bad_rows = require_count("max_bad_rows", max_bad_rows, 0)
         rank, world_size = optional_count("rank", rank, 0), optional_count("world_size", world_size, 1)
-        if snapshot not in ("positions", "rows"):
-            raise OptionError(f'snapshot must be "positions" or "rows", not {snapshot!r}.')
+        require_choice("snapshot", snapshot, "positions", "rows")
+        require_choice("on_change", on_change, "refuse", "continue", "restart")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise OptionError(f"Give rank and world_size together, with rank the smaller; not {rank} and {world_size}.")
         if group is not None and rank is not None:
             raise OptionError("Give either group, or rank and world_size.")
 
         stated = (rank, world_size) if rank is not None and world_size else None
-        team = None if group is None else team_of(group)
-        self._wrapped = Wrapped(sources.adapt(source, options), snapshot, max_bad_rows, team, stated)
+        ranks = None if group is None else group_of(group)
+        self._runtime = DatasetRuntime(source, options, snapshot, max_bad_rows, on_change, ranks, stated)
         self._loaded: State | None = None
+        self._run = self._runtime.start_of(0)  # any position of this run, for the order rules that it follows
         self._reading: _Reading | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
-        self._wrapped.choose_epoch(require_count("epoch", epoch, 0))
+        self._runtime.check_callers()
+        self._runtime.choose_epoch(require_count("epoch", epoch, 0))
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -82,71 +106,98 @@ class ResumableDataset(IterableDataset[Any]):
         return self._start().dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        state = State.parse(state_dict)
+        """Make the next pass go on from what `state_dict` returned, on the same rank and worker."""
+        runtime, state = self._runtime, State.parse(state_dict)
         if state.lane is None:
             raise StateMismatchError("This is the state of a whole job. Load it into a ResumableDataLoader.")
-        state = state._replace(position=self._wrapped.position_in(state))
+        position = runtime.accept(state)
         self._check_lane(state)
-        self._loaded, self._reading = state, None
-        position = state.position
-        self._wrapped.suggest_epoch(position.epoch)
-        if state.lane == 0 and position.epoch == self._wrapped.epoch:
-            notices.log(f"Resuming at epoch {position.epoch}: lane 0 of {state.lanes} has given {position.rows} rows.")
+        if runtime.needs_change(position, 1):
+            if state.lanes > 1:
+                raise StateMismatchError(
+                    'The state does not fit this dataset, and on_change="continue" needs the state of a whole job. '
+                    "Use ResumableDataLoader, or build the dataset as it was."
+                )
+            position = runtime.apply_change(position, 1)
+        self._loaded, self._run, self._reading = state._replace(position=position), position, None
+        runtime.set_loaded_epoch(position.epoch)
+        if state.lane == 0 and position.epoch == runtime.epoch:
+            diagnostics.log(
+                f"Resuming at epoch {position.epoch}: lane 0 of {state.lanes} has given {position.rows} rows."
+            )
 
     def __iter__(self) -> Iterator[Any]:
-        self._wrapped.check_surroundings()
+        self._runtime.check_before_pass(self._runtime.epoch)
         start, self._loaded = self._start(), None
-        self._reading = _Reading(self._wrapped.recipe, start)
+        start = start._replace(position=self._runtime.with_sizes(start.position, start.lanes))
+        self._reading = _Reading(self._runtime.spec_at(start.position), start)
         return self._rows(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reading": None}
 
     def _rows(self, reading: "_Reading") -> Iterator[Any]:
-        self._wrapped.use_choice()
-        with closing(reading.lane.single_rows(reading.report)) as rows:
-            yield from rows
+        runtime, start = self._runtime, reading.state()
+        runtime.note_pass_began()
+        try:
+            with closing(reading.lane.single_rows(reading.report)) as rows:
+                yield from rows
+        except StateMismatchError as error:
+            # The other lanes would not know of it, so only a job of one lane can start afresh now.
+            if (
+                runtime.on_change != "restart"
+                or start.lanes > 1
+                or start != reading.state()
+                or isinstance(error, DamagedStateError)
+            ):
+                raise
+            start = start._replace(position=runtime.restart(start.position, str(error).partition(" Restore")[0]))
+            self._reading = _Reading(runtime.spec_at(start.position), start)
+            yield from self._reading.lane.single_rows(self._reading.report)
 
     def _own_lane(self) -> tuple[int, int]:
-        team, worker = self._wrapped.team(), get_worker_info()
+        group, worker = self._runtime.group(), get_worker_info()
         index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        return team.rank + team.world_size * index, team.world_size * workers
+        return group.rank + group.world_size * index, group.world_size * workers
 
     def _check_lane(self, state: State) -> None:
         lane, lanes = self._own_lane()
         if (state.lane, state.lanes) != (lane, lanes):
             raise StateMismatchError(
                 f"The state is from another rank, world size or number of workers: it holds lane {state.lane} of "
-                f"{state.lanes}, and rank {self._wrapped.team().rank} reads lane {lane} of {lanes} here. Save one "
+                f"{state.lanes}, and rank {self._runtime.group().rank} reads lane {lane} of {lanes} here. Save one "
                 "state for each rank, or use ResumableDataLoader, whose state fits any."
             )
 
     def _start(self) -> State:
-        epoch = self._wrapped.epoch
-        if self._loaded and self._loaded.position.epoch == epoch:
+        runtime = self._runtime
+        if self._loaded and self._loaded.position.epoch == runtime.epoch:
             self._check_lane(self._loaded)
-            return self._loaded._replace(snapshot=self._wrapped.snapshot)
+            return self._loaded._replace(snapshot=runtime.snapshot)
         lane, lanes = self._own_lane()
-        return self._wrapped.state(lanes, lane, Position(epoch))
+        return State(runtime.start_of(runtime.epoch, self._run), lanes, lane, runtime.snapshot)
 
 
-def wrapped_of(dataset: ResumableDataset) -> Wrapped:
-    return dataset._wrapped
+def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
+    return dataset._runtime
 
 
 class _Reading:
     """One pass of a dataset that is iterated directly, or by a loader that is not ours."""
 
-    def __init__(self, recipe: Recipe, start: State) -> None:
+    def __init__(self, spec: PipelineSpec, start: State) -> None:
         self.pid = os.getpid()
-        self._start, self._position, self._limit = start, start.position, recipe.max_bad_rows
-        (cursor,), (buffers,) = start.position.cursors or ("",), start.position.buffers or ((),)
-        self.lane = Lane(recipe, start.position.epoch, start.lane or 0, start.lanes, cursor, buffers)
+        self._start, self._position, self._limit = start, start.position, spec.max_bad_rows
+        position = start.position
+        (cursor,), (buffers,) = position.cursors or ("",), position.buffers or ((),)
+        context = spec.context(position.layout.value, position.epoch, start.lane or 0, start.lanes, "warn")
+        self.lane = Lane(spec.plan, context, cursor, buffers)
+        self._earlier_rows = position.rows - self.lane.rows  # those before a change
 
     def report(self, bad_row: BadRow) -> None:
-        self._position = admit(bad_row, self._position, self._limit, notices.warn)
+        self._position = admit(bad_row, self._position, self._limit, diagnostics.warn)
 
     def state(self) -> State:
         cursor, buffers = self.lane.cursor()
-        position = self._position._replace(rows=self.lane.rows, cursors=(cursor,), buffers=(buffers,))
-        return self._start._replace(position=position)
+        rows = self._earlier_rows + self.lane.rows
+        return self._start._replace(position=self._position._replace(rows=rows, cursors=(cursor,), buffers=(buffers,)))

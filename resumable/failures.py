@@ -2,7 +2,9 @@
 
 import pickle
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from resumable.errors import ResumableError
 
@@ -24,31 +26,63 @@ def locate(error: Exception, place: str) -> Exception:
 
 @dataclass(frozen=True)
 class Failure:
-    """An error that waits its turn in the sequence of batches, in this process or another."""
+    """An error that keeps its place in the sequence of batches, in this process or another."""
 
     error: Exception
 
     def __reduce__(self) -> tuple[object, ...]:
         error = self.error
         trace = "".join(traceback.format_exception(error))
-        try:
-            # Not the error's own pickle: many constructors cannot be called with their `args`.
-            parts = pickle.dumps((type(error), error.args, vars(error)))
-            whole = pickle.dumps(error) if isinstance(error, OSError | UnicodeError) else None
-        except Exception:
-            parts, whole = pickle.dumps((ResumableError, (f"{type(error).__name__}: {error}",), {})), None
-        return _arrived_failure, (parts, whole, trace)
+        # Not the error's own pickle: many constructors cannot be called with their `args`.
+        whole = _pickled(error) if isinstance(error, OSError | UnicodeError) else None
+        kinds = [_ClassName(kind.__module__, kind.__qualname__, _pickled(kind)) for kind in type(error).__mro__]
+        attributes = {name: data for name, value in vars(error).items() if (data := _pickled(value))}
+        return _rebuild, (whole, kinds, _pickled(error.args) or pickle.dumps((str(error),)), attributes, trace)
 
 
-def _arrived_failure(parts: bytes, whole: bytes | None, trace: str) -> Failure:
+class _ClassName(NamedTuple):
+    module: str
+    name: str
+    pickled: bytes | None
+
+    def find(self) -> Any:
+        """A class that was defined inside a function cannot be pickled, but a forked worker's parent has it too."""
+        if self.pickled:
+            return _unpickled(self.pickled)
+        known = [kind for kind in _subclasses(Exception) if (kind.__module__, kind.__qualname__) == self[:2]]
+        return known[-1] if known else None
+
+
+def _subclasses(kind: type[Exception]) -> Iterator[type]:
+    for subclass in kind.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _pickled(value: object) -> bytes | None:
     try:
-        if whole:
-            error = pickle.loads(whole)
-        else:
-            kind, args, attributes = pickle.loads(parts)
+        return pickle.dumps(value)
+    except Exception:
+        return None
+
+
+def _unpickled(data: bytes | None) -> Any:
+    try:
+        return data and pickle.loads(data)
+    except Exception:
+        return None
+
+
+def _rebuild(
+    whole: bytes | None, kinds: list[_ClassName], args: bytes, attributes: dict[str, bytes], trace: str
+) -> Failure:
+    error = _unpickled(whole)
+    try:
+        if error is None:
+            kind = next(filter(None, map(_ClassName.find, kinds)))
             error = kind.__new__(kind)
-            error.args = args
-            vars(error).update(attributes)
+            error.args = pickle.loads(args)
+            vars(error).update({name: _unpickled(data) for name, data in attributes.items()})
     except Exception:
         error = ResumableError(f"Another process failed:\n{trace}")
     error.__cause__ = RemoteTraceback(f"\n{trace}")

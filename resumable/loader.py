@@ -1,29 +1,41 @@
 """The loader whose state, on any rank, is the whole job's."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import notices
-from resumable.arguments import optional_count, require_count
-from resumable.dataset import ResumableDataset, wrapped_of
-from resumable.engine.runner import Setup
-from resumable.engine.tracker import GATHER_BYTES, Batches, Tracker
-from resumable.engine.workers import WORKER_OPTIONS
-from resumable.errors import OptionError, StateMismatchError
+from resumable import diagnostics
+from resumable.arguments import optional_count, require_choice, require_count, require_seconds
+from resumable.dataset import ResumableDataset, runtime_of
+from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
-from resumable.progress import progress_of
-from resumable.state import MOST_LANES, State
+from resumable.runtime.control import GATHER_BYTES, Batches, LoaderControl, PassSettings
+from resumable.runtime.workers.pool import WORKER_OPTIONS
+from resumable.state.codec import read_lane
+from resumable.state.progress import progress_of
+from resumable.state.saved import MOST_LANES, State
 from resumable.streams.lane import Batching
+from resumable.streams.origins import Origin
 
 SYNC_TIMEOUT = 1800.0
 
 
 class ResumableDataLoader(StatefulDataLoader[Any]):
     """A StatefulDataLoader whose ranks finish together, and whose state fits any ranks and workers.
+
+    Args:
+        dataset: A `ResumableDataset`.
+        *args: As for torch's DataLoader, beginning with `batch_size`.
+        lanes: The number of independent streams, which fixes the order. None means one for each worker of the job,
+            or as many as a loaded state has.
+        last_step: What an epoch's last step does when it has too few batches for all ranks: "pad" repeats some,
+            "drop" leaves it out, and "uneven" gives some ranks none. None means "pad", or "drop" with `drop_last`.
+        sync_timeout: The seconds that a rank waits for the others.
+        seed_steps: Before each batch is trained on, seed `random`, NumPy and torch from the seed, the epoch, the
+            step and the data rank. Dropout then repeats after a resume.
+        **kwargs: As for torch's DataLoader.
 
     >>> from datasets import Dataset
     >>> def make():
@@ -45,6 +57,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         lanes: int | None = None,
         last_step: LastStep | None = None,
         sync_timeout: float = SYNC_TIMEOUT,
+        seed_steps: bool = False,
         **kwargs: Any,
     ) -> None:
         if not isinstance(dataset, ResumableDataset):
@@ -54,38 +67,56 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         lanes = optional_count("lanes", lanes, 1)
         if lanes and lanes > MOST_LANES:
             raise OptionError(f"lanes must be at most {MOST_LANES}, not {lanes}. One a worker is enough.")
-        if last_step not in (None, "pad", "drop", "uneven"):
-            raise OptionError(f'last_step must be "pad", "drop" or "uneven", not {last_step!r}.')
-        if not isinstance(sync_timeout, int | float) or not 0 < sync_timeout < math.inf:
-            raise OptionError(f"sync_timeout must be a positive number of seconds, not {sync_timeout!r}.")
-        with notices.Collector():  # its warnings would come from every rank; those that matter come again
+        if last_step is not None:
+            require_choice("last_step", last_step, "pad", "drop", "uneven")
+        require_seconds("sync_timeout", sync_timeout)
+        with diagnostics.Collector():  # its warnings would come from every rank; those that matter come again
             super().__init__(dataset, *args, **kwargs)
         self.lanes = lanes
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
         self.sync_timeout = sync_timeout
-        self._tracker = Tracker(wrapped_of(dataset), lanes, self.num_workers, sync_timeout)
+        self.seed_steps = seed_steps
+        self._control = LoaderControl(runtime_of(dataset), lanes, self.num_workers, sync_timeout)
+        self._control.seeds_steps = seed_steps
 
     @property
     def epoch(self) -> int:
-        return self._tracker.now().epoch
+        """The epoch of the next batch, from 0."""
+        return self._control.position.epoch
 
     @property
     def step(self) -> int:
         """The steps given or skipped in this epoch."""
-        position = self._tracker.now()
-        return position.step + -(-position.to_skip // self._tracker.team.world_size)
+        position = self._control.position
+        return position.step + -(-position.to_skip // self._control.group.world_size)
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a load, the loaded epoch keeps its position."""
-        self._tracker.set_epoch(require_count("epoch", epoch, 0))
+        self._control.set_epoch(require_count("epoch", epoch, 0))
 
     def skip_steps(self, n: int) -> None:
         """Move past the next `n` steps, at most to the epoch's end. Call it on every rank."""
-        self._tracker.skip(require_count("n", n, 0) * self._tracker.team.world_size)
+        self._control.skip(require_count("n", n, 0) * self._control.group.world_size)
 
     def progress(self) -> dict[str, Any]:
-        """The job's epoch, step, rows, shards, sources, skipped rows and lanes, as plain data."""
+        """The job's epoch, step, rows, shards, sources, skipped rows, lanes and changes, as plain data."""
         return {**progress_of(self._state()), "step": self.step}
+
+    def origins(self) -> list[tuple[Origin, ...]]:
+        """Where the batch just given came from: for each of its rows, the raw rows that it was made of.
+
+        A packed row has several. Where a batched stage hides which row became which, each has all the candidates.
+
+        >>> loader = ResumableDataLoader(ResumableDataset([10, 11, 12]), batch_size=2)
+        >>> [loader.origins() for batch in loader][-1]
+        [(Origin(source=None, shard='dataset', row=2, offset=None),)]
+        """
+        control = self._control
+        if not control.last:
+            raise ResumableError("This loader has given no batch yet. Call origins() after one.")
+        return control.runtime.spec_at(control.position).names.origins(
+            control.last.origins, self.batch_size is not None
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
@@ -93,28 +124,20 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
         """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank."""
-        tracker = self._tracker
-        return tracker.state(tracker.with_all_buffers(tracker.now(), max_bytes)).dump()
+        return self._control.state_dict(self._control.with_all_buffers(self._control.position, max_bytes))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
         state = State.parse(state_dict)
         if state.lane is not None:
             raise StateMismatchError(
                 f"This state holds only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
                 "the ResumableDataset that it came from."
             )
-        self._tracker.load(state)
+        self._control.load(state)
 
     def __len__(self) -> int:
-        recipe, team, lanes = self._tracker.wrapped.recipe, self._tracker.team, self._state().lanes
-        batches = []
-        for lane in range(lanes):
-            rows = recipe.plan.count(lane, lanes)
-            if rows is None or recipe.max_bad_rows:
-                raise TypeError("This loader has no length: its rows are not counted, or may be dropped.")
-            whole, rest = divmod(rows, self.batch_size or 1)
-            batches.append(whole + bool(rest and not self.drop_last))
-        return count_steps(batches, team.world_size, team.rank, self.last_step)
+        return _count_steps(self, ())
 
     def __bool__(self) -> bool:
         return True
@@ -123,13 +146,48 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         options = {name: getattr(self, name) for name in WORKER_OPTIONS}
         # Without a generator of its own, a DataLoader draws from the training process's.
         options["generator"] = self.generator or torch.Generator()
-        options["timeout"] = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT)
+        retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
+        options["timeout"] = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
         batching = Batching(self.batch_size, self.drop_last, self.collate_fn)
-        return self._tracker.start(Setup(self._tracker.wrapped.recipe, batching, self.last_step, options))
+        return self._control.start(PassSettings(batching, self.last_step, options))
 
     def _state(self) -> State:
-        return self._tracker.state(self._tracker.now())
+        return self._control.state(self._control.position)
 
 
-def tracker_of(loader: ResumableDataLoader) -> Tracker:
-    return loader._tracker
+def control_of(loader: ResumableDataLoader) -> LoaderControl:
+    return loader._control
+
+
+def steps_left(loader: ResumableDataLoader) -> int:
+    """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
+    control = control_of(loader)
+    position, ranks = control.position, control.group.world_size
+    lanes = max(loader.lanes or 0, len(position.cursors))
+    if position.layout.value.generation or control.runtime.needs_change(position, lanes):
+        rows = (control.runtime.spec_at(position).plan.count(0, 1) or 0) - position.rows
+        return max(0, rows) // ((loader.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
+    return max(0, _count_steps(loader, [read_lane(each).rows for each in position.cursors]) - position.to_skip // ranks)
+
+
+def _count_steps(loader: ResumableDataLoader, given: Sequence[int]) -> int:
+    """After each lane has given so many rows."""
+    control, batches = control_of(loader), []
+    spec, lanes = control.runtime.spec_at(control.position), control.state(control.position).lanes
+    for lane in range(lanes):
+        rows = spec.plan.count(lane, lanes)
+        if rows is None or spec.max_bad_rows:
+            raise TypeError("This loader has no length: its rows are not counted, or may be dropped.")
+        whole, rest = divmod(rows - (given[lane] if given else 0), loader.batch_size or 1)
+        batches.append(whole + bool(rest and not loader.drop_last))
+    return count_steps(batches, control.group.world_size, control.group.rank, loader.last_step)
+
+
+def as_resumable(loader: Any, last_step: LastStep | None = None) -> ResumableDataLoader:
+    """A torch or torchdata loader over a `ResumableDataset`, as one of ours with the same arguments."""
+    if isinstance(loader, ResumableDataLoader):
+        return loader
+    if type(loader).__iter__ not in (torch.utils.data.DataLoader.__iter__, StatefulDataLoader.__iter__):
+        raise OptionError(f"{type(loader).__name__} overrides __iter__, which would never run. Use a plain DataLoader.")
+    names = ("dataset", "batch_size", "drop_last", "collate_fn", *WORKER_OPTIONS)
+    return ResumableDataLoader(**{name: getattr(loader, name) for name in names}, last_step=last_step)

@@ -29,7 +29,7 @@ def private_caches(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("resumable.streams.retry.FIRST_PAUSE", 0.002)
+    monkeypatch.setattr("resumable.storage.retry.FIRST_PAUSE", 0.002)
     monkeypatch.setattr(datasets.config, "STREAMING_READ_RETRY_INTERVAL", 0)
     monkeypatch.setattr(datasets.config, "STREAMING_READ_MAX_RETRIES", 1)
 

@@ -46,7 +46,18 @@ def test_links_lead_somewhere(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("module", ["dataset", "loader", "sources.mix", "testing"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        "dataset",
+        "loader",
+        "transforms.mix",
+        "transforms.packing",
+        "sources.custom",
+        "sources.tokens.source",
+        "testing.resuming",
+    ],
+)
 def test_docstrings(module):
     failed, attempted = doctest.testmod(importlib.import_module(f"resumable.{module}"))
     assert attempted and not failed

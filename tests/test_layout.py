@@ -1,13 +1,27 @@
 import ast
+import doctest
+import inspect
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[1] / "resumable"
+import resumable
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "resumable"
 # Each may import itself and those before it.
-LAYERS = """errors arguments failures order distributed notices streams sources state progress wrapped engine dataset
-loader __init__ lightning comparing testing checkpoints __main__""".split()  # noqa: SIM905
-CONFINED = {"datasets": "sources/huggingface/", "litdata": "sources/litdata", "streaming": "sources/mosaic"}
+LAYERS = """errors notices arguments failures diagnostics torch_internals order state storage streams sources transforms
+changes runtime dataset loader __init__ lightning accelerate transformers testing cli __main__""".split()  # noqa: SIM905
+CONFINED = {
+    "datasets": "sources/huggingface/",
+    "litdata": "sources/litdata/",
+    "streaming": "sources/mosaic/",
+    "accelerate": "accelerate.py",
+    "transformers": "transformers/",
+}
+# Where another library's private names may be used.
+ADAPTERS = (*CONFINED.values(), "torch_internals.py", "lightning/internals.py")
+NAMED_TUPLE_METHODS = {"_replace", "_fields", "_field_defaults", "_asdict", "_getframe", "_exit"}
 
 
 def imports(file):
@@ -16,6 +30,10 @@ def imports(file):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in NAMED_TUPLE_METHODS
 
 
 @pytest.mark.parametrize("layer", sorted({path.stem for path in PACKAGE.iterdir()} - {"py", "__pycache__"}))
@@ -28,3 +46,29 @@ def test_imports_point_one_way(layer):
                 assert LAYERS.index(inside[0]) <= LAYERS.index(layer), f"{file} imports {inside[0]}"
             assert file.relative_to(PACKAGE).as_posix().startswith(CONFINED.get(package, ""))
             assert not (layer == "order" and package == "torch")
+
+
+def test_no_module_touches_the_underscore_names_of_another():
+    foreign = {}
+    for file in PACKAGE.rglob("*.py"):
+        nodes, name = list(ast.walk(ast.parse(file.read_text()))), file.relative_to(PACKAGE).as_posix()
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]
+        own = {node.attr for node in attributes if isinstance(node.value, ast.Name) and node.value.id == "self"}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        used = set() if name.startswith(ADAPTERS) else {node.attr for node in attributes} - own
+        paths = (path for path in imports(file) if path[0] == "resumable" or not name.startswith(ADAPTERS))
+        if used := used | {part for path in paths for part in path if is_private(part)}:
+            foreign[name] = used
+    assert foreign == {}
+
+
+def test_benchmarks_do_not_import_the_tests():
+    assert not [file for file in ROOT.glob("benchmarks/**/*.py") if any(path[0] == "tests" for path in imports(file))]
+
+
+@pytest.mark.parametrize("name", [name for name in resumable.__all__ if not name.endswith(("Error", "Warning"))])
+def test_a_public_name_documents_its_arguments_and_shows_an_example(name):
+    public = getattr(resumable, name)
+    text = inspect.getdoc(public)
+    assert [each for each in inspect.signature(public).parameters if f"{each}:" not in text] == []
+    assert doctest.DocTestParser().get_examples(text) or name in ("open_mds", "Origin")

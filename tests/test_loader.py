@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import datasets
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -141,8 +142,8 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
         (None, "no state"),
         ({}, "no state"),
         (StatefulDataLoader([1]).state_dict(), "no state"),
-        ({**state, "format_version": 2}, "upgrade resumable"),
-        ({**state, "resumable": state["resumable"].replace('"given":4', '"given":5')}, "damaged"),
+        ({**state, "format_version": 3}, "upgrade resumable"),
+        ({**state, "resumable": state["resumable"].replace('["w",0,4', '["w",0,5')}, "damaged"),
         (ResumableDataset(SOURCE).state_dict(), "only lane 0 of 1"),
     ]:
         with pytest.raises(StateMismatchError, match=named):
@@ -153,8 +154,11 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
 @pytest.mark.parametrize(
     ("build", "remedy"),
     [
-        (lambda: ResumableDataset([1, 2]), "from_generator"),
-        (lambda: ResumableDataset(ResumableDataset(SOURCE)), "not a supported source"),
+        (lambda: ResumableDataset(iter([1, 2])), "from_shards"),
+        (lambda: ResumableDataset(ResumableDataset(SOURCE)), "not a supported source.*from_shards"),
+        (lambda: ResumableDataset(datasets.DatasetDict()), "one split"),
+        (lambda: ResumableDataset(SOURCE, on_change="ignore"), '"refuse", "continue" or "restart"'),
+        (lambda: ResumableDataset(SOURCE, retry_timeout=-1), "seconds"),
         (lambda: ResumableDataset(SOURCE, shuffle_buffer=-1), "at least 0"),
         (lambda: ResumableDataset(SOURCE, seed=1.5), "integer"),
         (lambda: ResumableDataset(SOURCE, snapshot="all"), '"positions" or "rows"'),
@@ -234,12 +238,13 @@ def test_a_dead_worker_or_an_unpicklable_batch_is_an_error():
         list(make(num_workers=1, collate_fn=lambda rows: threading.Lock()))
 
 
-def test_a_program_with_live_workers_exits_and_imports_no_lightning():
+def test_a_program_with_live_workers_exits_and_imports_no_training_stack():
     program = """
 import sys, datasets, resumable
 dataset = resumable.ResumableDataset(datasets.Dataset.from_dict({"x": range(9999)}))
 batches = iter(resumable.ResumableDataLoader(dataset, num_workers=2, persistent_workers=True))
-print(next(batches)["x"].item(), [name for name in sys.modules if "lightning" in name or "litdata" == name])
+stacks = ("lightning", "pytorch_lightning", "litdata", "transformers", "accelerate")
+print(next(batches)["x"].item(), [name for name in stacks if name in sys.modules])
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0 []\n", "")

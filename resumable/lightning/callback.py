@@ -6,16 +6,14 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from resumable.engine.runner import SMALLER, TooManyRowsError
-from resumable.engine.tracker import Tracker
-from resumable.lightning.commit import KEY, Commit
-from resumable.lightning.fit import Fit
+from resumable.lightning.fit import FitLoopAdapter
 from resumable.lightning.internals import Internals
 from resumable.lightning.loaders import FromTheStart, replace_ours
 from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
-from resumable.loader import ResumableDataLoader, tracker_of
-from resumable.order.steps import LastStep, Position
+from resumable.lightning.progress import KEY, TrainerProgress
+from resumable.loader import ResumableDataLoader, control_of
+from resumable.order.steps import LastStep
 
 # A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.
 _DISTRIBUTIONS = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
@@ -27,12 +25,15 @@ _Callback: Any = type(
 class ResumeCallback(_Callback):
     """Makes every checkpoint of a Trainer resume on the next batch that was not trained.
 
-    Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`.
+    Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`. It takes
+    no arguments::
+
+        Trainer(callbacks=[ResumeCallback()]).fit(model, DataLoader(ResumableDataset(source), 32), ckpt_path="last")
     """
 
     def __init__(self) -> None:
         self._overrides = Overrides()
-        self._fit: Fit | None = None
+        self._fit: FitLoopAdapter | None = None
         self._evaluated: list[FromTheStart] = []
         self._even_validation = self._alone = False
 
@@ -42,22 +43,24 @@ class ResumeCallback(_Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._overrides.undo()
         earlier = self._saved(gather=not self._alone) if stage == "fit" else None
-        # First, so that the books are right when another callback saves.
+        # First, so that its progress is up to date when another callback saves.
         trainer.callbacks = [
             self,
             *(each for each in trainer.callbacks if not isinstance(each, ResumeCallback)),
         ]
         lightning = self._lightning = Internals(trainer, self._overrides)
         self._preemption, self._alone = Preemption(lightning), False
-        self._team = self._preemption.data_team()
+        self._group = self._preemption.data_group()
         for method in ("fit_validation_loaders", "validation_loaders", "test_loaders"):
             lightning.wrap(method, partial(self._evaluation_loaders, None))
         lightning.wrap("predict_loaders", partial(self._evaluation_loaders, "uneven"))
         if stage == "fit":
-            fit = self._fit = Fit(lightning, self._preemption.act)
+            fit = self._fit = FitLoopAdapter(lightning, self._preemption.act)
             if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to go on
                 fit.go_on_from(earlier)
-            lightning.wrap("train_loaders", lambda request: replace_ours(request(), self._team, None, fit.loaders.park))
+            lightning.wrap(
+                "train_loaders", lambda request: replace_ours(request(), self._group, None, fit.loaders.park)
+            )
             lightning.wrap("register_signals", self._preemption.take_over_signals)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -66,13 +69,13 @@ class ResumeCallback(_Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
-        self._alone = hasattr(self, "_team") and not self._preemption.all_have_raised()
+        self._alone = hasattr(self, "_group") and not self._preemption.all_have_raised()
         if self._alone:
             self._preemption.go_on_alone(self._overrides)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if commit := self._saved(gather=not self._alone):
-            checkpoint[KEY] = commit.dump()
+        if progress := self._saved(gather=not self._alone):
+            checkpoint[KEY] = progress.dump()
             # Lightning's own copies include batches whose optimizer step is still to come.
             states = Internals.loader_states(checkpoint)
             states[:] = [{} if isinstance(state, dict) and KEY in state else state for state in states]
@@ -82,7 +85,9 @@ class ResumeCallback(_Callback):
             saved = checkpoint.get(KEY)
             if saved:
                 self._lightning.check_counters(checkpoint)
-            self._fit.load(Commit.parse(saved) if saved else None, foreign=not saved and checkpoint["global_step"] > 0)
+            self._fit.load(
+                TrainerProgress.parse(saved) if saved else None, foreign=not saved and checkpoint["global_step"] > 0
+            )
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if trainer.state.fn == "fit" and (self._even_validation or trainer.world_size == 1):
@@ -103,30 +108,22 @@ class ResumeCallback(_Callback):
             self._evaluated.append(FromTheStart(loader))
             return self._evaluated[-1]
 
-        loaders = replace_ours(request(), self._team, last_step, stand_in)
+        loaders = replace_ours(request(), self._group, last_step, stand_in)
         every = loaders if isinstance(loaders, list) else [loaders]
         self._even_validation = all(isinstance(each, FromTheStart) and each.last_step != "uneven" for each in every)
         return loaders
 
     def _close_evaluated(self) -> None:
         while self._evaluated:
-            tracker_of(self._evaluated.pop().loader).close()
+            control_of(self._evaluated.pop().loader).close()
 
-    def _saved(self, gather: bool) -> Commit | None:
+    def _saved(self, gather: bool) -> TrainerProgress | None:
         fit = self._fit
         if not fit or fit.resume_from or not fit.fetcher:
             return fit.resume_from if fit else None
-        commit, marks = fit.commit()
+        progress, marks = fit.progress()
         states = [
-            position and _state(tracker_of(loader), position, gather)
+            position and control_of(loader).state_dict(position, gather)
             for loader, (position, _) in zip(fit.fetcher.loaders, marks, strict=True)
         ]
-        return replace(commit, loaders=states, spent=[mark.spent for mark in marks])
-
-
-def _state(tracker: Tracker, position: Position, gather: bool) -> dict[str, Any]:
-    try:
-        position = tracker.with_all_buffers(position) if gather else position
-    except TooManyRowsError:  # better a checkpoint without the rows than none
-        tracker.wrapped.announcer.warn(f"The checkpoints lack the other ranks' rows, which are over 1 GiB. {SMALLER}")
-    return tracker.state(position).dump()
+        return replace(progress, loaders=states, spent=[mark.spent for mark in marks])

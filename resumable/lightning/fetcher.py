@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from resumable.engine.tracker import Tracker
 from resumable.errors import StateMismatchError
-from resumable.loader import ResumableDataLoader, tracker_of
-from resumable.order.steps import Position
+from resumable.lightning.internals import FetcherBase
+from resumable.loader import ResumableDataLoader, control_of
+from resumable.runtime.control import LoaderControl
+from resumable.state.saved import Position
 
 _NOTHING = object()
 
@@ -28,12 +29,12 @@ class _Feed:
         self._peeked: Any = _NOTHING
 
     @property
-    def tracker(self) -> Tracker:
-        return tracker_of(self.loader)
+    def control(self) -> LoaderControl:
+        return control_of(self.loader)
 
     def has_next(self) -> bool:
         if self.ours:
-            self.tracker.now()  # a `set_epoch` on the dataset takes effect here
+            _ = self.control.position  # a `set_epoch` on the dataset takes effect here
             if not (self._batches and self._batches.is_open):
                 self._batches = iter(self.loader)
             return self._batches.has_next()
@@ -48,18 +49,18 @@ class _Feed:
 
     def load(self, state: Any, strict: bool) -> None:
         """Unless strict, a state of other data leaves the loader at its beginning."""
-        asked = self.tracker.now().to_skip
+        asked = self.control.position.to_skip
         try:
             self.loader.load_state_dict(state)
         except StateMismatchError:
             if strict:
                 raise
             return
-        self.loaded_skip = self.tracker.now().to_skip
+        self.loaded_skip = self.control.position.to_skip
         self.skip(asked)
 
     def skip(self, batches: int) -> None:
-        self.loader.skip_steps(batches // self.tracker.team.world_size)
+        self.loader.skip_steps(batches // self.control.group.world_size)
 
     def start_again(self) -> None:
         if self.ours:
@@ -74,11 +75,8 @@ class _Feed:
             next(self._batches, None)
 
 
-class Fetcher(Iterator[Any]):
+class Fetcher(FetcherBase, Iterator[Any]):
     """Combines the train loaders as Lightning's CombinedLoader does."""
-
-    fetched = 0  # Lightning adds to it
-    done = False
 
     def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
         self._before, self._after = before, after
@@ -86,7 +84,6 @@ class Fetcher(Iterator[Any]):
         self.nest: Callable[[list[Any]], Any] = list
         self.mode = "max_size_cycle"
         self.limit = math.inf
-        self._start_profiler = self._stop_profiler = lambda: None
 
     def hold(self, loaders: list[Any]) -> list[Any]:
         self._feeds = [_Feed(loader) for loader in loaders]
@@ -97,7 +94,7 @@ class Fetcher(Iterator[Any]):
         return [feed.loader for feed in self._feeds]
 
     def marks(self) -> list[Mark]:
-        return [Mark(feed.tracker.now() if feed.ours else None, feed.spent) for feed in self._feeds]
+        return [Mark(feed.control.position if feed.ours else None, feed.spent) for feed in self._feeds]
 
     def load(self, states: list[Any], strict: bool) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
@@ -107,34 +104,36 @@ class Fetcher(Iterator[Any]):
     def go_on_from(self, before: "Fetcher") -> None:
         """After a reload, the same data goes on. Other data starts at its beginning."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
-            if feed.ours and old.ours and feed.tracker.wrapped.settings == old.tracker.wrapped.settings:
-                feed.tracker.go_on_from(old.tracker)
+            if feed.ours and old.ours and feed.control.runtime.settings == old.control.runtime.settings:
+                feed.control.go_on_from(old.control)
                 feed.later_skip = old.later_skip
 
     def put_off_new_skips(self) -> None:
         """A skip asked for while resuming at an epoch's end is meant for the steps that come next."""
         for feed in self._feeds:
             if feed.ours:
-                position = feed.tracker.now()
+                position = feed.control.position
                 feed.later_skip = max(0, position.to_skip - feed.loaded_skip)
-                feed.tracker.move(position._replace(to_skip=position.to_skip - feed.later_skip))
+                feed.control.move_to(position._replace(to_skip=position.to_skip - feed.later_skip))
 
     def mark_spent(self, spent: list[bool]) -> None:
         for feed, flag in zip(self._feeds, spent, strict=True):
             feed.spent = flag
 
-    def begin_epoch(self, epoch: int, limited: bool) -> None:
+    def begin_epoch(self, epoch: int, limited: bool, overfits: bool) -> None:
         for feed in self._feeds:
             feed.spent = False
             if not feed.ours:
                 feed.start_again()
                 continue
-            position = feed.tracker.now()
-            if not position.cursors:
+            position = feed.control.position
+            if overfits:  # the same batches in every epoch
+                feed.control.move_to(feed.control.start_of(0))
+            elif not position.cursors:
                 if position.epoch < epoch:
-                    feed.tracker.move(position._replace(epoch=epoch))
+                    feed.control.move_to(position._replace(epoch=epoch))
             # A stream that may never end goes on: from its start it would give the same rows again.
-            elif not (limited and feed.tracker.wrapped.recipe.plan.maybe_endless and feed.has_next()):
+            elif not (limited and feed.control.maybe_endless and feed.has_next()):
                 feed.start_again()
                 feed.loader.set_epoch(max(epoch, position.epoch + 1))
             feed.skip(feed.later_skip)
@@ -147,14 +146,11 @@ class Fetcher(Iterator[Any]):
 
     def __next__(self) -> Any:
         self._before()
-        self._start_profiler()
-        try:
+        with self.profiled():
             if not self.has_next():
                 raise StopIteration
             batches = [self._draw(feed) for feed in self._feeds]
             self._after()
-        finally:
-            self._stop_profiler()
         return self.nest(batches), 0, 0
 
     def _draw(self, feed: _Feed) -> Any:
@@ -170,5 +166,5 @@ class Fetcher(Iterator[Any]):
     def teardown(self) -> None:
         for feed in self._feeds:
             if feed.ours:
-                feed.tracker.close()
+                feed.control.close()
         self._feeds = [_Feed(feed.loader) if not feed.ours else feed for feed in self._feeds]

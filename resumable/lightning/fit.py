@@ -1,4 +1,4 @@
-"""Keeps the fit loop's books: what is trained and what is still owed, at any moment that it may be saved."""
+"""Follows the fit loop: what is trained and what is still to do, at any moment that it may be saved."""
 
 import math
 from collections.abc import Callable
@@ -6,27 +6,27 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from resumable.diagnostics import Announcer
 from resumable.errors import StateMismatchError
-from resumable.lightning.commit import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, Commit
 from resumable.lightning.fetcher import Fetcher, Mark
 from resumable.lightning.internals import Internals
 from resumable.lightning.overrides import Overrides
+from resumable.lightning.progress import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, TrainerProgress
 from resumable.lightning.train_loaders import TrainLoaders
-from resumable.loader import ResumableDataLoader
-from resumable.notices import Announcer
+from resumable.loader import ResumableDataLoader, control_of
 
 Original = Callable[..., Any]
 
 
-class Fit:
+class FitLoopAdapter:
     """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is ours."""
 
     def __init__(self, lightning: Internals, between_steps: Callable[[], None]) -> None:
         self._lightning, self._trainer, self._between_steps = lightning, lightning.trainer, between_steps
-        self.resume_from: Commit | None = None
+        self.resume_from: TrainerProgress | None = None
         self._foreign = False
-        self.now = Commit()  # its counters are filled in by `_live`
-        self._before_batch: tuple[Commit, list[Mark]] | None = None  # while batches await an optimizer step
+        self.now = TrainerProgress()  # its counters are filled in by `_live`
+        self._before_batch: tuple[TrainerProgress, list[Mark]] | None = None  # while batches await an optimizer step
         self._stepped = self._resuming = self._strict = False
         self._announcer = Announcer()
         self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), self._announcer)
@@ -39,21 +39,21 @@ class Fit:
     def fetcher(self) -> Fetcher | None:
         return self.loaders.fetcher
 
-    def load(self, commit: Commit | None, foreign: bool) -> None:
-        self.resume_from, self._strict, self._foreign = commit, True, foreign
+    def load(self, progress: TrainerProgress | None, foreign: bool) -> None:
+        self.resume_from, self._strict, self._foreign = progress, True, foreign
 
-    def go_on_from(self, commit: Commit) -> None:
+    def go_on_from(self, progress: TrainerProgress) -> None:
         """From an earlier `fit` of the same Trainer, which may have had other data."""
-        self.resume_from, self._strict = commit, False
+        self.resume_from, self._strict = progress, False
 
     def note_validation(self) -> None:
         self.now = replace(self.now, validated_at=self._lightning.total_batches)
 
-    def commit(self) -> tuple[Commit, list[Mark]]:
+    def progress(self) -> tuple[TrainerProgress, list[Mark]]:
         """The latest point that the weights agree with."""
         if self._before_batch and not self._has_stepped():
-            commit, marks = self._before_batch
-            return replace(commit, validated_at=self.now.validated_at, metrics=self._metrics()), marks
+            progress, marks = self._before_batch
+            return replace(progress, validated_at=self.now.validated_at, metrics=self._metrics()), marks
         return self._live()
 
     def _has_stepped(self) -> bool:
@@ -63,12 +63,12 @@ class Fit:
     def _metrics(self) -> dict[str, Any]:
         return dict(self._lightning.metrics)
 
-    def _live(self) -> tuple[Commit, list[Mark]]:
+    def _live(self) -> tuple[TrainerProgress, list[Mark]]:
         assert self.fetcher
         lightning, step = self._lightning, self._trainer.global_step
         if self._before_batch and self._stepped and self._trainer.lightning_module.automatic_optimization:
             step = self._before_batch[0].global_step + 1  # an interrupt may precede Lightning's own count
-        commit = replace(
+        progress = replace(
             self.now,
             batches=lightning.batches if self.now.begun else 0,
             total_batches=lightning.total_batches,
@@ -77,7 +77,7 @@ class Fit:
             loaded_in_epoch=lightning.loaded_in_epoch,
             metrics=self._metrics(),
         )
-        return commit, self.fetcher.marks()
+        return progress, self.fetcher.marks()
 
     # Starting
 
@@ -105,41 +105,46 @@ class Fit:
                 f"epoch {epoch}. Checkpoints from now on resume exactly."
             )
         self._foreign = False
-        self.now = Commit(epoch)
+        self.now = TrainerProgress(epoch)
         self._set_counters(self._live()[0])
         self._begin_data()
 
-    def _set_counters(self, commit: Commit) -> None:
-        self._lightning.set_epoch(commit.epoch, commit.begun)
-        self._lightning.set_batches(commit.batches, commit.total_batches, commit.logged_steps, commit.global_step)
+    def _set_counters(self, progress: TrainerProgress) -> None:
+        self._lightning.set_epoch(progress.epoch, progress.begun)
+        self._lightning.set_batches(
+            progress.batches, progress.total_batches, progress.logged_steps, progress.global_step
+        )
         self._lightning.forget_restart()
 
-    def _restore(self, commit: Commit) -> None:
+    def _restore(self, progress: TrainerProgress) -> None:
         lightning, every = self._lightning, self._trainer.reload_dataloaders_every_n_epochs
-        reloads = bool(every) and not commit.begun and commit.epoch - commit.loaded_in_epoch >= every
+        reloads = bool(every) and not progress.begun and progress.epoch - progress.loaded_in_epoch >= every
         strict = self._strict and not reloads
         # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
-        lightning.set_epoch(commit.loaded_in_epoch if every and not reloads else commit.epoch, False)
+        lightning.set_epoch(progress.loaded_in_epoch if every and not reloads else progress.epoch, False)
         self.loaders.set_up(anew=True)
-        self._set_counters(commit)
+        self._set_counters(progress)
         loaders: list[Any] = self.fetcher.loaders if self.fetcher else []
-        if [isinstance(each, ResumableDataLoader) for each in loaders] != [bool(each) for each in commit.loaders]:
-            if strict:
+        if [isinstance(each, ResumableDataLoader) for each in loaders] != [bool(each) for each in progress.loaders]:
+            ours = [control_of(each).runtime for each in loaders if isinstance(each, ResumableDataLoader)]
+            if strict and ours and all(runtime.on_change == "restart" for runtime in ours):
+                self._announcer.warn('The train loaders differ, so their data starts afresh (on_change="restart").')
+            elif strict:
                 raise StateMismatchError(
-                    f"The train loaders differ: the checkpoint has {sum(map(bool, commit.loaders))} of "
-                    f"{len(commit.loaders)} over a ResumableDataset. Return the same loaders in the same order."
+                    f"The train loaders differ: the checkpoint has {sum(map(bool, progress.loaders))} of "
+                    f"{len(progress.loaders)} over a ResumableDataset. Return the same loaders in the same order."
                 )
         elif self.fetcher:
-            self.fetcher.load(commit.loaders, strict)
-            self.fetcher.mark_spent(commit.spent)
-        lightning.metrics.update(commit.metrics)
-        self.now, self._resuming = replace(commit, loaders=[]), commit.begun and bool(self.fetcher)
-        if self.fetcher and not commit.begun:
+            self.fetcher.load(progress.loaders, strict)
+            self.fetcher.mark_spent(progress.spent)
+        lightning.metrics.update(progress.metrics)
+        self.now, self._resuming = replace(progress, loaders=[]), progress.begun and bool(self.fetcher)
+        if self.fetcher and not progress.begun:
             self._begin_data()
 
     def _begin_data(self) -> None:
         if self.fetcher:
-            self.fetcher.begin_epoch(self.now.epoch, self.fetcher.limit < math.inf)
+            self.fetcher.begin_epoch(self.now.epoch, self.fetcher.limit < math.inf, bool(self._trainer.overfit_batches))
 
     # An epoch
 
@@ -150,7 +155,7 @@ class Fit:
             return
         self.loaders.set_up()
         if self.now.epoch != self._lightning.epoch or self.now.begun:
-            self.now = Commit(self._lightning.epoch)
+            self.now = TrainerProgress(self._lightning.epoch)
         self._begin_data()
         original()
 
@@ -190,13 +195,13 @@ class Fit:
     def _on_step(self, *_: Any) -> None:
         self._stepped = not self._lightning.is_accumulating
 
-    def _pay(self, debt: str) -> None:
-        self.now = replace(self.now, owed=[each for each in self.now.owed if each != debt])
+    def _mark_done(self, task: str) -> None:
+        self.now = replace(self.now, owed=[each for each in self.now.owed if each != task])
 
     def _step_schedulers(self, original: Original, interval: str, update_plateau_schedulers: bool) -> None:
         original(interval, update_plateau_schedulers=update_plateau_schedulers)
         if not update_plateau_schedulers:
-            self._pay(interval)
+            self._mark_done(interval)
 
     def _step_epoch_schedulers(self) -> None:
         """Lightning steps them in the last batch, which a skip or a resume may reveal only afterwards."""
@@ -215,7 +220,7 @@ class Fit:
             self._between_steps()
         validated_at = self.now.validated_at
         original(*args)
-        self._pay(AFTER_BATCH)
+        self._mark_done(AFTER_BATCH)
         if at_rest and self.now.validated_at != validated_at:
             self._between_steps()
 
@@ -236,7 +241,7 @@ class Fit:
         finally:
             overrides.undo()
         if self.now.last:
-            self.now = Commit(self.now.epoch + 1, validated_at=self.now.validated_at)
+            self.now = TrainerProgress(self.now.epoch + 1, validated_at=self.now.validated_at)
         return None
 
     def _end_hook(self, name: str, owner: Any, original: Original, *args: Any) -> None:

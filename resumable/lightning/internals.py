@@ -1,6 +1,7 @@
 """Every private name of Lightning that we use."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -54,6 +55,26 @@ _ATTRIBUTES = [
 
 def _follow(root: Any, path: str) -> Any:
     return reduce(getattr, path.split("."), root)
+
+
+def combined_mode(loaders: Any) -> str:
+    return loaders._mode
+
+
+class FetcherBase:
+    """What Lightning's loop sets and calls on its fetcher."""
+
+    fetched = 0
+    done = False
+    _start_profiler = _stop_profiler = staticmethod(lambda: None)
+
+    @contextmanager
+    def profiled(self) -> Iterator[None]:
+        self._start_profiler()
+        try:
+            yield
+        finally:
+            self._stop_profiler()
 
 
 class Internals:

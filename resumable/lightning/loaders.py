@@ -3,43 +3,32 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable.dataset import ResumableDataset
-from resumable.distributed.team import Team
-from resumable.engine.workers import WORKER_OPTIONS
-from resumable.errors import OptionError
-from resumable.loader import ResumableDataLoader, tracker_of
+from resumable.lightning.internals import combined_mode
+from resumable.loader import ResumableDataLoader, as_resumable, control_of
 from resumable.order.steps import LastStep
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.torch_internals import tree_map
 
 
 def replace_ours(
-    loaders: Any, team: Team, last_step: LastStep | None, stand_in: Callable[[ResumableDataLoader], Any]
+    loaders: Any, group: DataParallelGroup, last_step: LastStep | None, stand_in: Callable[[ResumableDataLoader], Any]
 ) -> Any:
     """The same collection, with a stand-in for each loader over a ResumableDataset."""
 
     def replace(loader: Any) -> Any:
         if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, ResumableDataset):
             return loader
-        ours = _as_ours(loader, last_step)
-        tracker_of(ours).default_team = team
+        ours = as_resumable(loader, last_step)
+        control_of(ours).default_group = group
         return stand_in(ours)
 
     if type(loaders).__name__ == "CombinedLoader":
         # A copy: the user may return the same object again, and it must then hold their own loaders.
-        return type(loaders)(tree_map(replace, loaders.iterables), loaders._mode)
+        return type(loaders)(tree_map(replace, loaders.iterables), combined_mode(loaders))
     return tree_map(replace, loaders)
-
-
-def _as_ours(loader: DataLoader[Any], last_step: LastStep | None) -> ResumableDataLoader:
-    if isinstance(loader, ResumableDataLoader):
-        return loader
-    if type(loader).__iter__ not in (DataLoader.__iter__, StatefulDataLoader.__iter__):
-        raise OptionError(f"{type(loader).__name__} overrides __iter__, which would never run. Use a plain DataLoader.")
-    names = ("dataset", "batch_size", "drop_last", "collate_fn", *WORKER_OPTIONS)
-    return ResumableDataLoader(**{name: getattr(loader, name) for name in names}, last_step=last_step)
 
 
 class Parked:

@@ -1,3 +1,5 @@
+"""The mixin that adds our callback to a datamodule's Trainer."""
+
 from typing import Any
 
 from resumable.lightning.callback import ResumeCallback
@@ -7,7 +9,11 @@ class ResumableDataModuleMixin:
     """Add it to a LightningDataModule's bases, and `trainer.fit(ckpt_path=...)` resumes on the next batch.
 
     It adds a `ResumeCallback` when a Trainer attaches itself. It overrides no hook, so the datamodule's own
-    `setup`, `state_dict` and `load_state_dict` need not call `super()`.
+    `setup`, `state_dict` and `load_state_dict` need not call `super()`::
+
+        class Data(ResumableDataModuleMixin, LightningDataModule):
+            def train_dataloader(self):
+                return DataLoader(ResumableDataset(source), batch_size=32)
     """
 
     @property

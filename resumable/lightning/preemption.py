@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from resumable.distributed.channel import Channel, meeting_place, roll_call
-from resumable.distributed.team import Team, whole_job
 from resumable.lightning.internals import Internals
 from resumable.lightning.overrides import Overrides
 from resumable.loader import SYNC_TIMEOUT
+from resumable.runtime.distributed.channel import Channel, shared_store, wait_for_members
+from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 
 WAIT_FOR_OTHERS_TO_RAISE = 5.0
 
@@ -43,8 +43,8 @@ class Preemption:
         if signal.SIGTERM in signals:
             self._lightning.stop_for_sigterm()
 
-    def data_team(self) -> Team:
-        """The ranks that the strategy gives different data. Tensor-parallel peers are in different teams."""
+    def data_group(self) -> DataParallelGroup:
+        """The ranks that the strategy gives different data. Tensor-parallel peers are in different groups."""
         sampler = self._lightning.trainer.distributed_sampler_kwargs
         if not sampler or sampler["num_replicas"] == self.job.world_size:
             return self.job
@@ -53,14 +53,14 @@ class Preemption:
         by_data_rank: list[list[int]] = [[] for _ in range(sampler["num_replicas"])]
         for rank, data_rank in enumerate(data_ranks):
             by_data_rank[data_rank].append(rank)
-        return Team(sampler["rank"], sampler["num_replicas"], tuple(peers[peer] for peers in by_data_rank))
+        return DataParallelGroup(sampler["rank"], sampler["num_replicas"], tuple(peers[peer] for peers in by_data_rank))
 
     def all_have_raised(self) -> bool:
         if not self._channel:
             return True
         try:
-            store = meeting_place(self.job, "exception")
-            absent = roll_call(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
+            store = shared_store(self.job, "exception")
+            absent = wait_for_members(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
             # The first verdict stands, so a rank that comes late does not wait for those that gave up.
             return store.compare_set("verdict", "", "alone" if absent else "together") == b"together"
         except RuntimeError:  # the store went with rank 0

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from resumable.diagnostics import Announcer
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.internals import Internals
 from resumable.lightning.loaders import Parked
 from resumable.loader import ResumableDataLoader
-from resumable.notices import Announcer
 
 
 class TrainLoaders:

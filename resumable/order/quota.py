@@ -1,6 +1,8 @@
 """Which source of a mixture gives the next row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+WEIGHT_STEPS = 10**9
 
 
 def next_picks(weights: Sequence[int], picked: Sequence[int], count: int) -> list[int]:
@@ -23,3 +25,18 @@ def next_picks(weights: Sequence[int], picked: Sequence[int], count: int) -> lis
         counts[best] += 1
         picks.append(best)
     return picks
+
+
+def furthest_behind(weights: Sequence[int], tokens: Sequence[int], sources: Sequence[int]) -> int:
+    """Of these sources, the one with the fewest tokens for its weight. A tie goes to the first."""
+    best = sources[0]
+    for source in sources:
+        if tokens[source] * weights[best] < tokens[best] * weights[source]:
+            best = source
+    return best
+
+
+def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
+    """Shares as integers, so that the order is the same on every machine and for any scale of weights."""
+    whole = sum(weights.values())
+    return {name: max(1, round(weights[name] / whole * WEIGHT_STEPS)) for name in sorted(weights) if weights[name]}

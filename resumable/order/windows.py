@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resumable.order.chance import Key, permutation
+from resumable.order.rng import Key, permutation
 
 # Both are part of the state format. `benchmarks/defaults.py` measures the alternatives.
 USUAL_OPEN_SHARDS = 10
@@ -12,13 +12,15 @@ STRATA = 32
 
 
 class Shuffle(NamedTuple):
+    """The settings of a shuffle. The order of these fields is hashed into states."""
+
     buffer: int
     seed: int
     open_shards: int
     strict: bool  # whether the user chose `open_shards`
 
     def width(self, pieces: int, shard_rows: int, seekable: bool) -> int:
-        """How many of a hand's pieces to open at once: unless strict, up to twice `open_shards`.
+        """How many of a lane's pieces to open at once: unless strict, up to twice `open_shards`.
 
         A window keeps no row for the next one, so shards that end within a few windows would mix too little.
         The extra ones hold about two buffers of rows in all. A few more may be added, where those would else
@@ -45,5 +47,5 @@ def window_order(size: int, key: Key) -> np.ndarray:
     strata = (shuffled * STRATA // size).astype(np.uint8)
     by_stratum = np.argsort(strata, kind="stable")
     counts = np.bincount(strata)
-    turns = np.arange(size) - np.repeat(np.cumsum(counts) - counts, counts)
-    return shuffled[by_stratum[np.argsort(turns * size + permutation(size, (*key, "turns")))]]
+    ranks = np.arange(size) - np.repeat(np.cumsum(counts) - counts, counts)
+    return shuffled[by_stratum[np.argsort(ranks * size + permutation(size, (*key, "turns")))]]

@@ -3,26 +3,37 @@
 from importlib import import_module
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from resumable.errors import UnsupportedSourceError
-from resumable.sources.base import Options, Source
+from resumable.sources import map_style
+from resumable.sources.base import Options, Source, SourceSpec
 
 # By the package that defines the source's class, or one of its bases. Each has `adapt(source, options)`.
 _ADAPTERS = {
     "datasets": "resumable.sources.huggingface",
-    "litdata": "resumable.sources.litdata",
-    "streaming": "resumable.sources.mosaic",
-    "resumable.sources.mix": "resumable.sources.mix",
-    "resumable.sources.mosaic": "resumable.sources.mosaic",
+    "litdata": "resumable.sources.litdata.datasets",
+    "streaming": "resumable.sources.mosaic.datasets",
 }
 
 
 def adapt(source: Any, options: Options) -> Source:
+    if isinstance(source, SourceSpec):
+        return source.adapt(options)
     for kind in type(source).__mro__:
-        adapter = _ADAPTERS.get(kind.__module__) or _ADAPTERS.get(kind.__module__.partition(".")[0])
+        adapter = _ADAPTERS.get(kind.__module__.partition(".")[0])
         if adapter and (adapted := import_module(adapter).adapt(source, options)):
             return adapted
+    if map_style.is_map_style(source):
+        return map_style.adapt(source, options)
+    name = type(source).__name__
+    if isinstance(source, IterableDataset):
+        raise UnsupportedSourceError(
+            f"A {name} is not a supported source: a torch IterableDataset cannot be split or resumed from outside. "
+            "Give its shards, and a function that reads one, to resumable.from_shards(shards, read)."
+        )
     raise UnsupportedSourceError(
-        f"A {type(source).__name__} is not a supported source. Wrap a datasets.IterableDataset or Dataset (one "
-        "split of a DatasetDict), a litdata or Mosaic StreamingDataset, open_mds(...) or mix(...). "
-        "Other rows can come through datasets.IterableDataset.from_generator."
+        f"A {name} is not a supported source. Wrap a datasets.IterableDataset or Dataset (one split of a "
+        "DatasetDict), a litdata or Mosaic StreamingDataset, a dataset with __len__ and __getitem__, or the result "
+        "of open_mds, open_tokens, mix, pack or batch_by_length. Other rows can come through from_shards."
     )

@@ -6,27 +6,40 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from resumable.errors import ResumableError
+from resumable.errors import InvalidRowError, ResumableError
 from resumable.failures import locate
-from resumable.order.steps import BadRow, Slot
-from resumable.streams.base import Context, Cursor, Pace, Plan, Stream
+from resumable.order.steps import BadRow, LaneBatch
+from resumable.state import codec
+from resumable.state.cursors import Cursor, LaneCursor, MixtureCursor, find, require
+from resumable.state.layout import Layout
+from resumable.storage.retry import Retrier
+from resumable.streams.bad_rows import BadRowPolicy
+from resumable.streams.base import Context, Ending, LaneServices, Plan, Stream, WindowPace
 from resumable.streams.collation import advice, collate
-from resumable.streams.cursors import CursorWriter, load_cursor
-from resumable.streams.guard import Guard
+from resumable.streams.origins import BatchOrigins, ShardNames
 from resumable.streams.randomness import seeded
-from resumable.streams.rows import Rows
+from resumable.streams.rows import NO_ROWS, Rows
 
 ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PipelineSpec:
     """All that a process needs to run any lane of a dataset."""
 
     plan: Plan
+    names: ShardNames
     seed: int
     max_bad_rows: int
     keep_rows: bool
+    retry_timeout: float
+
+    def context(self, layout: Layout, epoch: int, lane: int, lanes: int, ending: Ending) -> Context:
+        retrier = Retrier(self.retry_timeout, logs=lane == 0)
+        services = LaneServices(self.names, retrier, BadRowPolicy(self.max_bad_rows, self.names, retrier))
+        context = Context(self.seed, epoch, lane, lanes, services, layout, self.keep_rows, ending)
+        context = context._replace(generation=layout.generation)
+        return context if lanes > 1 and context.rules.mixtures_end_job_wide else context._replace(ending="lane")
 
 
 @dataclass(frozen=True)
@@ -36,109 +49,135 @@ class Batching:
     collate: Callable[[Any], Any]
 
 
+def exhausted_sources(at: Cursor) -> tuple[str, ...]:
+    """Those of which a lane at this cursor has given its whole share."""
+    mixture = find(at, MixtureCursor)
+    return mixture.exhausted if mixture else ()
+
+
 class Lane:
-    def __init__(
-        self, recipe: Recipe, epoch: int, index: int, lanes: int, cursor: str, buffers: tuple[bytes, ...]
-    ) -> None:
-        self._plan = recipe.plan
-        self._context = Context(recipe.seed, epoch, index, lanes, Guard(recipe.max_bad_rows), recipe.keep_rows)
-        start = load_cursor(cursor, buffers) if cursor else {}
-        self.rows: int = start.get("rows", 0)
-        self._done: bool = bool(start.get("done"))
-        self._at: Cursor = start.get("at")
-        self._into: int = start.get("into", 0)  # rows given past `_at`, when read row by row
-        self._size = recipe.plan.count(index, lanes) or 0
-        self._writer = CursorWriter()
+    def __init__(self, plan: Plan, context: Context, cursor: str, buffers: tuple[bytes, ...]) -> None:
+        self._plan, self._context = plan, context
+        start = codec.read_lane(cursor, buffers)
+        require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
+        self.rows, self._at, self._into = start.rows, start.at, start.into
+        self._extended = context.ending == "extended"
+        self._done = start.done and start.extended >= self._extended
+        self._size = 0 if context.layout.generation else plan.count(context.lane, context.lanes) or 0
+        self._writer = codec.Writer()
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
-        at, buffers = self._writer.write(self._at)
-        return f'{{"rows":{self.rows},"of":{self._size},"done":{self._done:d},"into":{self._into},"at":{at}}}', buffers
+        return self._writer.write(LaneCursor(self.rows, self._size, self._at, self._done, self._into, self._extended))
 
-    def set_room(self, rows: int) -> None:
+    def validate(self) -> None:
+        """Raise unless the cursor fits the plan. It reads nothing."""
+        self._context.services.reads = False
+        with self._context.services.cleanup:
+            self._plan.open(self._context, self._at)
+
+    def set_queue_rows(self, rows: int) -> None:
         """Say how many rows the queue to the loop holds.
 
-        Filling it comes before reading ahead: it then has enough in hand to hide a slow block or a window's turn.
+        Filling it comes before reading ahead: it then has enough in hand to hide a slow block or a new window.
         """
-        pace = self._context.pace
-        pace.rows, pace.lag = min(Pace.rows, max(1, rows // 4)), rows // 2
+        pace = self._context.services.pace
+        pace.rows, pace.lag = min(WindowPace.rows, max(1, rows // 4)), rows // 2
 
-    def batches(self, batching: Batching) -> Generator[Slot, None, None]:
-        """A slot for each batch, then one with no rows."""
-        size, lane = batching.size or 1, self._context.lane
+    def batches(self, batching: Batching) -> Generator[LaneBatch, None, None]:
+        """Each batch, and then one with no rows."""
+        size, lane, services = batching.size or 1, self._context.lane, self._context.services
         sent: tuple[bytes, ...] | None = None
-        with self._context.cleanup:
-            stream = None if self._done else self._plan.open(self._context, self._at)
+        with services.cleanup:
+            stream = self._open()
             while True:
                 bad_rows: list[BadRow] = []
-                count, batch = 0, None
+                count, batch, origins = 0, None, None
                 if stream and not self._done:
-                    count, batch = self._batch(stream, batching, bad_rows)
+                    count, batch, origins = self._batch(stream, batching, bad_rows)
                     self.rows += count
                     self._at, self._done = stream.cursor(), count < size
+                    services.retrier.warn()
                 cursor, buffers = self.cursor()
-                yield Slot(lane, count, cursor, bad_rows, None, None if buffers == sent else buffers, batch)
+                exhausted = exhausted_sources(self._at) if self._extended or not count else ()
+                changed = None if buffers == sent else buffers
+                yield LaneBatch(lane, count, cursor, bad_rows, None, exhausted, changed, batch, origins)
                 sent = buffers
                 if not count:
                     return
 
     def single_rows(self, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
         """The rows one at a time, for a loader that does its own batching."""
-        self._context.pace.rows = ROWS_AT_ONCE  # such a loader queues only a few batches
-        with self._context.cleanup:
-            stream = None if self._done else self._plan.open(self._context, self._at)
+        services = self._context.services
+        services.pace.rows = ROWS_AT_ONCE  # such a loader queues only a few batches
+        with services.cleanup:
+            stream = self._open()
             while stream and not self._done:
                 bad_rows: list[BadRow] = []
                 self._at = stream.cursor()
                 rows = stream.take(ROWS_AT_ONCE, [] if self._into else bad_rows)
-                # A row that may draw or be skipped is finished alone, so that no cut can change it.
-                stride = 1 if rows.draws or self._context.guard.max_bad_rows else ROWS_AT_ONCE
+                # A row that may draw or be skipped is decoded alone, so that no cut can change it.
+                stride = 1 if rows.uses_rng or services.bad_rows.limit else ROWS_AT_ONCE
                 for start in range(self._into, len(rows), stride):
-                    finished = self._finish(rows[start : start + stride], bad_rows)
+                    decoded, _ = self._decode(rows[start : start + stride], bad_rows)
                     while bad_rows:
                         report(bad_rows.pop(0))
-                    self._into += not finished
-                    for row in finished:
+                    self._into += not decoded
+                    for row in decoded:
                         self._into += 1
                         self.rows += 1
                         yield row
                 for bad_row in bad_rows:
                     report(bad_row)
+                services.retrier.warn()
                 self._at, self._into, self._done = stream.cursor(), 0, len(rows) < ROWS_AT_ONCE
 
-    def _batch(self, stream: Stream, batching: Batching, bad_rows: list[BadRow]) -> tuple[int, Any]:
+    def _open(self) -> Stream | None:
+        if self._done:
+            return None
+        stream = self._plan.open(self._context, self._at)
+        self._context.services.restore()
+        return stream
+
+    def _batch(
+        self, stream: Stream, batching: Batching, bad_rows: list[BadRow]
+    ) -> tuple[int, Any, BatchOrigins | None]:
         size = batching.size or 1
         least = size if batching.drop_last else 1
         rows = stream.take(size, bad_rows)
         if len(rows) < least:
-            return 0, None
+            return 0, None, None
         stock = batching.collate is (default_collate if batching.size else default_convert)
-        if stock and batching.size and not rows.draws:
+        if stock and batching.size and not rows.uses_rng:
             try:
-                return len(rows), rows.collate()
-            except ResumableError:
-                raise
-            except Exception:
-                pass  # the slower way below tells a bad row from rows that cannot be collated
-        finished = self._finish(rows, bad_rows)
-        first, refills = rows, 0
-        while len(finished) < size and len(rows := stream.take(size - len(finished), bad_rows)):
+                return len(rows), rows.collate(), rows.batch_origins()
+            except Exception as error:
+                # The slower way below tells a bad row from rows that cannot be collated.
+                if isinstance(error, ResumableError) and not isinstance(error, InvalidRowError):
+                    raise
+        decoded, kept = self._decode(rows, bad_rows)
+        refills = 0
+        while len(decoded) < size and len(rows := stream.take(size - len(decoded), bad_rows)):
             refills += 1
-            finished += self._finish(rows, bad_rows, refills)
-        if len(finished) < least:
-            return 0, None
+            more, rows = self._decode(rows, bad_rows, refills)
+            decoded, kept = decoded + more, Rows.join([kept, rows])
+        if len(decoded) < least:
+            return 0, None, None
         key = None if stock else (self._context.seed, *self._context.key("collate", self.rows))
         try:
-            with seeded(key):
+            with seeded(key, shows_worker=True):
                 if not batching.size:
-                    return 1, batching.collate(finished[0])
-                return len(finished), (collate if stock else batching.collate)(finished)
+                    return 1, batching.collate(decoded[0]), kept.batch_origins()
+                return len(decoded), (collate if stock else batching.collate)(decoded), kept.batch_origins()
         except Exception as error:
-            locate(error, f"while collating {first.place()}")
+            locate(error, f"while collating {kept.place(self._context.services.names)}")
             if stock and batching.size:
-                error.add_note(advice(finished))
+                error.add_note(advice(decoded))
             raise
 
-    def _finish(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> list[Any]:
-        context = self._context
-        key = (context.seed, *context.key("finish", self.rows, self._into, attempt)) if rows.draws else None
-        return context.guard.run(Rows.finish, rows, key, bad_rows) or []
+    def _decode(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> tuple[list[Any], Rows]:
+        """The decoded rows, and which they are."""
+        context, key = self._context, None
+        if rows.uses_rng:
+            key = (context.seed, *context.key("finish", self.rows, self._into, attempt))
+        decoded, kept = context.services.bad_rows.run(Rows.decode, rows, key, bad_rows)
+        return ([], NO_ROWS) if decoded is None else (decoded, rows if kept is None else rows[kept])

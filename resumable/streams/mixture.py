@@ -1,28 +1,24 @@
-"""Rows from several plans, in fixed proportions."""
+"""Rows from several plans, in fixed proportions of rows or of tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
-from resumable.errors import OptionError
-from resumable.order.quota import next_picks
+from resumable import diagnostics
+from resumable.order.quota import furthest_behind, next_picks
 from resumable.order.steps import BadRow
-from resumable.streams.base import Context, Cursor, Plan, Stream
-from resumable.streams.rows import NO_ROWS, Rows
+from resumable.state.cursors import Cursor, MemberCursor, MixtureCursor, expect, find, require
+from resumable.state.layout import repeats_of, step_into
+from resumable.streams.base import Context, Plan, Stream
+from resumable.streams.members import Member, Pass, TokenMember
+from resumable.streams.rows import Rows
 from resumable.streams.sequence import Repeated, total
 
 # "each" gives every row once, and goes on without the sources that have run out.
 Until = Literal["first", "all", "each"]
-WEIGHT_STEPS = 10**9
 PICKS_AT_ONCE = 4096
-
-
-def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
-    """Shares as integers, so that the order is the same on every machine and for any scale of weights."""
-    whole = sum(weights.values())
-    return {name: max(1, round(weights[name] / whole * WEIGHT_STEPS)) for name in sorted(weights)}
 
 
 @dataclass
@@ -30,97 +26,136 @@ class Mixed:
     plans: Mapping[str, Plan]
     weights: Mapping[str, int]
     until: Until
+    by: str | None = None  # the column whose length counts
+    repeats: Mapping[str, Plan] | None = None  # for "all", where they are not simply the plans again and again
+    number: int | None = None  # in its source's layout; None if its own members are sources
 
     @property
     def maybe_endless(self) -> bool:
         return (all if self.until == "first" else any)(plan.maybe_endless for plan in self.plans.values())
 
-    def count(self, hand: int, lanes: int) -> int | None:
-        if self.until != "each":
-            return None
-        return total([plan.count(hand, lanes) for plan in self.plans.values()])
+    @property
+    def ends_with_first_source(self) -> bool:
+        return self.until == "first"
+
+    def count(self, assignment: int, lanes: int) -> int | None:
+        return total([plan.count(assignment, lanes) for plan in self.plans.values()]) if self.until == "each" else None
+
+    def children(self) -> list[Plan]:
+        return list(self.plans.values())
+
+    def outline(self) -> list[Any]:
+        return ["mixture", list(self.plans), self.until, self.by]
+
+    def passes(self, name: str, context: Context) -> tuple[Pass, Pass | None]:
+        """A member's first pass, and its repeats if it has any."""
+        context = context.inside("source", name).at(name)._replace(in_mixture=True)
+        first = Pass(self.plans[name], context if self.until == "first" else context.nested())
+        if self.until != "all":
+            return first, None
+        again = first.context.repeated(1)._replace(address=repeats_of(context.address))
+        return first, Pass(self.repeats[name] if self.repeats else Repeated(first.plan, None), again)
 
     def open(self, context: Context, cursor: Cursor) -> Stream:
-        return _MixStream(self, context, cursor or {"sources": {}, "ended": False})
+        return MixtureStream(self, context, expect(cursor, MixtureCursor) or MixtureCursor({}))
 
 
-class _Member:
-    """One source within one lane."""
-
-    def __init__(self, name: str, plan: Plan, until: Until, context: Context, cursor: Cursor) -> None:
-        self._name, self._plan, self._until = name, plan, until
-        self._context = replace(context.inside("source", name), in_mixture=True)
-        cursor = cursor or {"picks": 0, "rows": 0, "seen": False, "at": None}
-        self.picks, self.rows, self.seen = cursor["picks"], cursor["rows"], cursor["seen"]
-        if plan.count(context.hand, context.lanes) == 0:
-            self._refuse_empty()
-        self._stream = self._open(cursor["at"])
-
-    def take(self, count: int, bad_rows: list[BadRow]) -> tuple[Rows, int | None]:
-        """The rows, and after how many of them the source was first seen whole, if that happened now."""
-        self.picks += count
-        rows = NO_ROWS if self.seen and self._until != "all" else self._stream.take(count, bad_rows)
-        ran_out = None
-        if len(rows) < count and not self.seen:
-            self.seen, ran_out = True, len(rows)
-            if not self.rows + len(rows):
-                self._refuse_empty()
-            if self._until == "all":
-                self._stream = self._open(None)
-                rows = Rows.join([rows, self._stream.take(count - len(rows), bad_rows)])
-        self.rows += len(rows)
-        return rows, ran_out
-
-    def cursor(self, by_value: bool) -> Cursor:
-        at = self._stream.cursor(by_value)
-        return {"picks": self.picks, "rows": self.rows, "seen": self.seen, "at": at}
-
-    def _open(self, cursor: Cursor) -> Stream:
-        if self.seen and self._until == "all":
-            return Repeated(self._plan, None).open(self._context.on_lap(1), cursor)
-        return self._plan.open(self._context, cursor)
-
-    def _refuse_empty(self) -> None:
-        if self._until != "each":
-            raise OptionError(
-                f"Source {self._name!r} of the mixture is too small to reach every lane: it has no row for "
-                f"lane {self._context.lane} of {self._context.lanes}. Set a smaller lanes=, or add rows to it."
+class MixtureStream:
+    def __init__(self, plan: Mixed, context: Context, at: MixtureCursor) -> None:
+        self._plan, self._context = plan, context
+        layout = context.remnant or context.source
+        weights = (layout.weights or {})[str(plan.number)] if layout and plan.number is not None else plan.weights
+        require(set(at.members) <= set(weights) == set(plan.plans), "a mixture's source")
+        self._names, self._weights = list(weights), list(weights.values())
+        self._reports = plan.until == "first" and context.ending in ("job", "extended")
+        # Whether it ends only when no member has a row left.
+        self._drains = self._reports and context.ending == "extended"
+        if context.remnant:
+            self._drains = context.address not in context.remnant.ended
+        self._ended = at.ended and not self._drains
+        self._members = [self._member(name, at.members.get(name, MemberCursor())) for name in weights]
+        context.services.note_opened(context.address, self)
+        uncounted = any(member.count(0, 1) is None for member in plan.plans.values())
+        if plan.until == "first" and context.ending == "warn" and uncounted and context.services.reads:
+            diagnostics.warn(
+                'A mixture with until="first" ends in each lane when that lane\'s share of a source does, so with '
+                "uneven shards no source may have been given whole. Only a ResumableDataLoader can agree on the end, "
+                'and only where it is the epoch\'s end. Use that, or until="all", or one lane.'
             )
 
+    @property
+    def ended_by_rule(self) -> bool:
+        return self._ended and not self._drains
 
-class _MixStream:
-    def __init__(self, plan: Mixed, context: Context, cursor: Cursor) -> None:
-        self._plan = plan
-        self._ended: bool = cursor["ended"]
-        self._members = [
-            _Member(name, plan.plans[name], plan.until, context, cursor["sources"].get(name)) for name in plan.weights
-        ]
+    @property
+    def exhausted_members(self) -> list[str]:
+        return [name for name, member in zip(self._names, self._members, strict=True) if member.exhausted]
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
+        draw = self._draw_tokens if self._plan.by else self._draw_rows
         while count and not self._ended:
-            taken.append(rows := self._draw(min(count, PICKS_AT_ONCE), bad_rows))
+            taken.append(rows := draw(min(count, PICKS_AT_ONCE), bad_rows))
             count -= len(rows)
+            self._ended = self._ended or all(member.empty for member in self._members)
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        cursors = (member.cursor(by_value) for member in self._members)
-        return {"sources": dict(zip(self._plan.weights, cursors, strict=True)), "ended": self._ended}
+        members = {name: member.cursor(by_value) for name, member in zip(self._names, self._members, strict=True)}
+        return MixtureCursor(members, self._ended, self._exhausted(members) if self._reports else ())
 
-    def _draw(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        weights, members = list(self._plan.weights.values()), self._members
-        picks = np.array(next_picks(weights, [member.picks for member in members], count))
-        drawn, turns, ran_out_at = [], [], []
-        for source, member in enumerate(members):
-            own_turns = np.flatnonzero(picks == source)
-            if len(own_turns):
-                rows, ran_out = member.take(len(own_turns), bad_rows)
-                drawn.append(rows)
-                turns.append(own_turns[: len(rows)])
-                if ran_out is not None:
-                    ran_out_at.append(own_turns[ran_out])
-        first = self._plan.until == "first"
-        if ran_out_at and (first or all(member.seen for member in members)):
-            self._ended, count = True, min(ran_out_at) if first else max(ran_out_at)
-        turn_of_row = np.concatenate(turns)
-        return Rows.join(drawn)[np.argsort(turn_of_row)[: np.count_nonzero(turn_of_row < count)]]
+    def _member(self, name: str, at: MemberCursor) -> Member:
+        first, repeats = self._plan.passes(name, self._context)
+        if self._drains and not repeats and first.plan.ends_with_first_source:
+            at = at._replace(exhausted=False)  # it only seemed so, and goes on now
+        return TokenMember(first, repeats, at, self._plan.by) if self._plan.by else Member(first, repeats, at)
+
+    def _exhausted(self, members: dict[str, MemberCursor]) -> tuple[str, ...]:
+        names: list[str] = []
+        for name, member in members.items():
+            if self._plan.plans[name].ends_with_first_source:
+                inner = find(member.at, MixtureCursor)
+                names += (step_into("", name) + each for each in (inner.exhausted if inner else ()))
+            elif member.exhausted:
+                names.append(step_into("", name))
+        return tuple(names)
+
+    def _ends_now(self) -> bool:
+        """Whether a member that has just run out ends the mixture."""
+        return not self._drains and (self._plan.until == "first" or all(each.exhausted for each in self._members))
+
+    def _draw_rows(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        members = self._members
+        live = [source for source, member in enumerate(members) if not member.empty]
+        if len(live) == 1:
+            picks = np.full(count, live[0])
+        else:
+            picks = np.array(next_picks(self._weights, [member.picks for member in members], count))
+        places = [np.flatnonzero(picks == source) for source in range(len(members))]
+        drawn = [member.take(len(own), bad_rows) for member, own in zip(members, places, strict=True)]
+        ran_out_at = [own[given] for own, (_, given) in zip(places, drawn, strict=True) if given is not None]
+        if ran_out_at and self._ends_now():
+            self._ended, count = True, (min if self._plan.until == "first" else max)(ran_out_at)
+            for member, own in zip(members, places, strict=True):
+                member.keep_only(int(np.count_nonzero(own < count)), ran_out=count in own)
+        place_of_row = np.concatenate([own[: len(rows)] for own, (rows, _) in zip(places, drawn, strict=True)])
+        order = np.argsort(place_of_row)[: np.count_nonzero(place_of_row < count)]
+        return Rows.join([rows for rows, _ in drawn])[order]
+
+    def _draw_tokens(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        members = [member for member in self._members if isinstance(member, TokenMember)]
+        tokens = [member.tokens for member in members]
+        live = [source for source, member in enumerate(members) if not member.empty]
+        picks: list[int] = []
+        while live and len(picks) < count:
+            member = members[source := furthest_behind(self._weights, tokens, live)]
+            if member.pick(bad_rows):
+                picks.append(source)
+                tokens[source] = member.tokens
+            elif member.empty:
+                live.remove(source)
+            if member.just_ran_out() and self._ends_now():
+                self._ended = True
+                break
+        rows = Rows.join([member.picked() for member in members])
+        return rows[np.argsort(np.argsort(picks, kind="stable"))]

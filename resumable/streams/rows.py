@@ -1,40 +1,27 @@
-"""Rows in flight: Arrow tables or Python lists, reordered by index and copied as late as possible."""
+"""Rows in flight: Arrow tables, arrays or Python lists, reordered by index and copied as late as possible."""
 
 from collections.abc import Iterator, Sequence
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from resumable.streams.collation import collate
+from resumable.streams.origins import COLUMNS, BatchOrigins, ShardNames
 
-Data = Any  # a pyarrow.Table, or a list with one element a row
+Data = Any  # a pyarrow.Table, or an array or list with one element a row
 
 # Arrow's offsets have 32 bits, so tables are joined only up to a size well inside them.
 LARGEST_TABLE = 1 << 30
 
 
-# This process's codes for the names of shards. Rows are sliced and joined much faster without objects.
-_codes: dict[str, int] = {}
-_names: dict[int, str] = {}
-_unused_codes = count()
-
-
-def code_of(name: str) -> int:
-    code = _codes.setdefault(name, next(_unused_codes))
-    _names[code] = name
-    return code
-
-
-def name_of(code: int) -> str:
-    return _names[code]
-
-
-class Finisher:
+class RowDecoder:
     """Turns stored rows into what the user sees. It runs last, so buffers hold encoded rows."""
 
-    draws = False  # whether it calls the user's code, which may draw random numbers
+    uses_rng = False  # whether it calls the user's code, which may draw random numbers
+    keeps_values = False  # whether stored rows already hold their tokens, so that a packer need not decode them
+    takes_whole_batch = False  # whether it must get all of a batch's rows in one call
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         raise NotImplementedError
@@ -49,30 +36,22 @@ class Finisher:
 
 class Part(NamedTuple):
     data: Data
-    finisher: Finisher | None = None
+    decoder: RowDecoder | None = None
 
 
 class Rows:
-    """A view of `parts`, laid end to end, through `index`.
+    """A view of `parts`, laid end to end, through `index`. `origins` and `groups` have an entry for each row."""
 
-    `places` has a line of integers for each row: the code of its shard's name, its number there, and whether
-    that is only the first row of the batch that it was made from.
-    """
+    __slots__ = ("groups", "index", "origins", "parts")
 
-    __slots__ = ("index", "parts", "places")
-
-    def __init__(self, parts: Sequence[Part], index: np.ndarray, places: np.ndarray) -> None:
-        self.parts, self.index, self.places = parts, index, places
+    def __init__(
+        self, parts: Sequence[Part], index: np.ndarray, origins: np.ndarray, groups: np.ndarray | None = None
+    ) -> None:
+        self.parts, self.index, self.origins, self.groups = parts, index, origins, groups
 
     @classmethod
-    def of(cls, data: Sequence[Data], places: np.ndarray) -> "Rows":
-        return cls([Part(each) for each in data if len(each)], np.arange(len(places)), places)
-
-    @classmethod
-    def read_from(cls, shard: str, data: Data, start: int) -> "Rows":
-        places = np.empty((len(data), 3), np.int64)
-        places[:, 0], places[:, 1], places[:, 2] = code_of(shard), np.arange(start, start + len(data)), False
-        return cls.of([data], places)
+    def of(cls, data: Sequence[Data], origins: np.ndarray, groups: np.ndarray | None = None) -> "Rows":
+        return cls([Part(each) for each in data if len(each)], np.arange(len(origins)), origins, groups)
 
     @classmethod
     def join(cls, many: Sequence["Rows"]) -> "Rows":
@@ -83,59 +62,77 @@ class Rows:
             return many[0] if many else NO_ROWS
         parts: list[Part] = []
         indices = []
-        size = 0
+        size, groups = 0, None
         for rows in many:
             parts += rows.parts
             indices.append(rows.index + size)
             size += sum(len(part.data) for part in rows.parts)
-        return cls(parts, np.concatenate(indices), np.concatenate([rows.places for rows in many]))
+        if any(rows.groups is not None for rows in many):
+            groups = np.concatenate([np.full(len(rows), None) if rows.groups is None else rows.groups for rows in many])
+        return cls(parts, np.concatenate(indices), np.concatenate([rows.origins for rows in many]), groups)
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Rows":
-        return Rows(self.parts, self.index[which], self.places[which])
+        groups = self.groups
+        return Rows(self.parts, self.index[which], self.origins[which], groups if groups is None else groups[which])
 
-    def place(self) -> str:
+    def place(self, names: ShardNames) -> str:
         """Where these rows came from, in words."""
-        shard, row, derived = self.places[0]
-        where = f"row {row} of shard {name_of(shard)!r}"
-        if derived:
-            where = f"a row made from the batch that starts at {where}"
+        where = names.describe(self.origins[0].tolist(), self.groups is not None and self.groups[0] is not None)
         return where if len(self) == 1 else f"the {len(self)} rows that start with {where}"
 
+    def batch_origins(self) -> BatchOrigins:
+        return BatchOrigins(self.origins[:, :3].tobytes(), None if self.groups is None else self.groups.tolist())
+
     @property
-    def draws(self) -> bool:
-        for _, finisher in self.parts:  # noqa: SIM110 (a generator costs more, at every batch)
-            if finisher and finisher.draws:
+    def uses_rng(self) -> bool:
+        for _, decoder in self.parts:  # noqa: SIM110 (a generator costs more, at every batch)
+            if decoder and decoder.uses_rng:
                 return True
         return False
 
-    def finished_by(self, finisher: Finisher) -> "Rows":
-        return Rows([Part(part.data, finisher) for part in self.parts], self.index, self.places)
+    def decoded_by(self, decoder: RowDecoder) -> "Rows":
+        return Rows([Part(part.data, decoder) for part in self.parts], self.index, self.origins, self.groups)
 
-    def compact(self, finisher: Finisher | None = None) -> "Rows":
-        """The same unfinished rows in one contiguous part for each schema, so that picking from them is cheap."""
-        groups: list[_Group] = []
-        for part, positions, index in self._by_part():
+    def with_column(self, column: int, values: Any) -> "Rows":
+        """The same rows, with other values in one column of their origins."""
+        origins = self.origins.copy()
+        origins[:, column] = values
+        return Rows(self.parts, self.index, origins, self.groups)
+
+    def without_unused_parts(self) -> "Rows":
+        """The same rows, no longer keeping alive the data of those that were sliced off."""
+        parts, index, size = [], np.empty(len(self), np.int64), 0
+        for part, positions, own in self.by_part():
+            parts.append(part)
+            index[positions] = own + size
+            size += len(part.data)
+        return Rows(parts, index, self.origins, self.groups)
+
+    def compact(self, decoder: RowDecoder | None = None) -> "Rows":
+        """The same undecoded rows in one contiguous part for each schema, so that picking from them is cheap."""
+        groups: list[_SameSchema] = []
+        for part, positions, index in self.by_part():
             data = select(part.data, index)
-            schema, size = (None, 0) if isinstance(data, list) else (data.schema, data.nbytes)
+            schema, size = _schema_of(data), data.nbytes if isinstance(data, pa.Table) else 0
             fitting = (group for group in groups if group.schema == schema and group.size + size <= LARGEST_TABLE)
             if not (group := next(fitting, None)):
-                groups.append(group := _Group(schema))
+                groups.append(group := _SameSchema(schema))
             group.size += size
             group.positions.append(positions)
             group.data.append(data)
         index = np.empty(len(self), np.int64)
         index[np.concatenate([each for group in groups for each in group.positions])] = np.arange(len(self))
-        return Rows([Part(group.joined(finisher)) for group in groups], index, self.places)
+        return Rows([Part(group.joined(decoder)) for group in groups], index, self.origins, self.groups)
 
     def runs(self) -> list[Data]:
         """The rows in order, in as few tables and lists as their kinds allow."""
-        if len(self.parts) == 1:
-            return [select(self.parts[0].data, self.index)]
         if not len(self):
             return []
+        if len(self.parts) == 1:
+            return [select(self.parts[0].data, self.index)]
         rows = self.compact()
         starts, owners = rows._owners()
         runs, done = [], 0
@@ -145,31 +142,36 @@ class Rows:
             done += size
         return runs
 
-    def finish(self) -> list[Any]:
+    def decode(self) -> list[Any]:
         if len(self.parts) == 1:
-            data, finisher = self.parts[0]
-            assert finisher
-            return finisher.rows(data, self.index)
-        finished: list[Any] = [None] * len(self)
-        for part, positions, index in self._by_part():
-            assert part.finisher
-            for position, row in zip(positions.tolist(), part.finisher.rows(part.data, index), strict=True):
-                finished[position] = row
-        return finished
+            data, decoder = self.parts[0]
+            assert decoder
+            return decoder.rows(data, self.index)
+        decoded: list[Any] = [None] * len(self)
+        whole: dict[RowDecoder, list[np.ndarray]] = {}
+        for (data, decoder), positions, index in self.by_part():
+            assert decoder
+            if decoder.takes_whole_batch:
+                whole.setdefault(decoder, []).append(positions)
+                continue
+            for position, row in zip(positions.tolist(), decoder.rows(data, index), strict=True):
+                decoded[position] = row
+        for decoder, own in whole.items():
+            positions = np.sort(np.concatenate(own))
+            (data,) = self[positions].runs()
+            for position, row in zip(positions.tolist(), decoder.rows(data, np.arange(len(data))), strict=True):
+                decoded[position] = row
+        return decoded
 
     def collate(self) -> Any:
-        """What `default_collate` makes of the finished rows."""
+        """What `default_collate` makes of the decoded rows."""
         if len(self.parts) > 1:
-            return collate(self.finish())
-        data, finisher = self.parts[0]
-        assert finisher
-        return finisher.batch(data, self.index)
+            return collate(self.decode())
+        data, decoder = self.parts[0]
+        assert decoder
+        return decoder.batch(data, self.index)
 
-    def _owners(self) -> tuple[np.ndarray, np.ndarray]:
-        starts = np.cumsum([0, *(len(part.data) for part in self.parts)])
-        return starts, np.searchsorted(starts, self.index, side="right") - 1
-
-    def _by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+    def by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
         """Each part that has rows here, their positions here, and their numbers in it."""
         starts, owners = self._owners()
         by_owner = np.argsort(owners, kind="stable")
@@ -178,21 +180,33 @@ class Rows:
             if len(positions := by_owner[bounds[owner] : bounds[owner + 1]]):
                 yield part, positions, self.index[positions] - starts[owner]
 
+    def _owners(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.cumsum([0, *(len(part.data) for part in self.parts)])
+        return starts, np.searchsorted(starts, self.index, side="right") - 1
 
-class _Group:
-    """Rows that can share one table or list. Schemas are never merged, as that would change values."""
 
-    def __init__(self, schema: pa.Schema | None) -> None:
+def _schema_of(data: Data) -> Any:
+    if isinstance(data, np.ndarray):
+        return f"{data.dtype} {data.shape[1:]}"
+    return None if isinstance(data, list) else data.schema
+
+
+class _SameSchema:
+    """Rows that can share one table, array or list. Schemas are never merged, as that would change values."""
+
+    def __init__(self, schema: Any) -> None:
         self.schema = schema
         self.size = 0
         self.positions: list[np.ndarray] = []
         self.data: list[Data] = []
 
-    def joined(self, finisher: Finisher | None) -> Data:
+    def joined(self, decoder: RowDecoder | None) -> Data:
         if self.schema is None:
             return [row for each in self.data for row in each]
+        if isinstance(self.schema, str):
+            return np.concatenate(self.data)
         table = pa.concat_tables(self.data)
-        loose = finisher.loose_columns(table) if finisher else []
+        loose = decoder.loose_columns(table) if decoder else []
         if not loose:
             return table.combine_chunks()
         columns = [table[name] if name in loose else table[name].combine_chunks() for name in table.column_names]
@@ -200,10 +214,28 @@ class _Group:
 
 
 def select(data: Data, index: np.ndarray) -> Data:
+    if isinstance(data, np.ndarray):
+        return data[index]
     first, size = int(index[0]), len(index)
     if index[-1] - first == size - 1 and (size < 3 or (index[1:] > index[:-1]).all()):
         return data[first : first + size]
     return [data[row] for row in index.tolist()] if isinstance(data, list) else data.take(index)
 
 
-NO_ROWS = Rows((), np.arange(0), np.empty((0, 3), np.int64))
+def detached(value: Any) -> Any:
+    """A copy that stays as it is when the user's code fills the same list, dict or array again."""
+    kind = type(value)
+    if kind is dict:
+        return {name: each if type(each) in _IMMUTABLE else detached(each) for name, each in value.items()}
+    if kind is list or kind is tuple:
+        flat = not value or (type(value[0]) in _IMMUTABLE and type(value[-1]) in _IMMUTABLE)
+        return value[:] if flat else kind(map(detached, value))
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if kind in (bytearray, set):
+        return value.copy()
+    return value.clone() if kind.__name__ == "Tensor" else value
+
+
+_IMMUTABLE = {int, float, str, bytes, bool}
+NO_ROWS = Rows((), np.arange(0), np.empty((0, COLUMNS), np.int64))

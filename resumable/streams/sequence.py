@@ -1,39 +1,78 @@
-"""Plans one after another: a concatenation, or the laps of a repeat."""
+"""Plans one after another: a concatenation, or the repetitions of one plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from resumable.order.steps import BadRow
-from resumable.streams.base import Context, Cursor, Plan, Stream
+from resumable.state.cursors import Cursor, SequenceCursor, expect, require
+from resumable.streams.base import Context, Plan, Stream
 from resumable.streams.rows import Rows
 
-EMPTY_CIRCUITS = 16  # more than one, as a filter that draws may empty a small source by chance
+EMPTY_CYCLES = 16  # more than one, as a filter that draws may empty a small source by chance
 
 
 def total(counts: Sequence[int | None]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
 
 
+class Sequential:
+    """A plan of numbered parts."""
+
+    ends_with_first_source = False
+
+    @property
+    def parts(self) -> int | None:
+        raise NotImplementedError
+
+    def part(self, number: int, context: Context) -> tuple[Plan, Context]:
+        raise NotImplementedError
+
+    def patience(self, lanes: int) -> int:
+        """After how many empty parts in a row it ends."""
+        raise NotImplementedError
+
+    def bounds(self, context: Context) -> tuple[int, int | None]:
+        """The first part to read, and the one after the last."""
+        if context.remnant:
+            first, last = context.remnant.parts.get(context.address, (0, -1))
+            return first, last + 1
+        return context.remaining.first_parts.get(context.address, 0) if context.remaining else 0, self.parts
+
+    def open(self, context: Context, cursor: Cursor) -> Stream:
+        return SequenceStream(self, context, cursor)
+
+
 @dataclass
-class Chained:
+class Chained(Sequential):
     plans: Sequence[Plan]
 
     @property
     def maybe_endless(self) -> bool:
         return any(plan.maybe_endless for plan in self.plans)
 
-    def count(self, hand: int, lanes: int) -> int | None:
-        return total([plan.count(hand, lanes) for plan in self.plans])
+    @property
+    def parts(self) -> int:
+        return len(self.plans)
 
-    def open(self, context: Context, cursor: Cursor) -> Stream:
-        def open_part(part: int, cursor: Cursor) -> Stream:
-            return self.plans[part].open(context.inside("part", part), cursor)
+    def part(self, number: int, context: Context) -> tuple[Plan, Context]:
+        return self.plans[number], context.inside("part", number).at(number).nested()
 
-        return _SequenceStream(open_part, len(self.plans), len(self.plans), cursor)
+    def patience(self, lanes: int) -> int:
+        return len(self.plans)
+
+    def count(self, assignment: int, lanes: int) -> int | None:
+        return total([plan.count(assignment, lanes) for plan in self.plans])
+
+    def children(self) -> list[Plan]:
+        return list(self.plans)
+
+    def outline(self) -> list[Any]:
+        return ["chain", len(self.plans)]
 
 
 @dataclass
-class Repeated:
+class Repeated(Sequential):
     inner: Plan
     times: int | None
 
@@ -41,29 +80,42 @@ class Repeated:
     def maybe_endless(self) -> bool:
         return self.times is None or self.inner.maybe_endless
 
-    def count(self, hand: int, lanes: int) -> int | None:
+    @property
+    def parts(self) -> int | None:
+        return self.times
+
+    def part(self, number: int, context: Context) -> tuple[Plan, Context]:
+        return self.inner, context.repeated(number).at(number).nested()
+
+    def patience(self, lanes: int) -> int:
+        # As many repetitions as lanes visit every assignment. If several such cycles are empty, so is the source.
+        return EMPTY_CYCLES * lanes
+
+    def count(self, assignment: int, lanes: int) -> int | None:
         if self.times is None:
             return None
-        circuits, rest = divmod(self.times, lanes)
-        counts = [self.inner.count((hand + lap) % lanes, lanes) for lap in range(min(lanes, self.times))]
-        return total([count and count * (circuits + (lap < rest)) for lap, count in enumerate(counts)])
+        cycles, rest = divmod(self.times, lanes)
+        counts = [self.inner.count((assignment + number) % lanes, lanes) for number in range(min(lanes, self.times))]
+        return total([count and count * (cycles + (number < rest)) for number, count in enumerate(counts)])
 
-    def open(self, context: Context, cursor: Cursor) -> Stream:
-        def open_lap(lap: int, cursor: Cursor) -> Stream:
-            return self.inner.open(context.on_lap(lap), cursor)
+    def children(self) -> list[Plan]:
+        return [self.inner]
 
-        # As many laps as lanes visit every hand. If several such circuits are empty, so is the source.
-        return _SequenceStream(open_lap, self.times, EMPTY_CIRCUITS * context.lanes, cursor)
+    def outline(self) -> list[Any]:
+        return ["repeat", self.times]
 
 
-class _SequenceStream:
-    def __init__(
-        self, opener: Callable[[int, Cursor], Stream], parts: int | None, patience: int, cursor: Cursor
-    ) -> None:
-        self._opener, self._parts, self._patience = opener, parts, patience
-        cursor = cursor or {"part": 0, "dry": 0, "at": None}
-        self._part, self._dry = cursor["part"], cursor["dry"]
-        self._stream = opener(self._part, cursor["at"]) if parts != 0 else None
+class SequenceStream:
+    def __init__(self, plan: Sequential, context: Context, cursor: Cursor) -> None:
+        self._plan, self._context = plan, context
+        self.first, self._stop = plan.bounds(context)
+        at = expect(cursor, SequenceCursor) or SequenceCursor(self.first)
+        require(self._stop is None or at.part < max(1, self._stop), "the part of a sequence")
+        self.part, self._empty = at.part, at.empty_parts
+        self._stream = self._open(at.at) if self._stop != 0 else None
+        # After a change, the first repetitions may have been read whole.
+        self._patience = plan.patience(context.lanes) + (len(context.remaining.pieces) if context.remaining else 0)
+        context.services.note_opened(context.address, self)
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
@@ -71,12 +123,17 @@ class _SequenceStream:
             taken.append(rows := self._stream.take(count, bad_rows))
             count -= len(rows)
             if len(rows):
-                self._dry = 0
-            if not count or self._part + 1 == self._parts or self._dry >= self._patience:
+                self._empty = 0
+            gives_up = self._empty >= self._patience and not self._context.remnant
+            if not count or self.part + 1 == self._stop or gives_up:
                 break
-            self._part, self._dry = self._part + 1, self._dry + 1
-            self._stream = self._opener(self._part, None)
+            self.part, self._empty = self.part + 1, self._empty + 1
+            self._stream = self._open(None)
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        return {"part": self._part, "dry": self._dry, "at": self._stream and self._stream.cursor(by_value)}
+        return SequenceCursor(self.part, self._stream.cursor(by_value) if self._stream else None, self._empty)
+
+    def _open(self, cursor: Cursor) -> Stream:
+        plan, context = self._plan.part(self.part, self._context)
+        return plan.open(context, cursor)

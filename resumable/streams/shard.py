@@ -1,28 +1,52 @@
-"""A shard, and the stream of raw rows from one piece of it."""
+"""A shard: what a kind of source has to provide."""
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from resumable.errors import ResumableError
-from resumable.failures import locate
-from resumable.order.chance import Key
-from resumable.order.dealing import Piece, Range, cut
-from resumable.order.steps import BadRow
-from resumable.streams.base import Cursor
-from resumable.streams.retry import is_transient, retrying
-from resumable.streams.rows import NO_ROWS, Data, Rows
+from resumable.order.assignment import Piece, cut
+from resumable.order.rng import Key
+from resumable.storage.files import Location
+from resumable.storage.retry import Retrier
+from resumable.streams.rows import Data
+
+
+class Chunk(NamedTuple):
+    """Raw rows that are read together. Its bounds must not depend on where the reading began."""
+
+    data: Data
+    row: int  # the number of its first
+    digest: int = 0  # see `state.fingerprints`
+    offset: int = 0  # the byte at which it starts, where a shard can go straight there
+    origins: np.ndarray | None = None  # each row's SHARD and ROW, where they are not simply counted; SHARD may be -1
+    present: np.ndarray | None = None  # False for rows that are to be left out
+
+
+class Request(NamedTuple):
+    row: int = 0  # the first that is wanted
+    offset: int = 0  # if not 0, a chunk begins at this byte and at `row`
+    piece: Piece = Piece(0)
+    key: Key = ()  # seeds any code of the user's
 
 
 class Shard:
     """A part of a source that can be read alone. A new kind of source subclasses this."""
 
     name: str
+    file: tuple[str, str] | None = None  # its path, and what else tells it apart; None if no change can match it
+    reading = ""  # a digest of the options that decide which rows it gives
     rows: int | None = None  # where it is known without I/O
+    location: Location | None = None  # if it is one file, whose size tells how much work it is
     first_row = 0  # the number that messages give to its first row
-    seekable = False  # whether `count` is cheap and `read` reaches its start without reading up to it
-    remote = False
+    seekable = False  # whether `count` is cheap, and any range of its rows can be read alone
+    splits_by_bytes = False
+    reads_ahead = False  # whether it is slow to fetch and runs no code of the user's, so that a thread reads it
+    url = ""  # if it is remote
+    may_vary = False  # whether its rows may differ on purpose, so that a difference is a warning and no refusal
     maybe_endless = False
     caveat: str | None = None  # a warning to give when it is read
 
@@ -30,134 +54,98 @@ class Shard:
         """Plain data for the source's fingerprint."""
         return self.name
 
+    def register(self, number_of: Callable[["Shard"], int]) -> int:
+        """Its number in the dataset's `ShardNames`. A shard made of others' rows notes theirs."""
+        return number_of(self)
+
+    def opened(self, retrier: Retrier) -> AbstractContextManager["Shard"]:
+        """The shard with its file open, for any number of the calls below."""
+        return nullcontext(self)
+
     def count(self) -> int:
         assert self.rows is not None
         return self.rows
 
-    def stamp(self) -> int:
-        """A small number that changes with the content, or 0 where there is none to be had cheaply."""
-        return 0
+    def resolve(self, piece: Piece) -> Piece:
+        """The same piece, with the bounds of its part found."""
+        if piece.parts == 1 or piece.split != "rows":
+            return piece
+        start, stop = (cut(self.count(), piece.part + end, piece.parts, piece.multiple) for end in (0, 1))
+        stop = stop if piece.stop is None else min(stop, piece.stop)
+        return piece._replace(start=max(start, piece.start), stop=stop, part=0, parts=1)
 
-    def read(self, start: int, key: Key) -> Iterator[Data]:
-        """The rows from `start` on, in tables or lists of any size. `key` seeds any code of the user's."""
+    def split_bytes(self, piece: Piece, parts: int) -> list[Piece] | None:
+        """What is left of a resolved piece in so many ranges of bytes, or None where that cannot be done."""
+        return None
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        """The chunks from the one that holds the wanted row, or from an earlier one."""
         raise NotImplementedError
 
+    def size_stamp(self) -> int:
+        """What format 1 saved of an open local file, or 0."""
+        return 0
 
-def after(start: int, chunks: Iterator[Data]) -> Iterator[Data]:
-    """Seek by reading."""
-    for data in chunks:
-        if start < len(data):
-            yield data[start:] if start else data
-        start = max(0, start - len(data))
+
+def numbered(chunks: Iterable[tuple[Data, int]], row: int = 0) -> Iterator[Chunk]:
+    """From consecutive rows and their digests."""
+    for data, digest in chunks:
+        yield Chunk(data, row, digest)
+        row += len(data)
 
 
 class Clipped(Shard):
     """Rows `start` to `stop` of another shard."""
 
     def __init__(self, shard: Shard, start: int, stop: int | None = None) -> None:
-        self._shard, self._start, self._stop = shard, start, stop
-        self.name, self.seekable, self.remote = shard.name, shard.seekable, shard.remote
+        self.shard, self._start, self._stop = shard, start, stop
+        self.name, self.seekable, self.may_vary = shard.name, shard.seekable, shard.may_vary
+        self.url, self.reads_ahead, self.reading = shard.url, shard.reads_ahead, shard.reading
         self.first_row = shard.first_row + start
         self.maybe_endless = shard.maybe_endless and stop is None
         self.rows = None if shard.rows is None else self.count()
 
+    def identity(self) -> Any:
+        return [self.shard.identity(), self._start, self._stop]
+
+    def register(self, number_of: Callable[[Shard], int]) -> int:
+        return self.shard.register(number_of)
+
+    @contextmanager
+    def opened(self, retrier: Retrier) -> Iterator[Shard]:
+        clipped = copy.copy(self)
+        with self.shard.opened(retrier) as clipped.shard:
+            yield clipped
+
     def count(self) -> int:
-        return (self._shard.count() if self._stop is None else self._stop) - self._start
+        return (self.shard.count() if self._stop is None else self._stop) - self._start
 
-    def stamp(self) -> int:
-        return self._shard.stamp()
+    def size_stamp(self) -> int:
+        return self.shard.size_stamp()
 
-    def read(self, start: int, key: Key) -> Iterator[Data]:
-        offset = self._start + start
-        for data in self._shard.read(offset, key):
-            if self._stop is not None and offset + len(data) >= self._stop:
-                yield data[: self._stop - offset]
+    def read(self, request: Request) -> Iterator[Chunk]:
+        row = self._start + request.row
+        for chunk in self.shard.read(Request(row, request.offset, Piece(0, stop=self._stop), request.key)):
+            first, end = max(chunk.row, self._start), chunk.row + len(chunk.data)
+            last = end if self._stop is None else min(end, self._stop)
+            if first < last:
+                offset = chunk.offset if first == chunk.row else 0
+                yield Chunk(chunk.data[first - chunk.row : last - chunk.row], first - self._start, chunk.digest, offset)
+            if last == self._stop:
                 return
-            offset += len(data)
-            yield data
 
 
-class PieceStream:
-    """Its cursor is the number of the shard's next raw row. It opens the shard at the first `take`."""
+class RemovedShardError(ResumableError):
+    """A change has to replay rows of a file that it removes."""
 
-    def __init__(self, shard: Shard, piece: Piece, by_strides: bool, grain: int, key: Key, percent: int) -> None:
-        self._shard, self._piece, self._grain, self._key = shard, piece, grain, key
-        self._by_strides = by_strides
-        self.percent = percent  # of the piece, for progress bars; it stays 0 where the size is unknown
-        self._offset: int | None = None
-        self._chunks: Iterator[Data] | None = None
-        self._read_to = 0
-        self._start = 0
-        self._stop: int | None = None
-        self._rest = NO_ROWS
 
-    def at(self, cursor: Cursor) -> "PieceStream":
-        self._offset = cursor
-        return self
+class RemovedShard(Shard):
+    """Keeps the place of a file that a change has removed."""
 
-    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        taken = []
-        while count and (len(self._rest) or self._load()):
-            rows, self._rest = self._rest[:count], self._rest[count:]
-            if len(rows):
-                taken.append(rows)
-                count -= len(rows)
-                self._offset = int(rows.places[-1, 1]) + 1 - self._shard.first_row
-                if self._shard.seekable:
-                    size = (self._stop or self._shard.count()) - self._start
-                    self.percent = min(100, 100 * (self._offset - self._start) // size)
-        return Rows.join(taken)
+    name = "a removed file"
 
-    def cursor(self, by_value: bool = False) -> Cursor:
-        return self._offset
+    def __init__(self, rows: int | None, seekable: bool) -> None:
+        self.rows, self.seekable = rows, seekable
 
-    def shard_rows(self, ended: bool) -> int | None:
-        """The size of the whole shard, where reading this piece has shown it."""
-        if self._shard.seekable:
-            return self._shard.count()
-        return self._read_to if ended else None
-
-    def _load(self) -> bool:
-        try:
-            data = retrying(self._read, self._may_pass)
-        except ResumableError:
-            raise
-        except Exception as error:
-            row = self._shard.first_row + self._read_to
-            locate(error, f"while reading shard {self._shard.name!r} from row {row}")
-            raise
-        if data is None:
-            self._chunks = iter(())  # closes the file
-            return False
-        start = self._read_to
-        self._read_to += len(data)
-        self._rest = Rows.read_from(self._shard.name, data, self._shard.first_row + start)
-        if self._by_strides:
-            _, part, parts = self._piece
-            self._rest = self._rest[np.arange(start, self._read_to) // self._grain % parts == part]
-        return True
-
-    def _may_pass(self, error: BaseException) -> bool:
-        # fsspec reports a request that failed for any reason as a missing file.
-        return is_transient(error) or (self._shard.remote and isinstance(error, FileNotFoundError))
-
-    def _read(self) -> Data | None:
-        chunks, self._chunks = self._chunks, None  # after a failure, the next try opens the shard again
-        if chunks is None:
-            self._start, self._stop = self._bounds()
-            self._read_to = max(self._start, self._offset or 0, self._read_to)
-            chunks = self._shard.read(self._read_to, self._key)
-        if self._stop is not None and self._read_to >= self._stop:
-            return None
-        data = next(chunks, None)
-        self._chunks = chunks
-        return data if data is None or self._stop is None else data[: self._stop - self._read_to]
-
-    def _bounds(self) -> tuple[int, int | None]:
-        if isinstance(self._piece, Range):
-            return self._piece.start, self._piece.stop
-        _, part, parts = self._piece
-        if parts == 1 or self._by_strides:
-            return 0, None
-        total = self._shard.count()
-        return cut(total, part, parts, self._grain), cut(total, part + 1, parts, self._grain)
+    def count(self) -> int:
+        return self.rows or 0

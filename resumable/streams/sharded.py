@@ -1,190 +1,214 @@
-"""The bottom of every plan: a lane's hand of shards, of which a few are open and read in turn."""
+"""The bottom of every plan: a list of shards, and which pieces of them each lane reads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from resumable import notices
-from resumable.errors import StateMismatchError
-from resumable.order import dealing
-from resumable.order.chance import permutation
-from resumable.order.dealing import Piece, Portion
-from resumable.order.steps import BadRow
+from resumable.order import assignment
+from resumable.order.assignment import PIECES_PER_LANE, Piece, share
+from resumable.order.rng import digest, permutation
 from resumable.order.windows import Shuffle
-from resumable.streams.base import Context, Cursor, Stream
-from resumable.streams.cursors import packed, unpacked
-from resumable.streams.rows import Rows
-from resumable.streams.shard import PieceStream, Shard
-from resumable.streams.stages import Stage, through
+from resumable.state.cursors import Cursor, require
+from resumable.state.layout import FileTable
+from resumable.storage.files import listed_sizes
+from resumable.storage.retry import Retrier
+from resumable.streams import file_tables
+from resumable.streams.base import Context, Plan, Stream
+from resumable.streams.open_pieces import Entry, OpenPieces
+from resumable.streams.shard import RemovedShard
+from resumable.streams.stages import Stage
+
+VIEWS_KEPT = 4
 
 
-class Entry(NamedTuple):
-    """A shard, and the stages that run on its blocks."""
-
-    shard: Shard
-    stages: tuple[Stage, ...] = ()
+class _View(NamedTuple):
+    table: FileTable
+    files: int
+    buffer: int
+    plan: "Sharded"
 
 
 @dataclass
 class Sharded:
     entries: Sequence[Entry]
     shuffle: Shuffle | None = None
-    limit: int | None = None  # deal only so many rows, of shards whose sizes are known
+    limit: int | None = None  # assign only so many rows, of shards whose sizes are known
     widens: bool = True  # whether short shards make it open more of them
-    _dealt: tuple[object, list[list[Piece]]] | None = field(default=None, init=False, repr=False)
+    derives_buffer: bool = False  # whether the shuffle's buffer follows from the sizes of the shards
+    number: int = 0  # of its table in its source's layout
+    saved_table: FileTable | None = None  # in a view: the table whose order its entries have
+    _views: list[_View] = field(default_factory=list, init=False, repr=False)
+    _assigned: tuple[object, list[list[Piece]]] | None = field(default=None, init=False, repr=False)
+
+    ends_with_first_source = False
+    interleaves_files = False  # whether the order of its rows depends on which files are there
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_views": [], "_assigned": None}
 
     @cached_property
     def maybe_endless(self) -> bool:
-        return any(shard.maybe_endless for shard, _ in self.entries)
+        return any(entry.shard.maybe_endless for entry in self.entries)
 
     @cached_property
     def keeps_count(self) -> bool:
-        return all(stage.keeps_count for _, stages in self.entries for stage in stages)
+        return all(stage.keeps_count for entry in self.entries for stage in entry.stages)
 
     @cached_property
     def seekable(self) -> bool:
-        return all(shard.seekable for shard, _ in self.entries)
+        return all(entry.shard.seekable for entry in self.entries)
 
     @cached_property
-    def total(self) -> int | None:
-        if not self.seekable or any(shard.rows is None for shard, _ in self.entries):
-            return None
-        return sum(shard.count() for shard, _ in self.entries) if self.limit is None else self.limit
+    def counted(self) -> bool:
+        return self.seekable and all(entry.shard.rows is not None for entry in self.entries)
 
     @cached_property
-    def _batched_stages(self) -> list[Stage]:
-        return [stage for _, stages in self.entries for stage in stages if stage.batch_rows > 1][:1]
+    def table(self) -> FileTable:
+        return self.saved_table or file_tables.table_of([entry.shard for entry in self.entries], self.counted)
 
-    def grain(self, context: Context) -> int:
-        """Cut shards between a stage's batches, unless a small source must reach every lane."""
-        stages = [stage for stage in self._batched_stages if stage.drops_short_batch or not context.in_mixture]
-        return stages[0].batch_rows if stages else 1
+    @cached_property
+    def present(self) -> list[int]:
+        """The entries that are assigned: those that no earlier change has removed."""
+        removed = set(self.table.removed)
+        return [shard for shard in range(len(self.entries)) if shard not in removed]
 
-    def count(self, hand: int, lanes: int) -> int | None:
-        return None if self.total is None or not self.keeps_count else dealing.share(self.total, hand, lanes)
+    @cached_property
+    def _total(self) -> int:
+        return sum(self.entries[shard].shard.count() for shard in self.present) if self.limit is None else self.limit
+
+    @cached_property
+    def _batched_stage(self) -> Stage | None:
+        return next((stage for entry in self.entries for stage in entry.stages if stage.batch_rows > 1), None)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        return [entry.shard.caveat for entry in self.entries if entry.shard.caveat]
+
+    def children(self) -> list[Plan]:
+        return []
+
+    def outline(self) -> list[Any]:
+        shuffle = self.shuffle and self.shuffle._replace(buffer=0 if self.derives_buffer else self.shuffle.buffer)
+        stages = sorted({digest([stage.settings() for stage in own]) for own in {each.stages for each in self.entries}})
+        unnamed = [] if self.table.ids else [entry.shard.identity() for entry in self.entries]
+        reading = sorted({entry.shard.reading for entry in self.entries})
+        return ["shards", shuffle, self.limit, self.seekable, self.counted, stages, reading, unnamed]
+
+    def size_classes(self, retrier: Retrier) -> tuple[int, ...]:
+        """Of the files, by asking their store. Empty where that cannot be done, or would not help."""
+        locations = [entry.shard.location for entry in self.entries if entry.shard.location]
+        if self.counted or not len(locations) == len(self.entries) > 1:
+            return ()
+        return tuple(map(assignment.size_class, listed_sizes(locations, retrier) or ()))
+
+    def with_stages(self, stages: Sequence[Stage]) -> "Sharded":
+        return replace(self, entries=[entry._replace(stages=tuple(stages)) for entry in self.entries])
+
+    def count(self, assignment: int, lanes: int) -> int | None:
+        return share(self._total, assignment, lanes) if self.counted and self.keeps_count else None
 
     def open(self, context: Context, cursor: Cursor) -> Stream:
-        deal = (context.epoch, context.lanes, *context.path)
-        if self._dealt is None or self._dealt[0] != deal:
-            self._dealt = deal, self._deal(context)
-        hand = self._dealt[1][context.hand]
-        if self.shuffle and any(context.laps):
-            hand = [hand[place] for place in permutation(len(hand), (self.shuffle.seed, *context.key()))]
-        if context.lane == 0:
-            for caveat in self._caveats(context.lanes):
-                notices.warn(caveat)
-        return _HandStream(self, context, hand, cursor)
+        view = self.view(context)
+        pieces, startable = view.pieces_of(context)
+        return OpenPieces(view, context, pieces, startable, cursor)
 
-    def _caveats(self, lanes: int) -> list[str]:
-        caveats = [shard.caveat for shard, _ in self.entries if shard.caveat]
-        if not caveats and not self.seekable and 0 < len(self.entries) < lanes:
-            caveats.append(
-                f"{len(self.entries)} shard(s) that cannot seek feed {lanes} lanes, so the lanes take strides "
-                "and a shard is read more than once. Use more shards, or Parquet or Arrow files."
-            )
-        return caveats
+    def view(self, context: Context) -> "Sharded":
+        """This plan with its entries in the order of the layout's table, where a change has altered that."""
+        source = context.source
+        assert source
+        require(self.number < len(source.tables), "the number of file tables")
+        table = source.tables[self.number]
+        files = context.remnant.counts[self.number] if context.remnant else table.files
+        for known in self._views:
+            if known.table is table and (known.files, known.buffer) == (files, source.buffer):
+                return known.plan
+        plan = self._reordered(table, files)
+        if self.shuffle and self.derives_buffer and source.buffer != self.shuffle.buffer:
+            plan = replace(plan, shuffle=self.shuffle._replace(buffer=source.buffer))
+        self._views = [_View(table, files, source.buffer, plan), *self._views[: VIEWS_KEPT - 1]]
+        return plan
 
-    def _deal(self, context: Context) -> list[list[Piece]]:
-        def order(size: int) -> list[int]:
-            if not self.shuffle:
-                return list(range(size))
-            return permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal")).tolist()
+    def _reordered(self, table: FileTable, files: int) -> "Sharded":
+        if table._replace(root=0) == self.table._replace(root=0) and files == table.files:
+            return self
+        places = file_tables.places_in(table, [entry.shard for entry in self.entries])[:files]
+        stages = self.entries[0].stages if self.entries else ()
+        entries = [
+            Entry(RemovedShard(table.sizes[shard] if self.counted else None, self.seekable), stages)
+            if place is None
+            else self.entries[place]
+            for shard, place in enumerate(places)
+        ]
+        return replace(self, entries=entries, saved_table=table)
 
-        if self.total is None:
-            return dealing.deal_portions(order(len(self.entries)), context.lanes, self.seekable)
-        pieces = dealing.PIECES_PER_LANE * context.lanes if self.shuffle else 1
-        grain = self.grain(context)
-        ranges = dealing.split_ranges([shard.count() for shard, _ in self.entries], pieces, grain)
-        ranges = [ranges[place] for place in order(len(ranges))]
-        return dealing.deal_ranges(ranges, self.total, context.lanes, grain)
+    def whole(self, shard: int) -> Piece:
+        return Piece(shard, 0, self.entries[shard].shard.count()) if self.counted else Piece(shard)
 
+    def pieces_of(self, context: Context) -> tuple[list[Piece], int]:
+        """A lane's pieces in their order, and how many of them hold anything."""
+        if context.remnant:
+            old = context.remnant.pieces.get(context.address)
+            pieces = [Piece(0, stop=0)] * (old.assigned if old else 0)
+            for place, piece in zip(old.places, old.pieces, strict=True) if old else ():
+                pieces[place] = piece
+            return pieces, max(old.places, default=-1) + 1 if old else 0
+        left = context.remaining.pieces.get(context.address) if context.remaining else None
+        key = (context.epoch, context.lanes, context.path, context.runs, context.layout.rules, id(left))
+        if self._assigned is None or self._assigned[0] != (key, left):
+            self._assigned = (key, left), self._assign(context) if left is None else self._assign_left(context, left)
+        pieces = self._assigned[1][context.assignment]
+        if self.shuffle and any(context.repetitions):
+            pieces = [pieces[place] for place in permutation(len(pieces), (self.shuffle.seed, *context.key()))]
+        return pieces, len(pieces)
 
-class _Open(NamedTuple):
-    place: int
-    stamp: int
-    stream: Stream
-    raw: PieceStream
+    def multiple(self, context: Context, strides: bool = False) -> int:
+        """Cut shards between a stage's batches, unless a small source should reach every lane."""
+        stage = self._batched_stage
+        own = stage.batch_rows if stage and (stage.drops_short_batch or not context.in_mixture) else 1
+        return max(own, context.runs[0] if strides and not context.in_mixture else 1)
 
+    def splits_by_bytes(self, context: Context) -> bool:
+        """A range of bytes ends anywhere, so a stage that drops short batches would lose rows to it."""
+        drops = context.runs[1] or bool(self._batched_stage and self._batched_stage.drops_short_batch)
+        shards = (entry.shard for entry in self.entries if not isinstance(entry.shard, RemovedShard))
+        return context.rules.splits_by_bytes and not drops and all(shard.splits_by_bytes for shard in shards)
 
-class _HandStream:
-    """Takes a run of rows from each open piece in turn. A window holds one run from each."""
+    def _order(self, size: int, context: Context, generation: tuple[int, ...] = ()) -> list[int]:
+        if not self.shuffle:
+            return list(range(size))
+        return permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal", *generation)).tolist()
 
-    def __init__(self, plan: Sharded, context: Context, hand: list[Piece], cursor: Cursor) -> None:
-        self._plan, self._context, self._hand = plan, context, hand
-        cursor = cursor or {"next": 0, "turn": 0, "run": 0, "rounds": 0, "size": 0, "open": []}
-        self._next, self._turn, self._in_run = cursor["next"], cursor["turn"], cursor["run"]
-        self._rounds: int = cursor["rounds"]
-        self._open = [self._start(*entry) for entry in unpacked(cursor["open"])]
-        self._widen(cursor.get("size", 0))
+    def _assign(self, context: Context) -> list[list[Piece]]:
+        if self.counted:
+            return self._assign_ranges([self.whole(shard) for shard in self.present], self._total, context)
+        lanes, classes, by_bytes = context.lanes, self.table.sizes, self.splits_by_bytes(context)
+        order = [self.present[place] for place in self._order(len(self.present), context)]
+        assigned = assignment.assign_in_order(order, lanes, self.seekable)
+        if classes and context.rules.assigns_by_size and assignment.is_uneven(assigned, classes):
+            assigned = assignment.assign_by_size(order, classes, lanes, self.seekable or by_bytes)
+        split: assignment.Split = "rows" if self.seekable else "bytes" if by_bytes else "strides"
+        multiple = self.multiple(context, strides=not self.seekable)
+        return [
+            [piece if piece.parts == 1 else piece._replace(split=split, multiple=multiple) for piece in pieces]
+            for pieces in assigned
+        ]
 
-    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        taken = []
-        while count and self._open:
-            if self._turn >= len(self._open):
-                self._turn, self._rounds = 0, 1
-            # Shorter first runs stagger shards of one size, so that old and new ones share a window.
-            run = self._run if self._rounds else max(1, self._run * (self._turn + 1) // len(self._open))
-            wanted = min(count, run - self._in_run)
-            current = self._open[self._turn]
-            taken.append(rows := current.stream.take(wanted, bad_rows))
-            count -= len(rows)
-            self._in_run += len(rows)
-            ended = len(rows) < wanted
-            if ended and self._next < len(self._hand):
-                self._open[self._turn] = self._start_next()
-            elif ended:
-                del self._open[self._turn]
-                self._in_run = 0
-            elif self._in_run == run:
-                self._turn, self._in_run = self._turn + 1, 0
-            # Only at the end of a piece or of a run, which no cut and no size of a `take` can move.
-            if self._may_widen() and (ended or not self._in_run) and (size := current.raw.shard_rows(ended)):
-                self._turn, self._in_run = self._turn + bool(self._in_run), 0
-                self._widen(size)
-        return Rows.join(taken)
+    def _assign_left(self, context: Context, left: Sequence[Piece]) -> list[list[Piece]]:
+        """The pieces that a change found unread. It has split them enough for the lanes."""
+        removed = set(self.table.removed)
+        require(all(piece.shard < len(self.entries) for piece in left), "a piece's shard")
+        pieces = [piece for piece in left if piece.shard not in removed]
+        if self.counted:
+            return self._assign_ranges(pieces, sum(map(assignment.rows_in, pieces)), context, (context.generation,))
+        order = self._order(len(self.entries), context, (context.generation,))
+        pieces.sort(key=lambda piece: order[piece.shard])
+        return [pieces[lane :: context.lanes] for lane in range(context.lanes)]
 
-    def cursor(self, by_value: bool = False) -> Cursor:
-        opened = [[place, stamp, raw.percent, stream.cursor(by_value)] for place, stamp, stream, raw in self._open]
-        return {
-            "shards": len(self._hand),
-            "next": self._next,
-            "turn": self._turn,
-            "run": self._in_run,
-            "rounds": self._rounds,
-            "size": self._shard_rows,
-            "open": opened if by_value else packed(opened),
-        }
-
-    def _may_widen(self) -> bool:
-        shuffle = self._plan.shuffle
-        flexible = shuffle is not None and not shuffle.strict and self._plan.widens
-        return flexible and not self._shard_rows and self._next < len(self._hand)
-
-    def _widen(self, shard_rows: int) -> None:
-        """Open the pieces that suit shards of this size. It is 0 until one shard's size is known."""
-        shuffle, self._shard_rows = self._plan.shuffle, shard_rows
-        width = shuffle.width(len(self._hand), shard_rows, self._plan.seekable) if shuffle else 1
-        self._run = max(1, shuffle.buffer // max(1, width)) if shuffle else 1 << 62
-        while len(self._open) < width and self._next < len(self._hand):
-            self._open.append(self._start_next())
-
-    def _start_next(self) -> _Open:
-        self._next += 1
-        return self._start(self._next - 1)
-
-    def _start(self, place: int, saved_stamp: int = 0, percent: int = 0, cursor: Cursor = None) -> _Open:
-        plan, context, piece = self._plan, self._context, self._hand[place]
-        shard, stages = plan.entries[piece.shard]
-        stamp = shard.stamp()
-        if stamp and saved_stamp and stamp != saved_stamp:
-            raise StateMismatchError(
-                f"The source differs: shard {shard.name!r} has another size than when the state was saved. "
-                "Restore the file, or start the data afresh."
-            )
-        by_strides = isinstance(piece, Portion) and piece.parts > 1 and not plan.seekable
-        # Lanes that stride over one shard must all see the same rows, so this key leaves the lane out.
-        key = (context.seed, context.epoch, *context.path, *context.laps, "shard", piece.shard)
-        grain = max(plan.grain(context), context.run_rows if by_strides and not context.in_mixture else 1)
-        raw = PieceStream(shard, piece, by_strides, grain, key, percent)
-        return _Open(place, stamp, through(stages, context.inside(place), raw.at)(cursor), raw)
+    def _assign_ranges(
+        self, ranges: list[Piece], total: int, context: Context, generation: tuple[int, ...] = ()
+    ) -> list[list[Piece]]:
+        multiple = self.multiple(context)
+        ranges = assignment.split_ranges(ranges, PIECES_PER_LANE * context.lanes if self.shuffle else 1, multiple)
+        ranges = [ranges[place] for place in self._order(len(ranges), context, generation)]
+        return assignment.assign_ranges(ranges, total, context.lanes, multiple)

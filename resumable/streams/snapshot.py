@@ -9,15 +9,25 @@ import io
 import pickle
 import zoneinfo
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from resumable.errors import ResumableError, StateMismatchError
+from resumable.errors import DamagedStateError, ResumableError
 from resumable.failures import Failure
-from resumable.streams.rows import Part, Rows, code_of, name_of
+from resumable.state import cursors
+from resumable.state.codec import TAGS
+from resumable.streams.base import Context
+from resumable.streams.origins import COLUMNS, ROW, SHARD, SPAN, object_array
+from resumable.streams.rows import Part, Rows
+
+_RECORDS = {
+    kind.__name__: kind for kind in (*TAGS, cursors.OpenPiece, cursors.MemberCursor, cursors.Check, cursors.Given)
+}
 
 
 def encode(held: object) -> bytes:
@@ -43,18 +53,30 @@ def _can_store(value: object) -> bool:
     return True
 
 
-def decode(saved: bytes) -> Any:
+def decode(saved: bytes, context: Context) -> Any:
     try:
-        return _Decoder(io.BytesIO(saved)).load()
+        return _Decoder(io.BytesIO(saved), context).load()
     except Exception as error:
-        raise StateMismatchError(
+        raise DamagedStateError(
             f'The rows in this state cannot be read ({error}). Load it with snapshot="positions".'
         ) from error
 
 
-def _rows(data: list[Any], index: np.ndarray, places: list[Any]) -> Rows:
-    coded = np.array([(code_of(shard), row, derived) for shard, row, derived in places], np.int64)
-    return Rows([Part(each) for each in data], index, coded.reshape(-1, 3))
+def _rows(context: Context, data: list[Any], index: np.ndarray, places: list[Any]) -> Rows:
+    """Format 1's rows, each with its shard's name, its number, and whether that is only its batch's first."""
+    source = "/".join(str(name) for step, name in pairwise(context.path) if step == "source") or None
+    origins = np.zeros((len(places), COLUMNS), np.int64)
+    origins[:, SHARD] = [context.services.names.number_of(source, shard) for shard, _, _ in places]
+    origins[:, ROW], origins[:, SPAN] = [row for _, row, _ in places], 1
+    return _rows_with_origins(data, index, origins, None)
+
+
+def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, groups: list[Any] | None) -> Rows:
+    return Rows([Part(each) for each in data], index, origins, None if groups is None else object_array(groups))
+
+
+def _record(kind: str, *fields: Any) -> Any:
+    return _RECORDS[kind](*fields)
 
 
 def _table(stream: bytes) -> pa.Table:
@@ -82,10 +104,9 @@ def _failure(text: str) -> Failure:
 
 
 _VALUES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone)
-_BUILDERS: dict[str, Callable[..., Any]] = {
-    builder.__name__: builder
-    for builder in (_rows, _table, _array, _tensor, _zone, _failure, *_VALUES, decimal.Decimal, complex)
-}
+_OWN = (_rows, _rows_with_origins, _record, _table, _array, _tensor, _zone, _failure)
+# The names are part of the state format.
+_BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, decimal.Decimal, complex)}
 
 
 class _Refused(Exception):
@@ -104,8 +125,10 @@ class _Encoder(pickle.Pickler):
         if kind is Rows:
             rows = value.compact() if len(value) else value
             self.latest = [part.data for part in rows.parts if len(rows)]
-            places = [[name_of(shard), row, bool(derived)] for shard, row, derived in rows.places.tolist()]
-            return _rows, (self.latest, rows.index, places)
+            groups = None if rows.groups is None else rows.groups.tolist()
+            return _rows_with_origins, (self.latest, rows.index, rows.origins, groups)
+        if _RECORDS.get(kind.__name__) is kind:
+            return _record, (kind.__name__, *value)
         if kind is pa.Table:
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, value.schema) as writer:
@@ -125,7 +148,11 @@ class _Encoder(pickle.Pickler):
 
 
 class _Decoder(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, context: Context) -> None:
+        super().__init__(file)
+        self._context = context
+
     def find_class(self, module: str, name: str) -> Any:
         if name not in _BUILDERS:
             raise pickle.UnpicklingError(f"they name {module}.{name}, which is not plain data")
-        return _BUILDERS[name]
+        return partial(_rows, self._context) if name == _rows.__name__ else _BUILDERS[name]

@@ -1,22 +1,38 @@
 """Hugging Face `datasets`. All use of that library's private names is in this package."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import datasets
 
 from resumable.errors import UnsupportedSourceError
+from resumable.sources import upstream_options
 from resumable.sources.base import Options, Source
 from resumable.sources.huggingface.map_style import adapt_map_style
 from resumable.sources.huggingface.pipeline import adapt_pipeline
 
+ITERABLE_ARGUMENTS = {"ex_iterable", "info", "split", "formatting", "shuffling", "distributed", "token_per_repo_id"}
+MAP_STYLE_ARGUMENTS = {"arrow_table", "info", "split", "indices_table", "fingerprint"}
+
 
 def adapt(source: Any, options: Options) -> Source | None:
     if isinstance(source, datasets.Dataset):
-        return adapt_map_style(source, options)
+        warnings = upstream_options.unknown_option_warnings(source, datasets.Dataset, MAP_STYLE_ARGUMENTS)
+        return replace(adapt_map_style(source, options), warnings=warnings)
     if not isinstance(source, datasets.IterableDataset):
         return None
     if type(source).__iter__ is not datasets.IterableDataset.__iter__:
         raise UnsupportedSourceError(
             f"{type(source).__name__} overrides __iter__, which would never run. Move that code into a map."
         )
-    return adapt_pipeline(source, options)
+    _watch(source, source.epoch)
+    warnings = upstream_options.unknown_option_warnings(source, datasets.IterableDataset, ITERABLE_ARGUMENTS)
+    return replace(adapt_pipeline(source, options), warnings=warnings, watches=(partial(_watch, source),))
+
+
+def _watch(source: Any, epoch: int) -> None:
+    if source._starting_state_dict:
+        upstream_options.refuse_loaded_position(source)
+    if source.epoch not in (0, epoch):
+        upstream_options.warn_of_own_epoch(source)

@@ -1,6 +1,5 @@
-"""Names for shards. They make up the fingerprint, so they must survive a moved folder."""
+"""The objects of `datasets` as plain values, for the names of shards."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -8,40 +7,22 @@ import xxhash
 from datasets import Dataset
 from datasets.formatting import query_table
 
-LONGEST_NAME = 120
+from resumable.sources import names
+
+
+def plain(value: Any) -> Any:
+    if type(value).__module__.startswith("datasets.") and hasattr(value, "args"):
+        return value.args[0]  # a lazy listing of files, or of an archive's members
+    return describe_table(value) if isinstance(value, Dataset) else value
 
 
 def location(value: Any) -> str | None:
     """The path or URL in one of a builder's lists."""
-    if type(value).__module__.startswith("datasets.") and hasattr(value, "args"):
-        value = value.args[0]  # a lazy listing of files, or of an archive's members
-    return os.fspath(value).rpartition("::")[2] if isinstance(value, str | os.PathLike) else None
-
-
-def relative(locations: list[str]) -> list[str]:
-    """Without the folder that all share, and without the query, which in a signed URL changes."""
-    paths = [path.partition("?")[0] if "://" in path else path for path in locations]
-    folder = os.path.commonprefix(paths).rfind("/") + 1  # noqa: RUF071 (commonpath mangles URLs)
-    return [path[folder:] for path in paths]
+    return None if isinstance(value, Dataset) else names.location(plain(value))
 
 
 def describe(value: Any) -> str:
-    """A value in a generator's arguments, in words that are the same in every process."""
-    if path := location(value):
-        text = os.path.basename(path.rstrip("/"))
-    elif value is None or isinstance(value, str | int | float | range | np.generic):
-        text = str(value)
-    elif isinstance(value, list | tuple):
-        text = f"[{', '.join(map(describe, value))}]"
-    elif isinstance(value, dict):
-        text = describe(sorted((str(key), describe(each)) for key, each in value.items()))
-    elif isinstance(value, np.ndarray) and value.dtype != object:
-        text = f"array {xxhash.xxh32_hexdigest(value.tobytes())}"
-    elif isinstance(value, Dataset):
-        text = describe_table(value)
-    else:
-        text = type(value).__name__
-    return text if len(text) <= LONGEST_NAME else f"{text[:40]}... {xxhash.xxh32_hexdigest(text.encode())}"
+    return names.describe(value, plain)
 
 
 def describe_table(dataset: Dataset) -> str:

@@ -29,6 +29,17 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(child)
 
 
+def has_shards(leaf: Node) -> bool:
+    """False for the empty `.shard()` of a leaf, whose lists are all empty or gone and which still counts one."""
+    if (
+        kind(leaf) in LEAVES
+        and type(getattr(getattr(leaf, "generate_examples_fn", None), "__self__", None)).__name__ == "Generator"
+    ):
+        return True
+    lists = [value for value in leaf.kwargs.values() if isinstance(value, list)]
+    return not lists or any(lists)
+
+
 def contains(node: Node, *kinds: str) -> bool:
     return any(kind(each) in kinds for each in walk(node))
 

@@ -2,27 +2,27 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, TypeGuard
 
-import fsspec.asyn
-from torch.utils.data import get_worker_info
-
 from resumable.errors import UnsupportedSourceError
-from resumable.order.chance import digest
+from resumable.order.quota import whole_weights
+from resumable.order.rng import digest
 from resumable.order.windows import USUAL_OPEN_SHARDS, Shuffle
-from resumable.sources.base import Options, Source, shuffle_settings
-from resumable.sources.huggingface import nodes, ranges
-from resumable.sources.huggingface.finishing import Formatting
+from resumable.sources.base import Appended, Options, Source, shuffle_settings
+from resumable.sources.huggingface import leaves, nodes, ranges
+from resumable.sources.huggingface.decoding import Formatting
 from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
-from resumable.sources.huggingface.shards import leaf_shards, shared_arguments
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
-from resumable.streams.base import Context, Cursor, Finished, Plan, Stream
-from resumable.streams.mixture import Mixed, Until, whole_weights
+from resumable.state.cursors import Cursor
+from resumable.storage.files import restart_fsspec
+from resumable.streams.base import Context, Decoded, Plan, Stream
+from resumable.streams.mixture import Mixed, Until
+from resumable.streams.open_pieces import Entry
 from resumable.streams.sequence import Chained, Repeated
-from resumable.streams.sharded import Entry, Sharded
+from resumable.streams.sharded import Sharded
 from resumable.streams.stages import staged
 from resumable.streams.window import Shuffled
 
@@ -46,28 +46,29 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     seed = compiler.shuffles[-1].seed if compiler.shuffles else options.seed_or(0)
     settings = {
         **shuffle_settings(seed, compiler.shuffles[-1] if compiler.shuffles else None),
-        "source": f"{len(compiler.identities)} shards, {digest(compiler.identities)}",
-        "stages": digest([compiler.stages, compiler.shuffles]),
+        "source": compiler.source_text(),
+        "stages": compiler.stages_text(),
+        **({"filters": digest(compiler.filters)} if compiler.filters else {}),
     }
-    finisher = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
+    decoder = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
     if isinstance(plan, Shuffled):
-        plan.finisher = finisher
+        plan.decoder = decoder
     split = dataset._distributed
-    ranks = split and (split.rank, split.world_size)
-    return Source(_ForkSafe(plan, finisher), seed, len(compiler.identities), settings, ranks)
+    return Source(
+        _ForkSafe(plan, decoder),
+        seed,
+        len(compiler.identities),
+        settings,
+        split and (split.rank, split.world_size),
+        differs_in_format_1=compiler.differs_in_format_1,
+        appended_since=compiler.appended_since,
+    )
 
 
-class _ForkSafe(Finished):
+class _ForkSafe(Decoded):
     def open(self, context: Context, cursor: Cursor) -> Stream:
-        if get_worker_info():
-            _restart_fsspec(os.getpid())
+        restart_fsspec(os.getpid())
         return super().open(context, cursor)
-
-
-@cache
-def _restart_fsspec(pid: int) -> None:
-    """A forked worker lacks the thread of fsspec's event loop, and older versions would wait for it forever."""
-    fsspec.asyn.reset_lock()
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,26 @@ class _Compiler:
         self.identities: list[Any] = []
         self.stages: list[Any] = []
         self.shuffles: list[Shuffle] = []
+        self.filters: list[str] = []
+        self.differs_in_format_1 = False
+
+    def source_text(self, appended: int = 0) -> str:
+        identities = self.identities[: len(self.identities) - appended]
+        return f"{len(identities)} shards, {digest(identities)}"
+
+    def stages_text(self, appended: int = 0) -> str:
+        return digest([self.stages[: len(self.stages) - appended], self.shuffles])
+
+    def appended_since(self, settings: Mapping[str, Any]) -> Appended | None:
+        files = len(self.identities) - int(str(settings.get("source", 0)).partition(" ")[0])
+        stages = [count for count in range(len(self.stages) + 1) if self.stages_text(count) == settings.get("stages")]
+        fits = stages and files >= 0 and self.source_text(files) == settings.get("source")
+        return Appended(files, stages[0]) if fits else None
 
     def compile(self, node: Node, above: _Above) -> Plan:
         name = kind(node)
         if name in LEAVES:
-            shards = leaf_shards(node, _original_order(node.num_shards, above))
-            shared = shared_arguments(node)
-            self.identities += ([shard.identity(), *shared] for shard in shards)
-            return Sharded([Entry(shard) for shard in shards], above.shuffle)
+            return self._leaf(node, above)
         if name in _PASSED_OVER:
             return self.compile(node.ex_iterable, above)
         if name in STAGES:
@@ -122,11 +135,36 @@ class _Compiler:
         self.stages.append(["shuffle"])
         return Shuffled(plan, shuffle.buffer, shuffle.seed)
 
+    def _leaf(self, node: Node, above: _Above) -> Plan:
+        order = _original_order(node.num_shards, above) if nodes.has_shards(node) else []
+        shards, shared = leaves.leaf_shards(node, order), leaves.shared_arguments(node)
+        filters = list(filter(None, [leaves.row_filter(node)]))
+        self.identities += ([shard.identity(), *shared] for shard in shards)
+        self.filters += filters
+        reading = digest([shared, filters])
+        for shard in shards:
+            shard.reading = reading
+        return Sharded([Entry(shard) for shard in shards], above.shuffle)
+
+    def _seed_of(self, node: Node) -> int | None:
+        """None where no seed was given: NumPy then draws 128 bits, other ones in each process."""
+        generator = node.generator.bit_generator
+        seeds = generator.seed_seq
+        if hasattr(seeds.entropy, "__len__"):
+            seed = int(digest([int(each) for each in seeds.entropy]), 16)
+        elif (seed := int(seeds.entropy)) >= 1 << 64:
+            return None
+        state = repr(generator.state["state"])
+        if not seeds.spawn_key and state == repr(type(generator)(seeds).state["state"]):
+            return seed
+        self.differs_in_format_1 = True  # it was spawned, or has been drawn from
+        return int(digest([seed, state]), 16) if self._options.rules.seeds_by_generator_state else seed
+
     def _shuffle_of(self, node: Node) -> Shuffle | None:
         # `datasets` 5 opens one shard after a `skip` or `take` only because it cannot reorder them.
         usual = contains(node, *_RANGES) or hasattr(self._dataset, "_shuffling")
         open_shards = getattr(node.ex_iterable, "max_input_shards", USUAL_OPEN_SHARDS if usual else 1)
-        return self._options.shuffle(node.buffer_size, _seed_of(node) or 0, open_shards)
+        return self._options.shuffle(node.buffer_size, self._seed_of(node) or 0, open_shards)
 
     def _shuffle(self, node: Node, above: _Above) -> Plan:
         shuffle = self._shuffle_of(node)
@@ -148,13 +186,13 @@ class _Compiler:
                 remedy = "Number the rows first, on Parquet or Arrow data, before any filter or shuffle."
                 return self._whole_stream(node, above, "with_indices", remedy)
             entries, index = [], 0
-            for shard, stages in plan.entries:
+            for shard, stages, _ in plan.entries:
                 entries.append(Entry(shard, (*stages, stage.counting_from(index - shard.first_row))))
                 index += shard.count()
             return Sharded(entries, plan.shuffle)
         # Unshuffled, a batch may span shards, as it does in the source.
         if isinstance(plan, Sharded) and (plan.shuffle or stage.batch_rows == 1):
-            return Sharded([Entry(shard, (*stages, stage)) for shard, stages in plan.entries], plan.shuffle)
+            return Sharded([Entry(shard, (*stages, stage)) for shard, stages, _ in plan.entries], plan.shuffle)
         return staged(plan, stage)
 
     def _range(self, node: Node, above: _Above) -> Plan:
@@ -162,7 +200,7 @@ class _Compiler:
         self.stages.append([kind(node), node.n])
         takes = kind(node) == "TakeExamples"
         if _in_source_order(plan, node) and (plan.seekable or not takes or node.n <= ranges.LARGEST_COUNTED_TAKE):
-            head, tail = ranges.divide(plan.entries, max(0, node.n))
+            head, tail = ranges.divide(plan.entries, max(0, node.n), self._options.retrier())
             return Sharded(head if takes else tail, above.shuffle)
         cause = "skip or take after a shuffle, a filter or another stage whose rows cannot be counted"
         remedy = "Split the data by files, or call skip and take first, on Parquet or Arrow data."
@@ -178,6 +216,8 @@ class _Compiler:
         return Sharded([entry for plan in sharded for entry in plan.entries], above.shuffle)
 
     def _interleave(self, node: Node, above: _Above) -> Plan:
+        if not node.ex_iterables:
+            return Sharded([], above.shuffle)
         inside = replace(above, as_tables=above.as_tables and bool(node.iter_arrow))
         shares = getattr(node, "probabilities", None)
         shares = [1] * len(node.ex_iterables) if shares is None else shares
@@ -189,17 +229,24 @@ class _Compiler:
 
     def _whole_stream(self, node: Node, above: _Above, cause: str, remedy: str) -> Plan:
         inside = list(nodes.walk(node))
-        if any(_seed_of(each) is None for each in inside if kind(each) in (SHUFFLE, _INTERLEAVES[1])):
+        if any(self._seed_of(each) is None for each in inside if kind(each) in (SHUFFLE, _INTERLEAVES[1])):
             raise UnsupportedSourceError(
                 f"Because of {cause}, the rows depend on a shuffle or interleave that has no seed, so they "
                 "would differ in each process. Pass seed= to it."
             )
         own = [each for each in inside if kind(each) == SHUFFLE]
-        self.stages.append([[each.buffer_size, _seed_of(each)] for each in own])
+        self.stages.append([[each.buffer_size, self._seed_of(each)] for each in own])
         if own and getattr(self._dataset, "_shuffling", None):  # `datasets` 3 and 4 reorder shards late
             node = node.shuffle_data_sources(self._dataset._shuffling.generator)
         endless = not contains(node, "TakeExamples") and contains(node, "RepeatExamples", "Examples")
-        shard = WholeStream(node, above.as_tables and bool(node.iter_arrow), endless, cause, remedy)
+        shard = WholeStream(
+            node,
+            above.as_tables and bool(node.iter_arrow),
+            endless,
+            cause,
+            remedy,
+            digest([self.identities, self.stages]),
+        )
         # The rows are those of epoch 0. A window of ours gives them a new order in each epoch.
         shuffle = self._shuffle_of(own[0]) if own and not above.shuffle else None
         return self.window(Sharded([Entry(shard)], above.shuffle), shuffle)
@@ -209,15 +256,7 @@ def _in_source_order(plan: Plan, node: Node) -> TypeGuard[Sharded]:
     """Whether the node's rows are the plan's raw rows, one for one."""
     if not isinstance(plan, Sharded) or contains(node, SHUFFLE):
         return False
-    return plan.keeps_count and not any(shard.caveat for shard, _ in plan.entries)
-
-
-def _seed_of(node: Node) -> int | None:
-    """None where no seed was given: NumPy then draws 128 bits, other ones in each process."""
-    entropy = node.generator.bit_generator.seed_seq.entropy
-    if hasattr(entropy, "__len__"):
-        return int(digest([int(each) for each in entropy]), 16)
-    return int(entropy) if entropy < 1 << 64 else None
+    return plan.keeps_count and not any(shard.caveat for shard, _, _ in plan.entries)
 
 
 def _original_order(size: int, above: _Above) -> list[int]:

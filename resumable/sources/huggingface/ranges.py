@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from functools import partial
 
-from resumable.streams.retry import retrying
-from resumable.streams.shard import Clipped, Shard
-from resumable.streams.sharded import Entry
+from resumable.storage.retry import Retrier
+from resumable.streams.open_pieces import Entry
+from resumable.streams.shard import Clipped, Request, Shard
 
 # A larger `take` over shards that cannot seek is not counted up front, since that would read all of it.
 LARGEST_COUNTED_TAKE = 100_000
 
 
-def divide(entries: Sequence[Entry], rows: int) -> tuple[list[Entry], list[Entry]]:
+def divide(entries: Sequence[Entry], rows: int, retrier: Retrier) -> tuple[list[Entry], list[Entry]]:
     """The first so many rows, and the rest."""
-    for place, (shard, stages) in enumerate(entries):
-        size = retrying(partial(_count_up_to, shard, rows + 1))
+    for place, (shard, stages, _) in enumerate(entries):
+        size = retrier.call(partial(_count_up_to, shard, rows + 1, retrier), shard.url)
         if size > rows:
             head = [Entry(Clipped(shard, 0, rows), stages)] if rows else []
             return [*entries[:place], *head], [Entry(Clipped(shard, rows), stages), *entries[place + 1 :]]
@@ -22,12 +22,12 @@ def divide(entries: Sequence[Entry], rows: int) -> tuple[list[Entry], list[Entry
     return list(entries), []
 
 
-def _count_up_to(shard: Shard, enough: int) -> int:
-    if shard.seekable:
-        return shard.count()
-    size = 0
-    for data in shard.read(0, ("count",)):
-        size += len(data)
-        if size >= enough:
-            break
-    return size
+def _count_up_to(shard: Shard, enough: int, retrier: Retrier) -> int:
+    with shard.opened(retrier) as opened:
+        if shard.seekable:
+            return opened.count()
+        size = 0
+        for chunk in opened.read(Request(key=("count",))):
+            if (size := size + len(chunk.data)) >= enough:
+                break
+        return size

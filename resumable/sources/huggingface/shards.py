@@ -1,160 +1,115 @@
-"""The shards of a pipeline's leaf. `datasets` parses every format; Parquet and Arrow can also seek."""
+"""The shards of a pipeline's leaf, read by the leaf's own function."""
 
+import copy
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from itertools import count, islice
-from typing import Any
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO, Any, Self
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 from datasets import Dataset
 from datasets.formatting import query_table
-from datasets.utils.file_utils import is_local_path
 
-from resumable.order.chance import Key
+from resumable.sources import generated
 from resumable.sources.huggingface import names
 from resumable.sources.huggingface.nodes import Node
-from resumable.streams.randomness import seeded
-from resumable.streams.rows import Data
-from resumable.streams.shard import Shard, after
+from resumable.state.fingerprints import table_digest
+from resumable.storage.files import Location, UnknownSizeError
+from resumable.storage.retry import Retrier
+from resumable.streams.shard import Chunk, Request, Shard, numbered
 
-EXAMPLES_AT_ONCE = 64  # part of the state format: draws are seeded once for so many
-TABLE_ROWS = 1024
-READ_BYTES = 4 << 20
-
-
-def leaf_shards(leaf: Node, order: list[int]) -> list[Shard]:
-    """The leaf's shards, in the given order of its lists."""
-    function = getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn
-    if function is Dataset._generate_tables_from_shards:
-        return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)]
-    lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
-    lists = lists or [[value] for value in leaf.kwargs.values()]
-    located = ([names.location(values[each]) for each in order] for values in lists)
-    paths: list[Any] = next((paths for paths in located if all(paths)), [None] * len(order))
-    labels = names.relative(paths) if all(paths) else [f"part {place}" for place in range(len(order))]
-    builder = getattr(function, "__self__", None)
-    shard = ParquetShard if _is_plain_parquet(builder) and all(paths) else LeafShard
-    return [shard(leaf, builder, *each) for each in zip(order, labels, paths, strict=True)]
+TABLE_ROWS = 1024  # part of the state format: a digest covers so many
 
 
-def shared_arguments(leaf: Node) -> list[str]:
-    """For the fingerprint: those arguments of a generator that all its shards get."""
-    if not _is_generator(getattr(getattr(leaf, "generate_examples_fn", None), "__self__", None)):
-        return []
-    return [names.describe({name: value for name, value in leaf.kwargs.items() if not isinstance(value, list)})]
-
-
-def _is_generator(builder: Any) -> bool:
+def is_generator(builder: Any) -> bool:
     return type(builder).__name__ == "Generator"
 
 
-def _is_plain_parquet(builder: Any) -> bool:
-    """Whether a row's number in the file is its number in the stream."""
-    if getattr(getattr(builder, "_generate_tables", None), "__qualname__", "") != "Parquet._generate_tables":
-        return False
-    config = builder.config
-    unusual = config.filters is not None or getattr(config, "fragment_scan_options", None) is not None
-    return not unusual and getattr(config, "on_bad_files", "error") == "error"
-
-
-def example_lists(examples: Iterator[tuple[Any, Any]], key: Key) -> Iterator[Data]:
-    for number in count():
-        rows: list[Any] = []
-        try:
-            with seeded((*key, number)):
-                # Copied, as a generator may fill the same dict again.
-                for _, example in islice(examples, EXAMPLES_AT_ONCE):
-                    rows.append(dict(example))
-        except Exception:
-            yield rows  # so that the error names the row that failed
-            raise
-        if not rows:
-            return
-        yield rows
-
-
 class LeafShard(Shard):
-    """One element of the leaf's lists, read from its start by the leaf's own function."""
+    """One element of the leaf's lists, read from its start."""
+
+    stored_size = 0  # it goes into every digest, so that a file that has grown or shrunk is noticed
 
     def __init__(self, leaf: Node, builder: Any, index: int, name: str, path: str | None) -> None:
-        self._leaf, self._builder, self._index, self._path = leaf, builder, index, path
+        self.leaf, self.builder, self._index, self._path = leaf, builder, index, path
         self.name = name
-        self.remote = path is not None and "://" in path
-        self.maybe_endless = _is_generator(builder)
+        self.url = path if path and "://" in path else ""
+        self.maybe_endless = is_generator(builder)
+        self.may_vary = not leaf.iter_arrow
+        packaged = type(builder).__module__.startswith("datasets.packaged_modules.")
+        self.runs_no_user_code = packaged and not getattr(builder.config, "converters", None)
+        self.reads_ahead = bool(self.url and leaf.iter_arrow and self.runs_no_user_code)
+        _, details = self.identity()
+        self.file = (path, str(details)) if path else ("", str(details)) if self.maybe_endless else None
 
     def identity(self) -> Any:
         if self._path and not self.maybe_endless:
-            return [self.name, self._arguments().get("row_groups_list", [None])[0]]
-        own = {name: value for name, value in self._arguments().items() if isinstance(value, list)}
+            return [self.name, self.arguments().get("row_groups_list", [None])[0]]
+        own = {name: value for name, value in self.arguments().items() if isinstance(value, list)}
         return [self.name, names.describe(own)]
 
-    def stamp(self) -> int:
+    def size_stamp(self) -> int:
         return 1 + os.path.getsize(self._path) % 9973 if self._path and os.path.isfile(self._path) else 0
 
-    def read(self, start: int, key: Key) -> Iterator[Data]:
-        if self._leaf.iter_arrow:
-            return after(start, (table for _, table in self._leaf.generate_tables_fn(**self._arguments())))
-        return after(start, example_lists(iter(self._leaf.generate_examples_fn(**self._arguments())), key))
+    def read(self, request: Request) -> Iterator[Chunk]:
+        if self.leaf.iter_arrow:
+            return numbered((table, table_digest(table, self.stored_size)) for table in self.tables())
+        examples = self.leaf.generate_examples_fn(**self.arguments())
+        return generated.chunks_of((dict(example) for _, example in examples), request.key)
 
-    def _arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, Any]:
         return {
             name: [value[self._index]] if isinstance(value, list) and value else value
-            for name, value in self._leaf.kwargs.items()
+            for name, value in self.leaf.kwargs.items()
         }
 
+    def tables(self, file: Any = None) -> Iterator[Any]:
+        """What the builder parses: from this shard, or from another file in its place."""
+        arguments = self.arguments()
+        if file is not None:
+            arguments["files_iterables" if "files_iterables" in arguments else "files"] = [[file]]
+        return (table for _, table in self.leaf.generate_tables_fn(**arguments))
 
-class ParquetShard(LeafShard):
-    """Seeks by row group, and decodes a few megabytes at a time however large the group is."""
 
-    seekable = True
-    _count: int | None = None
+class FileShard(LeafShard):
+    """One file that we can open ourselves. A subclass hands its builder only the bytes that are wanted."""
 
-    def count(self) -> int:
-        if self._count is None:
-            with self._open() as file:
-                self._count = self._rows_in(pq.read_metadata(file))
-        return self._count
+    location: Location
+    stored: IO[bytes]
+    _retrier: Retrier
 
-    def read(self, start: int, key: Key) -> Iterator[Data]:
-        with self._open() as file:
-            metadata = pq.read_metadata(file)
-            self._count = self._rows_in(metadata)
-            for group in self._groups(metadata):
-                rows = metadata.row_group(group).num_rows
-                if start < rows:
-                    yield from map(self._builder._cast_table, after(start, self._tables(file, metadata, group)))
-                start = max(0, start - rows)
+    def at(self, location: Location) -> Self:
+        self.location = location
+        return self
 
-    def _tables(self, file: Any, metadata: pq.FileMetaData, group: int) -> Iterator[pa.Table]:
-        info, columns = metadata.row_group(group), self._builder.config.columns
-        if info.total_byte_size <= READ_BYTES and info.num_rows <= TABLE_ROWS:
-            # No reader stays open, with its buffers, while the other shards have their turns.
-            yield pq.ParquetFile(file, metadata=metadata, pre_buffer=False).read_row_group(group, columns, False)
+    @contextmanager
+    def opened(self, retrier: Retrier) -> Iterator[Shard]:
+        shard = copy.copy(self)
+        try:
+            shard.stored, shard.stored_size = self.location.open(retrier)
+        except (UnknownSizeError, IsADirectoryError):
+            if self.seekable:
+                raise
+            yield LeafShard(self.leaf, self.builder, self._index, self.name, self._path)
             return
-        # Reading in pieces costs a copy, which pays only where a group is large.
-        piece = READ_BYTES if info.total_byte_size > 4 * READ_BYTES else 0
-        parquet = pq.ParquetFile(file, metadata=metadata, buffer_size=piece, pre_buffer=False)
-        rows = min(TABLE_ROWS, 1 + READ_BYTES * info.num_rows // max(1, info.total_byte_size))
-        for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
-            yield pa.Table.from_batches([batch])
+        shard._retrier = retrier
+        try:
+            yield shard
+        finally:
+            shard.stored.close()
 
-    def _rows_in(self, metadata: pq.FileMetaData) -> int:
-        return sum(metadata.row_group(group).num_rows for group in self._groups(metadata))
-
-    def _groups(self, metadata: pq.FileMetaData) -> list[int]:
-        chosen = self._arguments().get("row_groups_list", [None])[0]  # set by `reshard`
-        return list(range(metadata.num_row_groups) if chosen is None else chosen)
-
-    def _open(self) -> AbstractContextManager[Any]:
-        (file,) = self._arguments()["files"]
-        path = file if isinstance(file, str) else file.args[0]
-        if "::" not in path and is_local_path(path):
-            return pa.OSFile(str(path))
-        # `datasets` gives the builder's module an `open` that knows the token and the storage options.
-        return sys.modules[self._builder._generate_tables.__module__].open(path, "rb")
+    def contents_from(self, offset: int) -> IO[bytes]:
+        """A compressed file gets there by unpacking what lies before, without parsing it."""
+        if self.stored.closed:  # with an earlier decompressor
+            self.stored, _ = self.location.open(self._retrier)
+        if not self.location.compression:
+            self.stored.seek(offset)
+            return self.stored
+        self.stored.seek(0)
+        file = self.location.decompressed(self.stored)
+        while offset and (passed := len(file.read(min(offset, 1 << 20)))):
+            offset -= passed
+        return file
 
 
 class TableShard(Shard):
@@ -165,11 +120,15 @@ class TableShard(Shard):
     def __init__(self, dataset: Dataset, name: str) -> None:
         self._dataset, self.name, self.rows = dataset, name, len(dataset)
 
-    def identity(self) -> Any:
+    @cached_property
+    def _described(self) -> str:
         return names.describe_table(self._dataset)
 
-    def read(self, start: int, key: Key) -> Iterator[Data]:
+    def identity(self) -> Any:
+        return self._described
+
+    def read(self, request: Request) -> Iterator[Chunk]:
         dataset = self._dataset
-        for offset in range(start, len(dataset), TABLE_ROWS):
-            rows = slice(offset, min(offset + TABLE_ROWS, len(dataset)))
-            yield query_table(dataset._data, rows, dataset._indices)
+        for start in range(request.row - request.row % TABLE_ROWS, len(dataset), TABLE_ROWS):
+            table = query_table(dataset._data, slice(start, min(start + TABLE_ROWS, len(dataset))), dataset._indices)
+            yield Chunk(table, start, table_digest(table))

@@ -6,15 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Feed, Node, Traits, kind
-from resumable.streams.rows import Rows
+from resumable.streams.origins import LABEL, ROW, merged, object_array
+from resumable.streams.rows import Data, Rows, detached
 
 # Part of the state format: they fix where cursors point and how draws are seeded.
 SLICE_ROWS = 64
 ASYNC_SLICE_ROWS = 256
 SELECT_SLICE_ROWS = 1024
+
+LONGEST_KEY = 200
+MOST_KEYS_TRIED = 3
 
 STAGES = ("MappedExamples", "FilteredExamples", "SelectColumns")
 _CONVERTERS = ("FormattedExamples", "RebatchedArrowExamples")
@@ -39,18 +44,20 @@ class NodeStage:
         self._traits = Traits.of(below)
         self._kind = kind(top)
         self._first_index: int | None = None
-        self.draws = self._kind != "SelectColumns"
-        batched = self.draws and top.batched
-        by_row = not batched and not (self.draws and nodes.is_table_format(top.formatting))
+        self.uses_rng = self._kind != "SelectColumns"
+        batched = self.uses_rng and top.batched
+        by_row = not batched and not (self.uses_rng and nodes.is_table_format(top.formatting))
         self._keys_are_positions = by_row and self._kind == "FilteredExamples"
         self.keeps_count = by_row and self._kind != "FilteredExamples"
+        self.never_adds_rows = by_row
         self.batch_rows: int = top.batch_size if batched else 1
         self.drops_short_batch = bool(batched and top.drop_last_batch)
-        wanted = SLICE_ROWS if self.draws else SELECT_SLICE_ROWS
-        if self.draws and inspect.iscoroutinefunction(top.function):
+        wanted = SLICE_ROWS if self.uses_rng else SELECT_SLICE_ROWS
+        self._is_async = self.uses_rng and inspect.iscoroutinefunction(top.function)
+        if self._is_async:
             wanted = max(ASYNC_SLICE_ROWS, 8 * self.batch_rows)
         self.slice_rows = -(-wanted // self.batch_rows) * self.batch_rows
-        if self.draws and nodes.is_python_format(top.formatting):
+        if self.uses_rng and nodes.is_python_format(top.formatting):
             # Python values do not depend on how a table is cut, and whole tables convert much faster.
             chain = [node for node in chain if kind(node) != "RebatchedArrowExamples"]
         self._chain = [nodes.stateless_copy(node) for node in reversed(chain)]
@@ -72,32 +79,86 @@ class NodeStage:
         return stage
 
     def __call__(self, rows: Rows) -> Rows:
-        node: Node = Feed(rows.runs(), self._traits)
+        if self.never_adds_rows or self._is_async:  # an async map needs many batches at once to overlap them
+            return self._run(rows)
+        batch = self.batch_rows
+        return Rows.join([self._run(rows[start : start + batch]) for start in range(0, len(rows), batch)])
+
+    def _run(self, rows: Rows) -> Rows:
+        runs = rows.runs()
+        keys = None if self.never_adds_rows or len(rows) == 1 else _key_column(runs)
+        node: Node = Feed(runs, self._traits)
         for template in self._chain:
             below, node = node, nodes.stateless_copy(template)
             node.ex_iterable = below
         if self._first_index is not None:
-            node.function = _reindexed(node.function, (rows.places[:, 1] + self._first_index).tolist())
+            node.function = _reindexed(node.function, (rows.origins[:, ROW] + self._first_index).tolist())
         if node.iter_arrow:
-            tables = [table for _, table in node.iter_arrow()]
-            return Rows.of(tables, _places(rows, sum(map(len, tables))))
+            return self._traced([table for _, table in node.iter_arrow()], rows, keys)
         try:
-            pairs = list(node)
+            # Copied as they come, since a function may return the same list again.
+            pairs = [(key, detached(row)) for key, row in node]
         finally:
             for loop, _ in getattr(node, "_owned_loops_and_tasks", ()):
                 if not loop.is_running():
                     loop.close()
-        kept = self._keys_are_positions
-        places = rows.places[[key for key, _ in pairs]] if kept else _places(rows, len(pairs))
-        return Rows.of([[row for _, row in pairs]], places)
+        if self._keys_are_positions:
+            return _made_from([[row for _, row in pairs]], rows[np.array([key for key, _ in pairs], int)])
+        return self._traced([[row for _, row in pairs]], rows, keys)
+
+    def _traced(self, made: list[Data], rows: Rows, keys: tuple[str, list[Any]] | None) -> Rows:
+        """Give the rows that were made their origins: all the batch's, unless a column shows which is which."""
+        count = sum(map(len, made))
+        if self.never_adds_rows and count == len(rows):
+            return _made_from(made, rows)
+        places = np.zeros(count, int) if len(rows) == 1 else keys and _places_by_key(made, *keys)
+        if places is not None:
+            return _made_from(made, rows[places])
+        candidates = merged(rows.origins, rows.groups)
+        origins = rows.origins.copy() if count == len(rows) else np.repeat(rows.origins[:1], count, axis=0)
+        origins[:, :3] = candidates[0]
+        if count != len(rows):
+            origins[:, LABEL] = rows.origins[-1, LABEL]
+        return Rows.of(made, origins, object_array([candidates] * count) if len(candidates) > 1 else None)
 
 
-def _places(rows: Rows, count: int) -> np.ndarray:
-    if count == len(rows):
-        return rows.places
-    places = np.repeat(rows.places[:1], count, axis=0)
-    places[:, 2] = True
-    return places
+def _made_from(made: list[Data], rows: Rows) -> Rows:
+    return Rows.of(made, rows.origins, rows.groups)
+
+
+def _column(runs: list[Data], name: str) -> list[Any]:
+    values: list[Any] = []
+    for data in runs:
+        if isinstance(data, list):
+            values += (row.get(name) for row in data)
+        else:
+            values += data[name].to_pylist() if name in data.column_names else [None] * len(data)
+    return values
+
+
+def _key_column(runs: list[Data]) -> tuple[str, list[Any]] | None:
+    """A column of distinct integers or short strings, such as an id, and its values."""
+    first = runs[0]
+    if isinstance(first, list):
+        sample = first[0]
+    else:
+        kinds = (pa.types.is_integer, pa.types.is_string)
+        simple = [field.name for field in first.schema if any(is_kind(field.type) for is_kind in kinds)]
+        sample = {name: first[name][0].as_py() for name in simple}
+    names = [name for name, value in sample.items() if type(value) is int]
+    names += [name for name, value in sample.items() if type(value) is str and len(value) <= LONGEST_KEY]
+    for name in names[:MOST_KEYS_TRIED]:
+        values = _column(runs, name)
+        if all(type(value) in (int, str) for value in values) and len(set(values)) == len(values):
+            return name, values
+    return None
+
+
+def _places_by_key(made: list[Data], name: str, keys: list[Any]) -> np.ndarray | None:
+    place_of = {key: place for place, key in enumerate(keys)}
+    values = (value.item() if getattr(value, "ndim", None) == 0 else value for value in _column(made, name))
+    places = [place_of.get(value, -1) if type(value) in (int, str) else -1 for value in values]
+    return None if -1 in places else np.array(places, int)
 
 
 def _reindexed(function: Callable[..., Any], indices: list[int]) -> Callable[..., Any]:

@@ -9,29 +9,41 @@ from typing import Any
 
 from datasets import iterable_dataset as hf
 
-from resumable.order.chance import Key
+from resumable.order.rng import Key
+from resumable.sources import generated
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Node, kind
-from resumable.sources.huggingface.shards import example_lists
+from resumable.state.fingerprints import table_digest
 from resumable.streams.randomness import seeded
 from resumable.streams.rows import Data
-from resumable.streams.shard import Shard, after
+from resumable.streams.shard import Chunk, Request, Shard, numbered
 
 
 class WholeStream(Shard):
     name = "the whole stream"
+    may_vary = True  # the user's functions have run on its rows
 
-    def __init__(self, node: Node, as_tables: bool, maybe_endless: bool, cause: str, remedy: str) -> None:
+    def __init__(
+        self, node: Node, as_tables: bool, maybe_endless: bool, cause: str, remedy: str, identity: str
+    ) -> None:
+        self._identity, self._mapped = identity, nodes.contains(node, "MappedExamples")
         self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
         self.caveat = (
             f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "
             f"lane reads all of it, and a resume reads it again from its start. {remedy}"
         )
 
-    def read(self, start: int, key: Key) -> Iterator[Data]:
+    def identity(self) -> Any:
+        return self._identity
+
+    def read(self, request: Request) -> Iterator[Chunk]:
         node = _private_copy(self._node)
-        chunks = _tables(iter(node.iter_arrow()), key) if self._as_tables else example_lists(iter(node), key)
-        return after(start, chunks)
+        # A map may give other values after a resume, so behind one the digests count only the rows.
+        if self._as_tables:
+            tables = _tables(iter(node.iter_arrow()), request.key)
+            return numbered((table, len(table) if self._mapped else table_digest(table)) for table in tables)
+        chunks = generated.chunks_of((dict(example) for _, example in node), request.key)
+        return (chunk._replace(digest=len(chunk.data)) for chunk in chunks) if self._mapped else chunks
 
 
 def _tables(tables: Iterator[tuple[Any, Any]], key: Key) -> Iterator[Data]:
@@ -72,7 +84,11 @@ class _InlineExecutor:
 
 @cache
 def _without_threads(cycling: Any) -> type:
-    """A subclass whose same code runs its sources in the calling thread, where draws can be seeded."""
+    """A subclass whose same code runs its sources in the calling thread, where draws can be seeded.
+
+    Its methods make their own thread pool and take no other. Patching `datasets` would reach every dataset in the
+    process, and a copy of its code would miss each release's order. So the methods get other globals.
+    """
     inline = types.SimpleNamespace(futures=types.SimpleNamespace(ThreadPoolExecutor=_InlineExecutor))
     scope = {**vars(hf), "concurrent": inline}
     names = [name for name in ("__iter__", "_iter_arrow") if hasattr(cycling, name)]

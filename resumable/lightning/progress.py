@@ -1,0 +1,58 @@
+"""What a Trainer checkpoint holds of ours: a point at which the weights and the data agree."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from resumable.errors import DamagedStateError, damaged
+
+KEY = "resumable"
+FORMAT_VERSION = 1
+# From each earlier version's fields to the next one's. The loaders' states inside have versions of their own.
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+# What Lightning does for a batch after its optimizer step, in order.
+STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH = "step", "epoch", "after_batch"
+
+
+@dataclass
+class TrainerProgress:
+    epoch: int = 0
+    begun: bool = False  # whether the epoch's start hooks have run
+    batches: int = 0
+    last: bool = False  # whether the epoch's last batch is among them
+    total_batches: int = 0
+    global_step: int = 0
+    logged_steps: int = 0
+    loaded_in_epoch: int = 0
+    owed: list[str] = field(default_factory=list)
+    validated_at: int = -1  # the total of batches at the last finished validation
+    ended_hooks: list[str] = field(default_factory=list)  # the epoch-end hooks that have run
+    metrics: dict[str, Any] = field(default_factory=dict)  # for callbacks and schedulers that monitor one
+    loaders: list[Any] = field(default_factory=list)  # a state for each train loader; None if it is not ours
+    spent: list[bool] = field(default_factory=list)
+
+    def dump(self) -> dict[str, Any]:
+        return {"trainer_format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def parse(cls, saved: dict[str, Any]) -> "TrainerProgress":
+        fields = dict(saved)
+        version = fields.pop("trainer_format_version", None)
+        while version in MIGRATIONS:
+            fields, version = MIGRATIONS[version](fields), version + 1
+        if version != FORMAT_VERSION:
+            raise DamagedStateError(
+                f"The checkpoint has format version {version!r} of resumable, and this release reads up to version "
+                f"{FORMAT_VERSION}. If it is newer, upgrade resumable."
+            )
+        defaults = asdict(cls())
+        for name, value in fields.items():
+            least = -1 if name == "validated_at" else 0
+            if (
+                name not in defaults
+                or type(value) is not type(defaults[name])
+                or (type(value) is int and value < least)
+            ):
+                raise damaged(f"the Trainer's {name!r} is {value!r:.40}")
+        return cls(**fields)

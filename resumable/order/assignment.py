@@ -1,0 +1,141 @@
+"""Assigning an epoch's shards to lanes. Every row of every shard lands in exactly one piece."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+# All are part of the state format.
+PIECES_PER_LANE = 4
+MOST_UNEVEN = 1.5  # a lane's bytes over the mean, from which shards are assigned by size
+SIZE_CLASSES_A_DOUBLING = 6
+
+Split = Literal["rows", "bytes", "strides"]
+
+
+class PieceCursor(NamedTuple):
+    """The next raw row of a piece, and how to find and check the chunk that holds the row before it."""
+
+    row: int
+    chunk_row: int = 0
+    digest: int = 0  # 0 where it is unknown
+    offset: int = 0  # the chunk's first byte, or 0 where the shard has to find it
+
+
+class Piece(NamedTuple):
+    """The part of a shard that one lane reads.
+
+    Of `parts` equal parts it is number `part`, and its reader finds the bounds, so that assigning opens nothing.
+    With strides, a part is every `parts`th run of `multiple` rows. Rows are numbered from `first_byte` on.
+    """
+
+    shard: int
+    start: int = 0
+    stop: int | None = None
+    part: int = 0
+    parts: int = 1
+    split: Split = "rows"
+    multiple: int = 1  # rows that stay together, for a stage that batches them
+    first_byte: int = 0
+    stop_byte: int | None = None
+    resume: PieceCursor | None = None  # where another lane left it
+
+
+def share(total: int, part: int, parts: int) -> int:
+    """The size of one of `parts` nearly equal parts."""
+    return total // parts + (part < total % parts)
+
+
+def cut(total: int, part: int, parts: int, multiple: int = 1) -> int:
+    """Where a part begins."""
+    return _snap(part * (total // parts) + min(part, total % parts), total, multiple)
+
+
+def _snap(row: int, size: int, multiple: int) -> int:
+    below = row - row % multiple
+    above = min(below + multiple, size)
+    return below if row - below < above - row else above
+
+
+def rows_in(piece: Piece) -> int:
+    assert piece.stop is not None
+    return piece.stop - piece.start
+
+
+def split_ranges(ranges: Sequence[Piece], pieces: int, multiple: int = 1) -> list[Piece]:
+    """The same ranges, or at least `pieces` of them where they are fewer and the rows allow."""
+    sizes = list(map(rows_in, ranges))
+    longest = max(1, sum(sizes) // pieces) if len(sizes) < pieces else max(sizes)
+    longest = max(multiple, longest - longest % multiple) if longest < max(sizes, default=0) else max(1, longest)
+    return [
+        Piece(piece.shard, piece.start + start, piece.start + min(start + longest, size))
+        for piece, size in zip(ranges, sizes, strict=True)
+        for start in range(0, size, longest)
+    ]
+
+
+def assign_ranges(ranges: Sequence[Piece], total: int, lanes: int, multiple: int = 1) -> list[list[Piece]]:
+    """Give each lane an equal share of the first `total` rows: to the row, or to the nearest `multiple`."""
+    assignments: list[list[Piece]] = [[] for _ in range(lanes)]
+    lane = passed = 0
+    for piece in ranges:
+        size = min(rows_in(piece), total - passed)
+        assigned = 0
+        while assigned < size:
+            end = _snap(min(cut(total, lane + 1, lanes) - passed, size), size, multiple)
+            if end > assigned:
+                assignments[lane].append(Piece(piece.shard, piece.start + assigned, piece.start + end))
+                assigned = end
+            if assigned < size or cut(total, lane + 1, lanes) <= passed + size:
+                lane = min(lane + 1, lanes - 1)
+        passed += size
+    return assignments
+
+
+def parts_for(place: int, shards: int, lanes: int, seekable: bool) -> int:
+    """Into how many parts to split one of so many shards.
+
+    Shards that can seek are split until a lane has about four pieces, and others only to leave no lane empty.
+    """
+    return min(lanes, -(-PIECES_PER_LANE * lanes // shards)) if seekable else max(1, share(lanes, place, shards))
+
+
+def assign_in_order(order: Sequence[int], lanes: int, seekable: bool) -> list[list[Piece]]:
+    """Give shards of unknown size, or their parts, to one lane after another."""
+    pieces: list[Piece] = []
+    for place, shard in enumerate(order):
+        parts = parts_for(place, len(order), lanes, seekable)
+        pieces += (Piece(shard, part=part, parts=parts) for part in range(parts))
+    return [pieces[lane::lanes] for lane in range(lanes)]
+
+
+def size_class(size: int) -> int:
+    """A file's size to within 12%, as a number that a state keeps in one byte."""
+    return round(math.log2(max(1, size)) * SIZE_CLASSES_A_DOUBLING)
+
+
+def _weight(piece: Piece, classes: Sequence[int]) -> int:
+    doublings, rest = divmod(classes[piece.shard], SIZE_CLASSES_A_DOUBLING)
+    return ((1000, 1122, 1260, 1414, 1587, 1782)[rest] << doublings) // piece.parts
+
+
+def is_uneven(assignments: Sequence[Sequence[Piece]], classes: Sequence[int]) -> bool:
+    loads = [sum(_weight(piece, classes) for piece in pieces) for pieces in assignments]
+    return max(loads) * len(loads) > MOST_UNEVEN * sum(loads)
+
+
+def assign_by_size(order: Sequence[int], classes: Sequence[int], lanes: int, splittable: bool) -> list[list[Piece]]:
+    """Give each piece, the largest first, to the lane with the fewest bytes. A lane keeps them in `order`."""
+    weights = [_weight(Piece(shard), classes) for shard in order]
+    largest = max(1, sum(weights) // (PIECES_PER_LANE * lanes))
+    pieces: list[Piece] = []
+    for place, (shard, weight) in enumerate(zip(order, weights, strict=True)):
+        parts = min(lanes, -(-weight // largest)) if splittable else parts_for(place, len(order), lanes, False)
+        pieces += (Piece(shard, part=part, parts=parts) for part in range(parts))
+    loads = [(0, lane) for lane in range(lanes)]
+    places: list[list[int]] = [[] for _ in range(lanes)]
+    for place in sorted(range(len(pieces)), key=lambda place: -_weight(pieces[place], classes)):
+        load, lane = loads[0]
+        places[lane].append(place)
+        heapq.heapreplace(loads, (load + _weight(pieces[place], classes), lane))
+    return [[pieces[place] for place in sorted(own)] for own in places]

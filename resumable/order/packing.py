@@ -1,0 +1,77 @@
+"""Which documents share a packed row, and which rows share a batch. All of it is part of the state format."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+LEAST_REAL_SHARE = 0.92  # of a batch's padded tokens
+POOL_TRIMS = 4
+
+
+class Span(NamedTuple):
+    """Tokens `start` to `stop` of a document."""
+
+    document: int
+    start: int
+    stop: int
+
+
+def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
+    """Rows that hold every document, the longest first, each in the fullest row that has room.
+
+    A document longer than a row fills whole rows, which come just before the row that holds its end.
+    """
+    rests = [(size - 1) % length + 1 if size else 0 for size in lengths]
+    rows: list[list[int]] = []
+    free: list[tuple[int, int]] = []  # the tokens left in a row, and its number
+    for document in sorted(range(len(rests)), key=rests.__getitem__, reverse=True):
+        if not (size := rests[document]):
+            break
+        if (place := bisect_left(free, (size, 0))) < len(free):
+            left, row = free.pop(place)
+        else:
+            left, row = length, len(rows)
+            rows.append([])
+        rows[row].append(document)
+        if left > size:
+            insort(free, (left - size, row))
+    packed: list[list[Span]] = []
+    for documents in sorted(map(sorted, rows)):  # by their first document, which keeps the shuffle's order
+        ends = [Span(document, lengths[document] - rests[document], lengths[document]) for document in documents]
+        packed += ([Span(end.document, start, start + length)] for end in ends for start in range(0, end.start, length))
+        packed.append(ends)
+    return packed
+
+
+def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Span]]]:
+    """Pack as many leading documents as leave no row half empty. Returns their number, and the rows."""
+    count, rows = len(lengths), best_fit(lengths, length)
+    for _ in range(POOL_TRIMS):
+        excess = min((sum(stop - start for _, start, stop in row) for row in rows), default=length)
+        if 2 * excess >= length or len(rows) * length - sum(lengths[:count]) < len(rows) * length // 200:
+            break
+        kept = count
+        while excess > 0 and kept > 1:
+            kept -= 1
+            excess -= lengths[kept]
+        count, rows = kept, best_fit(lengths[:kept], length)
+    return count, rows
+
+
+def length_batches(lengths: Sequence[int], max_tokens: int) -> list[np.ndarray]:
+    """Groups of rows of similar length, whose count times longest row is within the budget."""
+    order = np.argsort(-np.asarray(lengths, np.int64), kind="stable")
+    starts, longest, real, count = [], 0, 0, 0
+    for place, row in enumerate(order.tolist()):
+        padded = (count + 1) * longest
+        if not count or padded > max_tokens or real + lengths[row] < LEAST_REAL_SHARE * padded or not lengths[row]:
+            if not lengths[row]:
+                order = order[:place]
+                break
+            starts.append(place)
+            longest, real, count = lengths[row], 0, 0
+        real += lengths[row]
+        count += 1
+    return [np.sort(batch) for batch in np.split(order, starts[1:])] if starts else []

@@ -1,0 +1,47 @@
+"""Every random choice is a function of a key. The results are part of the state format."""
+
+import hashlib
+import json
+
+import numpy as np
+
+Key = tuple[int | str, ...]
+
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_HALF_WORD = np.uint64(32)
+
+
+def entropy(key: Key) -> int:
+    """128 bits that depend on the key alone."""
+    return int.from_bytes(hashlib.blake2b(json.dumps(key, default=int).encode(), digest_size=16).digest(), "little")
+
+
+def permutation(size: int, key: Key) -> np.ndarray:
+    # NumPy freezes the results of RandomState across its releases, and not those of Generator.
+    return np.random.RandomState(np.random.PCG64(entropy(key))).permutation(size)
+
+
+def digest(value: object) -> str:
+    """A short, stable fingerprint of plain data."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=int).encode(), digest_size=6).hexdigest()
+
+
+def permute(positions: np.ndarray, size: int, key: Key) -> np.ndarray:
+    """The values at these positions of a permutation of `range(size)`, which is never held in memory.
+
+    It is a Feistel network over the next even power of two. Values past `size` go through it again.
+    """
+    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = np.frombuffer(hashlib.blake2b(str(entropy(key)).encode(), digest_size=48).digest(), "<u8")
+    values = positions.astype(np.uint64)
+    outside = np.arange(len(values))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for round_key in round_keys:
+            mixed = (right ^ round_key) * _ODD_MULTIPLIER
+            mixed = (mixed ^ mixed >> _HALF_WORD) * _ODD_MULTIPLIER
+            left, right = right, left ^ (mixed >> _HALF_WORD & mask)
+        values[outside] = left << half | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)

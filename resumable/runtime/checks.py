@@ -1,0 +1,56 @@
+"""What is checked before a pass starts."""
+
+from resumable.diagnostics import Announcer
+from resumable.errors import ResumableError
+from resumable.order.rng import digest
+from resumable.order.steps import LastStep
+from resumable.runtime.dataset import DatasetRuntime
+from resumable.runtime.distributed.channel import Channel
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.state.saved import Position, differences
+from resumable.streams.lane import Batching
+
+MANY_LANES_A_PROCESS = 4
+
+
+def require_agreement(
+    channel: Channel, runtime: DatasetRuntime, position: Position, lanes: int, batching: Batching, last_step: LastStep
+) -> None:
+    layout = position.layout.value
+    own = {
+        **runtime.settings,
+        "lanes": lanes,
+        "batch_size": batching.size,
+        "drop_last": batching.drop_last,
+        "last_step": last_step,
+        "max_bad_rows": runtime.spec_at(position).max_bad_rows,
+        "epoch": position.epoch,
+        "step": position.step,
+        "position": digest([position.cursors, position.next_lane, position.to_skip, layout.rules, layout.generation]),
+    }
+    first, *others = channel.gather(own, f"the other ranks to start epoch {position.epoch}")
+    for rank, theirs in enumerate(others, 1):
+        if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
+            raise ResumableError(
+                f"The ranks disagree: {found}. Build the same source and loader on every rank, from sorted file "
+                "names and with the same seed, and load the same state on each."
+            )
+
+
+def advise_on_lanes(announcer: Announcer, lanes: int, group: DataParallelGroup, workers: int, connected: bool) -> None:
+    hosts = workers * (group.world_size if connected else 1)
+    remedy = (
+        f'Set lanes={hosts}, which changes the order. With on_change="continue" on the dataset it applies at once, '
+        "and else from the next epoch."
+    )
+    if group.world_size > 1 and not connected:
+        announcer.warn(
+            f"The dataset's {group.world_size} ranks are not a process group that we can reach, so each of "
+            "them reads all the data and keeps its share. Start the process group first, or pass group=."
+        )
+    elif lanes < hosts:
+        announcer.warn(f"There are {lanes} lanes for {hosts} workers, so some workers idle. {remedy}")
+    elif lanes > MANY_LANES_A_PROCESS * hosts:
+        announcer.warn(
+            f"{hosts} worker(s) host {lanes} lanes, each with its own buffer and open shards, so memory grows. {remedy}"
+        )

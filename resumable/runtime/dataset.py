@@ -1,0 +1,249 @@
+"""What a dataset shares with its loaders and their workers: its pipeline, the ranks and the chosen epoch."""
+
+import os
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch.utils.data import get_worker_info
+
+from resumable import diagnostics, sources
+from resumable.changes import pipeline
+from resumable.changes.apply import Share, apply, run_here
+from resumable.changes.compare import Comparison, compare, difference
+from resumable.errors import StateMismatchError
+from resumable.order.rules import BY_VERSION, CURRENT, FORMAT_1
+from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
+from resumable.runtime.frameworks import inspect_callers
+from resumable.sources.base import Options, Source
+from resumable.state.codec import read_lane
+from resumable.state.cursors import WindowCursor, below
+from resumable.state.layout import Layout
+from resumable.state.saved import Position, Snapshot, State, WrittenLayout
+from resumable.storage.retry import Retrier
+from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.packers import ByLength
+
+OnChange = Literal["refuse", "continue", "restart"]
+
+# Slots of the shared memory through which persistent workers see the main process's choices.
+_EPOCH, _CHOICES, _CHOICES_USED, _WARNED = range(4)
+
+
+class DatasetRuntime:
+    def __init__(
+        self,
+        source: Any,
+        options: Options,
+        snapshot: Snapshot,
+        max_bad_rows: int,
+        on_change: OnChange,
+        group: DataParallelGroup | None,
+        stated_ranks: tuple[int, int] | None,
+    ) -> None:
+        self.snapshot, self.on_change = snapshot, on_change
+        self.announcer = diagnostics.Announcer()
+        # Each of these three is by the version of the order rules.
+        self.specs: dict[int, PipelineSpec] = {}
+        self._layouts: dict[int, Layout] = {}
+        self._sources: dict[int, Source] = {}
+        for rules in (CURRENT, FORMAT_1):
+            if rules is CURRENT or self._sources[CURRENT.version].differs_in_format_1:
+                adapted = sources.adapt(source, replace(options, rules=rules))
+                plan, names, layout = pipeline.build(adapted, rules.version)
+                spec = PipelineSpec(plan, names, adapted.seed, max_bad_rows, snapshot == "rows", options.retry_timeout)
+            self.specs[rules.version], self._sources[rules.version] = spec, adapted
+            self._layouts[rules.version] = layout._replace(rules=rules.version)
+        self._written = WrittenLayout(self._layouts[CURRENT.version])
+        self._sizes: Any = None
+        self._group, self._stated = group, stated_ranks or adapted.stated_ranks
+        self._job_at_pickling = DataParallelGroup()
+        self._shared = torch.zeros(4, dtype=torch.int64, device="cpu").share_memory_()
+        self._slots = self._shared.numpy().data
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has neither its parent's stack nor its process group, so both are looked at now.
+        self.check_callers()
+        sources = {rules: _without_watches(source) for rules, source in self._sources.items()}
+        return {**vars(self), "_job_at_pickling": whole_job(), "_slots": None, "_sources": sources}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._slots = self._shared.share_memory_().numpy().data
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._layouts[CURRENT.version].settings
+
+    @property
+    def gives_batches(self) -> bool:
+        """Whether its rows are lists of rows, which a loader must not batch again."""
+        return isinstance(self.specs[CURRENT.version].plan, ByLength)
+
+    # The epoch that `ResumableDataset.set_epoch` chose
+
+    @property
+    def epoch(self) -> int:
+        return self._slots[_EPOCH]
+
+    @property
+    def choices(self) -> int:
+        """How often an epoch was chosen."""
+        return self._slots[_CHOICES]
+
+    def choose_epoch(self, epoch: int) -> None:
+        self._slots[_EPOCH] = epoch
+        self._slots[_CHOICES] += 1
+
+    def set_loaded_epoch(self, epoch: int) -> None:
+        """Take the epoch of a loaded state, unless the user has chosen one since the last pass began."""
+        if self._slots[_CHOICES] == self._slots[_CHOICES_USED]:
+            self._slots[_EPOCH] = epoch
+
+    def note_pass_began(self) -> None:
+        self._slots[_CHOICES_USED] = self._slots[_CHOICES]
+
+    # Positions
+
+    def spec_at(self, position: Position) -> PipelineSpec:
+        return self.specs[position.layout.value.rules]
+
+    def start_of(self, epoch: int, run: Position | None = None) -> Position:
+        """The start of an epoch, in a fresh run or in the run that `run` belongs to."""
+        rules, changes = (run.layout.value.rules, run.layout.value.changes) if run else (CURRENT.version, ())
+        if (rules, changes) != (self._written.value.rules, self._written.value.changes):
+            self._written = WrittenLayout(self._layouts[rules]._replace(changes=changes))
+        return Position(self._written, epoch)
+
+    def with_sizes(self, position: Position, lanes: int, share: Share = run_here) -> Position:
+        """At an epoch's start, put the files' sizes into the layout, so that a resume assigns them the same way."""
+        layout = position.layout.value
+        if position.cursors or lanes == 1 or not BY_VERSION[layout.rules].assigns_by_size:
+            return position
+        if self._sizes is None or share is not run_here:
+            (self._sizes,) = share([self._list_sizes])
+        if not any(map(any, self._sizes.values())):
+            return position
+        sources = {
+            key: each._replace(
+                tables=tuple(
+                    table._replace(sizes=sizes or table.sizes)
+                    for table, sizes in zip(each.tables, self._sizes[key], strict=True)
+                )
+            )
+            for key, each in (self._layouts[layout.rules].sources or {}).items()
+        }
+        return position._replace(layout=WrittenLayout(layout._replace(sources=sources)))
+
+    def _list_sizes(self) -> dict[str, list[tuple[int, ...]]]:
+        spec = self.specs[CURRENT.version]
+        retrier, nodes = Retrier(spec.retry_timeout, logs=True), pipeline.changeables(spec.plan)
+        return self._sizes or {
+            node.key: [leaf.size_classes(retrier) for leaf in pipeline.leaves(node)] for node in nodes
+        }
+
+    def accept(self, state: State) -> Position:
+        """The position to go on from. Under "continue" it may still need `apply_change`."""
+        position, saved = state.position, state.position.layout.value
+        current = self._layouts[saved.rules]
+        if found := difference(saved, current):
+            if self.on_change == "restart":
+                return self.restart(position, f"The state does not fit this dataset: {found}.")
+            if self.on_change == "refuse":
+                raise StateMismatchError(
+                    f"The state does not fit this dataset: {found}. Build the dataset as it was, or pass "
+                    'on_change="continue" to go on from there with the change, or "restart" to start the data afresh.'
+                )
+            self._compare(saved)
+            return position._replace(buffers=((),) * len(position.cursors))
+        if saved.sources is None:
+            position = position._replace(layout=WrittenLayout(current))
+        if self.snapshot == "rows":
+            _require_saved_rows(state)
+        else:
+            position = position._replace(buffers=((),) * len(position.cursors))
+        spec = self.spec_at(position)
+        for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True), state.lane or 0):
+            context = spec.context(position.layout.value, position.epoch, lane, state.lanes, "job")
+            Lane(spec.plan, context, cursor, buffers).validate()
+        return position
+
+    def restart(self, position: Position, cause: str) -> Position:
+        self.announcer.warn(
+            f'{cause} The data starts afresh, at the beginning of epoch {position.epoch} (on_change="restart").'
+        )
+        return self.start_of(position.epoch)
+
+    def needs_change(self, position: Position, lanes: int) -> bool:
+        saved = position.layout.value
+        moves_lanes = len(position.cursors) not in (0, lanes)
+        return self.on_change == "continue" and (moves_lanes or bool(difference(saved, self._layouts[saved.rules])))
+
+    def apply_change(self, position: Position, lanes: int, share: Share = run_here) -> Position:
+        rules = position.layout.value.rules
+        return apply(
+            self._compare(position.layout.value), position, lanes, self._layouts[rules], self.specs[rules], share
+        )
+
+    def _compare(self, saved: Layout) -> Comparison:
+        return compare(saved, self._layouts[saved.rules], self._sources[saved.rules], self.specs[saved.rules].plan)
+
+    # Ranks and callers
+
+    def group(self, default: DataParallelGroup | None = None) -> DataParallelGroup:
+        if self._group:
+            return self._group
+        default = default or whole_job()
+        if get_worker_info() and not default.members:
+            default = self._job_at_pickling
+        return stated_group(*self._stated, default) if self._stated else default
+
+    def check_callers(self) -> None:
+        if warning := inspect_callers(self._group.world_size if self._group else (self._stated or whole_job())[1]):
+            self._warn_once(warning)
+
+    def check_before_pass(self, epoch: int) -> None:
+        """Raise or warn of a set-up that would be wrong without any error."""
+        self.check_callers()
+        launched = os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE", "1") != "1"
+        if launched and not self._stated and not self.group().members:
+            self._warn_once(
+                "WORLD_SIZE is set but there is no process group yet, so every process reads all the data. Start "
+                "the group before iterating, or pass rank= and world_size=."
+            )
+        source = self._sources[CURRENT.version]
+        with self.announcer.collecting(shows=_is_first_worker()):
+            for warning in source.warnings:
+                diagnostics.warn(warning)
+            for watch in source.watches:
+                watch(epoch)
+
+    def _warn_once(self, text: str) -> None:
+        if not self._slots[_WARNED] and _is_first_worker():
+            self._slots[_WARNED] = 1
+            self.announcer.warn(text)
+
+
+def _is_first_worker() -> bool:
+    worker = get_worker_info()
+    return not worker or not worker.id
+
+
+def _without_watches(source: Source) -> Source:
+    """They hold the user's own dataset, which only this process can steer."""
+    members = {key: _without_watches(member) for key, member in source.members.items()}
+    return replace(source, watches=(), appended_since=None, members=members)
+
+
+def _require_saved_rows(state: State) -> None:
+    lacking = []
+    for lane, (cursor, buffers) in enumerate(zip(state.position.cursors, state.position.buffers, strict=True)):
+        windows = [each for each in below(read_lane(cursor).at) if isinstance(each, WindowCursor)]
+        refers = any(window.saved and window.saved.expected for window in windows)
+        if (refers and not buffers) or (windows and state.snapshot != "rows"):
+            lacking.append(lane)
+    if lacking:
+        raise StateMismatchError(
+            f'The state lacks the buffered rows of lane(s) {lacking[:8]}. Load it with snapshot="positions", '
+            "which rebuilds the buffer from the cursors. To keep every rank's rows, save gather_state_dict()."
+        )

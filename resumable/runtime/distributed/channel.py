@@ -1,0 +1,134 @@
+"""Messages between the data-parallel ranks, over a gloo group that nothing else uses."""
+
+import os
+import pickle
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from resumable.errors import ResumableError
+from resumable.order.rng import digest
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.torch_internals import default_store
+
+_LENGTH = struct.Struct("<Q")
+_SMALLEST_FRAME = 256
+_LARGEST_FRAME = 1 << 16
+_inherited: list[Any] = []
+
+
+def shared_store(group: DataParallelGroup, purpose: str) -> Any:
+    """A fresh prefix of the job's store: the same one for each member's nth call with this purpose."""
+    store = default_store()
+    name = f"resumable/{purpose}/{digest(group.members)}"
+    return dist.PrefixStore(f"{name}/{store.add(f'{name}/calls/{group.rank}', 1)}", store)
+
+
+def wait_for_members(store: Any, group: DataParallelGroup, timeout: float) -> list[int]:
+    """Sign in, and wait for the others. Returns the members that did not come."""
+    store.set(f"here/{group.rank}", "")
+    if store.add("count", 1) == group.world_size:
+        store.set("all", "")
+    try:
+        store.wait(["all"], timedelta(seconds=timeout))
+    except dist.DistStoreError:
+        return [member for rank, member in enumerate(group.members) if not store.check([f"here/{rank}"])]
+    return []
+
+
+class Channel:
+    """Every member must make the same calls in the same order.
+
+    Its gloo group is not registered with torch, so making it involves no other rank, and it ends
+    with its owner.
+    """
+
+    def __init__(self, group: DataParallelGroup, timeout: float, purpose: str) -> None:
+        self.group, self._timeout = group, timeout
+        self._pid = os.getpid()
+        self._frame = _SMALLEST_FRAME
+        self._gloo: Any = None
+        self.broken = False
+        with self._waiting_for("the other ranks to start iterating"):
+            store = shared_store(group, purpose)
+            absent = wait_for_members(store, group, timeout)
+            if not absent:
+                wait = timedelta(seconds=timeout)
+                self._gloo = dist.ProcessGroupGloo(store, group.rank, group.world_size, wait)
+        if absent:
+            raise ResumableError(
+                f"Waited {timeout:g} s (sync_timeout) for rank(s) {absent} to start iterating. Every rank must "
+                "iterate the loader. To read on one rank alone, give the dataset rank=0, world_size=1."
+            )
+
+    def __del__(self) -> None:
+        if os.getpid() != self._pid:
+            _inherited.append(self._gloo)  # a forked worker lacks the threads that its destructor joins
+
+    def start_gather(self, message: object, what: str) -> Callable[[], list[Any]]:
+        """Send in the background. Calling the result waits for every member's message."""
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data, frame = _LENGTH.pack(len(data)) + data, self._frame
+        with self._waiting_for(what):
+            work, frames = self._all_gather(data[:frame], frame)
+
+        def finish() -> list[Any]:
+            with self._waiting_for(what):
+                work.wait()
+                received = frames.numpy()
+                lengths = [_LENGTH.size + _LENGTH.unpack_from(row)[0] for row in received]
+                if max(lengths) > frame:
+                    more, tails = self._all_gather(data[frame:], max(lengths) - frame)
+                    more.wait()
+                    received = np.concatenate([received, tails.numpy()], axis=1)
+            # All members see the same lengths, so they choose the same size for the next frame.
+            self._frame = min(_LARGEST_FRAME, max(_SMALLEST_FRAME, max(lengths) * 5 // 4))
+            return [pickle.loads(row[_LENGTH.size : end].data) for row, end in zip(received, lengths, strict=True)]
+
+        return finish
+
+    def gather(self, message: object, what: str) -> list[Any]:
+        return self.start_gather(message, what)()
+
+    def trade(self, outgoing: dict[int, bytes], sender: int | None, what: str) -> bytes | None:
+        """Send to some ranks, or receive from one."""
+        with self._waiting_for(what):
+            works = [
+                self._gloo.send([tensor], rank, tag)
+                for rank, data in outgoing.items()
+                for tag, tensor in enumerate((torch.tensor([len(data)], device="cpu"), _padded(data, len(data))))
+            ]
+            for work in works:
+                work.wait()
+            if sender is None:
+                return None
+            length = torch.zeros(1, dtype=torch.int64, device="cpu")
+            self._gloo.recv([length], sender, 0).wait()
+            incoming = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+            self._gloo.recv([incoming], sender, 1).wait()
+            return incoming.numpy().tobytes()
+
+    def _all_gather(self, data: bytes, size: int) -> tuple[Any, torch.Tensor]:
+        frames = torch.from_numpy(np.empty((self.group.world_size, size), np.uint8))
+        return self._gloo.allgather([list(frames.unbind())], [_padded(data, size)]), frames
+
+    @contextmanager
+    def _waiting_for(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.broken = True
+            raise ResumableError(
+                f"Rank {self.group.members[self.group.rank]} gave up waiting for {what}. Another rank has died, or "
+                f"has not reached the same step within {self._timeout:g} s (sync_timeout). Cause: {error}"
+            ) from error
+
+
+def _padded(data: bytes, size: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)

@@ -1,0 +1,52 @@
+"""The rare exchanges between ranks: sharing the work before a pass, and gathering saved rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from resumable.diagnostics import Collector
+from resumable.errors import ResumableError
+from resumable.failures import Failure
+from resumable.runtime.distributed.channel import Channel
+from resumable.state.saved import Position
+
+SMALLER = 'Use a smaller shuffle_buffer, fewer lanes, or snapshot="positions".'
+
+
+class TooManyRowsError(ResumableError):
+    """The buffers of all ranks are too large to gather."""
+
+
+def share_jobs(channel: Channel, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Each rank runs its share. All get every result, and an error on one is raised on all."""
+    rank, size, _ = channel.group
+    own: list[Any] | Failure
+    with (collector := Collector()):
+        try:
+            own = [job() for job in jobs[rank::size]]
+        except Exception as error:
+            own = Failure(error)
+    shares = channel.gather((own, collector.drain()), "the other ranks to prepare the pass")
+    results: list[Any] = [None] * len(jobs)
+    for other, (theirs, notices) in enumerate(shares):
+        for notice in notices:
+            notice.show()
+        if isinstance(theirs, Failure):
+            raise theirs.error
+        results[other::size] = theirs
+    return results
+
+
+def with_all_buffers(channel: Channel, position: Position, max_bytes: int) -> Position:
+    rank, world_size, _ = channel.group
+    own = dict(list(enumerate(position.buffers))[rank::world_size])
+    size = sum(len(buffer) for buffers in own.values() for buffer in buffers)
+    what = "the other ranks to call gather_state_dict()"
+    steps, sizes = zip(*channel.gather(((position.epoch, position.step), size), what), strict=True)
+    if len(set(steps)) > 1:
+        raise ResumableError(f"Call gather_state_dict() at the same epoch and step on all ranks, not at {steps}.")
+    if sum(sizes) > max_bytes:
+        raise TooManyRowsError(
+            f"The buffered rows of all ranks take {sum(sizes):,} bytes, over max_bytes={max_bytes:,}. {SMALLER}"
+        )
+    gathered = {lane: buffers for theirs in channel.gather(own, what) for lane, buffers in theirs.items()}
+    return position._replace(buffers=tuple(gathered[lane] for lane in range(len(position.buffers))))

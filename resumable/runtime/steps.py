@@ -1,0 +1,171 @@
+"""One pass over what is left of an epoch: rounds in, this rank's batches out."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from resumable.diagnostics import Announcer
+from resumable.errors import StateMismatchError
+from resumable.failures import Failure, locate
+from resumable.order.rules import BY_VERSION
+from resumable.order.steps import LaneBatch, LastStep, Sequencer, any_source_whole, assign_batches, rank_of
+from resumable.runtime.distributed.channel import Channel
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.lane_group import LaneStart, Round, Task
+from resumable.runtime.workers.messages import to_bytes
+from resumable.state.codec import read_lane
+from resumable.state.saved import Position
+from resumable.streams.bad_rows import admit
+from resumable.streams.lane import PipelineSpec, exhausted_sources
+from resumable.streams.origins import BatchOrigins
+
+
+class Rounds(Protocol):
+    def next_round(self) -> Round: ...
+
+
+class Step(NamedTuple):
+    """This rank's part of one step."""
+
+    batch: Any
+    origins: BatchOrigins
+    rows: list[int]  # of each rank's batch; 0 where it has none, or one that only pads the last step
+
+
+class EpochPass:
+    """Invariant: all ranks start the same collectives in the same order, as they plan from the same reports.
+
+    A mixture with until="first" first runs until each lane has run out of some source. If no source is whole by
+    then, every lane is *extended*: it goes on with its other sources until one has run out in every lane.
+
+    With no channel, this process runs every lane.
+    """
+
+    def __init__(
+        self,
+        position: Position,
+        lanes: int,
+        spec: PipelineSpec,
+        start_lanes: Callable[[Task], Rounds],
+        group: DataParallelGroup,
+        channel: Channel | None,
+        last_step: LastStep,
+        announcer: Announcer,
+    ) -> None:
+        self.position, self._lanes, self._spec, self._start_lanes = position, lanes, spec, start_lanes
+        self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
+        self._pending: Callable[[], Round] | None = None
+        self._first_round = True
+        job_wide = BY_VERSION[position.layout.value.rules].mixtures_end_job_wide
+        self._may_extend = job_wide and lanes > 1 and spec.plan.ends_with_first_source
+        cursors = list(map(read_lane, position.cursors)) if self._may_extend else []
+        extended = any(cursor.extended for cursor in cursors)
+        exhausted = [exhausted_sources(cursor.at) for cursor in cursors] if extended else None
+        self._sequencer = Sequencer(lanes, position.next_lane, exhausted)
+        saved = zip(position.cursors or ("",) * lanes, position.buffers or ((),) * lanes, strict=True)
+        self._start([LaneStart(lane, *each) for lane, each in enumerate(saved)], extended)
+
+    def has_next(self) -> bool:
+        """Whether the job has another step, or an error to raise in its place. It gives out nothing."""
+        sequencer, size = self._sequencer, self._group.world_size
+        while self._fill() and self.position.to_skip:
+            skipped = self._step(min(size, self.position.to_skip))
+            self.position = self.position._replace(to_skip=self.position.to_skip - len(skipped))
+        if self.position.to_skip and not sequencer.failed:  # the epoch's end stops a skip
+            self.position = self.position._replace(to_skip=0)
+        return sequencer.failed or sequencer.batches >= (size if self._last_step == "drop" else 1)
+
+    def next_step(self) -> Step | None:
+        more = self.has_next()
+        batches = self._step(self._group.world_size)
+        return self._own_part(batches) if more else None
+
+    def _start(self, starts: list[LaneStart], extended: bool) -> None:
+        rank, size, _ = self._group
+        own = [start for start in starts if not self._channel or rank_of(start.lane, size) == rank]
+        layout, epoch = self.position.layout.value, self.position.epoch
+        self._may_extend = self._may_extend and not extended
+        self._rounds = self._start_lanes(Task(layout, epoch, self._lanes, "extended" if extended else "job", own))
+
+    def _extend(self) -> bool:
+        sequencer = self._sequencer
+        if not self._may_extend or sequencer.failed:
+            return False
+        ends = [sequencer.ends[lane] for lane in range(self._lanes)]
+        exhausted = [end.exhausted for end in ends]
+        if any_source_whole(exhausted):
+            return False
+        sequencer.restart(0, exhausted)
+        self._start([LaneStart(end.lane, end.cursor) for end in ends], extended=True)
+        return True
+
+    def _fill(self) -> int:
+        sequencer, channel = self._sequencer, self._channel
+        while sequencer.batches < self._group.world_size and (not sequencer.ended or self._extend()):
+            batches, notices = (self._pending or self._start_exchange(channel))() if channel else self._own_round()
+            if self._first_round:  # a resume on other data must give no batch, whichever lane finds out
+                refused = [
+                    each for each in batches if each.failure and isinstance(each.failure.error, StateMismatchError)
+                ]
+                batches, self._first_round = refused or batches, False
+            sequencer.add_round(batches)
+            if notices:
+                self._announcer.show(notices)
+            # A round ahead, so that the training step hides the exchange.
+            self._pending = self._start_exchange(channel) if channel and not sequencer.ended else None
+        return sequencer.batches
+
+    def _own_round(self) -> Round:
+        try:
+            return self._rounds.next_round()
+        except Exception as error:  # a worker died or timed out: the other ranks must hear of it
+            return Round([LaneBatch(self._group.rank, 0, "", failure=Failure(error))], [])
+
+    def _start_exchange(self, channel: Channel) -> Callable[[], Round]:
+        rank, own = self._group.rank, self._own_round()
+        report = Round([batch.report() for batch in own.batches], own.notices)
+        what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
+        finish = channel.start_gather(report, what)
+        return lambda: Round.join([own if other == rank else theirs for other, theirs in enumerate(finish())])
+
+    def _step(self, count: int) -> list[LaneBatch]:
+        """Move past the next so many batches. An error leaves the position before them."""
+        batches, position = self._sequencer.pop(count), self.position
+        for batch in batches:
+            for bad_row in batch.bad_rows:
+                position = admit(bad_row, position, self._spec.max_bad_rows, self._announcer.warn)
+            if batch.failure:
+                if self._channel:
+                    batch.failure.error.add_note(f"Raised on rank {rank_of(batch.lane, self._group.world_size)}.")
+                raise batch.failure.error
+        if batches:
+            self.position = position.after(batches, self._lanes)
+        return [batch for batch in batches if batch.rows]
+
+    def _own_part(self, batches: list[LaneBatch]) -> Step | None:
+        rank, size, _ = self._group
+        if size == 1:
+            return Step(batches[0].batch, batches[0].origins, [batches[0].rows])
+        lanes = [batch.lane for batch in batches]
+        real = assign_batches(lanes, size, pad=False)
+        rows = [0 if place is None else batches[place].rows for place in real]
+        taken = assign_batches(lanes, size, pad=True) if self._last_step == "pad" and len(lanes) < size else real
+        given = {other: batches[place] for other, place in enumerate(taken) if place is not None}
+        if self._channel:
+            hosts = {other: rank_of(batch.lane, size) for other, batch in given.items()}
+            outgoing = {other: _packed(given[other]) for other, host in hosts.items() if host == rank != other}
+            sender = None if hosts.get(rank, rank) == rank else hosts[rank]
+            if outgoing or sender is not None:
+                what = f"a batch to change ranks at step {self.position.step} of epoch {self.position.epoch}"
+                if arrived := self._channel.trade(outgoing, sender, what):
+                    batch, origins = pickle.loads(arrived)
+                    return Step(batch, origins, rows)
+        return Step(given[rank].batch, given[rank].origins, rows) if rank in given else None
+
+
+def _packed(batch: LaneBatch) -> bytes:
+    try:
+        return to_bytes((batch.batch, batch.origins))
+    except Exception as error:
+        locate(error, "in a batch for another rank: collate_fn must return what pickle can store")
+        raise

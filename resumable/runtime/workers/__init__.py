@@ -1,0 +1,1 @@
+"""Lanes in worker processes."""

@@ -1,0 +1,146 @@
+"""Lanes in worker processes, which a torch DataLoader starts, feeds and stops.
+
+It hands its sampler's requests to the workers one after another. So the sampler can address each of them, which is
+how a persistent worker learns its next task.
+"""
+
+import gc
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from resumable.runtime.lane_group import LaneGroup, Round, Task
+from resumable.runtime.workers.budget import PrefetchBudget, allowed
+from resumable.runtime.workers.messages import MessageWriter
+from resumable.runtime.workers.receiver import Receiver, Reply, Request, Requests, stuck
+from resumable.streams.lane import Batching, PipelineSpec
+
+# The arguments of a loader that are passed on to the DataLoader here.
+WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+)
+REPLY_SECONDS = 0.02
+
+
+class _Worker(Dataset[Reply]):
+    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, prefetch_factor: int) -> None:
+        self._specs, self._batching, self._prefetch_factor = specs, batching, prefetch_factor
+        self._lanes: LaneGroup | None = None
+
+    def __getitem__(self, request: Request) -> Reply:
+        if request.task:
+            if self._lanes:
+                self._lanes.close()
+            self._lanes = LaneGroup(self._specs, self._batching, request.task)
+            self._made, self._budget = 0, PrefetchBudget(self._prefetch_factor)
+            self._writer = MessageWriter()  # the last pass may have left messages unopened
+        assert self._lanes
+        made, budget, message = self._made, self._budget, None
+        self._lanes.set_queue_rounds(budget.rounds)
+        until = min(request.taken + allowed(budget.rounds, request.taken), made + budget.rounds_a_reply)
+        if made < until and not self._lanes.finished:
+            message = self._writer.write(self._rounds(self._lanes, until))
+            budget.note_reply(self._made - made, message.size)
+        return Reply(message, budget.rounds, self._lanes.finished)
+
+    def _rounds(self, lanes: LaneGroup, until: int) -> Iterator[Round]:
+        deadline = time.monotonic() + REPLY_SECONDS
+        while self._made < until and not lanes.finished:
+            self._made += 1
+            yield lanes.next_round()
+            if time.monotonic() > deadline:
+                return
+
+
+def _unchanged(reply: Any) -> Any:
+    return reply
+
+
+def _handle_signals(handler: Any) -> None:
+    for signum in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(signum, handler)
+        signal.siginterrupt(signum, False)
+
+
+def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | None, worker_id: int) -> None:
+    # A scheduler signals every process of a job, and the ranks need their workers to finish the step.
+    # A handler, since a program that the user's code starts would inherit an ignored signal.
+    _handle_signals(lambda *_: None)
+    os.register_at_fork(after_in_child=partial(_handle_signals, signal.SIG_DFL))
+    # With the same share of the cores, but a worker that wakes no longer takes the loop's. Only Linux has it.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # A full collection would else walk all that is imported: a pause of 0.2 s, and a copy of each forked page.
+    gc.freeze()
+    threading.Thread(target=_exit_with_owner, args=(os.getppid(), released.numpy()), daemon=True).start()
+    if user_init:
+        user_init(worker_id)
+
+
+def _exit_with_owner(parent: int, released: Any) -> None:
+    while os.getppid() == parent and not released[0]:
+        time.sleep(0.2)
+    time.sleep(0.3)  # for the DataLoader's own, orderly stop
+    os._exit(0)
+
+
+def _stop(receivers: list[Receiver], released: torch.Tensor) -> None:
+    for receiver in receivers:
+        receiver.stop(timeout=2)  # a worker is usually about to reply
+    released.fill_(1)
+    while receivers:
+        receivers.pop().stop(timeout=20)  # the DataLoader looks for dead workers every five seconds
+
+
+class WorkerPool:
+    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, options: dict[str, Any]) -> None:
+        self._requests = Requests()
+        self._count: int = options["num_workers"]
+        self._timeout: float = options["timeout"]
+        self._receivers: list[Receiver] = []  # at most one; a list, so that the finalizer sees it
+        released = torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_()
+        # The priority puts it before multiprocessing's join of its children when the program ends.
+        self._release = Finalize(self, _stop, (self._receivers, released), exitpriority=10)
+        init = partial(_start_worker, released, options["worker_init_fn"])
+        self._loader: Any = DataLoader(
+            _Worker(specs, batching, options["prefetch_factor"] or 2),
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            # With a timeout of its own, it would not notice a dead worker before that has passed.
+            **{**options, "worker_init_fn": init, "timeout": 0},
+        )
+        self._replies: Any = None  # held here, so that the workers are stopped from this thread
+
+    def start(self, task: Task) -> None:
+        if self._receivers and not self._receivers[0].stop(self._timeout):
+            raise stuck(self._timeout)
+        self._requests.tasks = [
+            task._replace(starts=task.starts[worker :: self._count]) for worker in range(self._count)
+        ]
+        self._requests.taken = 0
+        self._replies = iter(self._loader)
+        self._receivers[:] = [Receiver(self._replies, self._requests)]
+
+    def next_round(self) -> Round:
+        return self._receivers[0].next_round(self._timeout)
+
+    def close(self) -> None:
+        self._release()
+        self._loader = self._replies = None

@@ -1,0 +1,75 @@
+"""Shards whose rows are references into chunks. A row is decoded, and its chunk fetched, only if it is given."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from resumable.order.rng import entropy, permute
+from resumable.sources.chunked.reader import ROW_BITS, ChunkFile
+from resumable.streams.shard import Chunk, Request, Shard
+
+REFERENCES_AT_ONCE = 4096
+
+
+class References(Shard):
+    """All the rows of one chunk."""
+
+    seekable = True
+
+    def __init__(self, number: int, chunk: ChunkFile) -> None:
+        self.name, self.first_row, self.rows = chunk.name, chunk.start, chunk.stop - chunk.start
+        self.file = chunk.name, ""
+        self.first = (number << ROW_BITS) + chunk.start
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        for start in range(request.row, self.count(), REFERENCES_AT_ONCE):
+            stop = min(start + REFERENCES_AT_ONCE, self.count())
+            yield Chunk(list(range(self.first + start, self.first + stop)), start)
+
+
+class Sample:
+    """So many rows from all over some chunks: one at random from each of as many equal stretches."""
+
+    def __init__(self, chunks: Sequence[References], size: int, seed: int, fixed: bool) -> None:
+        self.chunks, self.size, self._seed, self._fixed = chunks, size, seed, fixed
+        self._starts = np.cumsum([0, *(chunk.count() for chunk in chunks)])
+        self._firsts = np.array([chunk.first for chunk in chunks])
+        self.numbers = np.zeros(0, int)  # of the chunks, in the dataset's `ShardNames`
+
+    def shards(self) -> list[Shard]:
+        """About one for each chunk, so that a window needs few chunks."""
+        total = int(self._starts[-1])
+        bounds = sorted({-(-start * self.size // total) for start in self._starts.tolist()})
+        return [_Sampled(self, start, stop) for start, stop in pairwise(bounds)]
+
+    def rows(self, start: int, stop: int, epoch: int | str) -> Chunk:
+        total, key = int(self._starts[-1]), (self._seed, 0 if self._fixed else epoch, self.chunks[0].first, "sample")
+        first, rest = divmod(start * total + entropy(key) % self.size, self.size)
+        bounds = first + (np.arange(stop - start + 1) * total + rest) // self.size
+        rows = bounds[:-1] + permute(np.arange(start, stop), 1 << 48, key) % np.diff(bounds)
+        chunks = np.searchsorted(self._starts, rows, side="right") - 1
+        references = self._firsts[chunks] + rows - self._starts[chunks]
+        origins = np.column_stack([self.numbers[chunks], references % (1 << ROW_BITS)])
+        return Chunk(references.tolist(), 0, origins=origins)
+
+
+class _Sampled(Shard):
+    seekable = True
+
+    def __init__(self, sample: Sample, start: int, stop: int) -> None:
+        self._sample, self._start, self.rows, self.name = sample, start, stop - start, f"sample from {start}"
+
+    def identity(self) -> object:
+        return self._start, self.rows, [] if self._start else [(each.name, each.rows) for each in self._sample.chunks]
+
+    def register(self, number_of: Callable[[Shard], int]) -> int:
+        if not self._start:
+            self._sample.numbers = np.array([number_of(chunk) for chunk in self._sample.chunks])
+        return int(self._sample.numbers[0])
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        _, epoch, *_ = request.key
+        for start in range(request.row, self.count(), REFERENCES_AT_ONCE):
+            stop = min(start + REFERENCES_AT_ONCE, self.count())
+            yield self._sample.rows(self._start + start, self._start + stop, epoch)._replace(row=start)

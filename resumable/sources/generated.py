@@ -1,0 +1,29 @@
+"""Rows that the user's code yields one at a time."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any
+
+from resumable.order.rng import Key
+from resumable.state.fingerprints import rows_digest
+from resumable.streams.randomness import seeded
+from resumable.streams.rows import detached
+from resumable.streams.shard import Chunk
+
+ROWS_AT_ONCE = 64  # part of the state format: draws are seeded once for so many
+
+
+def chunks_of(rows: Iterator[Any], key: Key, first: int = 0) -> Iterator[Chunk]:
+    """`first` is the number of the first row, and a multiple of `ROWS_AT_ONCE`."""
+    for start in count(first, ROWS_AT_ONCE):
+        data: list[Any] = []
+        try:
+            with seeded((*key, start // ROWS_AT_ONCE)):
+                for row in islice(rows, ROWS_AT_ONCE):
+                    data.append(detached(row))
+        except Exception:
+            yield Chunk(data, start)  # so that the error names the row that failed
+            raise
+        if not data:
+            return
+        yield Chunk(data, start, rows_digest(data))

@@ -1,0 +1,95 @@
+"""From a pipeline's leaf to its shards, each of the kind that suits its format."""
+
+from typing import Any
+
+from datasets import Dataset, DownloadConfig
+from datasets.utils.file_utils import _prepare_path_and_storage_options
+from fsspec.compression import compr
+
+from resumable.sources.huggingface import csv, lines, names, parquet, tars
+from resumable.sources.huggingface.nodes import Node
+from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
+from resumable.sources.names import relative
+from resumable.storage.files import Location
+from resumable.streams.shard import Shard
+
+_FILE_LISTS = ("files_iterables", "files", "tar_paths")
+
+
+def builder_of(leaf: Node) -> Any:
+    return getattr(getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn, "__self__", None)
+
+
+def leaf_shards(leaf: Node, order: list[int]) -> list[Shard]:
+    """The leaf's shards, in the given order of its lists."""
+    if getattr(leaf, "generate_tables_fn", None) is Dataset._generate_tables_from_shards:
+        return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)]
+    lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
+    lists = lists or [[value] for value in leaf.kwargs.values()]
+    located = ([names.location(values[each]) for each in order] for values in lists)
+    paths: list[Any] = next((paths for paths in located if all(paths)), [None] * len(order))
+    labels = relative(paths) if all(paths) else [f"part {place}" for place in range(len(order))]
+    return [_shard(leaf, builder_of(leaf), *each) for each in zip(order, labels, paths, strict=True)]
+
+
+def _shard(leaf: Node, builder: Any, index: int, name: str, path: str | None) -> Shard:
+    arguments = (leaf, builder, index, name, path)
+    plain = LeafShard(*arguments)
+    listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
+    if not path or not listed or plain.maybe_endless:
+        return plain
+    url = str(names.plain(listed[index]))
+    location = _location(url, builder)
+    if parquet.is_plain_parquet(builder):
+        return parquet.ParquetShard(*arguments).at(
+            location if location and not location.compression else _chained(url, builder)
+        )
+    if not location or not plain.runs_no_user_code:
+        return plain
+    if tars.is_plain_tar(builder, path):
+        shard: FileShard = tars.TarShard(*arguments)
+        shard.may_vary = False
+    elif lines.is_line_format(builder):
+        shard = lines.LineShard(*arguments)
+    else:
+        shard = (csv.CsvShard if csv.is_plain_csv(builder) else FileShard)(*arguments)
+    shard.reads_ahead = not shard.may_vary and (location.remote or bool(location.compression))
+    return shard.at(location)
+
+
+def _location(url: str, builder: Any) -> Location | None:
+    """None for a file inside an archive."""
+    *outer, inner = url.split("::")
+    compression = outer[0].partition("://")[0] if outer else None
+    if len(outer) > 1 or compression == "zip" or compression not in compr:
+        return None
+    if "://" not in inner:
+        return Location(inner, None, compression)
+    inner, options, _ = _chained(inner, builder)
+    return Location(inner, (options or {}).get(inner.partition("://")[0]), compression)
+
+
+def _chained(url: str, builder: Any) -> Location:
+    """With the token and the storage options that the dataset was loaded with, by protocol."""
+    config = DownloadConfig(token=builder.token, storage_options=builder.storage_options or {})
+    return Location(*_prepare_path_and_storage_options(url, download_config=config))
+
+
+def shared_arguments(leaf: Node) -> list[str]:
+    """For the fingerprint: those arguments of a generator that all its shards get."""
+    if not is_generator(builder_of(leaf)):
+        return []
+    return [names.describe({name: value for name, value in leaf.kwargs.items() if not isinstance(value, list)})]
+
+
+def row_filter(leaf: Node) -> str | None:
+    """Parquet's `filters=`, which decides what a row's number means."""
+    filters = getattr(getattr(builder_of(leaf), "config", None), "filters", None)
+    return None if filters is None else _stable(filters)
+
+
+def _stable(value: Any) -> str:
+    if isinstance(value, list | tuple | set | frozenset):
+        parts = list(map(_stable, value))
+        return f"[{', '.join(sorted(parts) if isinstance(value, set | frozenset) else parts)}]"
+    return str(value)

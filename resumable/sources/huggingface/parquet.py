@@ -1,0 +1,116 @@
+"""Parquet files, which seek by row group."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
+from resumable.state.fingerprints import table_digest
+from resumable.storage.files import FIRST_BLOCK, LARGEST_BLOCK, RemoteFile
+from resumable.storage.retry import Retrier
+from resumable.streams.shard import Chunk, Request, Shard
+
+READ_BYTES = 4 << 20  # part of the state format: with `TABLE_ROWS`, it bounds a chunk
+LEAST_WANTED_SHARE = 0.9  # of a range's bytes, for it to be fetched in one request
+
+
+def is_plain_parquet(builder: Any) -> bool:
+    """Whether a row's number in the file is its number in the stream."""
+    if getattr(getattr(builder, "_generate_tables", None), "__qualname__", "") != "Parquet._generate_tables":
+        return False
+    config = builder.config
+    unusual = config.filters is not None or getattr(config, "fragment_scan_options", None) is not None
+    return not unusual and getattr(config, "on_bad_files", "error") == "error"
+
+
+class ParquetShard(FileShard):
+    """Decodes a few megabytes at a time, however large a row group is."""
+
+    seekable = True
+    _count: int | None = None
+    _file: Any
+    _metadata: pq.FileMetaData
+
+    @contextmanager
+    def opened(self, retrier: Retrier) -> Iterator[Shard]:
+        with self._opened_file(retrier) as shard, shard._file:
+            shard._metadata = pq.read_metadata(shard._file)
+            self._count = shard._count = sum(shard._metadata.row_group(group).num_rows for group in shard._groups())
+            yield shard
+
+    @contextmanager
+    def _opened_file(self, retrier: Retrier) -> Iterator["ParquetShard"]:
+        with super().opened(retrier) as shard:
+            assert isinstance(shard, ParquetShard)
+            if isinstance(shard.stored, RemoteFile):
+                shard._file, shard.stored.limit = shard.stored, 0
+            else:
+                shard._file = pa.OSFile(self.location.url.removeprefix("file://"))
+            yield shard
+
+    def count(self) -> int:
+        if self._count is None:
+            with self.opened(Retrier()):
+                pass
+        return self._count or 0
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        wanted, row = [], 0
+        for group in self._groups():
+            rows = self._metadata.row_group(group).num_rows
+            if rows and request.row < row + rows and (request.piece.stop is None or row < request.piece.stop):
+                wanted.append((group, row))
+            row += rows
+        fetched, block = 0, FIRST_BLOCK
+        for place, (group, row) in enumerate(wanted):
+            if place >= fetched and isinstance(self._file, RemoteFile):
+                fetched, block = place + self._fetch(wanted, place, block), min(LARGEST_BLOCK, 2 * block)
+            for table in self._tables(group):
+                if row + len(table) > request.row:
+                    yield Chunk(self.builder._cast_table(table), row, table_digest(table, self.stored_size))
+                row += len(table)
+
+    def _fetch(self, wanted: list[tuple[int, int]], first: int, block: int) -> int:
+        """Fetch some small row groups in one request. Returns how many are dealt with."""
+        start, stop, useful = self._bytes_of(wanted[first][0])
+        if stop - start > 4 * READ_BYTES or useful < LEAST_WANTED_SHARE * (stop - start):
+            return 1  # Arrow asks for each column, in pieces
+        count = 1
+        while first + count < len(wanted):
+            begin, end, more = self._bytes_of(wanted[first + count][0])
+            if begin < stop or end - start > block or useful + more < LEAST_WANTED_SHARE * (end - start):
+                break
+            stop, useful, count = end, useful + more, count + 1
+        self._file.fetch(start, stop)
+        return count
+
+    def _bytes_of(self, group: int) -> tuple[int, int, int]:
+        """Where the wanted columns of a row group start and stop, and how many bytes they take."""
+        info, names = self._metadata.row_group(group), self.builder.config.columns
+        columns = [info.column(number) for number in range(info.num_columns)]
+        columns = [each for each in columns if not names or each.path_in_schema.split(".")[0] in names] or columns
+        starts = [min(each.dictionary_page_offset or each.data_page_offset, each.data_page_offset) for each in columns]
+        sizes = [each.total_compressed_size for each in columns]
+        return min(starts), max(map(sum, zip(starts, sizes, strict=True))), sum(sizes)
+
+    def _tables(self, group: int) -> Iterator[pa.Table]:
+        info, columns = self._metadata.row_group(group), self.builder.config.columns
+        if info.total_byte_size <= READ_BYTES and info.num_rows <= TABLE_ROWS:
+            # No reader stays open, with its buffers, while the other shards are read.
+            yield pq.ParquetFile(self._file, metadata=self._metadata, pre_buffer=False).read_row_group(
+                group, columns, False
+            )
+            return
+        # Reading in pieces costs a copy, which pays only where a group is large.
+        piece = READ_BYTES if info.total_byte_size > 4 * READ_BYTES else 0
+        parquet = pq.ParquetFile(self._file, metadata=self._metadata, buffer_size=piece, pre_buffer=False)
+        rows = min(TABLE_ROWS, 1 + READ_BYTES * info.num_rows // max(1, info.total_byte_size))
+        for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
+            yield pa.Table.from_batches([batch])
+
+    def _groups(self) -> list[int]:
+        chosen = self.arguments().get("row_groups_list", [None])[0]  # set by `reshard`
+        return list(range(self._metadata.num_row_groups) if chosen is None else chosen)

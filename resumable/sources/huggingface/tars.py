@@ -1,0 +1,61 @@
+"""WebDataset tars. We walk their members, to know where each example starts, and their builder joins those."""
+
+import io
+import os
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+import xxhash
+
+from resumable.sources.huggingface.shards import FileShard
+from resumable.state.fingerprints import short
+from resumable.streams.shard import Chunk, Request
+
+# Part of the state format: a chunk ends at whichever comes first.
+CHUNK_ROWS = 256
+CHUNK_BYTES = 1 << 20
+
+
+def is_plain_tar(builder: Any, path: str) -> bool:
+    return type(builder).__name__ == "WebDataset" and path.partition("?")[0].endswith(".tar")
+
+
+class TarShard(FileShard):
+    def read(self, request: Request) -> Iterator[Chunk]:
+        file = self.contents_from(request.offset)
+        # From the start it may turn out to be compressed, whatever its name says.
+        with tarfile.open(fileobj=file, mode="r:" if request.offset else "r:*") as archive:
+            members = _Members(archive, self.stored_size)
+            examples = self.leaf.generate_examples_fn(**{**self.arguments(), "tar_iterators": [members]})
+            rows: list[Any] = []
+            row, offset = request.row if request.offset else 0, request.offset
+            for _, example in examples:
+                rows.append(example)
+                if len(rows) == CHUNK_ROWS or members.bytes >= CHUNK_BYTES:
+                    yield Chunk(rows, row, members.take_digest(), offset)
+                    rows, row, offset = [], row + len(rows), members.offset if archive.fileobj is file else 0
+            yield Chunk(rows, row, members.take_digest(), offset)
+
+
+class _Members:
+    """The builder gives an example when it meets the next one's first member, which is then at `offset`."""
+
+    def __init__(self, archive: tarfile.TarFile, seed: int) -> None:
+        self._archive, self._hasher = archive, xxhash.xxh3_64(seed=seed)
+        self.offset = self.bytes = 0
+
+    def __iter__(self) -> Iterator[tuple[str, io.BytesIO]]:
+        while member := self._archive.next():
+            self._archive.members.clear()  # type: ignore[attr-defined]
+            hidden = os.path.basename(member.name).startswith((".", "__"))
+            if member.isreg() and not hidden and (file := self._archive.extractfile(member)):
+                data, self.offset = file.read(), member.offset
+                yield member.name, io.BytesIO(data)
+                self._hasher.update(data)
+                self.bytes += len(data)
+
+    def take_digest(self) -> int:
+        digest, self.bytes = short(self._hasher), 0
+        self._hasher.reset()
+        return digest

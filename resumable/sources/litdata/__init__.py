@@ -1,0 +1,1 @@
+"""litdata. All use of its private names is in this package."""

@@ -1,0 +1,133 @@
+"""Fetching litdata's chunks with its downloaders, and decoding them with its item loaders."""
+
+import copy
+import io
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import litdata
+from botocore.config import Config
+from litdata.streaming import item_loader
+from litdata.streaming.config import ChunksConfig
+from litdata.streaming.downloader import Downloader, get_downloader
+from litdata.streaming.sampler import ChunkedIndex
+from litdata.streaming.serializers import _get_serializers
+
+from resumable.order.rng import digest
+from resumable.sources.chunked.reader import ChunkFile, Read, local_version, s3_version
+from resumable.sources.chunked.source import origin_of
+from resumable.sources.litdata.items import owning, random_access
+
+DOWNLOAD_TIMEOUT = 60
+
+
+class LitdataChunks:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = copy.copy(dataset)
+        self._dataset.cache = self._dataset.shuffler = None
+        self._dataset.input_dir = copy.copy(dataset.input_dir)
+        overrides = type(dataset).__getitem__ is not litdata.StreamingDataset.__getitem__
+        self.uses_rng = overrides or hasattr(dataset, "transform")
+        self._encryption = dataset._encryption
+        self._loader = copy.deepcopy(dataset.item_loader or item_loader.PyTreeLoader())
+        self._loader.set_batch_decode(0)  # else it decodes rows that are not asked for
+        trust = {"allow_pickle": dataset._allow_pickle} if hasattr(dataset, "_allow_pickle") else {}
+        serializers = _get_serializers(dataset.serializers, **trust)
+        self._serializers = {name: owning(serializer, name) for name, serializer in serializers.items()}
+        self._index = ChunksConfig(
+            dataset.input_dir.path,
+            self._serializers,
+            None,
+            copy.deepcopy(self._loader),
+            dataset.subsampled_files,
+            dataset.region_of_interest,
+        )
+        self._remote = dataset.input_dir.url and dataset.input_dir.url.removeprefix("local:")
+        folder = self._remote or dataset.input_dir.path
+        self.chunks = [
+            ChunkFile(
+                name=entry["filename"],
+                start=int(interval.roi_start_idx - interval.chunk_start),
+                stop=int(interval.roi_end_idx - interval.chunk_start),
+                size=entry["chunk_bytes"],
+                origin=origin_of(folder, entry["filename"]),
+                in_place=not self._remote and not self._is_packed(entry["filename"]),
+            )
+            for entry, interval in zip(self._index._chunks, self._index.intervals, strict=True)
+        ]
+        self._downloaders: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_downloaders": {}}
+
+    def version(self, chunk: int) -> str:
+        origin = self.chunks[chunk].origin
+        if "://" not in origin:
+            return local_version(origin)
+        if origin.startswith(("s3://", "r2://")):
+            return s3_version(self._downloader()._client.client, origin)
+        # litdata keeps a remote index in a folder that is named after the time when it was written.
+        return digest([os.path.basename(self._dataset.input_dir.path), self._index._chunks[chunk]])
+
+    def fetch(self, chunk: int, scratch: Path) -> bytes:
+        info = self.chunks[chunk]
+        if "://" not in info.origin:
+            data = Path(info.origin).read_bytes()
+        elif type(downloader := self._downloader()).download_fileobj is Downloader.download_fileobj:
+            downloader.download_file(info.origin, str(scratch / "download"))  # the Hub's has no other way
+            data = (scratch / "download").read_bytes()
+        else:
+            downloader.download_fileobj(info.origin, file := io.BytesIO())
+            data = file.getvalue()
+        return self._index._compressor.decompress(data) if self._is_packed(info.name) else data
+
+    def open(self, chunk: int, path: str) -> Callable[[int], Any]:
+        loader = copy.deepcopy(self._loader)
+        loader.setup(self._index.config, [self._index._chunks[chunk]], self._serializers)
+        loader.set_mmap_allowed_chunks({0})
+        load = partial(loader.load_item_from_chunk, chunk_index=0, chunk_filepath=path, begin=0, filesize_bytes=0)
+        if self._index.config.get("encryption"):
+            return partial(load, encryption=self._encryption)
+        return random_access(loader, load, path)
+
+    def items(self, read: Read) -> Read:
+        if not self.uses_rng:
+            return read
+        dataset = copy.copy(self._dataset)
+        dataset.cache = _CacheStandIn(self._index, read)
+        intervals, chunks = self._index.intervals, self.chunks
+
+        def item(chunk: int, row: int) -> Any:
+            size = chunks[chunk].stop - chunks[chunk].start
+            return dataset[ChunkedIndex(intervals[chunk].chunk_start + row, chunk, chunk_size=size)]
+
+        return item
+
+    def _is_packed(self, name: str) -> bool:
+        return self._index._compressor is not None and f".{self._index.compression}" in name
+
+    def _downloader(self) -> Any:
+        if os.getpid() not in self._downloaders:
+            dataset, options = self._dataset, dict(self._dataset.storage_options or {})
+            if self._remote.startswith("s3://"):  # its own default is a thousand attempts; the user's config stays
+                limits = {"connect_timeout": DOWNLOAD_TIMEOUT, "read_timeout": DOWNLOAD_TIMEOUT}
+                options.setdefault("config", Config(retries={"total_max_attempts": 1}, **limits))
+            sessions = dataset.session_options or {}
+            self._downloaders[os.getpid()] = get_downloader(self._remote, dataset.input_dir.path, [], options, sessions)
+        return self._downloaders[os.getpid()]
+
+
+class _CacheStandIn:
+    """All that `StreamingDataset.__getitem__` asks of its cache."""
+
+    def __init__(self, index: Any, read: Read) -> None:
+        self._intervals, self._read = index.intervals, read
+        self._get_chunk_index_from_index = index._get_chunk_index_from_index
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int):
+            index = ChunkedIndex(*self._get_chunk_index_from_index(index))
+        return self._read(index.chunk_index, index.index - self._intervals[index.chunk_index].chunk_start)

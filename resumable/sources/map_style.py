@@ -1,0 +1,78 @@
+"""Any dataset with `__len__` and `__getitem__`. Shuffled, it is one permutation of all its rows."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset, TensorDataset
+
+from resumable.errors import UnsupportedSourceError
+from resumable.order.rng import permute
+from resumable.sources.base import Options, Source
+from resumable.state.fingerprints import rows_digest
+from resumable.streams.base import Decoded
+from resumable.streams.open_pieces import Entry
+from resumable.streams.rows import Data, RowDecoder, detached
+from resumable.streams.shard import Chunk, Request, Shard
+from resumable.streams.sharded import Sharded
+
+INDICES_AT_ONCE = 4096
+_CONTAINERS = (list, tuple, range, np.ndarray, TensorDataset)  # indexing one runs no code of the user's
+
+
+def is_map_style(source: Any) -> bool:
+    by_name = isinstance(source, Mapping) or hasattr(source, "iloc")  # their index picks a split or a column
+    indexed = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    return indexed and not by_name and not isinstance(source, str | bytes | type | IterableDataset)
+
+
+def adapt(dataset: Any, options: Options) -> Source:
+    size, seed, shuffled = len(dataset), options.seed_or(0), bool(options.shuffle_buffer)
+    described = f"{size} rows"
+    if type(dataset) in _CONTAINERS and size:
+        described += f", {rows_digest([dataset[row] for row in (0, size // 2, size - 1)]):x}"
+    plan = Decoded(Sharded([Entry(_Indices(size, seed if shuffled else None, described))]), ByIndex(dataset))
+    return Source(plan, seed, 1, {"seed": seed, "shuffle": shuffled, "source": described})
+
+
+class _Indices(Shard):
+    """Its rows are places in the epoch's order, and each holds the index that comes there."""
+
+    name = "dataset"
+    seekable = True
+
+    def __init__(self, size: int, seed: int | None, described: str) -> None:
+        self.rows, self._seed, self._described = size, seed, described
+
+    def identity(self) -> Any:
+        return [self._described, self._seed]
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        for start in range(request.row - request.row % INDICES_AT_ONCE, self.count(), INDICES_AT_ONCE):
+            indices = np.arange(start, min(start + INDICES_AT_ONCE, self.count()))
+            if self._seed is not None:
+                indices = permute(indices, self.count(), (self._seed, *request.key))
+            yield Chunk(indices, start, origins=np.column_stack([np.full(len(indices), -1), indices]))
+
+
+class ByIndex(RowDecoder):
+    """Asks the dataset for a whole batch at once if it can give that, as torch's DataLoader does."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self.takes_whole_batch = bool(getattr(dataset, "__getitems__", None))
+        self.uses_rng = type(dataset) not in _CONTAINERS
+
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        dataset, indices = self._dataset, data[index].tolist()
+        if not self.takes_whole_batch:
+            rows = [dataset[row] for row in indices]
+            # A collator may change its rows in place, and the source is read-only.
+            return list(map(detached, rows)) if type(dataset) in (list, tuple) else rows
+        rows = dataset.__getitems__(indices)
+        if not isinstance(rows, list | tuple) or len(rows) != len(indices):
+            raise UnsupportedSourceError(
+                f"{type(dataset).__name__}.__getitems__ must return a list with one row for each index. Collate in "
+                "the loader's collate_fn."
+            )
+        return list(rows)

@@ -1,0 +1,1 @@
+"""Mosaic streaming. All use of its private names is in this package."""

@@ -1,0 +1,69 @@
+"""MDS folders, opened by their path."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from resumable.errors import UnsupportedSourceError
+from resumable.sources.base import Options, Source, SourceSpec
+from resumable.sources.chunked.source import cache_for, chunked_source
+from resumable.sources.mosaic.shards import Downloaders, Folder, MosaicShards
+from resumable.storage.retry import Retrier
+
+
+@dataclass(frozen=True)
+class MDSFolder(SourceSpec):
+    folder: Folder
+    shards: list[Any]
+    shuffle: bool
+    seed: int
+
+    def adapt(self, options: Options) -> Source:
+        shards = MosaicShards(self.shards, [self.folder] * len(self.shards), None)
+        cache = cache_for(shards, options, None, None)
+        return chunked_source(shards, range(len(self.shards)), cache, options, self.shuffle, self.seed)
+
+
+def open_mds(
+    path: str | os.PathLike[str],
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    validate_hash: str | None = None,
+    allow_unsafe_types: bool = False,
+) -> MDSFolder:
+    """An MDS folder as a source, as in `ResumableDataset(open_mds("s3://bucket/train", shuffle=True))`.
+
+    It does without Mosaic's constructor, whose shared memory outlives a killed job and blocks the next.
+
+    Args:
+        path: The folder that holds `index.json`: a local path, or any URL that Mosaic downloads from.
+        shuffle: Whether to shuffle the shards and their rows.
+        seed: Seeds the shuffle.
+        validate_hash: The name of a hash in the index, against which each shard is checked.
+        allow_unsafe_types: Whether to read pickled columns, which can run code.
+    """
+    try:
+        from streaming.base.format import reader_from_json
+    except ImportError as error:
+        raise UnsupportedSourceError(f"open_mds needs the package mosaicml-streaming ({error}).") from error
+    path = os.fspath(path)
+    remote = "://" in path or urlsplit(path).scheme == "dbfs"
+    folder = Folder(path if remote else os.path.abspath(path), remote, validate_hash)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            download = partial(Downloaders().download, os.path.join(folder.path, "index.json"), folder, Path(scratch))
+            index = json.loads(Retrier(logs=True).call(download, path))
+        shards = [reader_from_json(folder.path, None, entry) for entry in index["shards"]]
+    except Exception as error:
+        raise UnsupportedSourceError(
+            f"{folder.path} has no readable MDS index ({error!r}). Pass the folder that holds MDSWriter's index.json."
+        ) from error
+    for shard in shards:
+        shard.validate(allow_unsafe_types)
+    return MDSFolder(folder, shards, shuffle, seed)

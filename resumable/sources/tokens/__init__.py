@@ -1,0 +1,1 @@
+"""Files of tokens, read as rows of one length."""

@@ -1,0 +1,45 @@
+"""Making sure that no option of a wrapped source is dropped without a word.
+
+Each adapter lists the arguments that it knows. `docs/sources.md` says what becomes of each.
+"""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+from resumable import diagnostics
+from resumable.errors import UnsupportedSourceError
+
+
+def unknown_arguments(function: Any, known: Collection[str]) -> dict[str, Any]:
+    """With their defaults."""
+    parameters = inspect.signature(function).parameters.values()
+    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return {each.name: each.default for each in named if each.name not in known and each.name != "self"}
+
+
+def unknown_option_warnings(source: Any, kind: type, known: Collection[str]) -> tuple[str, ...]:
+    """For arguments that a newer release has added to `kind`, and that the user has set."""
+    warnings = []
+    for name, default in unknown_arguments(kind, known).items():
+        value = getattr(source, name, getattr(source, f"_{name}", default))
+        if value is not default and repr(value) != repr(default):
+            warnings.append(
+                f"This release of resumable does not know the option {name}= of {kind.__name__}, so it may have no "
+                "effect here. Leave it out, or upgrade resumable."
+            )
+    return tuple(warnings)
+
+
+def refuse_loaded_position(source: Any) -> None:
+    raise UnsupportedSourceError(
+        f"A position was loaded into the {type(source).__name__} itself, and it speaks of that library's own order. "
+        "Wrap the source without it, and load the state of the ResumableDataLoader or ResumableDataset."
+    )
+
+
+def warn_of_own_epoch(source: Any) -> None:
+    diagnostics.warn(
+        f"set_epoch on the wrapped {type(source).__name__} has no effect. Call set_epoch on the loader, or leave it "
+        "out: the loader counts its epochs."
+    )

@@ -1,0 +1,79 @@
+"""Digests of raw data. They follow values and not memory layout, and are part of the state format."""
+
+import struct
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+DIGEST_BITS = 30
+SAMPLED_VALUES = 16
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_OFFSETS = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.int64, pa.large_binary(): np.int64}
+
+
+def short(hasher: Any) -> int:
+    """Never 0, which stands for no digest."""
+    return hasher.intdigest() % ((1 << DIGEST_BITS) - 1) + 1
+
+
+def bytes_digest(data: Any, seed: int = 0) -> int:
+    return short(xxhash.xxh3_64(data, seed))
+
+
+def table_digest(table: pa.Table, seed: int = 0) -> int:
+    hasher = xxhash.xxh3_64(struct.pack("<q", len(table)), seed)
+    for column in table.columns:
+        for array in column.chunks:
+            _add_array(hasher, array)
+    return short(hasher)
+
+
+def _add_array(hasher: Any, array: pa.Array) -> None:
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if array.null_count and not pa.types.is_null(array.type):
+        array = pc.drop_null(array)  # the bytes under a null are arbitrary
+    kind = array.type
+    if not len(array):
+        return
+    if isinstance(kind, _LISTS):
+        _add_array(hasher, array.flatten())
+    elif kind in _OFFSETS:
+        _, offsets, data = array.buffers()
+        bounds = np.frombuffer(offsets, _OFFSETS[kind])
+        hasher.update(memoryview(data or b"")[bounds[array.offset] : bounds[array.offset + len(array)]])
+    elif isinstance(kind, pa.StructType):
+        for field in array.flatten():
+            _add_array(hasher, field)
+    elif isinstance(kind, pa.DictionaryType):
+        _add_array(hasher, array.dictionary_decode())
+    elif pa.types.is_boolean(kind):
+        hasher.update(array.to_numpy(zero_copy_only=False).view(np.uint8))
+    elif pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        width = kind.byte_width
+        hasher.update(memoryview(array.buffers()[1])[array.offset * width : (array.offset + len(array)) * width])
+
+
+def rows_digest(rows: list[Any]) -> int:
+    """Of a sample of the plain values in the first, middle and last row."""
+    sample = [_sample(rows[row]) for row in sorted({0, len(rows) // 2, len(rows) - 1})] if rows else []
+    return bytes_digest(repr(sample).encode("utf-8", "backslashreplace"))
+
+
+def _sample(value: Any, depth: int = 3) -> Any:
+    if isinstance(value, str):
+        return value.rpartition("/")[2][:256]  # a path must survive a moved folder
+    if isinstance(value, bytes):
+        return len(value), value[:256]
+    if isinstance(value, int | float):
+        return value
+    if isinstance(value, dict) and depth:
+        return [_sample(each, depth - 1) for each in list(value.values())[:SAMPLED_VALUES]]
+    if isinstance(value, list | tuple) and depth:
+        return len(value), [_sample(each, depth - 1) for each in value[:SAMPLED_VALUES]]
+    if hasattr(value, "reshape") and hasattr(value, "tolist"):  # an array or a tensor
+        return _sample(value.reshape(-1)[:SAMPLED_VALUES].tolist(), 1)
+    return None

@@ -1,0 +1,37 @@
+"""Working with `Given`: which of a stream's next rows have been trained on already."""
+
+import numpy as np
+
+from resumable.state.cursors import Given
+
+
+def given_from(whole: np.ndarray, partly: dict[int, int]) -> Given:
+    """From a flag for each row, and the tokens given of some others."""
+    leading = len(whole) if whole.all() else int(whole.argmin())
+    return Given(leading, np.packbits(whole[leading:]).tobytes().rstrip(b"\0"), tuple(sorted(partly.items())))
+
+
+def flags(given: Given) -> np.ndarray:
+    """Whether each row was given whole, up to the last that was given at all."""
+    bits = np.unpackbits(np.frombuffer(given.bits, np.uint8)).astype(bool)
+    whole = np.concatenate([np.ones(given.leading, bool), np.trim_zeros(bits, "b")])
+    return np.pad(whole, (0, max([0, *(row + 1 - len(whole) for row, _ in given.partly)])))
+
+
+def divide(given: Given, rows: int) -> tuple[Given, Given]:
+    """What is given of the first so many rows, and of those after them."""
+    whole = flags(given)
+    return (
+        given_from(whole[:rows], {row: tokens for row, tokens in given.partly if row < rows}),
+        given_from(whole[rows:], {row - rows: tokens for row, tokens in given.partly if row >= rows}),
+    )
+
+
+def combine(first: Given, then: Given) -> Given:
+    """`then` counts only the rows that `first` leaves. Its tokens count from a row's own start."""
+    before, after = flags(first), flags(then)
+    whole = np.pad(before, (0, len(after)))
+    left = np.flatnonzero(~whole)
+    whole[left[: len(after)][after]] = True
+    partly = {**dict(first.partly), **{int(left[row]): tokens for row, tokens in then.partly}}
+    return given_from(whole, {row: tokens for row, tokens in partly.items() if not whole[row]})

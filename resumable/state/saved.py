@@ -1,0 +1,148 @@
+"""The state: where a job stands, as plain and versioned data."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from resumable.errors import DamagedStateError, damaged
+from resumable.order.rules import BY_VERSION
+from resumable.order.steps import BadRow, LaneBatch
+from resumable.state import codec, format1
+from resumable.state.cursors import require
+from resumable.state.layout import Layout
+
+FORMAT_VERSION = 2
+KEY = "resumable"
+TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
+MOST_LANES = 1 << 16
+BAD_PLACES_KEPT = 3
+
+Snapshot = Literal["positions", "rows"]
+
+
+class WrittenLayout:
+    """A layout with its text and checksum, which may be long and so are made once."""
+
+    def __init__(self, value: Layout) -> None:
+        self.value = value
+        self.text = codec.write(value) + "\n"
+        self.checksum = zlib.crc32(self.text.encode())
+
+
+class Position(NamedTuple):
+    """Where a job stands. With no cursors, it stands at the start of the epoch."""
+
+    layout: WrittenLayout
+    epoch: int = 0
+    step: int = 0
+    rows: int = 0
+    next_lane: int = 0
+    to_skip: int = 0  # batches, so that it means the same on another number of ranks
+    bad_rows: int = 0
+    bad_places: tuple[str, ...] = ()
+    cursors: tuple[str, ...] = ()  # each a `LaneCursor` as text
+    buffers: tuple[tuple[bytes, ...], ...] = ()
+
+    def with_bad_row(self, bad_row: BadRow) -> "Position":
+        places = (*self.bad_places, bad_row.place[-80:])[-BAD_PLACES_KEPT:]
+        return self._replace(bad_rows=self.bad_rows + 1, bad_places=places)
+
+    def after(self, batches: Sequence[LaneBatch], lanes: int) -> "Position":
+        """The position after a step made of these."""
+        layout, epoch, step, rows, _, to_skip, bad_rows, bad_places, _, _ = self
+        cursors, buffers = list(self.cursors or ("",) * lanes), list(self.buffers or ((),) * lanes)
+        for batch in batches:
+            cursors[batch.lane] = batch.cursor
+            if batch.buffers is not None:
+                buffers[batch.lane] = batch.buffers
+            rows += batch.rows
+        next_lane = (batches[-1].lane + 1) % lanes
+        return Position(
+            layout, epoch, step + 1, rows, next_lane, to_skip, bad_rows, bad_places, tuple(cursors), tuple(buffers)
+        )
+
+
+class _Head(NamedTuple):
+    """The state's second line."""
+
+    epoch: int
+    step: int
+    rows: int
+    next_lane: int
+    to_skip: int
+    bad_rows: int
+    bad_places: tuple[str, ...]
+    lanes: int
+    lane: int | None
+    snapshot: Snapshot
+
+
+class State(NamedTuple):
+    position: Position
+    lanes: int
+    lane: int | None  # the one lane of a dataset's state; None for a whole job's
+    snapshot: Snapshot
+
+    def dump(self) -> dict[str, Any]:
+        """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
+        layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers = self.position
+        # `_Head`, written by hand: some loops ask for the state at every step.
+        places, lane = json.dumps(bad_places) if bad_places else "[]", "null" if self.lane is None else self.lane
+        head = (
+            f'[{epoch},{step},{rows},{next_lane},{to_skip},{bad_rows},{places},{self.lanes},{lane},"{self.snapshot}"]'
+        )
+        text = "\n".join((head, *cursors))
+        return {
+            "format_version": FORMAT_VERSION,
+            KEY: layout.text + text,
+            "checksum": zlib.crc32(text.encode(), layout.checksum),
+            "buffers": buffers if any(buffers) else (),
+        }
+
+    @classmethod
+    def parse(cls, saved: object) -> "State":
+        """Read a state of any released format, and check all that can be checked without its dataset."""
+        if not isinstance(saved, Mapping) or not isinstance(saved.get(KEY), str):
+            raise DamagedStateError(
+                f"This is no state of resumable (it is {_sketch(saved)}). Pass what state_dict() returned, or "
+                "load nothing to start the data afresh."
+            )
+        if saved.get("format_version") not in (1, FORMAT_VERSION):
+            raise DamagedStateError(
+                f"The state has format version {saved.get('format_version')!r}, and this release reads versions "
+                f"1 to {FORMAT_VERSION}. If it is newer, upgrade resumable."
+            )
+        try:
+            if saved["checksum"] != zlib.crc32(saved[KEY].encode()):
+                raise damaged("its checksum differs")
+            lines, buffers = saved[KEY].split("\n"), [tuple(lane) for lane in saved["buffers"]]
+            if saved["format_version"] == 1:
+                lines, buffers = format1.migrate(saved[KEY], buffers)
+            layout, head, cursors = codec.read(Layout, lines[0]), codec.read(_Head, lines[1]), tuple(lines[2:])
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as error:
+            raise damaged(repr(error)) from error
+        hosted = head.lanes if head.lane is None else 1
+        require(0 < head.lanes <= MOST_LANES and len(cursors) in (0, hosted), "the number of lanes")
+        require(head.next_lane < head.lanes and (head.lane or 0) < head.lanes, "a lane's number")
+        require(layout.rules in BY_VERSION, "the version of its order rules")
+        require(len(buffers) in (0, len(cursors)), "the number of saved buffers")
+        for cursor in cursors:
+            codec.read_lane(cursor)
+        position = Position(WrittenLayout(layout), *head[:7], cursors, tuple(buffers) or ((),) * len(cursors))
+        return cls(position, head.lanes, head.lane, head.snapshot)
+
+
+def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As they come back from a state."""
+    return json.loads(json.dumps(settings, default=int))
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:
+    """In words; empty if there are none."""
+    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
+    return "; ".join(f"{name} is {one.get(name)!r} {here} and {other.get(name)!r} {there}" for name in names[:6])
+
+
+def _sketch(value: object) -> str:
+    return f"a mapping with the keys {list(value)[:5]}" if isinstance(value, Mapping) else type(value).__name__

@@ -1,0 +1,1 @@
+"""Getting bytes: files that can seek, retries, reading ahead, and the chunk cache."""

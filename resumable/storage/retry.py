@@ -1,0 +1,188 @@
+"""Which failures pass, and how long we keep trying."""
+
+import email.utils
+import random
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import tenacity
+
+from resumable import diagnostics
+
+Result = TypeVar("Result")
+
+RETRY_TIMEOUT = 600.0
+QUICK_TIMEOUT = 8.0  # for a host that has never answered, whose name is more likely wrong than its service down
+FIRST_PAUSE = 0.1  # seconds; it doubles
+LONGEST_PAUSE = 30.0
+
+# By name, so that no client library has to be imported. A base class covers its subclasses.
+_CANNOT_CONNECT = {
+    *("ClientConnectorError", "ConnectionTimeoutError"),  # aiohttp
+    *("ConnectError", "ConnectTimeout"),  # httpx, httpcore and requests
+    *("NewConnectionError", "ConnectTimeoutError", "EndpointConnectionError"),  # urllib3 and botocore
+}
+_CONNECTION_LOST = {
+    *("ClientConnectionError", "ClientPayloadError"),  # aiohttp
+    *("NetworkError", "TimeoutException", "RemoteProtocolError"),  # httpx and httpcore
+    *("ConnectionError", "Timeout", "ChunkedEncodingError"),  # built in, and requests
+    *("TimeoutError", "ProtocolError", "IncompleteRead"),  # built in, urllib3 and http.client
+    *("HTTPClientError", "IncompleteReadError"),  # botocore
+}
+_GAVE_UP = "resumable gave up"
+_answered: set[str] = set()  # hosts; a forked worker inherits them
+
+
+class Stopped(BaseException):
+    """Ends a thread whose lane has closed."""
+
+
+def _causes(error: Any) -> Iterator[Any]:
+    """From the error down. Libraries keep a cause in `__cause__`, in `reason`, or in an attribute of their own."""
+    seen = set()
+    while isinstance(error, BaseException) and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        first = error.args[0] if error.args else None
+        error = error.__cause__ or getattr(error, "reason", None) or getattr(error, "last_exception", None) or first
+
+
+def _response(error: Any) -> tuple[int, Any] | None:
+    """The status and headers of an HTTP error."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # botocore
+        metadata = response.get("ResponseMetadata", {})
+        status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+    elif hasattr(response, "status_code"):
+        status, headers = response.status_code, response.headers  # type: ignore[union-attr]
+    else:
+        status, headers = getattr(error, "status", None), getattr(error, "headers", None)
+    return (status, headers or {}) if isinstance(status, int) and 300 <= status < 600 else None
+
+
+def status_of(error: BaseException) -> int | None:
+    return next((response[0] for response in map(_response, _causes(error)) if response), None)
+
+
+def _is_a(error: BaseException, names: set[str]) -> bool:
+    return any(kind.__name__ in names for cause in _causes(error) for kind in type(cause).__mro__)
+
+
+def _cannot_connect(error: BaseException) -> bool:
+    refused = any(isinstance(cause, ConnectionRefusedError | socket.gaierror) for cause in _causes(error))
+    return refused or _is_a(error, _CANNOT_CONNECT)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the network or an overloaded store is behind an error, and not the data or the request."""
+    if status := status_of(error):
+        return status in (408, 429) or (status >= 500 and status != 501)
+    if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _causes(error)):
+        return False
+    return _cannot_connect(error) or _is_a(error, _CONNECTION_LOST)
+
+
+def _retry_after(error: BaseException) -> float:
+    headers: Any = next((response[1] for response in map(_response, _causes(error)) if response), {})
+    text = str(headers.get("Retry-After") or headers.get("retry-after") or "0")
+    with suppress(ValueError):
+        return float(text) if text[0].isdigit() else email.utils.parsedate_to_datetime(text).timestamp() - time.time()
+    return 0.0
+
+
+class Retrier:
+    """One lane's retries. Any thread may use it, and `stop` ends their waits.
+
+    Args:
+        timeout: Seconds for which a passing failure is retried.
+        logs: Whether to log an outage as it begins. Its warning has to wait for the lane's next batch.
+    """
+
+    def __init__(self, timeout: float = RETRY_TIMEOUT, logs: bool = False) -> None:
+        self.timeout, self._logs = timeout, logs
+        self.stopped = threading.Event()
+        self._awaited: set[str] = set()
+        self._unsaid: list[str] = []
+        self._jitter = random.Random()  # not the global one, and different on each rank
+
+    def another(self) -> "Retrier":
+        """The same settings, for work that stops on its own."""
+        return Retrier(self.timeout, self._logs)
+
+    def stop(self) -> None:
+        self.stopped.set()
+
+    def warn(self) -> None:
+        """Call it on the lane's thread, where warnings are collected."""
+        while self._unsaid:
+            diagnostics.warn(self._unsaid.pop())
+
+    def call(
+        self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None
+    ) -> Result:
+        """`url` is what the work reads, if that is known. `attempts` allows some for failures that may not pass."""
+        host = urlsplit(url.rpartition("::")[2]).netloc.rpartition("@")[2]
+        try:
+            result = work()
+        except Exception as error:
+            result = self._call_again(work, error, host, attempts)
+        _answered.add(host)
+        return result
+
+    def _call_again(
+        self, work: Callable[[], Result], first: Exception, host: str, attempts: Callable[[BaseException], int] | None
+    ) -> Result:
+        failed = [first]
+
+        def attempt() -> Result:
+            if failed:
+                raise failed.pop()
+            return work()
+
+        def limit(error: BaseException) -> float:
+            if not _cannot_connect(error) and not _is_a(error, {"TimeoutError"}):
+                _answered.add(host)
+            known = host in _answered if host else not _cannot_connect(error)
+            return self.timeout if known else min(self.timeout, QUICK_TIMEOUT)
+
+        def goes_on(state: Any) -> bool:
+            error = state.outcome.exception()
+            if not isinstance(error, Exception) or any(_GAVE_UP in note for note in getattr(error, "__notes__", ())):
+                return False
+            if not is_transient(error):
+                return attempts is not None and state.attempt_number < attempts(error)
+            if state.seconds_since_start < limit(error):
+                self._note_outage(host, error)
+                return True
+            why = "retry_timeout" if limit(error) == self.timeout else "the host has never answered"
+            error.add_note(f"{_GAVE_UP} after {state.seconds_since_start:.0f} s ({why}). Check the store, and resume.")
+            return False
+
+        def pause(state: Any) -> float:
+            error = state.outcome.exception()
+            longest = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(state.attempt_number - 1, 20), limit(error) / 8)
+            seconds = max(0.0, _retry_after(error)) + longest * self._jitter.uniform(0.5, 1)
+            return max(0.0, min(seconds, limit(error) - state.seconds_since_start))
+
+        return tenacity.Retrying(retry=goes_on, wait=pause, sleep=self._sleep)(attempt)
+
+    def _note_outage(self, host: str, error: Exception) -> None:
+        if host not in self._awaited:
+            self._awaited.add(host)
+            what = f"the store at {host}" if host else "a network call of the source"
+            self._unsaid.append(
+                f"Waiting for {what}, which is failing. It is retried for up to {self.timeout:g} s each time "
+                "(retry_timeout), and no row is lost."
+            )
+            if self._logs:
+                diagnostics.log(f"Retrying {what} after {status_of(error) or type(error).__name__}.")
+
+    def _sleep(self, seconds: float) -> None:
+        if self.stopped.wait(seconds):
+            raise Stopped

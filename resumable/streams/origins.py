@@ -1,0 +1,117 @@
+"""Where rows came from. Each row in flight carries one line of integers with these columns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SHARD = 0  # its number in the dataset's `ShardNames`
+ROW = 1  # its raw row's number; or, in a file that is split by bytes, `~offset`
+SPAN = 2  # how many raw rows from there on it may have been made from
+DIGEST = 3  # of the chunk that it was read from: in the low half if a change is refused, else in the high half
+LABEL = 4  # scratch: its place in a stage's input, and later its source's number for a packer
+TRIM = 5  # its leading tokens that were trained on before a change
+COLUMNS = 6
+
+# Where one line is not enough: a [SHARD, ROW, SPAN] list, an array of those, or a tuple of groups.
+Group = Any
+
+
+class Origin(NamedTuple):
+    """A raw row of the data.
+
+    Attributes:
+        source: Its name in the mixture, with "/" between the names of nested ones. None outside a mixture.
+        shard: The file's name below the folder that all share, or another name for the shard.
+        row: Its number in the shard, from 0. None where the file was split by bytes.
+        offset: The byte at which its line starts, where `row` is None.
+    """
+
+    source: str | None
+    shard: str
+    row: int | None
+    offset: int | None = None
+
+
+class Members(tuple[Group, ...]):
+    """The origins of a row that is itself a list of rows: one group for each."""
+
+
+class BatchOrigins(NamedTuple):
+    """A batch's origins as they travel: compact, since few loops ask for them."""
+
+    lines: bytes
+    groups: list[Group] | None
+
+
+class ShardNames:
+    """The source and name of every shard of one dataset."""
+
+    def __init__(self) -> None:
+        self._names: list[tuple[str | None, str]] = []
+        self._numbers: dict[tuple[str | None, str], int] = {}
+        self._uses: dict[tuple[str | None, str], int] = {}
+
+    def add(self, source: str | None, name: str) -> int:
+        uses = self._uses[source, name] = self._uses.get((source, name), 0) + 1
+        self._numbers.setdefault((source, name), len(self._names))
+        self._names.append((source, name if uses == 1 else f"{name} ({uses})"))
+        return len(self._names) - 1
+
+    def number_of(self, source: str | None, name: str) -> int:
+        """For the saved rows of format 1, which knew a shard's name alone."""
+        if (source, name) in self._numbers:
+            return self._numbers[source, name]
+        return next((number for (_, each), number in self._numbers.items() if each == name), 0)
+
+    def describe_shard(self, shard: int) -> str:
+        source, name = self._names[shard]
+        return f"shard {name!r}" + ("" if source is None else f" of source {source!r}")
+
+    def describe(self, line: Sequence[int], grouped: bool) -> str:
+        row = f"row {line[ROW]}" if line[ROW] >= 0 else f"the row at byte {~line[ROW]}"
+        where = f"{row} of {self.describe_shard(line[SHARD])}"
+        return f"a row made from the batch that starts at {where}" if grouped or line[SPAN] > 1 else where
+
+    def origins(self, batch: BatchOrigins, batched: bool) -> list[tuple[Origin, ...]]:
+        lines = np.frombuffer(batch.lines, np.int64).reshape(-1, 3).tolist()
+        groups = groups_of(lines, batch.groups)
+        if not batched and isinstance(groups[0], Members):
+            groups = list(groups[0])
+        return [tuple(dict.fromkeys(self._expand(group))) for group in groups]
+
+    def _expand(self, group: Group) -> Iterator[Origin]:
+        for shard, row, span in lines_in(group):
+            if row < 0:
+                yield Origin(*self._names[shard], None, ~row)
+            else:
+                yield from (Origin(*self._names[shard], each) for each in range(row, row + span))
+
+
+def groups_of(lines: list[list[int]], groups: Any) -> list[Group]:
+    """Each row's group, which for most rows is its own line."""
+    return lines if groups is None else [line if own is None else own for line, own in zip(lines, groups, strict=True)]
+
+
+def lines_in(group: Group) -> Iterator[list[int]]:
+    if isinstance(group, tuple):
+        for inner in group:
+            yield from lines_in(inner)
+    else:
+        yield from group.tolist() if isinstance(group, np.ndarray) else [group]
+
+
+def object_array(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def merged(origins: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """The origins of all these rows, as few [SHARD, ROW, SPAN] lines as their order allows."""
+    lines = origins[:, :3]
+    if groups is not None:
+        distinct = {id(group): group for group in groups_of(lines.tolist(), groups)}
+        lines = np.array(list(lines_in(tuple(distinct.values()))), np.int64)
+    lines = lines[np.append(True, (lines[1:] != lines[:-1]).any(axis=1))]
+    follows = (lines[1:, SHARD] == lines[:-1, SHARD]) & (lines[1:, ROW] == lines[:-1, ROW] + lines[:-1, SPAN])
+    starts = np.flatnonzero(np.append(True, ~follows | (lines[1:, ROW] < 0)))
+    return np.column_stack([lines[starts, :SPAN], np.add.reduceat(lines[:, SPAN], starts)])

@@ -1,0 +1,31 @@
+"""Every private name of torch that we use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree
+from torch.utils.data._utils import pin_memory, worker
+
+
+def pinned(batch: Any) -> Any:
+    return pin_memory.pin_memory(batch)
+
+
+def shared_bytes(size: int) -> torch.Tensor:
+    """Made in shared memory. The public `share_memory_` would first fill private memory, and then copy it."""
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(size, device="cpu"))
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def swap_worker_info(info: Any) -> Any:
+    before, worker._worker_info = worker._worker_info, info
+    return before
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    return _pytree.tree_map(function, tree)

@@ -1,0 +1,1 @@
+"""Sources made of other sources: mixtures and packers."""

@@ -4,12 +4,19 @@ import tempfile
 import warnings
 from functools import partial
 
-from benchmarks import defaults, latency, mixing, scale, stalls, throughput
+from benchmarks import defaults, latency, mixing, packing, remote, scale, stalls, throughput
 from benchmarks.files import Files
 
 PARTS = {
     "parquet": throughput.parquet,
     "pipelines": throughput.pipelines,
+    "http": partial(remote.formats, protocol="http"),
+    "s3": partial(remote.formats, protocol="s3"),
+    "chunks": remote.chunks,
+    "seek": remote.seek,
+    "packing": packing.packers,
+    "own-data": packing.own_data,
+    "overheads": throughput.overheads,
     "resume": latency.resume,
     "stalls": stalls.stalls,
     "exchange": latency.exchange,
@@ -22,7 +29,7 @@ PARTS = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; the default is all")
 parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--files", help="keep the generated files (3 GB) in this folder for the next run")
+parser.add_argument("--files", help="keep the generated files (5 GB) in this folder for the next run")
 parser.add_argument("--chart", help="draw the Parquet results into this image")
 options = parser.parse_args()
 if unknown := set(options.parts) - set(PARTS):

@@ -15,7 +15,7 @@ import torch
 from tokenizers import Tokenizer
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from benchmarks.files import TOKENS
+from benchmarks.files import TOKENS, import_mosaic
 from resumable import ResumableDataLoader, ResumableDataset, open_mds
 
 BATCH, BUFFER = 32, 10_000
@@ -48,12 +48,6 @@ def pipeline(files, workload, copies=1):
         source = files.stream("jpegs", copies).cast_column("image", datasets.Image()).shuffle(**shuffle)
         return source.map(lambda row: {"image": np.array(row["image"].resize((64, 64)))})
     return files.stream(workload, copies).shuffle(**shuffle)
-
-
-def import_mosaic():
-    from tests.support import chunks
-
-    return chunks.import_mosaic()
 
 
 def source(files, workload):

@@ -1,10 +1,15 @@
 """The files that every contender reads, written once into a scratch folder."""
 
+import gzip
 import io
+import json
+import sys
 import sysconfig
+import tarfile
 import tempfile
 from itertools import cycle, islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -52,14 +57,63 @@ def _samples():
 
 
 def _litdata(folder, **options):
-    from tests.support.chunks import write_litdata
+    from litdata.streaming.cache import Cache
 
-    write_litdata(folder, _samples(), chunk_size=4000, **options)
+    cache = Cache(str(folder), chunk_size=4000, **options)
+    for index, sample in enumerate(_samples()):
+        cache[index] = sample
+    cache.done()
+    cache.merge()
+
+
+def import_mosaic():
+    """It imports torchvision, which would bring a CUDA build of torch, for two names that we never call."""
+    import transformers.models.auto.tokenization_auto  # noqa: F401
+
+    names = ("torchvision", "torchvision.datasets", "torchvision.transforms", "torchvision.transforms.functional")
+    sys.modules.update(dict.fromkeys(names, SimpleNamespace(VisionDataset=object, to_tensor=None)))
+    try:
+        import streaming
+    finally:
+        for name in names:
+            del sys.modules[name]
+    return streaming
+
+
+def _documents(folder):
+    """Of lognormal length: a median of 400 tokens, and at most 2,048."""
+    for number in range(FILES):
+        chance = np.random.default_rng(number)
+        offsets = np.append(0, np.clip(chance.lognormal(np.log(400), 1, ROWS_A_FILE), 1, 2048).astype(int).cumsum())
+        column = pa.ListArray.from_arrays(offsets.astype(np.int32), chance.integers(1, 50_000, offsets[-1], np.int32))
+        pq.write_table(pa.table({"input_ids": column}), folder / f"{number:04}.parquet", row_group_size=ROW_GROUP)
+
+
+def _token_files(folder):
+    for number in range(8):
+        tokens(25_000, number).astype(np.uint16).tofile(folder / f"{number}.bin")
+
+
+def _remote(folder):
+    """The same 60,000 rows of about 4 KB in each format, and once more as one file."""
+    chance = np.random.default_rng(0)
+    words = np.array([chance.bytes(4).hex()[: chance.integers(3, 9)] for _ in range(50_000)])
+    for number in range(10):
+        rows = [{"id": 6000 * number + row, "text": " ".join(chance.choice(words, 620))} for row in range(6000)]
+        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        pq.write_table(pa.Table.from_pylist(rows), folder / f"{number}.parquet", row_group_size=ROW_GROUP)
+        (folder / f"{number}.jsonl").write_bytes(lines)
+        (folder / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines, 1))
+        with (folder / "large.json").open("ab") as large:
+            large.write(lines)
+        with tarfile.open(folder / f"{number}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
+            for row in rows:
+                member = tarfile.TarInfo(f"{row['id']}.txt")
+                member.size = len(row["text"])
+                tar.addfile(member, io.BytesIO(row["text"].encode()))
 
 
 def _mds(folder):
-    from tests.support.chunks import import_mosaic
-
     columns = {"id": "int", "text": "str", "tokens": "ndarray:int32"}
     with import_mosaic().MDSWriter(out=str(folder), columns=columns, size_limit="8mb") as writer:
         for sample in _samples():
@@ -82,6 +136,9 @@ WRITERS = {
     "litdata zstd": lambda folder: _litdata(folder, compression="zstd"),
     "mds": _mds,
     "tokenizer": _tokenizer,
+    "documents": _documents,
+    "token files": _token_files,
+    "remote": _remote,
 }
 
 

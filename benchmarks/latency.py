@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.contenders import BATCH, BUFFER, our_loader
-from benchmarks.measuring import alone, medians, verdict
+from benchmarks.measuring import alone, medians, run_ranks, verdict
 from resumable import ResumableDataLoader, ResumableDataset
-from tests.support.ranks import run_ranks
 
 STEP_SECONDS = 0.02
 

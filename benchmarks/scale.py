@@ -11,10 +11,11 @@ import numpy as np
 from benchmarks.contenders import BATCH, our_loader
 from benchmarks.measuring import alone, medians, verdict
 from resumable import ResumableDataLoader, ResumableDataset
-from resumable.engine.host import Round
-from resumable.order.dealing import deal_portions
-from resumable.order.steps import Position, Sequencer, Slot, assign
-from resumable.state import State
+from resumable.order.assignment import assign_in_order
+from resumable.order.steps import LaneBatch, Sequencer, assign_batches
+from resumable.runtime.lane_group import Round
+from resumable.state.layout import Layout
+from resumable.state.saved import Position, State, WrittenLayout
 
 
 def peak_growth(files, workload):
@@ -53,35 +54,39 @@ def simulate(ranks, workers, shards, cursor):
     """What one rank does with all ranks' reports. The network is left out."""
     lanes = ranks * workers
     started = time.perf_counter()
-    deal_portions(range(shards), lanes, seekable=True)
-    dealing = time.perf_counter() - started
+    assign_in_order(range(shards), lanes, seekable=True)
+    assigning = time.perf_counter() - started
     reports = [
         pickle.dumps(
-            Round([Slot(lane, BATCH, cursor + " " * (lane // ranks)) for lane in range(rank, lanes, ranks)], [])
+            Round([LaneBatch(lane, BATCH, cursor + " " * (lane // ranks)) for lane in range(rank, lanes, ranks)], [])
         )
         for rank in range(ranks)
     ]
-    sequencer, position, started = Sequencer(lanes, 0), Position(), time.perf_counter()
+    sequencer, position, started = (
+        Sequencer(lanes, 0),
+        Position(WrittenLayout(Layout({}, shards, 2))),
+        time.perf_counter(),
+    )
     for _ in range(10 * workers):
         if sequencer.batches < ranks:
-            sequencer.add_round(Round.join(list(map(pickle.loads, reports))).slots)
-        slots = sequencer.pop(ranks)
-        position = sequencer.advance(position, slots)
-        assign([slot.lane for slot in slots], ranks, pad=True)
+            sequencer.add_round(Round.join(list(map(pickle.loads, reports))).batches)
+        batches = sequencer.pop(ranks)
+        position = position.after(batches, lanes)
+        assign_batches([batch.lane for batch in batches], ranks, pad=True)
     step = (time.perf_counter() - started) / (10 * workers)
-    state = State("{}", shards, lanes, None, "positions", position).dump()
-    return 1000 * dealing, 1000 * step, sum(map(len, reports)) / 1000, len(state["resumable"]) / 1000
+    state = State(position, lanes, None, "positions").dump()
+    return 1000 * assigning, 1000 * step, sum(map(len, reports)) / 1000, len(state["resumable"]) / 1000
 
 
 def real_cursor(files):
     loader = our_loader(files, "tokens")
-    return next(loader.state_dict() for _ in islice(loader, 1000, None))["resumable"].splitlines()[1]
+    return next(loader.state_dict() for _ in islice(loader, 1000, None))["resumable"].splitlines()[2]
 
 
 def planning(files, rounds):
     alone(files.write, "tokens")
     cursor = alone(real_cursor, files)  # memory freed in this process would hide the growth of later parts
-    print("planning with 8 workers a rank: ms to deal, ms a step, KB a round, KB of state")
+    print("planning with 8 workers a rank: ms to assign, ms a step, KB a round, KB of state")
     figures = {}
     for ranks in (128, 1024):
         runs = [alone(simulate, ranks, 8, 100_000 * ranks // 1024, cursor) for _ in range(rounds)]

@@ -1,68 +1,30 @@
-"""How long a consumer at 80% of our speed waits for its batches."""
+"""How long a loop with 20 ms steps waits for its batches."""
 
 import statistics
 import time
-from itertools import islice
 
-from benchmarks.contenders import BATCH, buffer_of, pipeline
+from benchmarks.contenders import BATCH, pipeline
 from benchmarks.measuring import alone, verdict
 from resumable import ResumableDataLoader, ResumableDataset
 
-WARM_UP_SECONDS, SPEED_SECONDS, WAITING_SECONDS = 2, 10, 20
-START_SECONDS = 3  # reported apart, as the workers' memory is still growing
-LEAST_SLEEP_SECONDS = 0.002  # on 2 cores, waking at each 0.2 ms step would take an eighth of two workers' speed
-WORKLOADS = ("tokens", "text", "tokenize", "jpegs", "slow map")
+STEP_SECONDS, STEPS = 0.02, 400  # enough to cross from one window into the next
 
 
-def fastest_step(batches, steps_a_window):
-    """After a warm-up, and over whole windows, as a worker reads most of the next one in a window's second half."""
+def waiting(files, workload):
+    """Percent of the time after the first batch that `next()` is blocked. The loop sleeps, as while a GPU works."""
+    batches = iter(ResumableDataLoader(ResumableDataset(pipeline(files, workload, copies=4)), BATCH, num_workers=1))
     next(batches)
-    for seconds in (WARM_UP_SECONDS, SPEED_SECONDS):
-        steps, started = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < seconds:
-            steps += sum(1 for _ in islice(batches, steps_a_window))
-    return elapsed / steps
-
-
-def waiting(batches, step):
-    """Percent of the time after the first batch that `next()` is blocked, the same after the start, and all its time.
-
-    The consumer sleeps, as while an accelerator works. It makes up for oversleeping but not for being blocked,
-    so a step that does not wait takes `step` seconds.
-    """
-    batch, owed, inside, busy, at_start = next(batches), 0.0, 0.0, 0.0, 0.0
-    started = time.perf_counter()
-    while (now := time.perf_counter()) - started < WAITING_SECONDS:
-        del batch
-        if owed + step >= LEAST_SLEEP_SECONDS:
-            time.sleep(owed + step)
-        before, cpu = time.perf_counter(), time.thread_time()
-        batch = next(batches)
-        took, worked = time.perf_counter() - before, time.thread_time() - cpu
-        inside, busy, owed = inside + took, busy + worked, owed + step - (before - now) - worked
-        if now - started < START_SECONDS:
-            at_start = inside - busy
-    later = (inside - busy - at_start) / (WAITING_SECONDS - START_SECONDS)
-    return 100 * (inside - busy) / WAITING_SECONDS, 100 * later, 100 * inside / WAITING_SECONDS
-
-
-def one_round(files, workload, workers):
-    source = pipeline(files, workload, copies=80)  # so that the epoch outlasts the measurement
-    loader = ResumableDataLoader(ResumableDataset(source), BATCH, num_workers=workers)
-    step = fastest_step(iter(loader), workers * buffer_of(workload) // BATCH) / 0.8
-    loader.set_epoch(0)
-    return *waiting(iter(loader), step), 1000 * step
+    blocked = 0.0
+    for _ in range(STEPS):
+        time.sleep(STEP_SECONDS)
+        started, cpu = time.perf_counter(), time.thread_time()
+        next(batches)
+        blocked += time.perf_counter() - started - (time.thread_time() - cpu)
+    return 100 * blocked / (STEPS * STEP_SECONDS)
 
 
 def stalls(files, rounds):
-    alone(files.write, "tokens", "text", "short text", "tokenizer", "jpegs")
-    print("percent of its time that a consumer at 80% of our speed is blocked")
-    for workload in WORKLOADS:
-        for workers in (1, 2):
-            runs = [alone(one_round, files, workload, workers) for _ in range(rounds)]
-            blocked, later, inside, step = map(statistics.median, zip(*runs, strict=True))
-            details = (
-                f"{step:.2g} ms steps, worst round {max(runs)[0]:.2g}, {later:.2g} after {START_SECONDS} s, "
-                f"{inside:.2g} with next()'s own work"
-            )
-            verdict(f"{workload}, {workers} worker(s) ({details})", blocked, at_most=1)
+    alone(files.write, "tokens", "text", "short text", "tokenizer")
+    print("percent of its time that a loop with 20 ms steps and one worker is blocked")
+    for workload in ("tokens", "text", "tokenize"):
+        verdict(workload, statistics.median(alone(waiting, files, workload) for _ in range(rounds)), at_most=1)

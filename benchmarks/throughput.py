@@ -3,7 +3,11 @@
 import time
 
 from benchmarks import contenders
-from benchmarks.measuring import alone, cpu_seconds, medians, verdict
+from benchmarks.measuring import alone, cpu_seconds, measurements, medians, ratio, verdict
+from resumable.sources.huggingface import parquet as parquet_shards
+from resumable.state.cursors import Check
+from resumable.streams import checks
+from resumable.streams.rows import Rows
 
 # A peer that needs longer is measured on part of its epoch, and is then not charged for filling its buffer.
 LONGEST_SECONDS = 3
@@ -60,6 +64,26 @@ def pipelines(files, rounds):
         for workers in (2,) if workload in ("tokens", "text") else (0, 2):
             rates = race(files, rounds, workload, workers, {"resumable": contenders.ours, "peer": peer})
             verdict("against its usual loader", rates["resumable"] / rates["peer"], at_least=1)
+
+
+def rate_without(files, workload, switches):
+    for module, name, stand_in in switches:
+        setattr(module, name, stand_in)
+    return rate(contenders.ours, files, workload, 0)
+
+
+def overheads(files, rounds):
+    """Each against a build in which it does nothing."""
+    alone(files.write, "tokens", "text")
+    digests = [(parquet_shards, "table_digest", lambda *_: 1), (checks, "check_of", lambda *_: Check(1, 1))]
+    switches = {"all": [], "self-check": digests, "origins": [(Rows, "batch_origins", lambda _: None)]}
+    print("speed with a feature, against the speed without it")
+    for workload in ("tokens", "text"):
+        rates = measurements(
+            3 * rounds, {name: (rate_without, files, workload, each) for name, each in switches.items()}
+        )
+        for name in ("self-check", "origins"):
+            ratio(f"{workload}, {name}", rates["all"], rates[name], at_least=0.97)
 
 
 def draw(results, path):

@@ -1,4 +1,4 @@
-"""Train a tiny language model on 2 ranks, kill it with SIGKILL, resume it, and compare with an unbroken run.
+"""Train a tiny model with dropout on 2 ranks, kill it with SIGKILL, resume it, and compare with an unbroken run.
 
 python examples/crash_and_resume.py [--data FILE [FILE ...] | --data HUB_NAME [--config NAME]] [--column text]
 """
@@ -23,9 +23,8 @@ import datasets
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableDataset
+from resumable import ResumableDataLoader, ResumableDataset
 from resumable.lightning import ResumableDataModuleMixin
 
 RANKS, BLOCK, BATCH = 2, 129, 32
@@ -56,13 +55,13 @@ class Text(ResumableDataModuleMixin, L.LightningDataModule):
         source = open_text(self.options).select_columns([column])
         source = source.map(into_blocks, batched=True, input_columns=column, remove_columns=column)
         dataset = ResumableDataset(source.shuffle(seed=42, buffer_size=1000))
-        return StatefulDataLoader(dataset, batch_size=BATCH, num_workers=2)
+        return ResumableDataLoader(dataset, batch_size=BATCH, num_workers=2, seed_steps=True)
 
 
 class Bigrams(L.LightningModule):
     def __init__(self, folder, die_at):
         super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Embedding(256, 16), torch.nn.Linear(16, 256))
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(256, 16), torch.nn.Dropout(0.1), torch.nn.Linear(16, 256))
         self.folder, self.die_at = folder, die_at
 
     def training_step(self, batch, batch_idx):

@@ -1,6 +1,10 @@
 """Every checkpoint of a run resumes as the uninterrupted run goes on."""
 
+import random
+
+import numpy as np
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 
@@ -165,3 +169,27 @@ def test_another_number_of_devices(before, after, tmp_path):
     expected = [sorted(sequence[start : start + after]) for start in range(0, len(sequence), after)]
     assert data.steps(map(trained, by_rank)) == expected
     assert [event[0] for event in by_rank[0] if event[0] != "train"] == ["validated", "epoch end"] * 2
+
+
+def test_overfitting_gives_the_same_batch_in_every_epoch():
+    batches = trained(fit(overfit_batches=1, max_epochs=3)[0])
+    assert batches == batches[:1] * 3
+
+
+class Noisy(Model):
+    def loss(self, batch):
+        return super().loss(batch) * (torch.rand(()) + random.random() + np.random.rand())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_seeded_steps_give_equal_weights_in_spite_of_draws(ranks, tmp_path):
+    def run(checkpoint=None, callbacks=()):
+        datamodule = Data(lambda _: data.loader_over(UNCOUNTED, seed_steps=True))
+        options = {"accumulate_grad_batches": 2, "callbacks": list(callbacks), **(ddp(ranks) if ranks > 1 else {})}
+        return fit(datamodule, Noisy(), checkpoint, **options)[1]
+
+    def work(_):
+        expected = run(callbacks=[saver := SaveEverywhere(tmp_path)])
+        return [run(path) == expected for path, _ in saver.saved[2::4]]
+
+    assert set(data.flat(run_ranks(ranks, work))) == {True}

@@ -1,0 +1,89 @@
+"""A tiny language model under a Trainer. `torchrun -m tests.support.causal FOLDER die|resume` trains it."""
+
+import json
+import os
+import signal
+import sys
+
+import datasets
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingArguments
+
+from resumable import ResumableDataset
+from resumable.transformers import ResumableTrainer
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def rows(count):
+    tokens = [[number, number % 7, 3, number % 5] for number in range(count)]
+    table = datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens, "unused": ["text"] * count})
+    return table.to_iterable_dataset(3)
+
+
+COUNTED = rows(28).shuffle(seed=0, buffer_size=6)
+UNCOUNTED = rows(35).filter(lambda row: row["input_ids"][0] % 5).shuffle(seed=0, buffer_size=6)
+
+
+def model():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))  # with dropout
+
+
+def tokenizer():
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "other": 1, "self": 2, "=": 3, "def": 4}, "other"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<pad>")
+
+
+def arguments(folder, kind=TrainingArguments, **options):
+    sizes = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 3, "learning_rate": 0.01, "save_steps": 1}
+    quiet = {"report_to": [], "disable_tqdm": True, "logging_strategy": "no", "use_cpu": True}
+    return kind(str(folder), **{**sizes, **quiet, **options})
+
+
+class Recording(TrainerCallback):
+    """Each optimizer step's number, epoch and batches."""
+
+    def __init__(self, module, die_at=None):
+        self.steps, self._batches, self._die_at = [], [], die_at
+        module.register_forward_pre_hook(self._note, with_kwargs=True)
+
+    def _note(self, module, _, inputs):
+        self._batches += [inputs["input_ids"][:, 0].tolist()] * module.training
+
+    def on_step_end(self, args, state, control, **_):
+        self.steps.append((state.global_step, round(state.epoch, 12), self._batches))
+        self._batches = []
+        if state.global_step == self._die_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(folder, source=COUNTED, checkpoint=None, kind=ResumableTrainer, own=None, die_at=None, **options):
+    """The steps, and the weights."""
+    recording = Recording(module := model(), die_at)
+    dataset = source if isinstance(source, ResumableDataset) else ResumableDataset(source)
+    settings = arguments(folder, options.pop("arguments", TrainingArguments), **options)
+    trainer = kind(model=module, args=settings, train_dataset=dataset, callbacks=[recording], **own or {})
+    trainer.train(resume_from_checkpoint=checkpoint and (checkpoint is True or str(checkpoint)))
+    return recording.steps, torch.cat([each.flatten() for each in module.parameters()]).tolist()
+
+
+JOB = {
+    "source": UNCOUNTED,
+    "max_steps": 10,
+    "save_steps": 2,
+    "gradient_accumulation_steps": 2,
+    "dataloader_num_workers": 1,
+}
+
+if __name__ == "__main__":
+    folder = sys.argv[1]
+    resumes = sys.argv[2] == "resume"
+    result = train(folder, checkpoint=resumes, die_at=None if resumes else 7, **JOB)
+    with open(f"{folder}/rank{os.environ['RANK']}.json", "w") as file:
+        json.dump(result, file)

@@ -1,65 +1,111 @@
-"""Pre-training on two sources, mixed three to one, tokenized and packed into blocks. Run it twice."""
+"""Pre-training on three kinds of source, mixed by tokens and packed. Kill it, and start it again on any ranks.
 
+torchrun --nproc-per-node 2 examples/pretraining_mixture.py --die-at 30
+python examples/pretraining_mixture.py
+"""
+
+import argparse
+import json
 import os
-import re
+import signal
 import sysconfig
-import zlib
+from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import datasets
-import lightning as L
+import numpy as np
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from resumable import ResumableDataset, mix
-from resumable.lightning import ResumableDataModuleMixin
+from resumable import ResumableDataLoader, ResumableDataset, mix, open_tokens, pack
 
-VOCABULARY, BLOCK = 512, 33
+PAD, EOS, VOCABULARY, LENGTH = 0, 1, 258, 256
+LIBRARY = Path(sysconfig.get_path("stdlib"))
+CHECKPOINT, TOKENS = Path("mixture.pt"), Path("email.bin")
 
 
 def tokenize(text):
-    """Words and signs, hashed. A real tokenizer goes here."""
-    return [zlib.crc32(word.encode()) % VOCABULARY for word in re.findall(r"\w+|\S", text)]
+    """One token for each byte. Any tokenizer goes here."""
+    return np.frombuffer(text.encode(), np.uint8).astype(np.uint16) + 2
 
 
-def pack(batch):
-    """Each batch drops its own remainder. One carried from call to call could not be resumed."""
-    tokens = [token for text in batch["text"] for token in tokenize(text)]
-    return {"tokens": [tokens[start : start + BLOCK] for start in range(0, len(tokens) - BLOCK + 1, BLOCK)]}
+def sources():
+    files = sorted(map(str, LIBRARY.glob("[a-b]*.py")))
+    code = datasets.load_dataset("text", data_files=files, sample_by="paragraph", split="train", streaming=True)
+    paragraphs = [paragraph for name in sorted(topics)[:25] for paragraph in topics[name].split("\n\n")]
+    return {
+        "code": code.map(lambda row: {"input_ids": tokenize(row["text"])}, remove_columns="text"),  # streamed files
+        "prose": [{"input_ids": tokenize(paragraph)} for paragraph in paragraphs],  # a map-style dataset
+        "email": open_tokens(TOKENS, 127, dtype="uint16"),  # tokenized ahead
+    }
 
 
-def blocks(source):
-    return source.map(pack, batched=True, remove_columns="text").shuffle(seed=0, buffer_size=500).with_format("torch")
+def make_loader():
+    mixture = mix(sources(), {"code": 6, "prose": 3, "email": 1}, until="all", by="input_ids")
+    dataset = ResumableDataset(pack(mixture, LENGTH, eos=EOS), shuffle_buffer=200)
+    return ResumableDataLoader(dataset, batch_size=8, lanes=2, last_step="uneven", num_workers=1, seed_steps=True)
 
 
-class Data(ResumableDataModuleMixin, L.LightningDataModule):
-    def train_dataloader(self):
-        files = sorted(map(str, Path(sysconfig.get_path("stdlib")).glob("*.py")))
-        code = datasets.load_dataset("text", data_files=files, split="train", streaming=True)
-        prose = datasets.Dataset.from_dict({"text": list(topics.values())}).to_iterable_dataset(num_shards=4)
-        mixture = mix({"code": blocks(code), "prose": blocks(prose)}, weights={"code": 3, "prose": 1}, until="all")
-        return DataLoader(ResumableDataset(mixture), batch_size=16, num_workers=2)
+def train(rank, die_at):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, 16), torch.nn.Dropout(), torch.nn.Linear(16, VOCABULARY))
+    loader, parts = make_loader(), {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.01)}
+    parts["data"] = loader
+    for name, state in torch.load(CHECKPOINT).items() if CHECKPOINT.exists() else ():
+        parts[name].load_state_dict(state)
+    for path in Path("batches").iterdir() if rank == 0 else ():
+        if int(path.name[:5]) > loader.step:  # the steps after the checkpoint are trained again
+            path.unlink()
+    shared = DistributedDataParallel(model) if dist.is_initialized() else model
+    with shared.join() if dist.is_initialized() else torch.enable_grad():  # the last step may leave a rank out
+        for batch in loader:
+            logits = shared(batch["input_ids"][:, :-1])
+            torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten()).backward()
+            parts["optimizer"].step()
+            parts["optimizer"].zero_grad()
+            Path(f"batches/{loader.step:05}-{rank}.json").write_text(json.dumps(batch["input_ids"].tolist()))
+            if loader.step == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if loader.step % 10 == 0 and rank == 0:
+                torch.save({name: part.state_dict() for name, part in parts.items()}, "mixture.new")
+                os.replace("mixture.new", CHECKPOINT)
 
 
-class Bigrams(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, 16), torch.nn.Linear(16, VOCABULARY))
+def account():
+    """Compare what was trained on with an unbroken run, and with the sources themselves."""
+    trained = [json.loads(path.read_text()) for path in sorted(Path("batches").iterdir())]
+    loader, unbroken = make_loader(), []
+    for batch in loader:
+        unbroken.append(batch["input_ids"].tolist())
+        shown = loader.progress()["sources"]
+    tokens = Counter(token for batch in trained for row in batch for token in row if token > EOS)
+    rows = (row for source in sources().values() for row in ResumableDataset(source))
+    missing = Counter(token for row in rows for token in np.asarray(row["input_ids"]).tolist()) - tokens
+    print("same batches as an unbroken run:", "yes" if trained == unbroken else "no")
+    print(f"tokens trained on: {tokens.total()}, drawn: {sum(each['tokens'] for each in shown.values())}")
+    print("tokens of the sources that were never trained on:", missing.total())
+    for name, each in shown.items():
+        print(f"  {name}: {each['share']:.1%} of the tokens, repeated {each['repeats']:g} times")
 
-    def training_step(self, batch):
-        tokens = batch["tokens"]
-        return torch.nn.functional.cross_entropy(self.layers(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
 
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters(), lr=0.01)
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--die-at", type=int, help="the step at which the job kills itself")
+    die_at, rank = parser.parse_args().die_at, int(os.environ.get("RANK", 0))
+    if rank == 0:
+        tokenize((LIBRARY / "email" / "utils.py").read_text("utf-8")).tofile(TOKENS)
+        Path("batches").mkdir(exist_ok=True)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        dist.init_process_group("gloo")
+    train(rank, die_at)
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+    if rank == 0:
+        account()
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    model, saver = Bigrams(), ModelCheckpoint(".", "mixture", every_n_train_steps=60, enable_version_counter=False)
-    trainer = L.Trainer(max_steps=100, accelerator="cpu", logger=False, enable_progress_bar=False, callbacks=[saver])
-    trainer.fit(model, Data(), ckpt_path="mixture.ckpt" if os.path.exists("mixture.ckpt") else None)
-    print("sources:", trainer.train_dataloader.progress()["sources"])
-    print("weights:", model.layers[1].bias[:4].tolist())
+    main()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 LEAST_REAL_SHARE = 0.92  # of a batch's padded tokens
+FULL_ENOUGH = 0.995  # of a pool's rows
 POOL_TRIMS = 4
 
 
@@ -46,11 +47,13 @@ def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
 
 
 def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Span]]]:
-    """Pack as many leading documents as leave no row half empty. Returns their number, and the rows."""
+    """Pack the leading documents, leaving the last few for the next pool if that saves a nearly empty row.
+
+    Returns their number, and the rows."""
     count, rows = len(lengths), best_fit(lengths, length)
     for _ in range(POOL_TRIMS):
         excess = min((sum(stop - start for _, start, stop in row) for row in rows), default=length)
-        if 2 * excess >= length or len(rows) * length - sum(lengths[:count]) < len(rows) * length // 200:
+        if sum(lengths[:count]) >= FULL_ENOUGH * len(rows) * length:
             break
         kept = count
         while excess > 0 and kept > 1:

@@ -1,6 +1,10 @@
 import json
 import random
+import re
 import shutil
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
 
 import lightning
 import litdata
@@ -9,17 +13,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from litdata import CombinedStreamingDataset, ParallelStreamingDataset, StreamingDataset, TokensLoader
-from litdata.streaming.item_loader import ParquetLoader
+from litdata.streaming.item_loader import ParquetLoader, PyTreeLoader
 from litdata.streaming.serializers import IntegerSerializer
 from litdata.utilities.encryption import FernetEncryption
 from PIL import Image
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import ResumableDataset, ResumableError, mix
+from resumable.sources.litdata.items import TESTED_RELEASES
 from resumable.testing import assert_resumes_exactly
 from tests.support import data
 from tests.support.chunks import contents, item, write_litdata
 from tests.support.data import advanced, bag, exactly, flat, ids, loader_over, resumed
+from tests.support.hub import hub
 from tests.support.ranks import run_ranks
 from tests.support.training import ddp
 
@@ -228,3 +234,116 @@ def test_saved_rows(tmp_path):
     assert list(map(exactly, loader_over(source, dataset={"snapshot": "rows"}))) == list(
         map(exactly, loader_over(source))
     )
+
+
+def jpeg(number):
+    """With EXIF data, which litdata decodes without torchvision."""
+    (exif := Image.Exif())[0x0112] = 1
+    Image.new("RGB", (8, 8), (9 * number, 0, 0)).save(f"{number}.jpg", exif=exif)
+    return Image.open(f"{number}.jpg")
+
+
+SHAPES = {
+    "one int": lambda n: {"id": n},
+    "int and text": lambda n: {"id": n, "text": "w" * n},
+    "bare int": lambda n: n,
+    "scalars": lambda n: {"text": "é" * n, "half": n / 2, "even": n % 2 == 0},
+    "lists": lambda n: {"id": n, "tokens": list(range(n + 1))},
+    "arrays": lambda n: {"flat": np.arange(n + 1), "square": np.full((2, 2), n, np.float32), "bytes": b"x" * (n + 1)},
+    "jpeg": lambda n: {"id": n, "image": jpeg(n)},
+}
+
+
+@pytest.mark.parametrize("tested", [True, False], ids=["fast path", "another release"])
+@pytest.mark.parametrize("level", [None, "chunk", "batch", "sample"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_row_shapes_and_compressions(shape, level, tested, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"compression": "zstd", "compression_level": level} if level else {}
+    folder = write_litdata(tmp_path / "source", map(SHAPES[shape], range(25)), **options)
+    expected = bag(map(owned, StreamingDataset(str(shutil.copytree(folder, tmp_path / "copy")))))
+    if not tested:
+        monkeypatch.setattr(litdata, "__version__", "0.2.999")
+        monkeypatch.setattr("resumable.sources.litdata.items.item_loader", SimpleNamespace(PyTreeLoader=PyTreeLoader))
+    source = StreamingDataset(str(folder), shuffle=True)
+    assert bag(flat(loader_over(source, dataset={"cache_dir": tmp_path / "cache"}, collate_fn=list))) == expected
+
+
+def test_ci_covers_the_releases_that_get_the_fast_path():
+    pins = "".join(path.read_text() for path in Path(__file__).parents[2].glob("requirements/chunked*.txt"))
+    assert set(re.findall(r"litdata==(\S+)", pins)) == set(TESTED_RELEASES)
+
+
+def test_a_chunk_with_other_rows_of_the_same_size_is_refused(tmp_path):
+    folder = write_litdata(tmp_path, 40)
+    state = advanced(loader_over(StreamingDataset(str(folder), shuffle=True)), 2).state_dict()
+    for chunk in folder.glob("chunk*"):
+        chunk.write_bytes(chunk.read_bytes().replace(b"row", b"sow"))
+    with pytest.raises(ResumableError, match="shard 'chunk-0-"):
+        next(iter(resumed(loader_over(StreamingDataset(str(folder), shuffle=True)), state)))
+
+
+def test_chunks_can_be_added_in_mid_epoch(tmp_path):
+    def make(rows, lanes):
+        source = StreamingDataset(str(write_litdata(tmp_path / str(rows), rows)), shuffle=True)
+        return loader_over(source, dataset={"on_change": "continue"}, lanes=lanes)
+
+    given = flat(ids(islice(loader := make(200, 2), 9)))
+    assert sorted(given + flat(ids(resumed(make(243, 3), loader.state_dict())))) == list(range(243))
+
+
+def test_a_dataset_on_the_hub(tmp_path, monkeypatch):
+    folder = write_litdata(tmp_path / "data", 25)
+    source = StreamingDataset(str(folder))
+    source.input_dir.url = "hf://datasets/owner/name"  # as if its index had come from there
+    with hub("owner/name", folder) as endpoint:
+        template = f"{endpoint}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        assert flat(ids(loader_over(source, dataset={"cache_dir": tmp_path / "cache"}))) == list(range(25))
+
+
+has_policies = pytest.mark.skipif(litdata.__version__ == "0.2.76", reason="it has no policies or schedules")
+
+
+def combined(folder, **options):
+    members = [write_litdata(folder / str(size), map(item, range(size * 10, size * 11))) for size in (200, 20)]
+    return CombinedStreamingDataset(
+        [StreamingDataset(str(each)) for each in members], **{"weights": [0.5, 0.5], **options}
+    )
+
+
+@has_policies
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"exhaustion_policy": "redistribute"},
+        {"exhaustion_policy": ["redistribute", "repeat"], "max_repeats": 2},
+        {"exhaustion_policy": "reshuffle_on_repeat", "max_repeats": [0, 1]},
+    ],
+)
+def test_exhaustion_policies_give_litdatas_rows(options, tmp_path):
+    source = combined(tmp_path, **options)
+    rows = flat(ids(loader_over(source, lanes=2)))
+    assert sum(row < 2000 for row in rows[:24]) == 12
+    assert_resumes_exactly(lambda: loader_over(source, 16, lanes=2), cuts=2)
+    assert sorted(rows) == sorted(row["id"] for row in source)
+
+
+@has_policies
+def test_a_source_can_repeat_until_another_stops(tmp_path):
+    rows = flat(ids(loader_over(combined(tmp_path, exhaustion_policy=["stop", "repeat"]))))
+    assert sorted(row for row in rows if row >= 2000) == list(range(2000, 2200))
+    assert len(rows) == 400
+
+
+@has_policies
+def test_weights_that_move_are_refused(tmp_path):
+    loader = loader_over(source := combined(tmp_path))
+    source.set_weights([0.9, 0.1])
+    with pytest.raises(ResumableError, match='on_change="continue"'):
+        iter(loader)
+    with pytest.raises(ResumableError, match='on_change="continue"'):
+        ResumableDataset(combined(tmp_path / "scheduled", weights={0: [1, 0], 50: [0, 1]}))
+    with pytest.raises(ResumableError, match="cannot be kept"):
+        ResumableDataset(combined(tmp_path / "mixed", exhaustion_policy=["stop", "redistribute"]))

@@ -7,7 +7,7 @@ import pytest
 
 from resumable import ResumableDataset, ResumableError, open_mds
 from resumable.testing import assert_resumes_exactly
-from tests.support.chunks import contents, import_mosaic, write_mds
+from tests.support.chunks import cached_bytes, contents, import_mosaic, write_mds
 from tests.support.data import bag, exactly, flat, ids, loader_over
 
 streaming = import_mosaic()
@@ -106,3 +106,53 @@ def test_what_we_cannot_honour_is_refused(tmp_path):
         writer.write({"x": 1})
     with pytest.raises(ValueError, match="allow_unsafe_types"):
         open_mds(tmp_path / "pickles")
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("method", ["balanced", "fixed"])
+def test_a_smaller_epoch_is_sampled_across_shards(method, shuffle, tmp_path):
+    folder = str(write_mds(tmp_path / "data", 100))
+    options = {"sampling_method": method, "shuffle": shuffle, "batch_size": 1}
+    source = streaming.StreamingDataset(local=folder, epoch_size=10, **options)
+    loader = loader_over(source, lanes=2)
+    epochs = [tuple(sorted(flat(ids(loader)))) for _ in range(30)]
+    assert {tuple(row // 10 for row in rows) for rows in epochs} == {tuple(range(10))}
+    assert len(set(epochs)) == (30 if method == "balanced" else 1)
+    assert_resumes_exactly(lambda: loader_over(source, 2, lanes=2))
+
+
+def test_a_loaded_position_is_refused(tmp_path):
+    source = streaming.StreamingDataset(local=str(write_mds(tmp_path / "data", 10)), batch_size=1)
+    source.load_state_dict(source.state_dict(3, True))
+    with pytest.raises(ResumableError, match="position was loaded"):
+        ResumableDataset(source)
+
+
+def test_dbfs_is_remote_and_retries_follow_the_stream(tmp_path, monkeypatch, quick_retries):
+    folder, asked = write_mds(tmp_path / "data", 4), []
+
+    class Downloader:
+        def download(self, remote, local, timeout):
+            asked.append((remote, timeout))
+            if remote.endswith(".mds") and timeout == 9:
+                raise ValueError("damaged")
+            shutil.copy(folder / remote.rpartition("/")[2], local)
+
+    source = streaming.StreamingDataset(
+        remote=str(folder), local=str(tmp_path / "own"), download_retry=4, download_timeout=9, batch_size=1
+    )
+    monkeypatch.setattr(streaming.base.storage.download.CloudDownloader, "get", lambda _: Downloader())
+    assert flat(ids(loader_over(open_mds("dbfs:/data")))) == [0, 1, 2, 3]
+    assert [remote for remote, _ in asked] == ["dbfs:/data/index.json", "dbfs:/data/shard.00000.mds"]
+    with pytest.raises(ResumableError, match="damaged"):
+        list(loader_over(source))
+    assert len(asked) - 2 in (5, 6)  # and perhaps once ahead
+
+
+def test_a_rewritten_object_is_fetched_again_into_a_bounded_cache(tmp_path, s3, monkeypatch):
+    for first in (100, 200):
+        url = s3.upload(write_mds(tmp_path / str(first), 20, first), tmp_path.name)
+        assert flat(ids(loader_over(open_mds(url)))) == list(range(first, first + 20))
+    monkeypatch.setattr("resumable.storage.cache.LARGEST_DEFAULT_SIZE", 5000)
+    assert len(flat(ids(loader_over(open_mds(url), dataset={"cache_dir": tmp_path / "cache"})))) == 20
+    assert 0 < cached_bytes(tmp_path / "cache") <= 5000

@@ -145,3 +145,15 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
 def test_ten_kills(tmp_path, s3):
     steps, epochs = stress(tmp_path, s3, kills=10)
     assert steps == 40 * epochs >= 80
+
+
+def test_an_object_rewritten_at_the_same_size_is_not_served_from_the_cache(tmp_path, s3):
+    folder = write_litdata(tmp_path / "data", 20)
+    source = StreamingDataset(
+        s3.upload(folder, tmp_path.name), cache_dir=str(tmp_path / "cache"), storage_options=s3.options
+    )
+    assert next(iter(loader_over(source)))["text"][0] == "row 0"
+    for chunk in folder.glob("chunk*"):
+        chunk.write_bytes(chunk.read_bytes().replace(b"row", b"sow"))
+    s3.upload(folder, tmp_path.name)
+    assert next(iter(loader_over(source)))["text"][0] == "sow 0"

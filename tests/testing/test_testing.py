@@ -1,13 +1,17 @@
 import itertools
+import os
 
+import datasets
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable.testing import assert_resumes_exactly
 from tests.support import data
 from tests.support.data import loader_over
+from tests.support.ranks import run_ranks
 
 SOURCE = data.numbers(80).shuffle(seed=0, buffer_size=16)
 
@@ -76,3 +80,30 @@ def test_each_kind_of_cut_is_tried(flaw, named):
 def test_an_empty_loader_proves_nothing():
     with pytest.raises(AssertionError, match="no batch"):
         assert_resumes_exactly(lambda: loader_over(SOURCE.filter(lambda row: False)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_source_shows_rows_that_an_exact_run_loses():
+    def generate():
+        ranks = torch.distributed.get_world_size() if os.environ.get("SHARDS_ITSELF") else 1
+        yield from ({"id": number} for number in range(0, 40, ranks))
+
+    def work(_):
+        source = datasets.IterableDataset.from_generator(generate)
+        assert_resumes_exactly(lambda: data.loader_over(source, 3, drop_last=True), source=source, cuts=1)
+        rows, os.environ["SHARDS_ITSELF"] = list(source), "1"
+        assert_resumes_exactly(lambda: data.loader_over(source), cuts=1)
+        with pytest.raises(AssertionError, match="gives 20 rows and the source 40: 20 rows lost"):
+            assert_resumes_exactly(lambda: data.loader_over(source), source=rows)
+
+    assert run_ranks(2, work) == [None, None]
+
+
+def test_a_source_is_compared_with_any_loader():
+    def generate():
+        worker = torch.utils.data.get_worker_info()
+        yield from ({"id": number} for number in range(0, 40, worker.num_workers if worker else 1))
+
+    source = datasets.IterableDataset.from_generator(generate)
+    with pytest.raises(AssertionError, match="20 rows lost"):
+        assert_resumes_exactly(lambda: StatefulDataLoader(source, 4, num_workers=2), source=source)

@@ -1,10 +1,13 @@
 from collections import Counter
 
 import pytest
+from datasets import interleave_datasets
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import ResumableDataset, ResumableError, StateMismatchError, mix
 from tests.support import data
 from tests.support.data import advanced, flat, ids, loader_over, resumed
+from tests.support.ranks import run_ranks
 
 WEB = data.numbers(120).shuffle(seed=0, buffer_size=10)
 CODE = data.numbers(18, first=1000).shuffle(seed=1, buffer_size=5)
@@ -78,3 +81,46 @@ def test_a_source_may_have_fewer_rows_than_there_are_lanes(small, until):
 def test_bad_arguments(arguments):
     with pytest.raises(ResumableError, match=r"must|needs"):
         mix(*arguments)
+
+
+def uneven_pair(folder, write, first, second):
+    return [write(folder / name, sizes, start) for name, sizes, start in (("a", first, 0), ("b", second, 10_000))]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shape", ["interleave", "shuffled", "mix", "nested"])
+@pytest.mark.parametrize(
+    ("write", "first", "second"), [(data.jsonl, [100, 1], [1, 100]), (data.parquet, [60, 6] * 4, [6, 60] * 4)]
+)
+def test_the_epoch_ends_only_when_a_source_is_whole(write, first, second, shape, tmp_path, monkeypatch):
+    monkeypatch.setattr("resumable.order.assignment.MOST_UNEVEN", 9)  # as where the files' sizes are unknown
+    a, b = uneven_pair(tmp_path, write, first, second)
+    source = {
+        "interleave": interleave_datasets([a, b]),
+        "shuffled": interleave_datasets([a, b]).shuffle(seed=0, buffer_size=8).map(lambda row: row),
+        "mix": mix({"a": a, "b": b}),
+        "nested": mix({"both": mix({"a": a, "b": b}), "c": data.numbers(2000, first=50_000)}, {"both": 9, "c": 1}),
+    }[shape]
+    batches = ids(loader_over(source, 7, lanes=2))
+    rows = flat(batches)
+    counts = [sum(start <= row < start + 10_000 for row in rows) for start in (0, 10_000)]
+    assert len(rows) == len(set(rows))
+    assert max(counts) == sum(first)
+    assert min(counts) > 0.8 * sum(first)
+    data.assert_resumes_at_every_step(lambda: loader_over(source, 21, lanes=2))
+    if shape == "interleave":
+        by_rank = run_ranks(2, lambda _: ids(loader_over(source, 7, num_workers=1, last_step="uneven")))
+        assert sorted(flat(by_rank)) == sorted(batches)
+
+
+def test_a_plain_loader_warns_that_its_lanes_end_alone(tmp_path):
+    source = interleave_datasets(uneven_pair(tmp_path, data.jsonl, [9, 1], [1, 9]))
+    with pytest.warns(UserWarning, match="ends in each lane"):
+        next(iter(StatefulDataLoader(ResumableDataset(source, rank=0, world_size=2))))
+
+
+def test_an_empty_shard_of_an_interleave_has_no_rows():
+    source = interleave_datasets([data.generated([4, 4]), data.generated([4, 4])])
+    source.info.features = None  # with them, `datasets` itself cannot make the shard
+    empty = source.shard(3, 2)
+    assert list(loader_over(empty, dataset={"shuffle_buffer": 4})) == list(loader_over(empty)) == []

@@ -2,11 +2,10 @@
 
 import codecs
 import json
-import uuid
+import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-import fsspec
 import numpy as np
 import pyarrow as pa
 
@@ -128,17 +127,17 @@ class LineShard(FileShard):
         # In a short part every string of a column may look like a date, and would be rewritten as one.
         guarded = split and self._is_json
         lead = json.dumps(_no_dates(pa.struct(self.builder.info.features.arrow_schema))) if guarded else ""
-        memory = fsspec.filesystem("memory")
-        path = f"memory://chunk-{uuid.uuid4().hex}"
-        memory.pipe_file(path, lead.encode() + b"\n" + data.removeprefix(codecs.BOM_UTF8) if lead else data)
-        try:
-            tables = list(self.tables(path)) if lead or not self._is_json or not data.isspace() else []
-        except ValueError:
-            if not lead:
-                raise
-            return self._parse(data, split=False)  # with stated features, a string may be written as a number
-        finally:
-            memory.rm_file(path)
+        # The builder takes only a path. This file has no name, so a killed run leaves nothing behind.
+        with tempfile.TemporaryFile() as file:
+            file.writelines([lead.encode(), b"\n", data.removeprefix(codecs.BOM_UTF8)] if lead else [data])
+            file.seek(0)
+            try:
+                blank = self._is_json and not lead and data.isspace()
+                tables = [] if blank else list(self.tables(f"/dev/fd/{file.fileno()}"))
+            except ValueError:
+                if not lead:
+                    raise
+                return self._parse(data, split=False)  # with stated features, a string may be written as a number
         return (pa.concat_tables(tables) if tables else pa.table({}))[bool(lead) :]
 
     def _line_origins(self, data: bytes, offset: int, rows: int) -> np.ndarray:

@@ -29,15 +29,9 @@ def walk(node: Node) -> Iterator[Node]:
         yield from walk(child)
 
 
-def has_shards(leaf: Node) -> bool:
-    """False for the empty `.shard()` of a leaf, whose lists are all empty or gone and which still counts one."""
-    if (
-        kind(leaf) in LEAVES
-        and type(getattr(getattr(leaf, "generate_examples_fn", None), "__self__", None)).__name__ == "Generator"
-    ):
-        return True
-    lists = [value for value in leaf.kwargs.values() if isinstance(value, list)]
-    return not lists or any(lists)
+def is_empty_interleave(node: Node) -> bool:
+    """What `.shard()` gives past an interleave's last shard. Asking it for its features raises."""
+    return getattr(node, "ex_iterables", None) == []
 
 
 def contains(node: Node, *kinds: str) -> bool:
@@ -70,6 +64,8 @@ class Traits(NamedTuple):
 
     @classmethod
     def of(cls, node: Node) -> "Traits":
+        if any(map(is_empty_interleave, walk(node))):
+            return cls(False, False, None)
         return cls(bool(node.iter_arrow), node.is_typed, node.features)
 
 

@@ -41,7 +41,7 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     root = dataset._ex_iterable
     compiler = _Compiler(dataset, options)
     appended = None if contains(root, SHUFFLE) else options.shuffle()
-    reformats = bool(dataset._formatting or (dataset.features and root.features != dataset.features))
+    reformats = bool(dataset._formatting or (dataset.features and Traits.of(root).features != dataset.features))
     plan = compiler.window(compiler.compile(root, _Above(appended, as_tables=reformats)), appended)
     seed = compiler.shuffles[-1].seed if compiler.shuffles else options.seed_or(0)
     settings = {
@@ -136,7 +136,7 @@ class _Compiler:
         return Shuffled(plan, shuffle.buffer, shuffle.seed)
 
     def _leaf(self, node: Node, above: _Above) -> Plan:
-        order = _original_order(node.num_shards, above) if nodes.has_shards(node) else []
+        order = _original_order(node.num_shards, above)
         shards, shared = leaves.leaf_shards(node, order), leaves.shared_arguments(node)
         filters = list(filter(None, [leaves.row_filter(node)]))
         self.identities += ([shard.identity(), *shared] for shard in shards)
@@ -216,7 +216,7 @@ class _Compiler:
         return Sharded([entry for plan in sharded for entry in plan.entries], above.shuffle)
 
     def _interleave(self, node: Node, above: _Above) -> Plan:
-        if not node.ex_iterables:
+        if nodes.is_empty_interleave(node):
             return Sharded([], above.shuffle)
         inside = replace(above, as_tables=above.as_tables and bool(node.iter_arrow))
         shares = getattr(node, "probabilities", None)

@@ -120,8 +120,9 @@ def stateful_dataset(files):
 
 def epochs_a_second(make, files):
     loader, started = make(files), cpu_seconds()
+    state = loader.state_dict if make in (our_dataset, stateful_dataset) else lambda: None
     for _ in loader:
-        pass
+        state()
     return 1 / (cpu_seconds() - started)
 
 

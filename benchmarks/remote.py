@@ -59,7 +59,8 @@ def epoch(make, store, workers, *where):
             first = time.perf_counter() - started
         elif step == int(0.9 * ROWS / BATCH) and not workers:
             state = loader.state_dict()
-    return first, time.perf_counter() - started, *store.traffic(), state and first_batch(make, source, state)[0] or 0
+    seconds, traffic = time.perf_counter() - started, store.traffic()
+    return first, seconds, *traffic, first_batch(make, source, state)[0] if state else 0
 
 
 def formats(files, rounds, protocol):
@@ -71,9 +72,7 @@ def formats(files, rounds, protocol):
                 (make, workers): (epoch, make, store, workers, *where) for workers in (0, 2) for make in (ours, stock)
             }
             results = {key: values.T for key, values in measurements(rounds, works).items()}
-            print(
-                f"{suffix} over {protocol}: seconds to the first batch and for an epoch, requests, MB, seconds to resume"
-            )
+            print(f"{suffix} over {protocol}: seconds to a first batch and an epoch, requests, MB, seconds to resume")
             for (make, workers), values in results.items():
                 figures = np.median(values, axis=1) / [1, 1, 1, 1e6, 1]
                 print(f"  {make.__name__:<6}{workers} workers", *(f"{each:9.2f}" for each in figures))
@@ -144,5 +143,5 @@ def chunks(files, rounds):
     with serving(files.root, LATENCY, SPEED) as store:
         for workload in ("litdata", "mds"):
             seconds = measurements(rounds, {own: (chunk_epoch, files, store, workload, own) for own in (False, True)})
-            what = f"{workload}, {np.median(seconds[False]):.1f} s against its own loader's {np.median(seconds[True]):.1f} s"
+            what = f"{workload}, {np.median(seconds[False]):.1f} s against its own {np.median(seconds[True]):.1f} s"
             ratio(what, seconds[True], seconds[False], at_least=1)

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +9,7 @@ LEAST_REAL_SHARE = 0.92  # of a batch's padded tokens
 FULL_ENOUGH = 0.995  # of a pool's rows
 POOL_TRIMS = 4
 
-
-class Span(NamedTuple):
-    """Tokens `start` to `stop` of a document."""
-
-    document: int
-    start: int
-    stop: int
+Span = tuple[int, int, int]  # a document, and the start and stop of some of its tokens
 
 
 def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
@@ -40,8 +33,10 @@ def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
             insort(free, (left - size, row))
     packed: list[list[Span]] = []
     for documents in sorted(map(sorted, rows)):  # by their first document, which keeps the shuffle's order
-        ends = [Span(document, lengths[document] - rests[document], lengths[document]) for document in documents]
-        packed += ([Span(end.document, start, start + length)] for end in ends for start in range(0, end.start, length))
+        ends = [(document, lengths[document] - rests[document], lengths[document]) for document in documents]
+        for document, cut, _ in ends:
+            if cut:
+                packed += ([(document, start, start + length)] for start in range(0, cut, length))
         packed.append(ends)
     return packed
 

@@ -85,7 +85,8 @@ class Writer:
         size = len(value)
         while size and (value[size - 1] is defaults[size - 1] or value[size - 1] == defaults[size - 1]):
             size -= 1
-        text = f"[{','.join([*opening, *map(self._text, value[:size])])}]"
+        fields = [str(each) if type(each) is int else self._text(each) for each in value[:size]]
+        text = f"[{','.join(opening + fields)}]"
         return _shortened(text) if type(value) in _COMPRESSED else text
 
     def _refer(self, saved: SavedRows | None) -> str:

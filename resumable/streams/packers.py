@@ -97,7 +97,7 @@ class _PackingStream:
             return NO_ROWS
         plan, documents = self._plan, self._pool.documents
         ids, positions = np.empty((2, len(rows), plan.length), np.int64)
-        placed, paddings = [], []
+        placed, paddings, firsts = [], [], []
         for row, spans in enumerate(rows):
             at = 0
             for number, start, stop in spans:
@@ -108,6 +108,7 @@ class _PackingStream:
                 if plan.eos is not None and at + len(tokens) < end:
                     ids[row, end - 1] = plan.eos
                 positions[row, at:end] = self._positions[: end - at]
+                firsts.append(row * plan.length + at)
                 if document.others:
                     placed.append((row, at, end, document.others, part))
                 at = end
@@ -116,11 +117,11 @@ class _PackingStream:
                 paddings.append((row, at))
         columns = {"input_ids": ids, "labels": ids.copy(), "position_ids": positions}
         self._write_others(columns, placed)
-        columns["labels"][positions == 0] = IGNORED_LABEL
+        columns["labels"].put(firsts, IGNORED_LABEL)
         for row, at in paddings:
             columns["labels"][row, at:] = IGNORED_LABEL
-        groups = object_array([tuple(documents[span.document].origin for span in spans) for spans in rows])
-        origins = self._pool.rows.origins[[spans[0].document for spans in rows]]
+        groups = object_array([tuple(documents[span[0]].origin for span in spans) for spans in rows])
+        origins = self._pool.rows.origins[[spans[0][0] for spans in rows]]
         return Rows.of([_Matrices(columns)], origins, groups).decoded_by(_MATRIX_DECODER).with_column(TRIM, 0)
 
     def _write_others(self, columns: dict[str, np.ndarray], placed: list[Any]) -> None:
@@ -150,7 +151,7 @@ class _SplitStream(_PackingStream):
                     rows.append([])
                     free = length
                 size = min(left, free)
-                rows[-1].append(Span(document, self._given, self._given + size))
+                rows[-1].append((document, self._given, self._given + size))
                 self._given, free, left = self._given + size, free - size, left - size
             if left <= 0:
                 document, self._given = document + 1, 0
@@ -229,7 +230,7 @@ class _FitStream(_PlannedRows, _PackingStream):
 
     def _make(self, planned: list[list[Span]], bad_rows: list[BadRow]) -> Rows:
         first = self._pool.finished
-        return self._write([[Span(first + document, start, stop) for document, start, stop in row] for row in planned])
+        return self._write([[(first + document, start, stop) for document, start, stop in row] for row in planned])
 
 
 class _LengthStream(_PlannedRows):

@@ -88,10 +88,9 @@ class MappedRows(TokenRows):
         return MappedRows, (self._files, self._length)
 
     def matrix(self, data: Data, index: np.ndarray) -> np.ndarray:
-        matrix, mapped = np.empty((len(index), self._length), np.int64), self._mapped
-        for place, (file, row) in enumerate(data[index].tolist()):
-            matrix[place] = mapped(file)[row]
-        return matrix
+        mapped = self._mapped
+        rows = np.concatenate([mapped(file)[row] for file, row in data[index].tolist()])
+        return rows.astype(np.int64).reshape(len(index), -1)
 
 
 def _mapped(file: TokenFile, length: int) -> np.ndarray:

@@ -39,7 +39,10 @@ class Location(NamedTuple):
 
     def file_system(self) -> tuple[Any, str]:
         restart_fsspec(os.getpid())
-        return fsspec.core.url_to_fs(self.url, **self.options or {})
+        system, path = fsspec.core.url_to_fs(self.url, **self.options or {})
+        if system.async_impl:
+            _file_systems.add(system)
+        return system, path
 
     def open(self, retrier: Retrier, limit: int | None = None) -> tuple[IO[bytes], int]:
         """The file as it is stored, and its size. It does not read ahead past `limit`."""
@@ -55,6 +58,9 @@ class Location(NamedTuple):
 
 
 _FIRST_PROCESS = os.getpid()
+# fsspec drops its instances in a forked child. Collecting one there takes its sockets off the epoll set that the
+# child shares with its parent, whose next request on them then stalls.
+_file_systems: set[Any] = set()
 
 
 @cache

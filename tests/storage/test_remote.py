@@ -1,5 +1,6 @@
 """Reading from a store: ahead, from the middle, in parts, and through outages."""
 
+import gc
 import gzip
 import io
 import json
@@ -13,6 +14,7 @@ import urllib.error
 import urllib.request
 import warnings
 
+import datasets
 import pytest
 from botocore.exceptions import ClientError, EndpointConnectionError
 
@@ -89,7 +91,10 @@ def test_a_resume_seeks_and_gives_the_values_of_datasets(suffix, tmp_path):
         assert store.traffic()[1] < (1.1 if suffix.endswith("gz") else 0.35) * whole
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "txt"])
+infers_features = pytest.mark.skipif(datasets.__version__ < "4", reason="without features, JSON is not split by bytes")
+
+
+@pytest.mark.parametrize("suffix", [pytest.param("jsonl", marks=infers_features), "txt"])
 def test_lanes_read_one_large_file_about_once(suffix, tmp_path, recwarn):
     with serving(tmp_path) as store:
         source = stored(tmp_path, store.url, suffix, [5000])
@@ -123,7 +128,7 @@ def test_a_split_at_any_byte_gives_the_rows_of_datasets(builder, content, lanes,
     assert data.bag(flat(loader_over(source, lanes=lanes, collate_fn=list))) == data.bag(source)
 
 
-@pytest.mark.parametrize("write", [data.jsonl, data.parquet])
+@pytest.mark.parametrize("write", [pytest.param(data.jsonl, marks=infers_features), data.parquet])
 def test_one_huge_file_among_small_ones_leaves_no_lane_idle(write, tmp_path):
     loader = loader_over(write(tmp_path, [20] * 9 + [8000] + [20] * 10), 20, lanes=4)
     states = [(loader.progress(), batch["id"].tolist()) for batch in loader]
@@ -192,6 +197,16 @@ def test_no_thread_is_left_behind(how, tmp_path):
                 next(batches)
         del batches
         assert not our_threads()
+
+
+def test_a_forked_child_leaves_the_parents_connections_usable(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr("resumable.storage.files.LONGEST_FIRST_WAIT", 2)
+    with serving(tmp_path) as store:
+        source = stored(tmp_path, store.url, "jsonl", [20] * 3)
+        before = ids(loader_over(source))
+        run_ranks(1, lambda _: (ids(loader_over(source)), gc.collect()), join=False)
+        assert ids(loader_over(source)) == before
+    assert not [each for each in recwarn if "Waiting for the store" in str(each.message)]
 
 
 def test_an_error_comes_at_the_same_step_as_without_reading_ahead(tmp_path):

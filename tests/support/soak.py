@@ -21,6 +21,7 @@ from pathlib import Path
 import datasets
 import torch
 import torch.distributed as dist
+from fsspec.implementations.http import HTTPFileSystem
 from litdata import StreamingDataset
 
 from benchmarks.store import serving
@@ -76,6 +77,7 @@ class Soak:
 
     def prepare(self, setup):
         """`datasets` does not retry its listing, so that is done while the store is well."""
+        HTTPFileSystem.clear_instance_cache()  # forked ranks have spoiled the connections that `datasets` keeps
         for kind, count in setup.files.items():
             if (kind, count) not in self._streams:
                 urls = [f"{self._url}/bucket/{name}" for name in sorted(self.names[kind][:count])]
@@ -189,7 +191,5 @@ def soak(folder, kills, seed=0):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         count = int(sys.argv[1])
-        figures = soak(Path(scratch), count)
-    print(
-        f"{count:,} kills, {figures[0]:,} changes, {figures[1]:,} steps, {figures[2]:,} tokens: none lost, none repeated"
-    )
+        changes, steps, tokens = soak(Path(scratch), count)
+    print(f"{count:,} kills, {changes:,} changes, {steps:,} steps, {tokens:,} tokens: none lost, none repeated")

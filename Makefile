@@ -3,12 +3,15 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest -n 2 --dist loadgroup
+ADAPTER_TESTS = tests/sources/huggingface tests/sources/litdata tests/sources/test_options.py tests/lightning \
+	tests/stacks tests/state/test_golden.py tests/streams/test_bad_data.py tests/storage/test_remote.py \
+	-k "not torchrun and not spawned and not misbehaves"
 NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 
 # Packages are installed uncompiled, which is quicker. Only those that are imported are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest lint soak bench
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python examples/crash_and_resume.py $(ARGS)
@@ -17,13 +20,15 @@ test: $(VENV)/test.installed
 	$(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-oldest: $(OLDEST)/oldest.installed
-	$(OLDEST)/bin/python $(PYTEST) tests/test_hf_*.py tests/test_lightning_*.py tests/test_fast_path.py \
-		tests/test_bad_data.py tests/test_golden.py $(ARGS)
+	$(OLDEST)/bin/python $(PYTEST) $(ADAPTER_TESTS) $(ARGS)
 
 lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+soak: $(VENV)/test.installed
+	$(VENV)/bin/python -m tests.support.soak 1000
 
 bench: $(VENV)/bench.installed
 	$(VENV)/bin/python -m benchmarks $(ARGS)

@@ -10,11 +10,13 @@ from typing import Any
 
 import litdata
 from botocore.config import Config
+from huggingface_hub import hf_hub_download
 from litdata.streaming import item_loader
 from litdata.streaming.config import ChunksConfig
 from litdata.streaming.downloader import Downloader, get_downloader
 from litdata.streaming.sampler import ChunkedIndex
 from litdata.streaming.serializers import _get_serializers
+from litdata.utilities.hf_fs import parse_hf_url
 
 from resumable.order.rng import digest
 from resumable.sources.chunked.reader import ChunkFile, Read, local_version, s3_version
@@ -76,8 +78,12 @@ class LitdataChunks:
         info = self.chunks[chunk]
         if "://" not in info.origin:
             data = Path(info.origin).read_bytes()
+        elif info.origin.startswith("hf://"):  # litdata's downloader hides an outage of the Hub
+            repository, revision, name = parse_hf_url(info.origin)
+            options = {"repo_type": "dataset", "revision": revision, **(self._dataset.storage_options or {})}
+            data = Path(hf_hub_download(repository, name, cache_dir=scratch, **options)).read_bytes()
         elif type(downloader := self._downloader()).download_fileobj is Downloader.download_fileobj:
-            downloader.download_file(info.origin, str(scratch / "download"))  # the Hub's has no other way
+            downloader.download_file(info.origin, str(scratch / "download"))
             data = (scratch / "download").read_bytes()
         else:
             downloader.download_fileobj(info.origin, file := io.BytesIO())

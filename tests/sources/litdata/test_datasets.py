@@ -12,18 +12,19 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from litdata import CombinedStreamingDataset, ParallelStreamingDataset, StreamingDataset, TokensLoader
+from litdata import ParallelStreamingDataset, StreamingDataset, TokensLoader
 from litdata.streaming.item_loader import ParquetLoader, PyTreeLoader
 from litdata.streaming.serializers import IntegerSerializer
 from litdata.utilities.encryption import FernetEncryption
 from PIL import Image
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableDataset, ResumableError, mix
+from benchmarks.store import serving
+from resumable import ResumableDataset, ResumableError
 from resumable.sources.litdata.items import TESTED_RELEASES
 from resumable.testing import assert_resumes_exactly
 from tests.support import data
-from tests.support.chunks import contents, item, write_litdata
+from tests.support.chunks import contents, write_litdata
 from tests.support.data import advanced, bag, exactly, flat, ids, loader_over, resumed
 from tests.support.hub import hub
 from tests.support.ranks import run_ranks
@@ -177,20 +178,6 @@ def test_fabric_ranks_finish_together_over_a_subclass(tmp_path):
         assert sorted(one + other) == list(range(125))
 
 
-def test_combined_datasets_become_a_mixture(tmp_path):
-    large = StreamingDataset(str(write_litdata(tmp_path / "a", 90)), shuffle=True)
-    small = StreamingDataset(str(write_litdata(tmp_path / "b", map(item, range(1000, 1030)))), shuffle=True)
-    whole = CombinedStreamingDataset([large, small])
-    rows = flat(ids(loader_over(whole, lanes=2)))
-    assert sorted(rows) == [*range(90), *range(1000, 1030)]
-    assert sum(row >= 1000 for row in rows[:40]) == 10
-    assert len(loader_over(whole, lanes=2)) == 30
-    weighted = CombinedStreamingDataset([large, small], weights=[1, 1], iterate_over_all=False)
-    assert len(flat(ids(loader_over(weighted)))) == 61
-    for source in (whole, weighted, mix({"chunks": large, "table": data.numbers(50)})):
-        assert_resumes_exactly(lambda: loader_over(source, lanes=2, collate_fn=list))  # noqa: B023
-
-
 def test_bad_rows(tmp_path):
     source = StreamingDataset(
         str(write_litdata(tmp_path, 40)), transform=lambda row: {"id": row["id"], "x": 1 / (row["id"] - 23)}
@@ -261,7 +248,9 @@ def test_row_shapes_and_compressions(shape, level, tested, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     options = {"compression": "zstd", "compression_level": level} if level else {}
     folder = write_litdata(tmp_path / "source", map(SHAPES[shape], range(25)), **options)
-    expected = bag(map(owned, StreamingDataset(str(shutil.copytree(folder, tmp_path / "copy")))))
+    # 0.2.76 itself needs torchvision for JPEGs that are compressed in batches.
+    copy = write_litdata(tmp_path / "copy", map(SHAPES[shape], range(25)), **({} if shape == "jpeg" else options))
+    expected = bag(map(owned, StreamingDataset(str(copy))))
     if not tested:
         monkeypatch.setattr(litdata, "__version__", "0.2.999")
         monkeypatch.setattr("resumable.sources.litdata.items.item_loader", SimpleNamespace(PyTreeLoader=PyTreeLoader))
@@ -270,7 +259,7 @@ def test_row_shapes_and_compressions(shape, level, tested, tmp_path, monkeypatch
 
 
 def test_ci_covers_the_releases_that_get_the_fast_path():
-    pins = "".join(path.read_text() for path in Path(__file__).parents[2].glob("requirements/chunked*.txt"))
+    pins = "".join(path.read_text() for path in Path(__file__).parents[3].glob("requirements/chunked*.txt"))
     assert set(re.findall(r"litdata==(\S+)", pins)) == set(TESTED_RELEASES)
 
 
@@ -292,58 +281,16 @@ def test_chunks_can_be_added_in_mid_epoch(tmp_path):
     assert sorted(given + flat(ids(resumed(make(243, 3), loader.state_dict())))) == list(range(243))
 
 
-def test_a_dataset_on_the_hub(tmp_path, monkeypatch):
+def test_a_dataset_on_the_hub(tmp_path):
     folder = write_litdata(tmp_path / "data", 25)
-    source = StreamingDataset(str(folder))
-    source.input_dir.url = "hf://datasets/owner/name"  # as if its index had come from there
+
+    def loader(endpoint, cache):
+        source = StreamingDataset(str(folder), storage_options={"endpoint": endpoint})
+        source.input_dir.url = "hf://datasets/owner/name"  # as if its index had come from there
+        return loader_over(source, dataset={"cache_dir": tmp_path / cache, "retry_timeout": 1})
+
     with hub("owner/name", folder) as endpoint:
-        template = f"{endpoint}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
-        assert flat(ids(loader_over(source, dataset={"cache_dir": tmp_path / "cache"}))) == list(range(25))
-
-
-has_policies = pytest.mark.skipif(litdata.__version__ == "0.2.76", reason="it has no policies or schedules")
-
-
-def combined(folder, **options):
-    members = [write_litdata(folder / str(size), map(item, range(size * 10, size * 11))) for size in (200, 20)]
-    return CombinedStreamingDataset(
-        [StreamingDataset(str(each)) for each in members], **{"weights": [0.5, 0.5], **options}
-    )
-
-
-@has_policies
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"exhaustion_policy": "redistribute"},
-        {"exhaustion_policy": ["redistribute", "repeat"], "max_repeats": 2},
-        {"exhaustion_policy": "reshuffle_on_repeat", "max_repeats": [0, 1]},
-    ],
-)
-def test_exhaustion_policies_give_litdatas_rows(options, tmp_path):
-    source = combined(tmp_path, **options)
-    rows = flat(ids(loader_over(source, lanes=2)))
-    assert sum(row < 2000 for row in rows[:24]) == 12
-    assert_resumes_exactly(lambda: loader_over(source, 16, lanes=2), cuts=2)
-    assert sorted(rows) == sorted(row["id"] for row in source)
-
-
-@has_policies
-def test_a_source_can_repeat_until_another_stops(tmp_path):
-    rows = flat(ids(loader_over(combined(tmp_path, exhaustion_policy=["stop", "repeat"]))))
-    assert sorted(row for row in rows if row >= 2000) == list(range(2000, 2200))
-    assert len(rows) == 400
-
-
-@has_policies
-def test_weights_that_move_are_refused(tmp_path):
-    loader = loader_over(source := combined(tmp_path))
-    source.set_weights([0.9, 0.1])
-    with pytest.raises(ResumableError, match='on_change="continue"'):
-        iter(loader)
-    with pytest.raises(ResumableError, match='on_change="continue"'):
-        ResumableDataset(combined(tmp_path / "scheduled", weights={0: [1, 0], 50: [0, 1]}))
-    with pytest.raises(ResumableError, match="cannot be kept"):
-        ResumableDataset(combined(tmp_path / "mixed", exhaustion_policy=["stop", "redistribute"]))
+        assert flat(ids(loader(endpoint, "cache"))) == list(range(25))
+    with serving(tmp_path, fault=lambda _: 503) as store, pytest.raises(ResumableError) as caught:
+        list(loader(store.url, "empty cache"))
+    assert "retry_timeout" in "".join(caught.value.__cause__.__notes__)

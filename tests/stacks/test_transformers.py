@@ -7,7 +7,6 @@ import warnings
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 
 from resumable import ResumableDataset, ResumableError, batch_by_length, pack
@@ -86,8 +85,12 @@ def test_another_number_of_ranks_goes_on_with_the_same_sequence(tmp_path):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_evaluation_and_prediction_count_each_row_once(ranks, tmp_path):
     source = causal.rows(27).filter(lambda row: row["input_ids"][0] not in (1, 2, 3, 4, 20))
-    tokens = torch.tensor([row["input_ids"] for row in source])
-    expected = tokens[:, 0].tolist()
+    expected = [row["input_ids"][0] for row in source]
+
+    def plain(_):
+        return transformers.Trainer(causal.model(), causal.arguments(tmp_path)).evaluate(list(source))["eval_loss"]
+
+    (loss,) = on(1, plain)
 
     def work(_):
         def seen(prediction):
@@ -99,7 +102,7 @@ def test_evaluation_and_prediction_count_each_row_once(ranks, tmp_path):
         )
         metrics = [trainer.evaluate() for _ in range(2)]
         assert [each["eval_rows"] for each in metrics] == [expected] * 2
-        assert metrics[0]["eval_loss"] == pytest.approx(trainer.model(tokens, labels=tokens).loss.item(), rel=1e-5)
+        assert metrics[0]["eval_loss"] == pytest.approx(loss, rel=1e-5)
         return trainer.predict(ResumableDataset(source)).label_ids[:, 0].tolist()
 
     assert on(ranks, work) == [expected] * ranks

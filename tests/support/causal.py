@@ -16,6 +16,10 @@ from resumable.transformers import ResumableTrainer
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# On CPU ranks, any Trainer of transformers 4 loads its optimizer onto "cpu:0", a place that torch does not know.
+torch.serialization.register_package(
+    99, lambda _: None, lambda storage, location: storage if location == "cpu:0" else None
+)
 
 
 def rows(count):

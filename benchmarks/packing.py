@@ -110,28 +110,30 @@ class Features(torch.utils.data.Dataset):
         return {"values": self.values[index], "label": index}
 
 
-def our_dataset(files):
-    return ResumableDataLoader(ResumableDataset(Features(), shuffle_buffer=1), BATCH)
+def our_dataset(files, workers=0):
+    return ResumableDataLoader(ResumableDataset(Features(), shuffle_buffer=1), BATCH, num_workers=workers)
 
 
-def stateful_dataset(files):
-    return StatefulDataLoader(Features(), BATCH, shuffle=True)
+def stateful_dataset(files, workers=0):
+    return StatefulDataLoader(Features(), BATCH, shuffle=True, num_workers=workers)
 
 
-def epochs_a_second(make, files):
-    loader, started = make(files), cpu_seconds()
+def epochs_a_second(make, files, *workers):
+    clock = time.perf_counter if workers else cpu_seconds
+    loader, started = make(files, *workers), clock()
     state = loader.state_dict if make in (our_dataset, stateful_dataset) else lambda: None
     for _ in loader:
         state()
-    return 1 / (cpu_seconds() - started)
+    return 1 / (clock() - started)
 
 
 def own_data(files, rounds):
     alone(files.write, "token files")
     print("the user's own data, by CPU time")
-    for what, pair, least in (
+    for what, pair, least, *workers in (
         ("open_tokens against a NumPy gather", (our_tokens, numpy_gather), 0.5),
         ("a torch Dataset against StatefulDataLoader", (our_dataset, stateful_dataset), 1),
+        ("the same with 2 workers, by the wall clock", (our_dataset, stateful_dataset), 1, 2),
     ):
-        rates = measurements(rounds, {each: (epochs_a_second, each, files) for each in pair})
+        rates = measurements(rounds, {each: (epochs_a_second, each, files, *workers) for each in pair})
         ratio(what, *rates.values(), at_least=least)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 
 import numpy as np
 
@@ -9,11 +10,12 @@ Key = tuple[int | str, ...]
 
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF_WORD = np.uint64(32)
+_as_json = json.JSONEncoder(default=int).encode
 
 
 def entropy(key: Key) -> int:
     """128 bits that depend on the key alone."""
-    return int.from_bytes(hashlib.blake2b(json.dumps(key, default=int).encode(), digest_size=16).digest(), "little")
+    return int.from_bytes(hashlib.blake2b(_as_json(key).encode(), digest_size=16).digest(), "little")
 
 
 def permutation(size: int, key: Key) -> np.ndarray:
@@ -29,19 +31,19 @@ def digest(value: object) -> str:
 def permute(positions: np.ndarray, size: int, key: Key) -> np.ndarray:
     """The values at these positions of a permutation of `range(size)`, which is never held in memory.
 
-    It is a Feistel network over the next even power of two. Values past `size` go through it again.
+    It is a Feistel network over the next square number. Values past `size` go through it again.
     """
-    half = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
+    side = np.uint64(max(4, math.isqrt(size - 1) + 1))
     round_keys = np.frombuffer(hashlib.blake2b(str(entropy(key)).encode(), digest_size=48).digest(), "<u8")
     values = positions.astype(np.uint64)
     outside = np.arange(len(values))
     while len(outside):
-        left, right = values[outside] >> half, values[outside] & mask
+        left, right = np.divmod(values[outside], side)
         for round_key in round_keys:
             mixed = (right ^ round_key) * _ODD_MULTIPLIER
             mixed = (mixed ^ mixed >> _HALF_WORD) * _ODD_MULTIPLIER
-            left, right = right, left ^ (mixed >> _HALF_WORD & mask)
-        values[outside] = left << half | right
+            mixed = left + ((mixed >> _HALF_WORD) * side >> _HALF_WORD)
+            left, right = right, np.minimum(mixed, mixed - side)  # modulo `side`, as a negative one wraps around
+        values[outside] = left * side + right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)

@@ -127,7 +127,7 @@ class Retrier:
         self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None
     ) -> Result:
         """`url` is what the work reads, if that is known. `attempts` allows some for failures that may not pass."""
-        host = urlsplit(url.rpartition("::")[2]).netloc.rpartition("@")[2]
+        host = url and urlsplit(url.rpartition("::")[2]).netloc.rpartition("@")[2]
         try:
             result = work()
         except Exception as error:

@@ -14,11 +14,10 @@ def collate(rows: list[Any]) -> Any:
         return {name: collate([row[name] for row in rows]) for name in first}
     if kind is int and _alike(rows):
         return torch.from_numpy(np.array(rows, np.int64))
-    if kind in (np.ndarray, torch.Tensor) and len({(row.dtype, row.shape) for row in _alike(rows)}) == 1:
-        if kind is torch.Tensor and first.layout == torch.strided and first.nbytes * len(rows) < 1 << 20:
-            return torch.stack(rows)  # in a worker, `default_collate` would map shared memory for each
-        if kind is np.ndarray and first.dtype.kind in "biuf":
-            return torch.from_numpy(np.array(rows))
+    if kind is torch.Tensor and first.layout == torch.strided and first.nbytes * len(rows) < 1 << 20:
+        return torch.stack(rows)  # in a worker, `default_collate` would map shared memory for each
+    if kind is np.ndarray and first.dtype.kind in "biuf" and len({(row.dtype, row.shape) for row in _alike(rows)}) == 1:
+        return torch.from_numpy(np.array(rows))
     return default_collate(rows)
 
 

@@ -1,14 +1,19 @@
 """What the user's functions see while they run: seeded generators, and one process."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 
 from resumable.order.rng import Key, entropy
 from resumable.torch_internals import swap_worker_info
+
+_MT19937_BYTES = 4 * 625  # its words, and the place in them
+_last_numpy_state: dict[bytes, Any] = {}
 
 
 def seed_all(key: Key) -> int:
@@ -37,7 +42,7 @@ def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
         yield
         return
     python_state, torch_state = random.getstate(), torch.get_rng_state()
-    numpy_state = np.random.get_state(legacy=False)
+    numpy_state = _numpy_state()
     seed_all(key)
     worker = None if shows_worker else swap_worker_info(None)
     try:
@@ -47,7 +52,19 @@ def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
             swap_worker_info(worker)
         random.setstate(python_state)
         torch.set_rng_state(torch_state)
-        if numpy_state["bit_generator"] == "MT19937":
-            # NumPy reads the words one by one, several times faster from a list than from an array.
-            numpy_state["state"]["key"] = numpy_state["state"]["key"].tolist()
         np.random.set_state(numpy_state)
+
+
+def _numpy_state() -> Any:
+    """NumPy copies its state word by word, which takes longer than a cheap batch. So an unchanged one is reused."""
+    generator = np.random.get_bit_generator()
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    words = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    if not (state := _last_numpy_state.get(words)):
+        state = np.random.get_state(legacy=False)
+        state["state"]["key"] = state["state"]["key"].tolist()  # it reads a list several times faster
+        _last_numpy_state.clear()
+        if not state["has_gauss"]:  # a spare normal draw can be used up with no change to the words
+            _last_numpy_state[words] = state
+    return state

@@ -139,6 +139,13 @@ def test_token_rows_are_shuffled_over_all_files_and_know_their_origin(tmp_path):
     assert {each // 20_000 for each in firsts} == {0, 1, 2}
 
 
+def test_token_files_may_differ_in_dtype(tmp_path):
+    np.save(tmp_path / "0.npy", np.arange(20, dtype=np.uint16))
+    np.save(tmp_path / "1.npy", np.arange(70_000, 70_020, dtype=np.int32))
+    (batch,) = loader_over(open_tokens(tmp_path / "*.npy", 10, shuffle=True), 4)
+    assert sorted(batch["input_ids"].flatten().tolist()) == [*range(20), *range(70_000, 70_020)]
+
+
 def test_token_files_that_cannot_be_trusted_are_refused(tmp_path):
     (odd, *_), _, _ = token_files(tmp_path, raw)
     headed, _ = llmc(tmp_path / "headed.bin", np.arange(50, dtype=np.uint16))

@@ -157,6 +157,16 @@ def test_the_training_generators_are_never_moved(workers):
     assert seen == draws(range(len(seen)))
 
 
+@pytest.mark.parametrize("every", [1, 3])
+def test_numpys_spare_normal_draw_is_kept_and_not_given_twice(every):
+    def draws(between):
+        np.random.seed(0)
+        return [np.random.standard_normal() for step, _ in enumerate(between) if not step % every]
+
+    steps = len(list(loader_over(DRAWING, collate_fn=collate)))
+    assert draws(loader_over(DRAWING, collate_fn=collate)) == draws(range(steps))
+
+
 def test_skipped_steps_are_remembered():
     loader = loader_over(SOURCE, lanes=3)
     expected, second = ids(loader), ids(loader)

@@ -82,6 +82,7 @@ class MappedRows(TokenRows):
 
     def __init__(self, files: Sequence[TokenFile], length: int) -> None:
         self._files, self._length = files, length
+        self._one_dtype = len({file.dtype for file in files}) == 1
         self._mapped = lru_cache(MOST_MAPPED)(lambda number: _mapped(files[number], length))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -89,8 +90,10 @@ class MappedRows(TokenRows):
 
     def matrix(self, data: Data, index: np.ndarray) -> np.ndarray:
         mapped = self._mapped
-        rows = np.concatenate([mapped(file)[row] for file, row in data[index].tolist()])
-        return rows.astype(np.int64).reshape(len(index), -1)
+        rows: Any = [mapped(file)[row] for file, row in data[index].tolist()]
+        if self._one_dtype:  # joining bytes is the quickest copy
+            rows = np.frombuffer(b"".join(rows), rows[0].dtype).reshape(len(rows), -1)
+        return np.array(rows, np.int64)
 
 
 def _mapped(file: TokenFile, length: int) -> np.ndarray:

@@ -58,12 +58,9 @@ def compare(saved: Layout, current: Layout, source: Source, plan: Plan) -> Compa
         raise _refusal(saved, current, "pack was removed")
     changes = []
     for key, new in (current.mixtures or {}).items():
-        if (
-            key in sources
-            or key in reader.unknown
-            or key in dropped
-            or (key in mixtures and mixtures[key][:2] != new[:2])
-        ):
+        if key in sources or key in reader.unknown or key in dropped:
+            raise cannot_continue(f"{name_of(key)} was no mixture, so it has no name to be matched by")
+        if key in mixtures and mixtures[key][:2] != new[:2]:
             raise _refusal(saved, current, f"{name_of(key)} is another kind of mixture")
         if key in mixtures and mixtures[key].weights != new.weights:
             changes.append(f"weights{f' of {name_of(key)}' * bool(key)} {_shares(mixtures[key])} -> {_shares(new)}")

@@ -103,6 +103,7 @@ class MemberCursor(NamedTuple):
     exhausted: bool = False  # with until="all", `at` is then the cursor of its repeats
     tokens: int | None = None  # None unless the mixture counts them
     skip: int = 0  # rows given past `at`
+    kept: int = 0  # a digest of which rows follow `at`, where the mixture counts tokens
 
 
 class MixtureCursor(NamedTuple):

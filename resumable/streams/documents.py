@@ -65,6 +65,8 @@ class DocumentReader:
                 lambda some: self._checked(some, arrays), numbered[np.array(list(arrays), int)], None, bad_rows
             )
             arrays = checked or {}
+        else:
+            arrays = {place: (tokens, {}) for place, (tokens, _) in arrays.items()}
         documents: list[Document | None] = [None] * len(rows)
         lengths = [0] * len(rows)
         origins, trims = groups_of(rows.origins[:, :3].tolist(), rows.groups), rows.origins[:, TRIM].tolist()

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor, MemberCursor, MixtureCursor, require
+from resumable.streams import checks
 from resumable.streams.base import Context, Plan, Stream
 from resumable.streams.columns import measured
 from resumable.streams.rows import NO_ROWS, Rows
@@ -90,7 +91,7 @@ class TokenMember(Member):
     """Reads a block ahead, to know each row's length before it is picked."""
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, column: str) -> None:
-        self.tokens, self._column = at.tokens or 0, column
+        self.tokens, self._column, self._kept = at.tokens or 0, column, at.kept
         self._block, self._lengths = NO_ROWS, list[int]()
         self._picked: list[Rows] = []
         self._handed = 0  # rows of the block that `picked` has returned
@@ -124,16 +125,19 @@ class TokenMember(Member):
 
     def cursor(self, by_value: bool) -> MemberCursor:
         if self._skip and self._skip != len(self._lengths):
-            return MemberCursor(0, self.rows, self._start, self.exhausted, self.tokens, self._skip)
+            return MemberCursor(0, self.rows, self._start, self.exhausted, self.tokens, self._skip, self._kept)
         return MemberCursor(0, self.rows, self._stream.cursor(), self.exhausted, self.tokens)
 
     def _catch_up(self) -> None:
         if self._skip and not self._lengths:
+            kept = self._kept
             self._load([])  # its bad rows were reported when it was first read
+            if kept != self._kept:
+                checks.warn_of_other_rows()
             self._handed = self._skip = min(self._skip, len(self._lengths))
 
     def _load(self, bad_rows: list[BadRow]) -> None:
         context = self._first.context
         key = (context.seed, *context.key("measure", self.rows - self._skip))
         self._block, self._lengths = measured(self._stream.take(MEASURED_AT_ONCE, bad_rows), self._column, context, key)
-        self._handed = 0
+        self._handed, self._kept = 0, checks.check_of(self._block.origins, {}).kept

@@ -57,7 +57,7 @@ def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
 
 def _numpy_state() -> Any:
     """NumPy copies its state word by word, which takes longer than a cheap batch. So an unchanged one is reused."""
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(generator) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
     words = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

@@ -177,8 +177,12 @@ class ResumableTrainerMixin(_Base):
 
 
 class ResumableTrainer(ResumableTrainerMixin, Trainer):
-    """A `Trainer` that resumes a `ResumableDataset` on exactly the next batch. See `ResumableTrainerMixin`::
+    """A `Trainer` that resumes a `ResumableDataset` on exactly the next batch.
 
-    trainer = ResumableTrainer(model, arguments, train_dataset=ResumableDataset(source))
-    trainer.train(resume_from_checkpoint=True)
+    It takes the arguments of `Trainer` and of `ResumableTrainerMixin`.
+
+    Example::
+
+        trainer = ResumableTrainer(model, arguments, train_dataset=ResumableDataset(source))
+        trainer.train(resume_from_checkpoint=True)
     """

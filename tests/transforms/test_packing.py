@@ -109,6 +109,12 @@ def test_labels_and_other_columns_follow_their_tokens(method, wrap):
     }
 
 
+@pytest.mark.parametrize("wrap", [list, streamed])
+def test_a_list_column_that_is_not_packed_is_dropped(wrap):
+    (packed,) = ResumableDataset(pack(wrap([{"input_ids": [1, 2, 3], "embedding": [0.5] * 8}]), 3))
+    assert list(packed) == ["input_ids", "labels", "position_ids"]
+
+
 @pytest.mark.parametrize(
     ("bad", "named"),
     [

@@ -67,6 +67,8 @@ def formats(files, rounds, protocol):
     alone(files.write, "remote")
     with serving(files.root, LATENCY, SPEED) as store:
         for suffix, (builder, epoch_factor, resume_factor) in FORMATS.items():
+            if (suffix, protocol) == ("jsonl.gz", "s3"):
+                continue  # `datasets` hands its HTTP options to the S3 client, and fails
             where = protocol, builder, [f"{number}.{suffix}" for number in range(FILES)]
             works = {
                 (make, workers): (epoch, make, store, workers, *where) for workers in (0, 2) for make in (ours, stock)

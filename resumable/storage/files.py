@@ -17,7 +17,7 @@ from resumable.storage.retry import Retrier, Stopped, is_transient
 
 SMALLEST_BLOCK = 1 << 16  # also read past the wanted bytes, where the rest of a line usually lies
 FIRST_BLOCK = 1 << 20
-LARGEST_BLOCK = 8 << 20
+LARGEST_BLOCK = 16 << 20
 MOST_SIZES_ASKED, SIZES_AT_ONCE = 256, 32
 LONGEST_FIRST_WAIT = 15.0  # seconds for one request; it doubles with each stall
 
@@ -68,6 +68,11 @@ def restart_fsspec(pid: int) -> None:
     """A forked worker lacks the thread of fsspec's event loop, and older versions would wait for it forever."""
     if pid != _FIRST_PROCESS and not (fsspec.asyn.iothread[0] and fsspec.asyn.iothread[0].is_alive()):
         fsspec.asyn.reset_lock()
+
+
+def next_block(size: int) -> int:
+    """A short look fetches little, and a long read soon needs few requests."""
+    return min(LARGEST_BLOCK, 4 * size)
 
 
 def listed_sizes(locations: Sequence[Location], retrier: Retrier) -> list[int] | None:
@@ -135,7 +140,7 @@ class RemoteFile(io.BufferedIOBase):
             return kept
         start += len(kept)
         self.fetch(start, max(stop + SMALLEST_BLOCK, min(start + self._next_block, self.limit)))
-        self._next_block = min(LARGEST_BLOCK, 2 * self._next_block)
+        self._next_block = next_block(self._next_block)
         return kept + self._block[start - self._block_start : stop - self._block_start]
 
     read1 = read

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
 from resumable.state.fingerprints import table_digest
-from resumable.storage.files import FIRST_BLOCK, LARGEST_BLOCK, RemoteFile
+from resumable.storage.files import FIRST_BLOCK, RemoteFile, next_block
 from resumable.storage.retry import Retrier
 from resumable.streams.shard import Chunk, Request, Shard
 
@@ -67,7 +67,7 @@ class ParquetShard(FileShard):
         fetched, block = 0, FIRST_BLOCK
         for place, (group, row) in enumerate(wanted):
             if place >= fetched and isinstance(self._file, RemoteFile):
-                fetched, block = place + self._fetch(wanted, place, block), min(LARGEST_BLOCK, 2 * block)
+                fetched, block = place + self._fetch(wanted, place, block), next_block(block)
             for table in self._tables(group):
                 if row + len(table) > request.row:
                     yield Chunk(self.builder._cast_table(table), row, table_digest(table, self.stored_size))

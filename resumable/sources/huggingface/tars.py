@@ -13,7 +13,7 @@ from resumable.state.fingerprints import short
 from resumable.streams.shard import Chunk, Request
 
 # Part of the state format: a chunk ends at whichever comes first.
-CHUNK_ROWS = 256
+CHUNK_ROWS = 64
 CHUNK_BYTES = 1 << 20
 
 

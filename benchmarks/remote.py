@@ -67,7 +67,7 @@ def formats(files, rounds, protocol):
     alone(files.write, "remote")
     with serving(files.root, LATENCY, SPEED) as store:
         for suffix, (builder, epoch_factor, resume_factor) in FORMATS.items():
-            if (suffix, protocol) == ("jsonl.gz", "s3"):
+            if protocol == "s3" and suffix in ("jsonl.gz", "tar"):
                 continue  # `datasets` hands its HTTP options to the S3 client, and fails
             where = protocol, builder, [f"{number}.{suffix}" for number in range(FILES)]
             works = {
@@ -113,11 +113,13 @@ def seek(files, rounds):
 
 
 def chunk_epoch(files, store, workload, own):
-    os.environ.update(AWS_ENDPOINT_URL=store.url, S3_ENDPOINT_URL=store.url, AWS_ALLOW_HTTP="true")
+    os.environ.update(AWS_ENDPOINT_URL=store.url, S3_ENDPOINT_URL=store.url)
     cache, url = files.scratch(), f"s3://{workload}"
     if workload == "litdata":
         import litdata
+        from litdata.streaming.downloader import _OBSTORE_CLIENT_OPTIONS
 
+        _OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for a store without TLS
         source = litdata.StreamingDataset(
             url, cache_dir=cache, shuffle=True, storage_options={"endpoint_url": store.url}
         )

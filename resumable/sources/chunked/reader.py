@@ -18,7 +18,7 @@ from resumable.streams.rows import Data, RowDecoder, select
 
 ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1
-DOWNLOAD_THREADS = 8
+DOWNLOAD_THREADS = 10  # as many as a lane usually has open
 MOST_OPEN = 128  # for a lane; each takes up to three file descriptors
 # Part of the state format: a chunk's digest covers so many evenly spread samples of so many bytes.
 SAMPLES, SAMPLE_BYTES = 32, 1 << 13

@@ -24,6 +24,7 @@ from resumable.sources.chunked.source import origin_of
 from resumable.sources.litdata.items import owning, random_access
 
 DOWNLOAD_TIMEOUT = 60
+_S3 = ("s3://", "r2://")
 
 
 class LitdataChunks:
@@ -69,7 +70,7 @@ class LitdataChunks:
         origin = self.chunks[chunk].origin
         if "://" not in origin:
             return local_version(origin)
-        if origin.startswith(("s3://", "r2://")):
+        if origin.startswith(_S3):
             return s3_version(self._downloader()._client.client, origin)
         # litdata keeps a remote index in a folder that is named after the time when it was written.
         return digest([os.path.basename(self._dataset.input_dir.path), self._index._chunks[chunk]])
@@ -82,6 +83,9 @@ class LitdataChunks:
             repository, revision, name = parse_hf_url(info.origin)
             options = {"repo_type": "dataset", "revision": revision, **(self._dataset.storage_options or {})}
             data = Path(hf_hub_download(repository, name, cache_dir=scratch, **options)).read_bytes()
+        elif info.origin.startswith(_S3):  # in one request, where its downloader takes three
+            bucket, _, key = info.origin.partition("://")[2].partition("/")
+            data = self._downloader()._client.client.get_object(Bucket=bucket, Key=key)["Body"].read()
         elif type(downloader := self._downloader()).download_fileobj is Downloader.download_fileobj:
             downloader.download_file(info.origin, str(scratch / "download"))
             data = (scratch / "download").read_bytes()
@@ -122,7 +126,9 @@ class LitdataChunks:
                 limits = {"connect_timeout": DOWNLOAD_TIMEOUT, "read_timeout": DOWNLOAD_TIMEOUT}
                 options.setdefault("config", Config(retries={"total_max_attempts": 1}, **limits))
             sessions = dataset.session_options or {}
-            self._downloaders[os.getpid()] = get_downloader(self._remote, dataset.input_dir.path, [], options, sessions)
+            downloader = get_downloader(self._remote, dataset.input_dir.path, [], options, sessions)
+            # Threads that race here must share one: its client takes longer to make than most downloads.
+            self._downloaders.setdefault(os.getpid(), downloader)
         return self._downloaders[os.getpid()]
 
 

@@ -5,19 +5,35 @@ import json
 import pytest
 import torch
 
-from tests.support.golden import LOADERS, VERSION_1, following
+from tests.support.data import advanced, resumed
+from tests.support.golden import LOADERS, LOADERS_2, VERSION_1, VERSION_2, following
 from tests.support.training import fit
 
+MOSAIC = pytest.mark.xdist_group("mosaic")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("name", LOADERS)
-def test_version_1_resumes_on_the_same_batches(name):
-    if name in ("litdata", "mds"):
-        pytest.importorskip("litdata", reason="the oldest environment has neither litdata nor Mosaic")
-    loader = LOADERS[name]()
-    loader.load_state_dict(torch.load(VERSION_1 / f"{name}.pt", weights_only=True))
-    assert following(loader) == json.loads((VERSION_1 / f"{name}.json").read_text())
+def test_version_1_resumes_on_the_same_batches_also_after_it_is_saved_again(name):
+    expected = json.loads((VERSION_1 / f"{name}.json").read_text())
+    loader = resumed(LOADERS[name](), torch.load(VERSION_1 / f"{name}.pt", weights_only=True))
+    assert following(loader) == expected
+    state = advanced(resumed(LOADERS[name](), torch.load(VERSION_1 / f"{name}.pt")), 2).state_dict()
+    assert following(resumed(LOADERS[name](), state)) == expected[2:]
+
+
+@pytest.mark.filterwarnings("error:.*other rows")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MOSAIC if "mosaic" in name else ()) for name in LOADERS_2])
+def test_version_2_resumes_on_the_same_batches(name):
+    loader = resumed(LOADERS_2[name](), torch.load(VERSION_2 / f"{name}.pt", weights_only=True))
+    assert following(loader) == json.loads((VERSION_2 / f"{name}.json").read_text())
+
+
+def test_a_fresh_run_keeps_the_order_of_version_1():
+    changed = [
+        name for name in LOADERS if len({(each / f"{name}.json").read_text() for each in (VERSION_1, VERSION_2)}) > 1
+    ]
+    assert changed == ["strides"]  # line files that are fewer than the lanes
 
 
 def test_a_version_1_trainer_checkpoint():

@@ -3,8 +3,13 @@
 `python -m tests.support.golden` adds those that are missing. It never rewrites one: a released state stays.
 """
 
+import gzip
+import io
 import json
 import random
+import shutil
+import tarfile
+import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -13,12 +18,12 @@ import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableDataset, mix, open_mds
+from resumable import ResumableDataset, batch_by_length, from_shards, mix, open_mds, open_tokens, pack
 from tests.support import data
 from tests.support.data import loader_over
 
 FOLDER = Path(__file__).parents[1] / "golden"
-FILES, VERSION_1 = FOLDER / "files", FOLDER / "v1"
+FILES, VERSION_1, VERSION_2 = FOLDER / "files", FOLDER / "v1", FOLDER / "v2"
 SIZES = [150, 7, 90]
 
 
@@ -83,38 +88,107 @@ LOADERS = {
 }
 
 
+def formatted(builder, pattern, **options):
+    return data.stream(builder, sorted(FILES.glob(f"formats/{pattern}")), **options)
+
+
+def id_loader(source, name="id", batch_size=4, **options):
+    """Each row stands for its first number."""
+
+    def collate(rows):
+        return {"id": torch.tensor([int(np.ravel(row[name])[0]) for row in rows])}
+
+    return loader_over(source, batch_size, collate_fn=collate, **options)
+
+
+def documents(source):
+    return source.map(lambda row: {"input_ids": [1 + row["id"]] * (1 + row["id"] % 7)}, remove_columns="tokens")
+
+
+def by_tokens(weights):
+    sources = {"web": documents(shuffled(parquet())), "code": documents(shuffled(data.numbers(30, first=500)))}
+    return mix(sources, weights, "all", by="input_ids")
+
+
+def mosaic_sample():
+    from tests.support.chunks import import_mosaic
+
+    copy = shutil.copytree(FILES / "mds", Path(tempfile.mkdtemp(), "mds"))  # its constructor unpacks in place
+    return import_mosaic().StreamingDataset(local=str(copy), epoch_size=100, shuffle=True, batch_size=1)
+
+
+def extended():
+    sources = {"a": data.generated([90, 2]), "b": data.generated([2, 90]).map(lambda row: {"id": row["id"] + 500})}
+    return loader_over(mix(sources), lanes=2)
+
+
+def changed():
+    """It resumes from the state of another loader, which `BEFORE` makes."""
+    return id_loader(pack(by_tokens({"web": 1, "code": 1}), 8, method="fit"), "input_ids", dataset=CONTINUE, lanes=3)
+
+
+CONTINUE = {"on_change": "continue"}
+LOADERS_2 = {
+    **LOADERS,
+    # Only where `datasets` knows a JSON file's features is it split by bytes.
+    "strides": lambda: loader_over(formatted("json", "*.gz", chunksize=500), lanes=4),
+    "jsonl": lambda: loader_over(
+        shuffled(data.stream("json", sorted(FILES.glob("jsonl/*")), features=parquet().features)), lanes=2
+    ),
+    "bytes": lambda: id_loader(shuffled(formatted("text", "*.txt", chunksize=100)), "text", lanes=2),
+    "csv": lambda: loader_over(shuffled(formatted("csv", "*.csv", chunksize=16))),
+    "tar": lambda: id_loader(shuffled(formatted("webdataset", "*.tar")), "cls"),
+    "list": lambda: loader_over(data.shard_rows([200])[0], dataset={"shuffle_buffer": 1}, lanes=2),
+    "tokens": lambda: id_loader(
+        open_tokens(FILES / "formats/*.bin", 2, dtype="uint16", shuffle=True), "input_ids", lanes=2
+    ),
+    "from_shards": lambda: loader_over(
+        from_shards([0, 100], lambda first, start: map(data.row, range(first + start, first + 100))),
+        dataset={"shuffle_buffer": 20},
+    ),
+    "mosaic_sample": lambda: loader_over(mosaic_sample(), lanes=2),
+    "extended": extended,
+    "split": lambda: id_loader(pack(by_tokens({"web": 3, "code": 1}), 8, eos=0), "input_ids", lanes=2),
+    "fit": lambda: id_loader(pack(documents(shuffled(parquet())), 6, method="fit"), "input_ids", lanes=2),
+    "by_length": lambda: id_loader(batch_by_length(documents(shuffled(parquet())), 16), batch_size=None, lanes=2),
+    "changed": changed,
+}
+BEFORE = {"changed": LOADERS_2["split"]}
+
+
 def following(loader):
     """The rest of the epoch, and the start of the next."""
     return data.ids(loader) + data.ids(islice(loader, 5))
 
 
+def write_formats(folder):
+    folder.mkdir()
+    (folder / "a.txt").write_text("".join(f"{number}\n" for number in range(200)))
+    (folder / "a.csv").write_text("id,text\n" + "".join(f'{number},"two\nlines"\n' for number in range(200)))
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress((FILES / "jsonl" / "part-000.jsonl").read_bytes(), mtime=0))
+    for number in range(2):
+        np.arange(200 * number, 200 * number + 201, dtype=np.uint16).tofile(folder / f"{number}.bin")
+    with tarfile.open(folder / "a.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
+        for number in range(90):
+            member = tarfile.TarInfo(f"{number}.cls")
+            member.size = len(str(number))
+            tar.addfile(member, io.BytesIO(str(number).encode()))
+
+
 def write_missing():
-    from lightning.pytorch.callbacks import ModelCheckpoint
-
-    from tests.support.chunks import write_litdata, write_mds
-    from tests.support.training import fit
-
-    if not FILES.exists():
-        data.write_parquet(FILES / "parquet", SIZES, row_group_size=64)
-        data.write_jsonl(FILES / "jsonl", SIZES)
-        write_litdata(FILES / "litdata", [{"id": number} for number in range(90)], compression="zstd")
-        write_mds(FILES / "mds", 60, compression="gz")
-    VERSION_1.mkdir(exist_ok=True)
-    for name, make in LOADERS.items():
-        if not (VERSION_1 / f"{name}.pt").exists():
+    if not (FILES / "formats").exists():
+        write_formats(FILES / "formats")
+    VERSION_2.mkdir(exist_ok=True)
+    for name, make in LOADERS_2.items():
+        if not (VERSION_2 / f"{name}.pt").exists():
             loader = make()
+            if name in BEFORE:
+                loader.load_state_dict(data.advanced(BEFORE[name](), 9).state_dict())
             batches = iter(loader)
             list(islice(batches, 17))
-            torch.save(loader.state_dict(), VERSION_1 / f"{name}.pt")
+            torch.save(loader.state_dict(), VERSION_2 / f"{name}.pt")
             rest = data.ids(batches) + data.ids(islice(loader, 5))
-            (VERSION_1 / f"{name}.json").write_text(json.dumps(rest) + "\n")
-    if not (VERSION_1 / "trainer.ckpt").exists():
-        saver = ModelCheckpoint(VERSION_1, "trainer", every_n_train_steps=4, save_top_k=1)
-        events = fit(accumulate_grad_batches=2, val_check_interval=2, callbacks=[saver], max_steps=7)[0]
-        checkpoint = torch.load(VERSION_1 / "trainer.ckpt")
-        torch.save({**checkpoint, "callbacks": {}}, VERSION_1 / "trainer.ckpt")  # without this folder's path
-        first = next(place for place, event in enumerate(events) if event[:2] == ("epoch end", 0))
-        (VERSION_1 / "trainer.json").write_text(json.dumps(events[first:]) + "\n")
+            (VERSION_2 / f"{name}.json").write_text(json.dumps(rest) + "\n")
 
 
 if __name__ == "__main__":

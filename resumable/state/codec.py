@@ -35,8 +35,9 @@ LARGEST_COUNT = 1 << 62
 LONGEST_PLAIN_TEXT = 240
 LONGEST_UNPACKED_TEXT = 1 << 28
 
-_COMPRESSED = (cursors.ShardsCursor, layout.Remaining, layout.Dropped)
-_WRITTEN_ONCE = (cursors.ShardsCursor, cursors.Check, cursors.ChunksCursor)
+_COMPRESSED = {cursors.ShardsCursor, layout.Remaining, layout.Dropped}
+_WRITTEN_ONCE = {cursors.ShardsCursor, cursors.Check, cursors.ChunksCursor}
+_WRITTEN_EACH_TIME = {*TAGS, LaneCursor, cursors.OpenPiece} - _WRITTEN_ONCE
 _REQUIRED = object()
 
 Value = TypeVar("Value")
@@ -57,6 +58,8 @@ class Writer:
 
     def _text(self, value: Any) -> str:
         kind = type(value)
+        if kind in _WRITTEN_EACH_TIME:
+            return self._record(value)
         if kind is int:
             return str(value)
         if value is None:
@@ -85,8 +88,10 @@ class Writer:
         size = len(value)
         while size and (value[size - 1] is defaults[size - 1] or value[size - 1] == defaults[size - 1]):
             size -= 1
-        fields = [str(each) if type(each) is int else self._text(each) for each in value[:size]]
-        text = f"[{','.join(opening + fields)}]"
+        fields = opening.copy()
+        for each in value[:size]:  # a comprehension costs more
+            fields.append(f"{each}" if type(each) is int else self._text(each))
+        text = f"[{','.join(fields)}]"
         return _shortened(text) if type(value) in _COMPRESSED else text
 
     def _refer(self, saved: SavedRows | None) -> str:

@@ -197,3 +197,12 @@ def test_own_shards_resume_near_their_position_and_are_checked():
     for arguments in (("a.rec", print), ({"a", "b"}, print), ([], print), (["a"], None)):
         with pytest.raises(ResumableError, match=r"must be|empty"):
             from_shards(*arguments)
+
+
+@pytest.mark.parametrize("dtypes", [(">u2", ">u2"), (">u2", "<i4"), ("u1", "<u2")])
+def test_token_files_keep_their_values_in_any_byte_order_and_width(tmp_path, dtypes):
+    paths = [tmp_path / f"{number}.npy" for number in range(2)]
+    for number, dtype in enumerate(dtypes):
+        np.save(paths[number], np.arange(12 * number, 12 * number + 12).astype(dtype))
+    (batch,) = ResumableDataLoader(ResumableDataset(open_tokens(paths, 4)), 6)
+    assert batch["input_ids"].flatten().tolist() == list(range(24))

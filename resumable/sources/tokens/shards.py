@@ -83,25 +83,27 @@ class MappedRows(TokenRows):
     def __init__(self, files: Sequence[TokenFile], length: int) -> None:
         self._files, self._length = files, length
         self._one_dtype = len({file.dtype for file in files}) == 1
-        self._mapped = lru_cache(MOST_MAPPED)(lambda number: _mapped(files[number], length))
+        self._mapped = lru_cache(MOST_MAPPED)(lambda number: _mapped(files[number]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MappedRows, (self._files, self._length)
 
     def matrix(self, data: Data, index: np.ndarray) -> np.ndarray:
-        mapped = self._mapped
-        rows: Any = [mapped(file)[row] for file, row in data[index].tolist()]
-        if self._one_dtype:  # joining bytes is the quickest copy
-            rows = np.frombuffer(b"".join(rows), rows[0].dtype).reshape(len(rows), -1)
-        return np.array(rows, np.int64)
+        mapped, length = self._mapped, self._length
+        files, numbers = data.take(index, axis=0).T.tolist()
+        rows = [mapped(file)[row * length : (row + 1) * length] for file, row in zip(files, numbers, strict=True)]
+        if not self._one_dtype:
+            return np.array(rows, np.int64)
+        # Joining views of memory is the quickest copy.
+        return np.frombuffer(b"".join(rows), self._files[0].dtype).astype(np.int64).reshape(-1, length)
 
 
-def _mapped(file: TokenFile, length: int) -> np.ndarray:
+def _mapped(file: TokenFile) -> memoryview:
     with open(file.location.url.removeprefix("file://"), "rb") as opened:
         memory = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
     if len(memory) < file.offset + file.tokens * file.dtype.itemsize:
         raise _shortened(file)
-    return np.frombuffer(memory, file.dtype, file.tokens // length * length, file.offset).reshape(-1, length)
+    return np.frombuffer(memory, file.dtype, file.tokens, file.offset).data
 
 
 class _Places(Shard):

@@ -66,6 +66,20 @@ def test_docstrings(module):
     assert attempted and not failed
 
 
+def test_the_tutorials_job_is_killed_and_resumed(tmp_path, capfd, monkeypatch):
+    def train(*arguments):
+        sys.argv[1:] = arguments
+        runpy.run_path("train.py")
+        sys.stdout.flush()
+
+    monkeypatch.chdir(tmp_path)
+    make_data, *_, write_script = blocks(ROOT / "docs" / "tutorial.md")
+    exec(make_data + write_script, {})
+    assert run_ranks(2, lambda _: train("25"), join=False) == [DIED, DIED]
+    run_ranks(2, lambda _: train(), join=False)
+    assert capfd.readouterr().out.count("the sum is 499500") == 2
+
+
 def run_example(name, *arguments):
     sys.argv[1:] = map(str, arguments)
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")

@@ -204,5 +204,5 @@ def test_token_files_keep_their_values_in_any_byte_order_and_width(tmp_path, dty
     paths = [tmp_path / f"{number}.npy" for number in range(2)]
     for number, dtype in enumerate(dtypes):
         np.save(paths[number], np.arange(12 * number, 12 * number + 12).astype(dtype))
-    (batch,) = ResumableDataLoader(ResumableDataset(open_tokens(paths, 4)), 6)
+    (batch,) = loader_over(open_tokens(paths, 4), batch_size=6)
     assert batch["input_ids"].flatten().tolist() == list(range(24))

@@ -11,6 +11,7 @@ import numpy as np
 
 from resumable import diagnostics
 from resumable.errors import ResumableError
+from resumable.order.windows import USUAL_OPEN_SHARDS
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.cache import Cache, Lease, is_hopeless
 from resumable.storage.retry import Retrier, status_of
@@ -18,7 +19,6 @@ from resumable.streams.rows import Data, RowDecoder, select
 
 ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1
-DOWNLOAD_THREADS = 10  # as many as a lane usually has open
 MOST_OPEN = 128  # for a lane; each takes up to three file descriptors
 # Part of the state format: a chunk's digest covers so many evenly spread samples of so many bytes.
 SAMPLES, SAMPLE_BYTES = 32, 1 << 13
@@ -59,9 +59,14 @@ def local_version(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def s3_version(client: Any, url: str, **arguments: str) -> str:
+def s3_object(url: str) -> dict[str, str]:
+    """The arguments that name it in a call to boto3."""
     bucket, _, key = url.partition("://")[2].partition("/")
-    head = client.head_object(Bucket=bucket, Key=key, **arguments)
+    return {"Bucket": bucket, "Key": key}
+
+
+def s3_version(client: Any, url: str, **arguments: str) -> str:
+    head = client.head_object(**s3_object(url), **arguments)
     return f"{head.get('ETag')} {head.get('VersionId')}"
 
 
@@ -77,7 +82,7 @@ class ChunkReader(RowDecoder):
         self._item = chunk_format.items(self._read)
         self._open: dict[int, _Open] = {}
         self._coming: dict[int, Future[Lease | None]] = {}
-        self._threads = ThreadPoolExecutor(DOWNLOAD_THREADS, "resumable-download")
+        self._threads = ThreadPoolExecutor(USUAL_OPEN_SHARDS, "resumable-download")
         self.digests: dict[int, int] = {}  # of the open chunks
         self.openings = 0
 

@@ -19,7 +19,7 @@ from litdata.streaming.serializers import _get_serializers
 from litdata.utilities.hf_fs import parse_hf_url
 
 from resumable.order.rng import digest
-from resumable.sources.chunked.reader import ChunkFile, Read, local_version, s3_version
+from resumable.sources.chunked.reader import ChunkFile, Read, local_version, s3_object, s3_version
 from resumable.sources.chunked.source import origin_of
 from resumable.sources.litdata.items import owning, random_access
 
@@ -84,8 +84,7 @@ class LitdataChunks:
             options = {"repo_type": "dataset", "revision": revision, **(self._dataset.storage_options or {})}
             data = Path(hf_hub_download(repository, name, cache_dir=scratch, **options)).read_bytes()
         elif info.origin.startswith(_S3):  # in one request, where its downloader takes three
-            bucket, _, key = info.origin.partition("://")[2].partition("/")
-            data = self._downloader()._client.client.get_object(Bucket=bucket, Key=key)["Body"].read()
+            data = self._downloader()._client.client.get_object(**s3_object(info.origin))["Body"].read()
         elif type(downloader := self._downloader()).download_fileobj is Downloader.download_fileobj:
             downloader.download_file(info.origin, str(scratch / "download"))
             data = (scratch / "download").read_bytes()

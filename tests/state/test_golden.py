@@ -1,11 +1,12 @@
 """A failure here means that released checkpoints would resume on other rows. Mend the code, not the files."""
 
 import json
+from itertools import islice
 
 import pytest
 import torch
 
-from tests.support.data import advanced, resumed
+from tests.support.data import advanced, ids, resumed
 from tests.support.golden import LOADERS, LOADERS_2, VERSION_1, VERSION_2, following
 from tests.support.training import fit
 
@@ -29,11 +30,13 @@ def test_version_2_resumes_on_the_same_batches(name):
     assert following(loader) == json.loads((VERSION_2 / f"{name}.json").read_text())
 
 
-def test_a_fresh_run_keeps_the_order_of_version_1():
-    changed = [
-        name for name in LOADERS if len({(each / f"{name}.json").read_text() for each in (VERSION_1, VERSION_2)}) > 1
-    ]
-    assert changed == ["strides"]  # line files that are fewer than the lanes
+# Format 2 splits line files by bytes where they are fewer than the lanes.
+@pytest.mark.parametrize("name", [name for name in LOADERS if name != "strides"])
+def test_a_fresh_run_keeps_the_order_of_version_1(name):
+    loader = LOADERS[name]()
+    batches = iter(loader)
+    list(islice(batches, 17))
+    assert ids(batches) + ids(islice(loader, 5)) == json.loads((VERSION_1 / f"{name}.json").read_text())
 
 
 def test_a_version_1_trainer_checkpoint():

@@ -1,0 +1,312 @@
+"""Frozen runs that are long enough to cross every boundary in the format, and states from after each kind of change.
+
+Each is a state and two digests: of the batches before it, and of those after it. Files whose bytes depend on a
+library's release are stored. The others are written again by each test run.
+
+`python -m tests.support.long_golden` adds the missing ones of the format that the code writes. It never rewrites one.
+"""
+
+import hashlib
+import io
+import json
+import random
+import tarfile
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from fsspec.implementations.memory import MemoryFileSystem
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from resumable import ResumableDataset, batch_by_length, from_shards, mix, open_mds, open_tokens, pack
+from tests.support import data, golden
+from tests.support.data import loader_over
+
+STORED = golden.FILES / "long"
+
+
+@dataclass(frozen=True)
+class Run:
+    """`loaders` take a scratch folder. Each but the last gives `steps` batches, and the next goes on from its state."""
+
+    loaders: tuple[Callable, ...]
+    steps: int = 17
+    then: int | None = None  # the batches that are compared after the state; None is the rest of the epoch
+
+
+def run(*loaders, **options):
+    return Run(loaders, **options)
+
+
+def numbers_in(value):
+    if isinstance(value, dict):
+        return numbers_in(value[next(name for name in ("input_ids", "id", "cls", "text") if name in value)])
+    if isinstance(value, list):
+        return [numbers_in(each) for each in value]
+    return value if isinstance(value, str) else hashlib.sha256(np.asarray(value, np.int64).tobytes()).hexdigest()[:8]
+
+
+def digest_of(batches):
+    return hashlib.sha256(json.dumps([numbers_in(batch) for batch in batches]).encode()).hexdigest()[:16]
+
+
+def over(source, batch_size=16, lanes=2, **dataset):
+    return loader_over(source, batch_size, dataset, lanes=lanes, collate_fn=list)
+
+
+def changed(source, batch_size=16, lanes=2, **dataset):
+    return over(source, batch_size, lanes, on_change="continue", **dataset)
+
+
+def shuffled(source, buffer=100):
+    return source.shuffle(seed=7, buffer_size=buffer)
+
+
+def table(size, shards=1, first=0):
+    return datasets.Dataset.from_dict({"id": range(first, first + size)}).to_iterable_dataset(shards)
+
+
+def drawn(row):
+    return {"id": row["id"] + 100_000 * random.randrange(9)}
+
+
+async def unchanged(row):
+    return row
+
+
+def drawing(first, start):
+    for number in range(start, 300):
+        yield {"id": first + number, "more": [random.randrange(9)] * 20}
+
+
+def documents(count, longest, first=0, shortest=1):
+    sizes = np.random.RandomState(first).randint(shortest, longest + 1, count).tolist()
+    return [{"input_ids": np.full(size, 1 + first + row, np.int32)} for row, size in enumerate(sizes)]
+
+
+def lines(folder, sizes, width=1):
+    files = [folder / f"{number:02}.txt" for number in range(len(sizes))]
+    for number, (file, size) in enumerate(zip(files, sizes, strict=True)):
+        file.write_text("".join(f"{number} {row:{width}}\n" for row in range(size)))
+    return files
+
+
+def text(folder, sizes, width=1, kept=slice(None)):
+    return data.stream("text", lines(folder, sizes, width)[kept])
+
+
+def batched(source, size=50):
+    return source.map(lambda batch: batch, batched=True, batch_size=size)
+
+
+def tar(folder, count, size):
+    with tarfile.open(folder / "a.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number in range(count):
+            for name, contents in ((f"{number}.cls", str(number).encode()), (f"{number}.blob", bytes(size))):
+                member = tarfile.TarInfo(name)
+                member.size = len(contents)
+                archive.addfile(member, io.BytesIO(contents))
+    return data.stream("webdataset", [folder / "a.tar"])
+
+
+def token_files(folder, names, tokens=12_000):
+    for name in names:
+        np.arange(tokens * name, tokens * (name + 1), dtype=np.int32).tofile(folder / f"{name}.bin")
+    return open_tokens([folder / f"{name}.bin" for name in names], 2, dtype="int32", shuffle=True)
+
+
+def remote_tokens(_):
+    for number in range(2):
+        tokens = (np.arange(12 << 20, dtype=np.uint32) // 4099 + number).astype(np.uint8)
+        MemoryFileSystem().pipe(f"golden/{number}.bin", tokens.tobytes())
+    urls = [f"memory://golden/{number}.bin" for number in range(2)]
+    return over(open_tokens(urls, 1 << 16, dtype="uint8", shuffle=True), 4, 1)
+
+
+def mds(_):
+    from tests.support.chunks import import_mosaic
+
+    import_mosaic()
+    return over(open_mds(STORED / "mds", shuffle=True), 64, 1)
+
+
+def parquet(name):
+    return data.stream("parquet", [STORED / f"{name}.parquet"])
+
+
+def web(buffer=100):
+    return shuffled(table(900, 9).map(lambda row: {"input_ids": [1 + row["id"]] * (1 + row["id"] % 9)}), buffer)
+
+
+def sources(*names):
+    known = {"web": web(), "code": documents(300, 30, 1000), "wiki": documents(40, 9, 2000)}
+    return {name: known[name] for name in names}
+
+
+def recipe(until="first", by=None, **weights):
+    return mix(sources(*weights), weights, until, by=by)
+
+
+def nested(weights, by=None):
+    return mix({"inner": recipe(**weights), "wiki": documents(400, 9, 2000)}, by=by)
+
+
+def is_odd(row):
+    return row["id"] % 2
+
+
+BOUNDARIES = {
+    "slices": run(lambda _: over(shuffled(table(900, 3).map(drawn)).map(drawn))),
+    "async_slices": run(lambda _: over(shuffled(table(1500)).map(unchanged)), steps=41),
+    "select_slices": run(lambda _: over(shuffled(table(3000)).select_columns("id"), 64, 1), steps=21),
+    "generator_draws": run(lambda _: over(from_shards([0, 1000, 2000], drawing), shuffle_buffer=50)),
+    "ranges": run(lambda _: over(datasets.Dataset.from_dict({"id": range(3000)}), shuffle_buffer=100)),
+    "pieces": run(lambda _: over(shuffled(table(3000, 2)), lanes=3)),
+    "open_shards": run(lambda _: over(shuffled(table(6000, 60), 200), lanes=1)),
+    "table_chunks": run(lambda _: over(table(5000), 128, 1)),
+    "parquet_chunks": run(lambda _: over(parquet("narrow"), 128, 1)),
+    "parquet_bytes": run(lambda _: over(parquet("wide"), 32, 1)),
+    "sizes": run(lambda folder: over(text(folder, [3000, *range(100, 400, 13)]), lanes=5)),
+    "even_sizes": run(lambda folder: over(text(folder, [500, 230, 500, 200]), lanes=2)),
+    "uneven_sizes": run(lambda folder: over(text(folder, [500, 140, 500, 140]), lanes=2)),
+    "large_lines": run(lambda folder: over(shuffled(batched(text(folder, [1100], 1000))))),
+    "small_lines": run(lambda folder: over(shuffled(batched(text(folder, [900], 1000))))),
+    "tar_rows": run(lambda folder: over(tar(folder, 400, 1), lanes=1)),
+    "tar_bytes": run(lambda folder: over(tar(folder, 60, 100_000), 2, 1)),
+    "local_tokens": run(lambda folder: over(token_files(folder, [0, 1]), 512, 1)),
+    "remote_tokens": run(remote_tokens),
+    "chunks": run(mds),
+    "split": run(lambda _: over(pack(documents(2000, 30), 64, eos=0), 8)),
+    "fit": run(lambda _: over(pack(documents(5000, 60), 64, method="fit"), 80, 1)),
+    "fit_short": run(lambda _: over(pack(documents(9000, 3), 1024, method="fit"), 1, 1), steps=5),
+    "fit_trims": run(lambda _: over(pack(documents(6000, 40, shortest=25), 512, method="fit"), 8, 1)),
+    "fit_long": run(lambda _: over(pack(documents(600, 90_000), 1 << 17, method="fit"), 1, 1), steps=3, then=3),
+    "lengths": run(lambda _: over(batch_by_length(documents(5000, 60), 2000), None, 1), steps=40),
+    "weights": run(lambda _: over(mix({"a": range(9000), "b": range(10**4, 2 * 10**4)}, {"a": 1, "b": 2**0.5}))),
+    "tokens": run(lambda _: over(recipe("all", "input_ids", web=3, code=2, wiki=1))),
+    "rare_repeats": run(
+        lambda _: over(table(1).filter(lambda _: random.random() < 0.1).repeat(400), 1, 1), steps=2, then=30
+    ),
+    "rows_at_once": run(
+        lambda _: StatefulDataLoader(ResumableDataset(Drawing()), 5, collate_fn=list),
+    ),
+}
+CHANGES = {
+    "other_lanes": run(lambda _: over(web()), lambda _: changed(web(), lanes=3), steps=9),
+    "other_lanes_in_bytes": run(
+        lambda folder: over(shuffled(text(folder, [2000])), lanes=1),
+        lambda folder: changed(shuffled(text(folder, [2000])), lanes=3),
+    ),
+    "other_weights": run(lambda _: over(recipe(web=3, code=1)), lambda _: changed(recipe(web=1, code=1)), steps=9),
+    "inner_weights": run(
+        lambda _: over(nested({"web": 3, "code": 1}, "input_ids")),
+        lambda _: changed(nested({"web": 1, "code": 1}, "input_ids")),
+        steps=7,
+    ),
+    "added_source": run(
+        lambda _: over(recipe("all", web=3, code=1)), lambda _: changed(recipe("all", web=3, code=1, wiki=1)), steps=9
+    ),
+    "dropped_source": run(lambda _: over(recipe(web=3, code=1)), lambda _: changed(recipe(web=1)), steps=9),
+    "returned_source": run(
+        lambda _: over(nested({"web": 3, "code": 1})),
+        lambda _: changed(nested({"web": 3, "code": 0}), lanes=3),
+        lambda _: changed(nested({"web": 1, "code": 1})),
+        steps=5,
+    ),
+    "added_files": run(
+        lambda folder: over(shuffled(text(folder, [300] * 4, kept=slice(1, 3)))),
+        lambda folder: changed(shuffled(text(folder, [300] * 4))),
+    ),
+    "removed_file": run(
+        lambda folder: over(shuffled(text(folder, [300] * 4))),
+        lambda folder: changed(shuffled(text(folder, [300] * 4, kept=slice(3)))),
+    ),
+    "added_token_files": run(
+        lambda folder: over(token_files(folder, [1], 900)),
+        lambda folder: changed(token_files(folder, [0, 1], 900)),
+        steps=5,
+    ),
+    "removed_token_file": run(
+        lambda folder: over(token_files(folder, [0, 1, 2], 900)),
+        lambda folder: changed(token_files(folder, [0, 2], 900)),
+        steps=5,
+    ),
+    "other_stages": run(
+        lambda _: over(batched(shuffled(table(2000, 4)))),
+        lambda _: changed(shuffled(table(2000, 4)).filter(is_odd).map(drawn)),
+        steps=3,
+    ),
+    "added_packer": run(lambda _: over(web()), lambda _: changed(pack(web(), 16, method="fit"), 4), steps=9),
+    "other_packer": run(
+        lambda _: over(pack(recipe("all", "input_ids", web=3, code=1, wiki=1), 16, eos=0), 4),
+        lambda _: changed(pack(recipe("all", "input_ids", web=3, code=1, wiki=1), 24, eos=0), 4, 3),
+        steps=31,
+    ),
+}
+RUNS = {2: BOUNDARIES | CHANGES}
+
+
+class Drawing:
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, number):
+        return drawn({"id": number})
+
+
+def begin(case, folder):
+    """The last loader's batches up to the frozen state, that state, and the batches that follow it."""
+    state, given = None, []
+    for make in case.loaders:
+        loader = make(folder)
+        if state:
+            loader.load_state_dict(state)
+        batches = iter(loader)
+        given += islice(batches, case.steps)
+        state = loader.state_dict()
+    return given, state, islice(batches, case.then)
+
+
+def resume(case, folder, state):
+    return digest_of(islice(data.resumed(case.loaders[-1](folder), state), case.then))
+
+
+def write_stored_files():
+    from tests.support.chunks import import_mosaic
+
+    STORED.mkdir()
+    pq.write_table(pa.table({"id": range(3000)}), STORED / "narrow.parquet", compression="zstd", use_dictionary=False)
+    wide = pa.table({"id": range(900), "filler": [f"{number:9000}" for number in range(900)]})
+    pq.write_table(wide, STORED / "wide.parquet", compression="zstd", use_dictionary=False)
+    options = {"columns": {"id": "int", "filler": "bytes"}, "compression": "gz", "size_limit": 300_000}
+    with import_mosaic().MDSWriter(out=str(STORED / "mds"), **options) as writer:
+        for number in range(12_000):
+            writer.write({"id": number % 250, "filler": bytes(240)})
+
+
+def write_missing():
+    if not STORED.exists():
+        write_stored_files()
+    version = over(range(1)).state_dict()["format_version"]
+    frozen = golden.FOLDER / f"v{version}" / "long"
+    frozen.mkdir(exist_ok=True, parents=True)
+    for name, case in RUNS[version].items():
+        if not (frozen / f"{name}.pt").exists():
+            with tempfile.TemporaryDirectory() as folder:
+                given, state, following = begin(case, Path(folder))
+                following = list(following)
+                assert len(given) == case.steps * len(case.loaders) and following, name
+                torch.save(
+                    {"state": state, "before": digest_of(given), "after": digest_of(following)}, frozen / f"{name}.pt"
+                )
+
+
+if __name__ == "__main__":
+    write_missing()

@@ -36,7 +36,7 @@ def strata(files, count):
 
 
 def slice_rows(files, rows):
-    stages.SLICE_ROWS = rows
+    stages.BLOCK_ROWS = rows
     calls = []
     mapped = files.stream("short text").map(lambda row: calls.append(1) or row)
     loader = loader_over(mapped.shuffle(seed=0, buffer_size=1000))

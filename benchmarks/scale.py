@@ -16,6 +16,7 @@ from resumable.order.steps import LaneBatch, Sequencer, assign_batches
 from resumable.runtime.lane_group import Round
 from resumable.state.layout import Layout
 from resumable.state.saved import Position, State, WrittenLayout
+from resumable.state.settings import Settings
 
 
 def peak_growth(files, workload):
@@ -64,7 +65,7 @@ def simulate(ranks, workers, shards, cursor):
     ]
     sequencer, position, started = (
         Sequencer(lanes, 0),
-        Position(WrittenLayout(Layout({}, shards, 2))),
+        Position(WrittenLayout(Layout(Settings(0), shards, 2))),
         time.perf_counter(),
     )
     for _ in range(10 * workers):

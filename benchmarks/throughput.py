@@ -5,9 +5,9 @@ import time
 from benchmarks import contenders
 from benchmarks.measuring import alone, cpu_seconds, measurements, medians, ratio, verdict
 from resumable.sources.huggingface import parquet as parquet_shards
-from resumable.state.cursors import Check
-from resumable.streams import checks
-from resumable.streams.rows import Rows
+from resumable.streams.rows import checks
+from resumable.streams.rows.checks import Check
+from resumable.streams.rows.views import Rows
 
 # A peer that needs longer is measured on part of its epoch, and is then not charged for filling its buffer.
 LONGEST_SECONDS = 3

@@ -6,7 +6,7 @@ from resumable.loader import ResumableDataLoader
 from resumable.sources.custom import from_shards
 from resumable.sources.mosaic.folders import open_mds
 from resumable.sources.tokens.source import open_tokens
-from resumable.streams.origins import Origin
+from resumable.streams.rows.origins import Origin
 from resumable.transforms.mix import mix
 from resumable.transforms.packing import batch_by_length, pack
 

@@ -9,15 +9,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from resumable import diagnostics
 from resumable.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
-from resumable.errors import DamagedStateError, OptionError, StateMismatchError
+from resumable.errors import DataChangedError, OptionError, StateMismatchError
 from resumable.order.steps import BadRow
 from resumable.runtime.dataset import DatasetRuntime, OnChange
 from resumable.runtime.distributed.group import group_of
 from resumable.sources.base import Options
 from resumable.state.saved import Snapshot, State
 from resumable.storage.retry import RETRY_TIMEOUT
-from resumable.streams.bad_rows import admit
 from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.stages.bad_rows import admit
 
 
 class ResumableDataset(IterableDataset[Any]):
@@ -142,16 +142,11 @@ class ResumableDataset(IterableDataset[Any]):
         try:
             with closing(reading.lane.single_rows(reading.report)) as rows:
                 yield from rows
-        except StateMismatchError as error:
+        except DataChangedError as error:
             # The other lanes would not know of it, so only a job of one lane can start afresh now.
-            if (
-                runtime.on_change != "restart"
-                or start.lanes > 1
-                or start != reading.state()
-                or isinstance(error, DamagedStateError)
-            ):
+            if runtime.on_change != "restart" or start.lanes > 1 or start != reading.state():
                 raise
-            start = start._replace(position=runtime.restart(start.position, str(error).partition(" Restore")[0]))
+            start = start._replace(position=runtime.restart(start.position, error.cause))
             self._reading = _Reading(runtime.spec_at(start.position), start)
             yield from self._reading.lane.single_rows(self._reading.report)
 

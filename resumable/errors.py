@@ -13,6 +13,17 @@ class DamagedStateError(StateMismatchError):
     """A state cannot be read, so no `on_change` can make it fit."""
 
 
+class DataChangedError(StateMismatchError):
+    """The data behind a saved position is not what it was. `cause` says so in one sentence, without the remedy."""
+
+    def __init__(self, where: str) -> None:
+        self.cause = f"The source differs: {where} holds other data than when the state was saved."
+        super().__init__(f'{self.cause} Restore it, or pass on_change="restart" to start the data afresh.')
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return StateMismatchError, self.args
+
+
 class OptionError(ResumableError, ValueError):
     """An argument has a value that cannot work."""
 
@@ -31,3 +42,9 @@ class ResumableWarning(UserWarning):
 
 def damaged(cause: object) -> DamagedStateError:
     return DamagedStateError(f"The state is damaged ({cause}). Use an earlier checkpoint.")
+
+
+def require(condition: object, field: str) -> None:
+    """Refuse a state in which this field has a value that no run could have saved."""
+    if not condition:
+        raise damaged(f"{field} is out of range")

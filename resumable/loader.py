@@ -13,11 +13,11 @@ from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.control import GATHER_BYTES, Batches, LoaderControl, PassSettings
 from resumable.runtime.workers.pool import WORKER_OPTIONS
-from resumable.state.codec import read_lane
+from resumable.state.lanes import read_lane
 from resumable.state.progress import progress_of
 from resumable.state.saved import MOST_LANES, State
 from resumable.streams.lane import Batching
-from resumable.streams.origins import Origin
+from resumable.streams.rows.origins import Origin
 
 SYNC_TIMEOUT = 1800.0
 
@@ -164,7 +164,7 @@ def steps_left(loader: ResumableDataLoader) -> int:
     control = control_of(loader)
     position, ranks = control.position, control.group.world_size
     lanes = max(loader.lanes or 0, len(position.cursors))
-    if position.layout.value.generation or control.runtime.needs_change(position, lanes):
+    if not position.layout.value.is_undisturbed or control.runtime.needs_change(position, lanes):
         rows = (control.runtime.spec_at(position).plan.count(0, 1) or 0) - position.rows
         return max(0, rows) // ((loader.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
     return max(0, _count_steps(loader, [read_lane(each).rows for each in position.cursors]) - position.to_skip // ranks)

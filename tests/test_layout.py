@@ -10,8 +10,9 @@ import resumable
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "resumable"
 # Each may import itself and those before it.
-LAYERS = """errors notices arguments failures diagnostics torch_internals order state storage streams sources transforms
-changes runtime dataset loader __init__ lightning accelerate transformers testing cli __main__""".split()  # noqa: SIM905
+LAYERS = """errors notices arguments failures diagnostics torch_internals cursors order state storage streams sources
+transforms changes runtime dataset loader __init__ lightning accelerate transformers trl torchtitan testing cli
+__main__""".split()  # noqa: SIM905
 CONFINED = {
     "datasets": "sources/huggingface/",
     "litdata": "sources/litdata/",

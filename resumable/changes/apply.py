@@ -1,132 +1,153 @@
 """From a position under an old layout to the same point under a new one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from resumable import diagnostics
+from resumable.changes.changeable import Changeable
 from resumable.changes.compare import Carried, Comparison
-from resumable.changes.remaining import Collector, Reader
-from resumable.changes.replay import Replayed, layout_before, replay
-from resumable.changes.stops import stops_of
-from resumable.state.codec import read_lane
+from resumable.changes.refusals import cannot_continue
+from resumable.changes.replay import Replayed, replay
+from resumable.state.lanes import LaneCursor, lane_stops, read_lane
 from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceLayout, repeats_of
-from resumable.state.progress import source_totals
+from resumable.state.progress import source_totals, tally_of
 from resumable.state.saved import Position, WrittenLayout
-from resumable.streams.base import Context, Plan
+from resumable.streams.base import Plan, Reader, Unread
+from resumable.streams.context import Context
 from resumable.streams.lane import PipelineSpec
-from resumable.streams.mixture import Mixed
-from resumable.streams.segments import Changeable
+from resumable.streams.reading_list import ReadingList
 
 CHANGES_KEPT = 200
 
 Share = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs each job on some rank, and gives all results to all
+Stops = dict[str, tuple[LaneStop, ...]]  # by the key of a pass over a source: where each old lane stood
 
 
 def run_here(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     return [job() for job in jobs]
 
 
+class _OldPass(NamedTuple):
+    """One pass over a source that is in both layouts, with each old lane's stop and context."""
+
+    node: Changeable
+    carried: Carried
+    lanes: list[tuple[LaneStop, Context]]
+
+
 def apply(
     comparison: Comparison, position: Position, lanes: int, current: Layout, spec: PipelineSpec, share: Share
 ) -> Position:
-    saved, carried = comparison.saved, comparison.carried
-    changes = [f"lanes {len(position.cursors)} -> {lanes}"] * (
-        len(position.cursors) not in (0, lanes)
-    ) + comparison.changes
-    change = Change(position.epoch, position.step, "; ".join(changes) or "the order of the files")
-    diagnostics.log(f"Continuing at epoch {change.epoch}, step {change.step} with a change: {change.text}.")
+    """`current` is the dataset's own layout, as at an epoch's start."""
+    saved = position.layout.value
+    change = _logged_change(comparison, position, lanes)
     layout = current._replace(changes=(*saved.changes, change)[-CHANGES_KEPT:])
     if not position.cursors:
         return position._replace(layout=WrittenLayout(layout))
 
-    cursors = [read_lane(text) for text in position.cursors]
-    stops = _stops_by_source(saved, [stops_of(cursor, saved.mixtures or {}) for cursor in cursors])
-    root = spec.context(saved, position.epoch, 0, 2, "job")._replace(keep_rows=False)
-    passes = [(node, context) for node, context in _sources_in(spec.plan, root) if node.key in carried]
+    cursors = [read_lane(text, buffers=None) for text in position.cursors]
+    stops = _stops(saved, cursors)
+    root = spec.context(saved, position.epoch, 0, 2, "job")
+    passes = [
+        _OldPass(node, comparison.carried[node.key], _old_lanes(stops[node.pass_key], context))
+        for node, context in _sources_in(spec.plan, root)
+        if node.key in comparison.carried
+    ]
+    generation = saved.generation + 1
     sources = dict(current.sources or {})
+    for key, carried in comparison.carried.items():
+        old = carried.old
+        sources[key] = sources[key]._replace(
+            tables=carried.tables, generation=generation, staged=old.staged, runs=old.runs, buffer=old.buffer
+        )
+    for old_pass, replayed in zip(passes, _replay_all(passes, sources, share), strict=True):
+        node = old_pass.node
+        left = _remaining(old_pass, replayed, sources[node.key], lanes)
+        source = sources[node.key]
+        sources[node.key] = source._replace(repeats=left) if node.repeats else source._replace(remaining=left)
+    layout = layout._replace(
+        sources=sources,
+        generation=generation,
+        dropped=_dropped(saved, stops, sources) or None,
+        totals=source_totals(saved, list(map(tally_of, cursors))) or None,
+    )
+    return position._replace(layout=WrittenLayout(layout), next_lane=0, cursors=("",) * lanes, buffers=((),) * lanes)
+
+
+def _logged_change(comparison: Comparison, position: Position, lanes: int) -> Change:
+    changes = list(comparison.changes)
+    if len(position.cursors) not in (0, lanes):
+        changes.insert(0, f"lanes {len(position.cursors)} -> {lanes}")
+    change = Change(position.epoch, position.step, "; ".join(changes) or "the order of the files")
+    diagnostics.log(f"Continuing at epoch {change.epoch}, step {change.step} with a change: {change.text}.")
+    return change
+
+
+def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Context]]:
+    if isinstance(plan, Changeable):
+        yield plan, context
+    for branch in plan.branches(context):
+        yield from _sources_in(*branch)
+
+
+def _stops(saved: Layout, cursors: Sequence[LaneCursor]) -> Stops:
+    by_lane = [lane_stops(cursor, saved.mixtures or {}) for cursor in cursors]
+    if any(stops is None for stops in by_lane):
+        raise cannot_continue("it is of a mixture or a packer that was not read by a ResumableDataLoader")
+    stops: Stops = {}
+    for key in (each for source in saved.sources or {} for each in (source, repeats_of(source))):
+        own = ((lane or {}).get(key, LaneStop()) for lane in by_lane)
+        stops[key] = tuple(stop._replace(extended=lane.extended) for stop, lane in zip(own, cursors, strict=True))
+    for key, dropped in (saved.dropped or {}).items():
+        stops[key], stops[repeats_of(key)] = dropped.first, dropped.repeats or (LaneStop(),) * len(dropped.first)
+    return stops
+
+
+def _old_lanes(stops: Sequence[LaneStop], context: Context) -> list[tuple[LaneStop, Context]]:
+    lanes = []
+    for lane, stop in enumerate(stops):
+        ending = "extended" if stop.extended and context.consumer.ending == "job" else "lane"
+        lanes.append((stop, context._replace(lane=lane, lanes=len(stops)).consumed(ending=ending)))
+    return lanes
+
+
+def _replay_all(passes: Sequence[_OldPass], sources: dict[str, SourceLayout], share: Share) -> list[list[Replayed]]:
+    """For each pass, the result of each old lane."""
     jobs = [
-        partial(replay, node, carried[node.key], sources[node.key].stages, stop, own)
-        for node, context in passes
-        for stop, own in _old_lanes(stops[_pass_key(node)], context)
+        partial(replay, node, carried, sources[node.key].stages, stop, context)
+        for node, carried, lanes in passes
+        for stop, context in lanes
     ]
     results: list[Replayed] = share(jobs)
     if repeated := sum(result.repeated for result in results):
         diagnostics.warn(
             f"A removed file was open, so the windows that drew on it start again: up to {repeated} rows come twice."
         )
-    generation = saved.generation + 1
-    for key, each in carried.items():
-        tables = tuple(table.after for table in each.tables)
-        kept = {name: getattr(each.old, name) for name in ("staged", "runs", "buffer")}
-        sources[key] = sources[key]._replace(tables=tables, generation=generation, **kept)
-    for node, context in passes:
-        contexts = [own for _, own in _old_lanes(stops[_pass_key(node)], context)]
-        own, results = results[: len(contexts)], results[len(contexts) :]
-        left = _remaining(node, carried[node.key], sources[node.key], lanes, contexts, own)
-        source = sources[node.key]
-        sources[node.key] = source._replace(repeats=left) if node.repeats else source._replace(remaining=left)
-    dropped = _dropped(comparison, stops, sources)
-    layout = layout._replace(
-        sources=sources, generation=generation, dropped=dropped or None, totals=source_totals(saved, cursors) or None
-    )
-    return position._replace(layout=WrittenLayout(layout), next_lane=0, cursors=("",) * lanes, buffers=((),) * lanes)
+    in_order = iter(results)
+    return [list(islice(in_order, len(each.lanes))) for each in passes]
 
 
-def _pass_key(node: Changeable) -> str:
-    return repeats_of(node.key) if node.repeats else node.key
-
-
-def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Context]]:
-    if isinstance(plan, Changeable):
-        yield plan, context
-    elif isinstance(plan, Mixed):
-        for own in (each for name in plan.plans for each in plan.passes(name, context) if each):
-            yield from _sources_in(*own)
-    else:
-        yield from _sources_in(plan.children()[0], context)
-
-
-def _stops_by_source(saved: Layout, by_lane: list[dict[str, LaneStop]]) -> dict[str, tuple[LaneStop, ...]]:
-    stops = {key: tuple(lane[key] for lane in by_lane) for key in by_lane[0]}
-    for key, dropped in (saved.dropped or {}).items():
-        stops[key], stops[repeats_of(key)] = dropped.first, dropped.repeats
-    return stops
-
-
-def _old_lanes(stops: Sequence[LaneStop], context: Context) -> Iterator[tuple[LaneStop, Context]]:
-    for lane, stop in enumerate(stops):
-        extended = stop.extended and context.ending == "job"
-        yield stop, context._replace(lane=lane, lanes=len(stops), ending="extended" if extended else "lane")
-
-
-def _remaining(
-    node: Changeable,
-    carried: Carried,
-    layout: SourceLayout,
-    lanes: int,
-    contexts: list[Context],
-    results: list[Replayed],
-) -> Remaining:
-    old = layout_before(carried)
+def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceLayout, lanes: int) -> Remaining:
+    node, old = old_pass.node, old_pass.carried.old
+    contexts = [context for _, context in old_pass.lanes]
     readers = [
-        Reader(node.context_in(old, context, remnant), reached)
-        for context, result in zip(contexts, results, strict=True)
-        for remnant, reached in result.segments
+        Reader(node.segment_context(old, context, remnant), reach)
+        for context, result in zip(contexts, replayed, strict=True)
+        for remnant, reach in result.segments
     ]
-    collector = Collector(layout, lanes)
-    collector.visit(node.body(old, len(node.stages)), node.context_in(old, contexts[0]), readers)
-    remnants = tuple(remnant for result in results for remnant in result.remnants)
-    return Remaining(collector.pieces, collector.first_parts, remnants)
+    whole = node.segment_context(old, contexts[0])
+    unread = Unread(ReadingList(whole.reading.layout, source=layout), lanes)
+    node.body(old, len(node.stages)).collect_unread(unread, whole, readers)
+    remnants = tuple(remnant for result in replayed for remnant in result.remnants)
+    return Remaining(unread.pieces, unread.first_parts, remnants)
 
 
-def _dropped(
-    comparison: Comparison, stops: dict[str, tuple[LaneStop, ...]], present: dict[str, SourceLayout]
-) -> dict[str, Dropped]:
-    saved = comparison.saved
-    layouts = {**dict.fromkeys(comparison.unknown, SourceLayout("", ())), **(saved.sources or {})}
-    newly = {
-        key: Dropped(layout, stops[key], stops.get(repeats_of(key), ()), comparison.unknown.get(key))
-        for key, layout in layouts.items()
-    }
-    return {key: each for key, each in {**(saved.dropped or {}), **newly}.items() if key not in present}
+def _dropped(saved: Layout, stops: Stops, present: Collection[str]) -> dict[str, Dropped]:
+    dropped = {key: each for key, each in (saved.dropped or {}).items() if key not in present}
+    for key, source in (saved.sources or {}).items():
+        if key not in present:
+            repeats = stops[repeats_of(key)]
+            dropped[key] = Dropped(source, stops[key], repeats if any(stop.at for stop in repeats) else ())
+    return dropped

@@ -1,28 +1,24 @@
 """What differs between a state and a dataset, and whether a job can go on in spite of it."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from resumable.changes import files
-from resumable.changes.format1 import Format1Layout
-from resumable.changes.pipeline import changeables, leaves
+from resumable.changes.changeable import Changeable
+from resumable.changes.pipeline import changeables, shard_lists
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.errors import StateMismatchError
-from resumable.sources.base import Source
-from resumable.state.layout import Layout, MixtureLayout, SourceLayout
-from resumable.state.saved import differences
+from resumable.order.quota import WEIGHT_STEPS
+from resumable.state.layout import FileTable, Layout, Recipe, SourceLayout
+from resumable.state.settings import differences
 from resumable.streams.base import Plan
-from resumable.streams.segments import Changeable
 
-_CHANGEABLE = ("weights", "source", "packing")
+_CHANGEABLE = ("source", "transforms")
 
 
 def difference(saved: Layout, current: Layout) -> str:
-    """In words; empty if the state fits."""
-    settings = current.settings
-    if saved.sources is None:  # format 1 did not record them
-        settings = {name: value for name, value in settings.items() if not name.startswith("filters")}
-    found = differences(saved.settings, settings, "in the state", "here")
-    if found or saved.sources is None:
+    """What differs, in words. It is empty if the state fits."""
+    if found := differences(described(saved), described(current), "in the state", "here"):
         return found
     shapes = [
         {key: (each.structure, each.stages) for key, each in (layout.sources or {}).items()}
@@ -31,83 +27,104 @@ def difference(saved: Layout, current: Layout) -> str:
     return "" if shapes[0] == shapes[1] else "the way in which its shards are read differs"
 
 
+def described(layout: Layout) -> dict[str, Any]:
+    """All that a state must match, under the names that a message gives it."""
+    recipes = {key: mixture.recipe for key, mixture in (layout.mixtures or {}).items()}
+    weights = {_weights_name(key): _recipe_text(recipe) for key, recipe in recipes.items()}
+    for key, source in (layout.sources or {}).items():
+        if source.recipes:
+            weights[f"weights inside {name_of(key)}"] = "; ".join(map(_recipe_text, source.recipes.values()))
+    return {**weights, **layout.settings.described()}
+
+
 class Carried(NamedTuple):
     """One source that is in both the state and the dataset."""
 
-    old: SourceLayout
-    tables: list[files.Matched]
+    old: SourceLayout  # its tables have the ids by which the present files are found
+    tables: tuple[FileTable, ...]  # after the change
+    removed: tuple[tuple[int, ...], ...]  # for each table, the files that this change takes out
+    reorders: bool  # whether the order of its rows depends on files that come or go
 
 
 class Comparison(NamedTuple):
-    saved: Layout  # with its sources filled in, if it is of format 1
-    unknown: dict[str, dict[str, Any]]  # the settings of format 1's sources that the dataset lacks
     carried: dict[str, Carried]
-    changes: list[str]
+    changes: list[str]  # in words
 
 
-def compare(saved: Layout, current: Layout, source: Source, plan: Plan) -> Comparison:
+def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
     """Raises unless every difference is one that `on_change="continue"` carries over."""
-    nodes = {node.key: node for node in changeables(plan)}
-    reader = Format1Layout(current, nodes)
-    if saved.sources is None:
-        reader.read(saved.settings, source, "")
-        saved = saved._replace(sources=reader.sources, mixtures=reader.mixtures)
-    sources, mixtures, dropped = saved.sources or {}, saved.mixtures or {}, saved.dropped or {}
-    packs = [str(layout.settings.get("packing")).rpartition(", ")[2].startswith("pack") for layout in (saved, current)]
-    if saved.settings.get("seed") != current.settings.get("seed") or packs == [True, False]:
+    if saved.settings.seed != current.settings.seed:
+        raise _refusal(saved, current, "the seed differs")
+    if _packs(saved) and not _packs(current):
         raise _refusal(saved, current, "pack was removed")
-    changes = []
-    for key, new in (current.mixtures or {}).items():
-        if key in sources or key in reader.unknown or key in dropped:
-            raise cannot_continue(f"{name_of(key)} was no mixture, so it has no name to be matched by")
-        if key in mixtures and mixtures[key][:2] != new[:2]:
-            raise _refusal(saved, current, f"{name_of(key)} is another kind of mixture")
-        if key in mixtures and mixtures[key].weights != new.weights:
-            changes.append(f"weights{f' of {name_of(key)}' * bool(key)} {_shares(mixtures[key])} -> {_shares(new)}")
+    changes = list(_mixture_changes(saved, current))
+    sources, dropped = saved.sources or {}, saved.dropped or {}
+    nodes = {node.key: node for node in changeables(plan)}
     carried = {}
     for key, node in nodes.items():
-        old = sources.get(key)
-        if key in dropped:
-            old = (
-                dropped[key].layout
-                if dropped[key].settings is None
-                else reader.returning(dropped[key].settings, source, key)
-            )
-        if key in mixtures:
+        if key in (saved.mixtures or {}):
             raise _refusal(saved, current, f"{name_of(key)} was a mixture")
+        old = dropped[key].layout if key in dropped else sources.get(key)
         if key not in sources:
             changes.append(f"{name_of(key)} {'returned' if old else 'added'}")
         if old:
-            new_layout = (current.sources or {})[key]
-            if (old.structure, len(old.tables)) != (new_layout.structure, len(new_layout.tables)):
+            new = (current.sources or {})[key]
+            if (old.structure, len(old.tables)) != (new.structure, len(new.tables)):
                 raise _refusal(saved, current, f"{name_of(key)} differs in its rows, or before its shuffle")
-            carried[key] = _carry(old, new_layout, node, changes)
-    changes += (f"{name_of(key)} dropped" for key in (*sources, *reader.unknown) if key not in nodes)
-    if saved.settings.get("packing") != current.settings.get("packing"):
-        changes.append(f"now {current.settings.get('packing', 'no packing')}")
-    return Comparison(saved, reader.unknown, carried, changes)
+            carried[key] = _carry(old, new, node, changes)
+    changes += (f"{name_of(key)} dropped" for key in sources if key not in nodes)
+    if saved.settings.transforms != current.settings.transforms:
+        changes.append(f"now {', '.join(map(str, current.settings.transforms)) or 'no packing'}")
+    return Comparison(carried, changes)
+
+
+def _packs(layout: Layout) -> bool:
+    """Only a packer can give the rest of a document that was cut."""
+    return any(transform.kind == "pack" for transform in layout.settings.transforms[-1:])
+
+
+def _mixture_changes(saved: Layout, current: Layout) -> Iterator[str]:
+    for key, new in (current.mixtures or {}).items():
+        if key in (saved.sources or {}) or key in (saved.dropped or {}):
+            raise cannot_continue(f"{name_of(key)} was no mixture, so it has no name to be matched by")
+        old = (saved.mixtures or {}).get(key)
+        if old and (old.until, old.by) != (new.until, new.by):
+            raise _refusal(saved, current, f"{name_of(key)} is another kind of mixture")
+        if old and _recipe_text(old.recipe) != _recipe_text(new.recipe):
+            yield f"{_weights_name(key)} {_recipe_text(old.recipe, 3)} -> {_recipe_text(new.recipe, 3)}"
 
 
 def _carry(old: SourceLayout, new: SourceLayout, node: Changeable, changes: list[str]) -> Carried:
-    tables = [files.match(table, leaf) for table, leaf in zip(old.tables, leaves(node), strict=True)]
-    added, removed = sum(each.added for each in tables), sum(each.removed for each in tables)
+    lists = shard_lists(node)
+    matches = [files.match(table, shards) for table, shards in zip(old.tables, lists, strict=True)]
+    added, removed = sum(each.added for each in matches), tuple(each.removed for each in matches)
     name = name_of(node.key)
-    changes += [f"files of {name}: {added} added, {removed} removed"] * bool(added or removed)
-    changes += [f"stages of {name}"] * (old.stages != new.stages)
-    changes += [f"weights inside {name}"] * (old.weights != new.weights)
-    return Carried(old, tables)
+    if added or any(removed):
+        changes.append(f"files of {name}: {added} added, {sum(map(len, removed))} removed")
+    if old.stages != new.stages:
+        changes.append(f"stages of {name}")
+    if old.recipes != new.recipes:
+        changes.append(f"weights inside {name}")
+    reorders = any(
+        match.before.removed != match.after.removed and shards.interleaves_files
+        for match, shards in zip(matches, lists, strict=True)
+    )
+    before = old._replace(tables=tuple(match.before for match in matches))
+    return Carried(before, tuple(match.after for match in matches), removed, reorders)
 
 
-def _shares(mixture: MixtureLayout) -> str:
-    whole = sum(mixture.weights.values())
-    return ", ".join(f"{name!r} {weight / whole:.3g}" for name, weight in mixture.weights.items())
+def _weights_name(key: str) -> str:
+    return f"weights of {name_of(key)}" if key else "weights"
+
+
+def _recipe_text(recipe: Recipe, digits: int = 9) -> str:
+    shares = {name: weight / WEIGHT_STEPS for name, weight in recipe.weights.items() if weight}
+    return ", ".join(f"{name!r} {share:.{digits}g}" for name, share in shares.items())
 
 
 def _refusal(saved: Layout, current: Layout, cause: str) -> StateMismatchError:
-    shared = [name for name in saved.settings if name in current.settings and not name.startswith(_CHANGEABLE)]
-    fixed = [{name: layout.settings[name] for name in shared} for layout in (saved, current)]
-    found = differences(fixed[0], fixed[1], "in the state", "here") or differences(
-        saved.settings, current.settings, "in the state", "here"
-    )
-    cause = "the seed differs" if fixed[0].get("seed") != fixed[1].get("seed") else cause
+    """It names the settings that no change may touch, if any of those differ."""
+    old, new = (layout.settings.described(omitted=_CHANGEABLE) for layout in (saved, current))
+    shared = [{name: each[name] for name in old if name in new} for each in (old, new)]
+    found = differences(shared[0], shared[1], "in the state", "here") or difference(saved, current)
     return cannot_continue(f"{cause} ({found})")

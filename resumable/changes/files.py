@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from resumable.errors import StateMismatchError
 from resumable.state.layout import FileTable
-from resumable.streams import file_tables
-from resumable.streams.file_tables import File, ids_below
-from resumable.streams.sharded import Sharded
+from resumable.streams.shards import file_tables
+from resumable.streams.shards.file_tables import File, ids_below
+from resumable.streams.shards.shard_list import ShardList
 
 
 class Matched(NamedTuple):
@@ -19,11 +19,11 @@ class Matched(NamedTuple):
         return self.after.files - self.before.files + len(set(self.before.removed) - set(self.after.removed))
 
     @property
-    def removed(self) -> int:
-        return len(set(self.after.removed) - set(self.before.removed))
+    def removed(self) -> tuple[int, ...]:
+        return tuple(sorted(set(self.after.removed) - set(self.before.removed)))
 
 
-def match(old: FileTable, leaf: Sharded) -> Matched:
+def match(old: FileTable, leaf: ShardList) -> Matched:
     """Old files keep their numbers, and new ones follow them."""
     if not old.ids and not leaf.table.ids:
         return Matched(old, old)

@@ -1,67 +1,122 @@
-"""The layout that a state of format 1 would have had, worked out from the dataset that has grown out of it."""
+"""The part of format 1's migration that needs the dataset.
 
-from collections.abc import Mapping
-from typing import Any
+Format 1 recorded only digests of a source's files and stages. Its layout is worked out from the dataset that it fits,
+or that has grown out of it.
+"""
 
-from resumable.changes.pipeline import source_layout
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+from urllib.parse import unquote
+
+from resumable.changes.pipeline import changeables, nodes_of, source_layout
 from resumable.changes.refusals import cannot_continue, name_of
-from resumable.order.quota import whole_weights
 from resumable.sources.base import Appended, Source
 from resumable.state.layout import Layout, MixtureLayout, SourceLayout, step_into
-from resumable.state.saved import differences
-from resumable.streams import file_tables
-from resumable.streams.segments import Changeable
+from resumable.state.migrations import format2
+from resumable.state.saved import Position, WrittenLayout
+from resumable.state.settings import Settings, differences
+from resumable.streams.base import Plan
+from resumable.streams.mixing.mixture import Mixed
+from resumable.streams.shards import file_tables
 
 
-class Format1Layout:
-    def __init__(self, current: Layout, nodes: Mapping[str, Changeable]) -> None:
-        self._current, self._nodes = current, nodes
+def completed(position: Position, current: Layout, source: Source, plan: Plan, continues: bool) -> Position:
+    """The same position with all the layout that this dataset can give it. Other formats pass through unchanged."""
+    saved = position.layout.value
+    if saved.sources is not None:
+        return _with_returning_sources(position, current, source, plan) if continues else position
+    if _fits(saved, source):
+        layout = current
+    elif continues:
+        reader = _LayoutReader(saved, current, plan)
+        reader.read(saved.settings, source, "")
+        layout = saved._replace(sources=reader.sources, mixtures=reader.mixtures)
+    else:
+        return position._replace(layout=WrittenLayout(saved._replace(sources={})))  # so that it is seen to differ
+    cursors = tuple(format2.with_source_cursors(cursor, layout.mixtures or {}) for cursor in position.cursors)
+    return position._replace(layout=WrittenLayout(layout), cursors=cursors)
+
+
+def _recorded(settings: Settings) -> dict[str, Any]:
+    return settings.described(omitted=["filters"])
+
+
+def _fits(saved: Layout, source: Source, key: str = "", settings: Settings | None = None) -> bool:
+    settings = settings or saved.settings
+    if _recorded(settings) != _recorded(source.settings):
+        return False
+    if settings.members and (saved.mixtures or {})[key].recipe != nodes_of(source.plan, Mixed)[0].recipe:
+        return False
+    members = (settings.members or {}).items()
+    return all(_fits(saved, source.members[name], step_into(key, name), own) for name, own in members)
+
+
+def _with_returning_sources(position: Position, current: Layout, source: Source, plan: Plan) -> Position:
+    saved = position.layout.value
+    dropped = dict(saved.dropped or {})
+    returning = [key for key, each in dropped.items() if each.layout.only_settings and key in (current.sources or {})]
+    for key in returning:
+        member = source
+        for step in key.split("/")[1:]:
+            member = member.members[unquote(step)]
+        settings = cast(Settings, dropped[key].layout.only_settings)
+        layout = _LayoutReader(saved, current, plan).source_layout(settings, member, key)
+        dropped[key] = dropped[key].replace(layout=layout)
+    return position._replace(layout=WrittenLayout(saved._replace(dropped=dropped))) if returning else position
+
+
+class _LayoutReader:
+    def __init__(self, saved: Layout, current: Layout, plan: Plan) -> None:
+        self._saved, self._current = saved, current
+        self._nodes = {node.key: node for node in changeables(plan)}
         self.sources: dict[str, SourceLayout] = {}
         self.mixtures: dict[str, MixtureLayout] = {}
-        self.unknown: dict[str, dict[str, Any]] = {}
 
-    def read(self, settings: dict[str, Any], source: Source | None, key: str) -> None:
-        if "weights" in settings and key not in self._nodes:
-            self.mixtures[key] = MixtureLayout(settings["until"], None, whole_weights(settings["weights"]))
-            for name in settings["weights"]:
-                suffix = f" of {name}"
-                own = {each.removesuffix(suffix): value for each, value in settings.items() if each.endswith(suffix)}
-                self.read(own, source.members.get(step_into("", name)) if source else None, step_into(key, name))
+    def read(self, settings: Settings, source: Source | None, key: str) -> None:
+        if settings.members and key not in self._nodes:
+            self.mixtures[key] = (self._saved.mixtures or {})[key]
+            for name, own in settings.members.items():
+                self.read(own, source.members.get(name) if source else None, step_into(key, name))
         elif source is None:
-            self.unknown[key] = settings
+            self.sources[key] = SourceLayout("", (), only_settings=settings)
         elif key in self._nodes:
-            self.sources[key] = self._layout(settings, source, key)
+            self.sources[key] = self.source_layout(settings, source, key)
         else:  # an interleave, whose members have no settings of their own
-            self._appended(settings, source, key, exact=True)
-            for own, current in ((self.sources, self._current.sources), (self.mixtures, self._current.mixtures)):
-                own |= {each: value for each, value in (current or {}).items() if f"{each}/".startswith(f"{key}/")}
+            self._appended(settings, source, key)
+            self.sources |= _beneath(key, self._current.sources)
+            self.mixtures |= _beneath(key, self._current.mixtures)
 
-    def returning(self, settings: Any, source: Source, key: str) -> SourceLayout:
-        for step in key.split("/")[1:]:
-            source = source.members[f"/{step}"]
-        return self._layout(settings, source, key)
-
-    def _layout(self, settings: dict[str, Any], source: Source, key: str) -> SourceLayout:
+    def source_layout(self, settings: Settings, source: Source, key: str) -> SourceLayout:
         node = self._nodes[key]
-        appended = self._appended(settings, source, key, exact=False)
+        appended = self._appended(settings, source, key)
         layout = source_layout(node, max(0, len(node.stages) - appended.stages))
         *others, last = layout.tables
         if appended.stages > len(node.stages) or (appended.files and (not last.ids or appended.files >= last.files)):
             raise cannot_continue(f"{name_of(key)} has changed before its shuffle")
         kept = last.files - appended.files
         last = last._replace(files=kept, ids=last.ids[: kept * file_tables.id_width(last)], sizes=last.sizes[:kept])
-        return layout._replace(tables=(*others, last), buffer=layout.buffer and settings["shuffle_buffer"])
+        return layout._replace(tables=(*others, last), buffer=layout.buffer and (settings.shuffle_buffer or 0))
 
-    def _appended(self, settings: dict[str, Any], source: Source, key: str, exact: bool) -> Appended:
-        now = {name: source.settings.get(name) for name in settings}
-        if not differences(settings, now, "", ""):
+    def _appended(self, settings: Settings, source: Source, key: str) -> Appended:
+        has_weights = settings.members and key in (self._saved.mixtures or {})
+        if _fits(self._saved, source, key, settings) if has_weights else _same(settings, source.settings):
             return Appended()
-        appended = None if exact or not source.appended_since else source.appended_since(settings)
-        derives_buffer = key in self._nodes and (self._current.sources or {})[key].buffer
-        free = ("source", "stages", *(["shuffle_buffer"] if derives_buffer else []))
-        if appended is None or any(settings[name] != now[name] for name in settings if name not in free):
+        layout = (self._current.sources or {}).get(key)
+        appended = source.appended_since(settings) if layout and source.appended_since else None
+        free = ["source", "stages", *(["shuffle_buffer"] if layout and layout.buffer else [])]
+        if appended is None or not _same(settings, source.settings, free):
+            found = differences(_recorded(settings), _recorded(source.settings), "in the state", "here")
             raise cannot_continue(
-                f"in {name_of(key)}, {differences(settings, now, 'in the state', 'here')}. A state of format 1 takes "
-                "new files and stages only at the end: save a state with this release first"
+                f"in {name_of(key)}, {found or 'the weights differ'}. A state of format 1 takes new files and stages "
+                "only at the end: save a state with this release first"
             )
         return appended
+
+
+def _same(old: Settings, new: Settings, free: Sequence[str] = ()) -> bool:
+    omitted = ["filters", "transforms", *free]
+    return old.described(omitted) == new.described(omitted)
+
+
+def _beneath(key: str, by_key: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {each: value for each, value in (by_key or {}).items() if f"{each}/".startswith(f"{key}/")}

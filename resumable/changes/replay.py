@@ -1,37 +1,29 @@
 """Rebuilding what an old lane had in hand, to learn how far each of its pieces was read."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, cast
 
+from resumable.changes.changeable import Changeable, SourceCursor
 from resumable.changes.compare import Carried
-from resumable.changes.pipeline import leaves
-from resumable.changes.stops import Layers
-from resumable.order.assignment import Piece
-from resumable.state.cursors import Cursor, Given, SegmentsCursor, expect
-from resumable.state.layout import LaneStop, OldPieces, Remnant, SourceLayout, StageLayout, step_into
-from resumable.streams.base import Context, LaneServices
-from resumable.streams.mixture import MixtureStream
-from resumable.streams.open_pieces import OpenPieces
-from resumable.streams.segments import Changeable, SkipStream, remnants_of
-from resumable.streams.sequence import SequenceStream
-from resumable.streams.shard import RemovedShardError
-
-
-class Reached(NamedTuple):
-    """How far one segment had read, by address. None in its place means that it had not begun."""
-
-    left: dict[str, list[Piece]]
-    parts: dict[str, int]
-    exhausted: set[str]  # members of mixtures
+from resumable.changes.layers import Layers, StagesInUseError
+from resumable.changes.reading_lists import AfterChange
+from resumable.changes.refusals import cannot_continue, name_of
+from resumable.changes.skipping import SkipStream
+from resumable.state.given import Given
+from resumable.state.layout import LaneStop, Remnant, StageLayout
+from resumable.streams.base import Reach, restored
+from resumable.streams.context import Context, LaneServices
+from resumable.streams.shards.shard import MissedShardError
 
 
 class Replayed(NamedTuple):
+    """What one old lane leaves of one source."""
+
     remnants: list[Remnant]
-    segments: list[tuple[Remnant | None, Reached | None]]  # those that may have pieces left; None is the assignment
+    # The segments that may have pieces left, each with how far it had read. None as a remnant is the lane's share.
+    segments: list[tuple[Remnant | None, Reach | None]]
     repeated: int = 0  # rows that will come again
-
-
-def layout_before(carried: Carried) -> SourceLayout:
-    return carried.old._replace(tables=tuple(table.before for table in carried.tables))
 
 
 def replay(
@@ -40,71 +32,79 @@ def replay(
     """`stages` are the source's new ones. `context` is the old lane's, at this source."""
     if stop.done:
         return Replayed([], [])
-    old = layout_before(carried)
-    remaining = node.remaining(old)
-    at = SegmentsCursor(0, stop.at) if remaining is None else expect(stop.at, SegmentsCursor) or SegmentsCursor()
-    kept = next(
-        (depth for depth, stage in enumerate(old.stages) if stages[depth : depth + 1] != (stage,)), len(old.stages)
-    )
-    tables = list(zip(carried.tables, leaves(node), strict=True))
-    loses_files = any(table.removed for table, _ in tables)
-    reorders = any(table.before.removed != table.after.removed and leaf.interleaves_files for table, leaf in tables)
-    untouched = stages == old.stages and not loses_files and not reorders
-    remnants, segments, repeated, given = list[Remnant](), list[tuple[Remnant | None, Reached | None]](), 0, stop.given
-    for place, remnant in enumerate([*remnants_of(remaining, context.lane, context.lanes), None][at.segment :]):
-        cursor: Cursor = at.at if not place and at.at is not None else remnant and remnant.at
-        if given == Given() and remnant and untouched:
-            remnants.append(remnant._replace(at=cursor))
+    old, at = carried.old, SourceCursor.expect(stop.at) or SourceCursor()
+    is_untouched = stages == old.stages and not any(carried.removed) and not carried.reorders
+    remnants: list[Remnant] = []
+    segments: list[tuple[Remnant | None, Reach | None]] = []
+    repeated, given, cursor = 0, stop.given, at.at
+    for remnant in [*node.remnants(old, context), None][at.segment :]:
+        layers, cursor = Layers.of(remnant, cursor, len(old.stages)), None
+        if given == Given() and remnant and is_untouched:
+            remnants.append(remnant._replace(at=layers.at))
             continue
-        if given == Given() and cursor is None:
+        if given == Given() and layers.at is None:
             segments.append((None, None))
             continue
-        layers = Layers(cursor, remnant.depths if remnant else (), len(old.stages))
-        layers.skip(layers.lower(node, old.stages, kept, given, context.services.bad_rows.limit > 0))
-        inside = node.context_in(old, context, remnant)
+        layers.skip(_take_off_changed_stages(node, layers, old.stages, stages, given, context))
+        inside = node.segment_context(old, context, remnant)
         try:
-            if reorders:
-                raise RemovedShardError
-            new, reached, given = _replay_segment(node, layers, inside, refuses_removed=True)
-        except RemovedShardError:
+            if carried.reorders:
+                raise MissedShardError
+            new, reach, given = _survey(node, layers, inside, carried, remnant, misses_removed=True)
+        except MissedShardError:
             repeated += layers.rewind()
-            new, reached, given = _replay_segment(node, layers, inside, refuses_removed=False)
+            new, reach, given = _survey(node, layers, inside, carried, remnant, misses_removed=False)
         remnants.append(new)
-        segments.append((remnant, reached))
+        segments.append((remnant, reach))
     return Replayed(remnants, segments, repeated)
 
 
-def _replay_segment(
-    node: Changeable, layers: Layers, context: Context, refuses_removed: bool
-) -> tuple[Remnant, Reached, Given]:
-    """Also returns what is given of the segments after it."""
-    old, outer = context.source, context.services
-    assert old
-    retrier = outer.retrier.another()
-    services = LaneServices(
-        outer.names, retrier, outer.bad_rows.another(retrier), opened={}, refuses_removed=refuses_removed
-    )
-    with services.cleanup:
-        stream = node.open_layers(layers.depths, layers.depth, context._replace(services=services), layers.at)
-        services.restore()
+def _take_off_changed_stages(
+    node: Changeable,
+    layers: Layers,
+    old: Sequence[StageLayout],
+    new: Sequence[StageLayout],
+    given: Given,
+    context: Context,
+) -> Given:
+    kept = 0
+    while kept < min(len(old), len(new)) and old[kept] == new[kept]:
+        kept += 1
+    if context.services.bad_rows.limit:  # any stage may then have left rows out
+        old = [stage._replace(keeps_rows=False) for stage in old]
+    try:
+        return layers.take_off(old, kept, given, node.repeats)
+    except StagesInUseError:
+        raise cannot_continue(
+            f"a changed stage of {name_of(node.key)} had drawn rows that cannot be told from those that were given. "
+            "Keep the old stages, and add the new ones after them"
+        ) from None
+
+
+def _survey(
+    node: Changeable, layers: Layers, context: Context, carried: Carried, before: Remnant | None, misses_removed: bool
+) -> tuple[Remnant, Reach, Given]:
+    """Restore one segment, and see how far that reads. Also returns what is given of the segments after it."""
+    retrier = context.services.retrier.another()
+    policy = context.services.bad_rows.another(retrier)
+    services = LaneServices(context.services.names, retrier, policy, purpose="survey")
+    reading = replace(cast(AfterChange, context.reading), removed=carried.removed, misses_removed=misses_removed)
+    reach = Reach()
+    with services.resources:
+        stream = restored(node.open_segment(layers, context._replace(services=services, reading=reading)))
+        stream.report(reach)
     assert isinstance(stream, SkipStream)
-    reached, pieces, parts, ended = Reached({}, {}, set()), {}, {}, []
-    for (address, _), (first, *others) in (services.opened or {}).items():
-        last = others[-1] if others else first  # a mixture reopens a member that it drew too much from
-        if isinstance(last, OpenPieces):
-            assigned, read, reached.left[address] = last.divide(first)
-            pieces[address] = OldPieces(assigned, tuple(read), tuple(read.values()))
-        elif isinstance(last, SequenceStream):
-            parts[address], reached.parts[address] = (last.first, last.part), last.part
-        elif isinstance(last, MixtureStream):
-            reached.exhausted.update(step_into(address, name) for name in last.exhausted_members)
-            ended += [address] * last.ended_by_rule
-    before = context.remnant
-    weights = before.weights if before else old.weights or {}
-    counts = before.counts if before else tuple(table.files for table in old.tables)
-    lane = context.lane, context.lanes, context.generation
-    return (
-        Remnant(*lane, stream.cursor(), layers.depths, pieces, parts, weights, tuple(ended), counts),
-        reached,
-        stream.beyond,
+    old = carried.old
+    remnant = Remnant(
+        context.lane,
+        context.lanes,
+        before.generation if before else old.generation,
+        stream.cursor(),
+        layers.depths,
+        reach.read,
+        reach.parts,
+        before.recipes if before else old.recipes or {},
+        tuple(address for address, ended in reach.ended.items() if ended),
+        before.counts if before else tuple(table.files for table in old.tables),
     )
+    return remnant, reach, stream.beyond

@@ -5,21 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from resumable.cursors import Cursor
+
 # All are part of the state format.
 PIECES_PER_LANE = 4
 MOST_UNEVEN = 1.5  # a lane's bytes over the mean, from which shards are assigned by size
 SIZE_CLASSES_A_DOUBLING = 6
 
 Split = Literal["rows", "bytes", "strides"]
-
-
-class PieceCursor(NamedTuple):
-    """The next raw row of a piece, and how to find and check the chunk that holds the row before it."""
-
-    row: int
-    chunk_row: int = 0
-    digest: int = 0  # 0 where it is unknown
-    offset: int = 0  # the chunk's first byte, or 0 where the shard has to find it
 
 
 class Piece(NamedTuple):
@@ -38,7 +31,7 @@ class Piece(NamedTuple):
     multiple: int = 1  # rows that stay together, for a stage that batches them
     first_byte: int = 0
     stop_byte: int | None = None
-    resume: PieceCursor | None = None  # where another lane left it
+    resume: Cursor | None = None  # where another lane left it
 
 
 def share(total: int, part: int, parts: int) -> int:
@@ -55,6 +48,10 @@ def _snap(row: int, size: int, multiple: int) -> int:
     below = row - row % multiple
     above = min(below + multiple, size)
     return below if row - below < above - row else above
+
+
+def is_empty(piece: Piece) -> bool:
+    return piece.stop is not None and piece.start >= piece.stop
 
 
 def rows_in(piece: Piece) -> int:

@@ -7,7 +7,8 @@ from resumable.order.steps import LastStep
 from resumable.runtime.dataset import DatasetRuntime
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.state.saved import Position, differences
+from resumable.state.saved import Position
+from resumable.state.settings import differences
 from resumable.streams.lane import Batching
 
 MANY_LANES_A_PROCESS = 4

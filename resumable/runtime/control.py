@@ -9,7 +9,7 @@ import torch
 
 from resumable import diagnostics
 from resumable.changes.apply import run_here
-from resumable.errors import DamagedStateError, ResumableError, StateMismatchError
+from resumable.errors import DataChangedError, ResumableError
 from resumable.order.rng import Key
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
@@ -23,7 +23,7 @@ from resumable.runtime.workers.pool import WorkerPool
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
 from resumable.streams.lane import Batching
-from resumable.streams.randomness import seed_training
+from resumable.streams.stages.randomness import seed_training
 from resumable.torch_internals import pinned
 
 GATHER_BYTES = 1 << 30
@@ -208,16 +208,10 @@ class LoaderControl:
             result = move(self._pass)
         except BaseException as error:
             self.close()
-            if (
-                not self._may_restart
-                or not isinstance(error, StateMismatchError)
-                or isinstance(error, DamagedStateError)
-            ):
+            if not (self._may_restart and isinstance(error, DataChangedError)):
                 raise
-            self._may_restart, self._position = (
-                False,
-                self.runtime.restart(self._position, str(error).partition(" Restore")[0]),
-            )
+            self._may_restart = False
+            self._position = self.runtime.restart(self._position, error.cause)
             self._begin_pass(self._settings)
             return self._advance(move)
         self._position = self._pass.position

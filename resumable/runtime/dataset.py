@@ -8,21 +8,19 @@ import torch
 from torch.utils.data import get_worker_info
 
 from resumable import diagnostics, sources
-from resumable.changes import pipeline
+from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, run_here
-from resumable.changes.compare import Comparison, compare, difference
+from resumable.changes.compare import Comparison, compare, described, difference
 from resumable.errors import StateMismatchError
-from resumable.order.rules import BY_VERSION, CURRENT, FORMAT_1
+from resumable.order.rules import BY_VERSION, CURRENT
 from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
 from resumable.runtime.frameworks import inspect_callers
 from resumable.sources.base import Options, Source
-from resumable.state.codec import read_lane
-from resumable.state.cursors import WindowCursor, below
+from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
 from resumable.state.saved import Position, Snapshot, State, WrittenLayout
 from resumable.storage.retry import Retrier
 from resumable.streams.lane import Lane, PipelineSpec
-from resumable.streams.packers import ByLength
 
 OnChange = Literal["refuse", "continue", "restart"]
 
@@ -47,16 +45,18 @@ class DatasetRuntime:
         self.specs: dict[int, PipelineSpec] = {}
         self._layouts: dict[int, Layout] = {}
         self._sources: dict[int, Source] = {}
-        for rules in (CURRENT, FORMAT_1):
-            if rules is CURRENT or self._sources[CURRENT.version].differs_in_format_1:
-                adapted = sources.adapt(source, replace(options, rules=rules))
+        adapted: Source | None = None
+        for rules in BY_VERSION.values():
+            if not adapted or rules.differ_in(options.rules, adapted.depends_on):
+                options = replace(options, rules=rules)
+                adapted = sources.adapt(source, options)
                 plan, names, layout = pipeline.build(adapted, rules.version)
                 spec = PipelineSpec(plan, names, adapted.seed, max_bad_rows, snapshot == "rows", options.retry_timeout)
             self.specs[rules.version], self._sources[rules.version] = spec, adapted
             self._layouts[rules.version] = layout._replace(rules=rules.version)
         self._written = WrittenLayout(self._layouts[CURRENT.version])
         self._sizes: Any = None
-        self._group, self._stated = group, stated_ranks or adapted.stated_ranks
+        self._group, self._stated = group, stated_ranks or self._sources[CURRENT.version].stated_ranks
         self._job_at_pickling = DataParallelGroup()
         self._shared = torch.zeros(4, dtype=torch.int64, device="cpu").share_memory_()
         self._slots = self._shared.numpy().data
@@ -73,12 +73,12 @@ class DatasetRuntime:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._layouts[CURRENT.version].settings
+        return described(self._layouts[CURRENT.version])
 
     @property
     def gives_batches(self) -> bool:
         """Whether its rows are lists of rows, which a loader must not batch again."""
-        return isinstance(self.specs[CURRENT.version].plan, ByLength)
+        return self.specs[CURRENT.version].plan.gives_lists
 
     # The epoch that `ResumableDataset.set_epoch` chose
 
@@ -139,13 +139,15 @@ class DatasetRuntime:
         spec = self.specs[CURRENT.version]
         retrier, nodes = Retrier(spec.retry_timeout, logs=True), pipeline.changeables(spec.plan)
         return self._sizes or {
-            node.key: [leaf.size_classes(retrier) for leaf in pipeline.leaves(node)] for node in nodes
+            node.key: [leaf.size_classes(retrier) for leaf in pipeline.shard_lists(node)] for node in nodes
         }
 
     def accept(self, state: State) -> Position:
         """The position to go on from. Under "continue" it may still need `apply_change`."""
-        position, saved = state.position, state.position.layout.value
-        current = self._layouts[saved.rules]
+        rules = state.position.layout.value.rules
+        current, continues = self._layouts[rules], self.on_change == "continue"
+        position = format1.completed(state.position, current, self._sources[rules], self.specs[rules].plan, continues)
+        saved = position.layout.value
         if found := difference(saved, current):
             if self.on_change == "restart":
                 return self.restart(position, f"The state does not fit this dataset: {found}.")
@@ -156,8 +158,6 @@ class DatasetRuntime:
                 )
             self._compare(saved)
             return position._replace(buffers=((),) * len(position.cursors))
-        if saved.sources is None:
-            position = position._replace(layout=WrittenLayout(current))
         if self.snapshot == "rows":
             _require_saved_rows(state)
         else:
@@ -186,7 +186,7 @@ class DatasetRuntime:
         )
 
     def _compare(self, saved: Layout) -> Comparison:
-        return compare(saved, self._layouts[saved.rules], self._sources[saved.rules], self.specs[saved.rules].plan)
+        return compare(saved, self._layouts[saved.rules], self.specs[saved.rules].plan)
 
     # Ranks and callers
 
@@ -238,8 +238,9 @@ def _without_watches(source: Source) -> Source:
 def _require_saved_rows(state: State) -> None:
     lacking = []
     for lane, (cursor, buffers) in enumerate(zip(state.position.cursors, state.position.buffers, strict=True)):
-        windows = [each for each in below(read_lane(cursor).at) if isinstance(each, WindowCursor)]
-        refers = any(window.saved and window.saved.expected for window in windows)
+        at = read_lane(cursor).at
+        windows = at.saved_buffers() if at else []
+        refers = any(saved and saved.expected for saved in windows)
         if (refers and not buffers) or (windows and state.snapshot != "rows"):
             lacking.append(lane)
     if lacking:

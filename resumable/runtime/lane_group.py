@@ -7,7 +7,7 @@ from resumable.diagnostics import Collector, Notice
 from resumable.failures import Failure
 from resumable.order.steps import LaneBatch
 from resumable.state.layout import Layout
-from resumable.streams.base import Ending
+from resumable.streams.context import Ending
 from resumable.streams.lane import Batching, Lane, PipelineSpec
 
 

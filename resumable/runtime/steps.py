@@ -13,11 +13,11 @@ from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.lane_group import LaneStart, Round, Task
 from resumable.runtime.workers.messages import to_bytes
-from resumable.state.codec import read_lane
+from resumable.state.lanes import read_lane
 from resumable.state.saved import Position
-from resumable.streams.bad_rows import admit
-from resumable.streams.lane import PipelineSpec, exhausted_sources
-from resumable.streams.origins import BatchOrigins
+from resumable.streams.lane import PipelineSpec
+from resumable.streams.rows.origins import BatchOrigins
+from resumable.streams.stages.bad_rows import admit
 
 
 class Rounds(Protocol):
@@ -60,7 +60,7 @@ class EpochPass:
         self._may_extend = job_wide and lanes > 1 and spec.plan.ends_with_first_source
         cursors = list(map(read_lane, position.cursors)) if self._may_extend else []
         extended = any(cursor.extended for cursor in cursors)
-        exhausted = [exhausted_sources(cursor.at) for cursor in cursors] if extended else None
+        exhausted = [cursor.exhausted_sources() for cursor in cursors] if extended else None
         self._sequencer = Sequencer(lanes, position.next_lane, exhausted)
         saved = zip(position.cursors or ("",) * lanes, position.buffers or ((),) * lanes, strict=True)
         self._start([LaneStart(lane, *each) for lane, each in enumerate(saved)], extended)

@@ -3,16 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from resumable.errors import OptionError
-from resumable.order.quota import WEIGHT_STEPS, whole_weights
+from resumable.order.quota import whole_weights
 from resumable.order.rules import CURRENT, Rules
 from resumable.order.windows import STRATA, USUAL_OPEN_SHARDS, Shuffle
-from resumable.state.layout import step_into
+from resumable.state.layout import Recipe
+from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import RETRY_TIMEOUT, Retrier
 from resumable.streams.base import Plan
-from resumable.streams.mixture import Mixed, Until
+from resumable.streams.mixing.mixture import Mixed, Until
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Options:
 
 
 class Appended(NamedTuple):
-    """How a source has grown since a state of format 1, which knows only digests of whole lists."""
+    """How many files and stages a source has at its end that it did not have under some earlier settings."""
 
     files: int = 0
     stages: int = 0
@@ -53,14 +54,14 @@ class Source:
     plan: Plan
     seed: int
     shards: int
-    settings: dict[str, Any]  # all that shapes the order, as plain data: a state must match it
+    settings: Settings
     stated_ranks: tuple[int, int] | None = None  # the rank and world size that the source was split for
     warnings: tuple[str, ...] = ()
     # Each is called with the epoch before a pass, and warns or raises if the user has since steered the source.
     watches: tuple[Callable[[int], None], ...] = ()
-    differs_in_format_1: bool = False  # whether the old rules give another plan or other settings
-    appended_since: Callable[[Mapping[str, Any]], Appended | None] | None = None
-    members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by key
+    depends_on: frozenset[str] = frozenset()  # the `Rules` under which it would have another plan or other settings
+    appended_since: Callable[[Settings], Appended | None] | None = None
+    members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name
 
 
 class SourceSpec:
@@ -70,21 +71,19 @@ class SourceSpec:
         raise NotImplementedError
 
 
-def shuffle_settings(seed: int, shuffle: Shuffle | None) -> dict[str, Any]:
+def shuffle_settings(seed: int, shuffle: Shuffle | None, source: Contents) -> Settings:
+    """For a source that goes through a shuffle buffer, or could."""
     if not shuffle:
-        return {"seed": seed, "shuffle_buffer": 0, "open_shards": 1}
-    open_shards = shuffle.open_shards if shuffle.strict else f"about {shuffle.open_shards}"
-    return {"seed": seed, "shuffle_buffer": shuffle.buffer, "open_shards": open_shards, "strata": STRATA}
+        return Settings(seed, source, 0, 1, False)
+    return Settings(seed, source, shuffle.buffer, shuffle.open_shards, not shuffle.strict, STRATA)
 
 
 def mixed_source(
     members: Mapping[str, Source], weights: Mapping[str, float], until: Until, seed: int, by: str | None = None
 ) -> Source:
-    whole = whole_weights(weights)
-    shares = {name: whole.get(name, 0) / WEIGHT_STEPS for name in sorted(weights)}
-    settings: dict[str, Any] = {"seed": seed, "weights": shares, "until": until, **({"by": by} if by else {})}
-    for name in whole:
-        settings |= {f"{key} of {name}": value for key, value in members[name].settings.items()}
+    recipe = Recipe({**dict.fromkeys(sorted(weights), 0), **whole_weights(weights)})
+    members = {name: members[name] for name, weight in recipe.weights.items() if weight}
+    settings = Settings(seed, members={name: each.settings for name, each in members.items()}, until=until, by=by)
     stated = {member.stated_ranks for member in members.values()} - {None}
     if len(stated) > 1:
         raise OptionError(
@@ -92,13 +91,13 @@ def mixed_source(
             "Remove split_dataset_by_node, or give it the same rank and world size for each."
         )
     return Source(
-        Mixed({name: members[name].plan for name in whole}, whole, until, by),
+        Mixed({name: member.plan for name, member in members.items()}, recipe, until, by),
         seed,
         sum(member.shards for member in members.values()),
         settings,
         next(iter(stated), None),
         tuple(warning for member in members.values() for warning in member.warnings),
         tuple(watch for member in members.values() for watch in member.watches),
-        any(member.differs_in_format_1 for member in members.values()),
-        members={step_into("", name): member for name, member in members.items()},
+        frozenset(rule for member in members.values() for rule in member.depends_on),
+        members=members,
     )

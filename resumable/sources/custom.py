@@ -10,12 +10,14 @@ from resumable.errors import OptionError
 from resumable.order.rng import digest
 from resumable.sources import generated, names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
-from resumable.streams.base import Decoded, Plan
-from resumable.streams.open_pieces import Entry
-from resumable.streams.rows import Data, RowDecoder, select
-from resumable.streams.shard import Chunk, Request, Shard
-from resumable.streams.sharded import Sharded
-from resumable.streams.window import Shuffled
+from resumable.state.settings import Contents
+from resumable.streams.base import Plan
+from resumable.streams.rows.decoding import Decoded
+from resumable.streams.rows.views import Data, RowDecoder, select
+from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard_list import Entry
+from resumable.streams.shards.sharded import Sharded
+from resumable.streams.shuffling.window import Shuffled
 
 Read = Callable[[Any, int], Iterable[Any]]
 
@@ -33,7 +35,7 @@ class CustomShards(SourceSpec):
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
-        settings = {**shuffle_settings(seed, shuffle), "source": f"{len(labels)} shards, {digest(labels)}"}
+        settings = shuffle_settings(seed, shuffle, Contents(len(labels), "shards", digest(labels)))
         return Source(Decoded(plan, _AsRead()), seed, len(entries), settings)
 
 

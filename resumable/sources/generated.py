@@ -6,9 +6,9 @@ from typing import Any
 
 from resumable.order.rng import Key
 from resumable.state.fingerprints import rows_digest
-from resumable.streams.randomness import seeded
-from resumable.streams.rows import detached
-from resumable.streams.shard import Chunk
+from resumable.streams.rows.views import detached
+from resumable.streams.shards.shard import Chunk
+from resumable.streams.stages.randomness import seeded
 
 ROWS_AT_ONCE = 64  # part of the state format: draws are seeded once for so many
 

@@ -10,11 +10,12 @@ from resumable.errors import UnsupportedSourceError
 from resumable.order.rng import permute
 from resumable.sources.base import Options, Source
 from resumable.state.fingerprints import rows_digest
-from resumable.streams.base import Decoded
-from resumable.streams.open_pieces import Entry
-from resumable.streams.rows import Data, RowDecoder, detached
-from resumable.streams.shard import Chunk, Request, Shard
-from resumable.streams.sharded import Sharded
+from resumable.state.settings import Contents, Settings
+from resumable.streams.rows.decoding import Decoded
+from resumable.streams.rows.views import Data, RowDecoder, detached
+from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard_list import Entry
+from resumable.streams.shards.sharded import Sharded
 
 INDICES_AT_ONCE = 4096
 _CONTAINERS = (list, tuple, range, np.ndarray, TensorDataset)  # indexing one runs no code of the user's
@@ -28,11 +29,11 @@ def is_map_style(source: Any) -> bool:
 
 def adapt(dataset: Any, options: Options) -> Source:
     size, seed, shuffled = len(dataset), options.seed_or(0), bool(options.shuffle_buffer)
-    described = f"{size} rows"
+    contents = Contents(size, "rows")
     if type(dataset) in _CONTAINERS and size:
-        described += f", {rows_digest([dataset[row] for row in (0, size // 2, size - 1)]):x}"
-    plan = Decoded(Sharded([Entry(_Indices(size, seed if shuffled else None, described))]), ByIndex(dataset))
-    return Source(plan, seed, 1, {"seed": seed, "shuffle": shuffled, "source": described})
+        contents = Contents(size, "rows", f"{rows_digest([dataset[row] for row in (0, size // 2, size - 1)]):x}")
+    plan = Decoded(Sharded([Entry(_Indices(size, seed if shuffled else None, str(contents)))]), ByIndex(dataset))
+    return Source(plan, seed, 1, Settings(seed, contents, shuffle=shuffled))
 
 
 class _Indices(Shard):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from resumable.streams.file_tables import common_root, without_query
+from resumable.streams.shards.file_tables import common_root, without_query
 
 LONGEST_NAME = 120
 

@@ -1,77 +1,75 @@
 """Cursors and layouts as text, and back. Reading checks every value against its field's type.
 
-A named tuple is a JSON list of its fields, without the trailing ones that have their default. A cursor's list
-begins with its tag. Bytes are base85. A long value may be `{"z": base85 of its zlib-compressed JSON}`.
+A `Record` or a named tuple is a JSON list of its fields, without the trailing ones that have their default. A cursor's
+list begins with its tag. Bytes are base85. A long value may be `{"z": base85 of its zlib-compressed JSON}`.
 """
 
 import base64
+import dataclasses
 import json
+import math
 import types
 import typing
 import zlib
 from collections.abc import Callable
-from functools import cache
-from typing import Any, Literal, TypeVar, Union
+from functools import cache, lru_cache
+from operator import attrgetter
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
 
+from resumable.cursors import TAGGED, Cursor, Record, SavedRows
 from resumable.errors import damaged
-from resumable.order.assignment import PieceCursor
-from resumable.state import cursors, layout
-from resumable.state.cursors import LaneCursor, SavedRows
 
-TAGS: dict[Any, str] = {
-    PieceCursor: "p",
-    cursors.SliceCursor: "s",
-    cursors.ShardsCursor: "a",
-    cursors.WindowCursor: "w",
-    cursors.SequenceCursor: "q",
-    cursors.MixtureCursor: "m",
-    cursors.ChunksCursor: "c",
-    cursors.SegmentsCursor: "g",
-    cursors.SkipCursor: "k",
-    cursors.PoolCursor: "o",
-}
-KINDS = {tag: kind for kind, tag in TAGS.items()}
 LARGEST_COUNT = 1 << 62
 LONGEST_PLAIN_TEXT = 240
 LONGEST_UNPACKED_TEXT = 1 << 28
 
-_COMPRESSED = {cursors.ShardsCursor, layout.Remaining, layout.Dropped}
-_WRITTEN_ONCE = {cursors.ShardsCursor, cursors.Check, cursors.ChunksCursor}
-_WRITTEN_EACH_TIME = {*TAGS, LaneCursor, cursors.OpenPiece} - _WRITTEN_ONCE
+UNWRITTEN = {"unwritten": True}  # the metadata of a last field that only `snapshot="rows"` stores
+
 _REQUIRED = object()
 
 Value = TypeVar("Value")
+Buffers = tuple[bytes, ...]
+_Reader = Callable[[Any, Buffers | None], Any]
 
 
-class Writer:
-    """Writes one lane's cursors. It runs for every batch, so it keeps the text of the parts that last a window."""
+class _Shape(NamedTuple):
+    """How one kind of record is written."""
 
+    opening: list[str]  # its tag, if it has one
+    names: list[str]
+    defaults: list[Any]
+    values_of: Callable[[Any], tuple[Any, ...]]
+    compresses: bool
+
+
+@cache
+def _shape(kind: Any) -> _Shape:
+    if issubclass(kind, tuple):
+        names = list(kind._fields)
+        defaults = [kind._field_defaults.get(name, _REQUIRED) for name in names]
+        return _Shape([], names, defaults, tuple, False)
+    written = [each for each in dataclasses.fields(kind) if each.metadata != UNWRITTEN]
+    names = [each.name for each in written]
+    opening = [f'"{kind.tag}"'] if kind.writes_tag else []
+    # With the tag, the getter gives a tuple for a record of one field too.
+    return _Shape(opening, names, [each.default for each in written], attrgetter(*names, "tag"), kind.compresses)
+
+
+class _Writer:
     def __init__(self) -> None:
-        self._buffers: list[bytes] = []
-        self._known: dict[int, tuple[Any, str]] = {}
-        self._earlier: dict[int, tuple[Any, str]] = {}
+        self.buffers: list[bytes] = []
+        self._references = 0
 
-    def write(self, value: Any) -> tuple[str, tuple[bytes, ...]]:
-        """The text, and the saved rows that it refers to by number and checksum."""
-        self._earlier, self._known, self._buffers = self._known, {}, []
-        return self._text(value), tuple(self._buffers)
-
-    def _text(self, value: Any) -> str:
+    def text(self, value: Any) -> str:
         kind = type(value)
-        if kind in _WRITTEN_EACH_TIME:
-            return self._record(value)
         if kind is int:
             return str(value)
         if value is None:
             return "null"
-        if kind in _WRITTEN_ONCE:
-            buffers = len(self._buffers)
-            known = self._earlier.get(id(value)) or (value, self._record(value))
-            if len(self._buffers) == buffers:
-                self._known[id(value)] = known
-            return known[1]
+        if isinstance(value, Record):
+            return value.text or self._kept_record(value)
         if kind is tuple:
-            text = f"[{','.join(map(self._text, value))}]"
+            text = f"[{','.join(map(self.text, value))}]"
             return _shortened(text) if value and type(value[0]) is int else text
         if isinstance(value, tuple):
             return self._record(value)
@@ -80,35 +78,38 @@ class Writer:
         if kind is bytes:
             return f'"{base64.b85encode(value).decode()}"'
         if kind is dict:
-            return f"{{{','.join(f'{json.dumps(key)}:{self._text(each)}' for key, each in value.items())}}}"
+            return f"{{{','.join([f'{_quoted(key)}:{self.text(each)}' for key, each in value.items()])}}}"
         return self._refer(value) if kind is SavedRows else json.dumps(value, default=int)
 
-    def _record(self, value: Any) -> str:
-        opening, defaults = _shape(value.__class__)
-        size = len(value)
-        while size and (value[size - 1] is defaults[size - 1] or value[size - 1] == defaults[size - 1]):
+    def _kept_record(self, record: Record) -> str:
+        """Most of a lane's cursor is the same from one batch to the next, and is then not written again."""
+        references = self._references
+        text = self._record(record)
+        if references == self._references:
+            record.text = text
+        return text
+
+    def _record(self, record: Any) -> str:
+        opening, names, defaults, values_of, compresses = _shape(record.__class__)
+        values, size = values_of(record), len(names)
+        while size and (values[size - 1] is defaults[size - 1] or values[size - 1] == defaults[size - 1]):
             size -= 1
-        fields = opening.copy()
-        for each in value[:size]:  # a comprehension costs more
-            fields.append(f"{each}" if type(each) is int else self._text(each))
-        text = f"[{','.join(fields)}]"
-        return _shortened(text) if type(value) in _COMPRESSED else text
+        text = f"[{','.join([*opening, *map(self.text, values[:size])])}]"
+        return _shortened(text) if compresses else text
 
     def _refer(self, saved: SavedRows | None) -> str:
+        self._references += 1
         if saved and saved.expected and not saved.rows:
             return "[[0,0]]"  # the rows are with another rank
         references = []
         while saved and saved.rows:
-            references.append(f"[{len(self._buffers)},{saved.checksum}]")
-            self._buffers.append(saved.rows)
+            references.append(f"[{len(self.buffers)},{saved.checksum}]")
+            self.buffers.append(saved.rows)
             saved = saved.later
         return f"[{','.join(references)}]"
 
 
-@cache
-def _shape(kind: Any) -> tuple[list[str], list[Any]]:
-    opening = [f'"{TAGS[kind]}"'] if kind in TAGS else []
-    return opening, [kind._field_defaults.get(name, _REQUIRED) for name in kind._fields]
+_quoted = lru_cache(1 << 14)(json.dumps)
 
 
 def _shortened(text: str) -> str:
@@ -122,85 +123,110 @@ def unpack(text: str) -> Any:
 
 
 def write(value: Any) -> str:
-    return Writer().write(value)[0]
+    return _Writer().text(value)
 
 
-def read(kind: type[Value], text: str, buffers: tuple[bytes, ...] = ()) -> Value:
-    """Without `buffers`, saved rows that the text refers to come back empty, and are rebuilt from the cursors."""
+def write_with_buffers(value: Any) -> tuple[str, Buffers]:
+    """The text, and the saved rows that it refers to by number and checksum."""
+    writer = _Writer()
+    return writer.text(value), tuple(writer.buffers)
+
+
+def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
+    """Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any."""
     try:
         return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise damaged(f"in a {kind.__name__}: {error}") from error
 
 
-def read_lane(text: str, buffers: tuple[bytes, ...] = ()) -> LaneCursor:
-    return read(LaneCursor, text, buffers) if text else LaneCursor()
-
-
-Reader = Callable[[Any, tuple[bytes, ...]], Any]
-
-
-def _checked(value: Any, kind: type) -> Any:
+def checked(value: Any, kind: type) -> Any:
+    """The value, if it is of this type. A compressed list is unpacked."""
     if kind is list and type(value) is dict and list(value) == ["z"]:
         value = unpack(value["z"])
-    if type(value) is not kind or (kind is int and not 0 <= value < LARGEST_COUNT):  # type: ignore[operator]
-        raise ValueError(f"{value!r:.40} is no {'count' if kind is int else kind.__name__}")
+    if type(value) is not kind:
+        raise ValueError(f"{value!r:.40} is no {kind.__name__}")
     return value
 
 
-@cache
-def _reader(kind: Any) -> Reader:
-    origin, inside = typing.get_origin(kind), typing.get_args(kind)
-    if kind is Any:
-        return lambda value, _: value
-    if kind is bytes:
-        return lambda value, _: base64.b85decode(_checked(value, str))
-    if kind is SavedRows:
-        return _read_saved_rows
-    if origin is Literal:
-        return lambda value, _: inside[inside.index(value)]
-    if origin in (Union, types.UnionType):
-        one = _read_cursor if len(inside) > 2 else _reader(inside[0])
-        return lambda value, buffers: None if value is None else one(value, buffers)
-    if origin is dict:
-        member = _reader(inside[1])
-        return lambda value, buffers: {key: member(each, buffers) for key, each in _checked(value, dict).items()}
-    if origin is tuple and inside[-1] is ...:
-        member = _reader(inside[0])
-        return lambda value, buffers: tuple(member(each, buffers) for each in _checked(value, list))
-    if origin is tuple:
-        return lambda value, buffers: tuple(
-            _reader(part)(each, buffers) for part, each in zip(inside, _checked(value, list), strict=True)
-        )
-    if issubclass(kind, tuple):
-        return lambda value, buffers: _read_record(kind, _checked(value, list), buffers)
-    return lambda value, _: _checked(value, kind)
+def _read_count(value: Any, _: Buffers | None) -> int:
+    if type(value) is not int or not 0 <= value < LARGEST_COUNT:
+        raise ValueError(f"{value!r:.40} is no count")
+    return value
 
 
-@cache
-def _field_readers(kind: Any) -> list[Reader]:
-    hints = typing.get_type_hints(kind, localns=vars(cursors))
-    return [_reader(hint) for name, hint in hints.items() if name != "held"]
+def _read_number(value: Any, _: Buffers | None) -> float:
+    if type(value) not in (int, float) or not math.isfinite(value):
+        raise ValueError(f"{value!r:.40} is no number")
+    return value
 
 
-def _read_record(kind: Any, fields: list[Any], buffers: tuple[bytes, ...]) -> Any:
-    if kind in TAGS and fields.pop(0) != TAGS[kind]:
-        raise ValueError(f"a {kind.__name__} has another tag")
-    readers = _field_readers(kind)[: len(fields)]
-    return kind(*(reader(field, buffers) for reader, field in zip(readers, fields, strict=True)))
+def _read_cursor(value: Any, buffers: Buffers | None) -> Cursor:
+    values = checked(value, list)
+    kind = TAGGED[values[0]]
+    if not kind.writes_tag:
+        raise ValueError(f"{values[0]!r} is no cursor's tag")
+    return _read_record(kind, values, buffers)
 
 
-def _read_cursor(value: Any, buffers: tuple[bytes, ...]) -> Any:
-    fields = _checked(value, list)
-    return _read_record(KINDS[fields[0]], fields, buffers)
-
-
-def _read_saved_rows(value: Any, buffers: tuple[bytes, ...]) -> SavedRows:
+def _read_saved_rows(value: Any, buffers: Buffers | None) -> SavedRows | None:
+    if buffers is None:
+        return None
     first = saved = SavedRows()
-    first.expected = bool(_checked(value, list))
+    first.expected = bool(checked(value, list))
     for place, (number, checksum) in enumerate(value if buffers else ()):
         saved = saved.next() if place else saved
-        saved.keep(buffers[_checked(number, int)])
+        saved.keep(buffers[_read_count(number, None)])
         if saved.checksum != checksum:
             raise ValueError('the checksum of its saved rows differs; snapshot="positions" does without them')
     return first
+
+
+_SIMPLE_READERS: dict[Any, _Reader] = {
+    Any: lambda value, _: value,
+    int: _read_count,
+    float: _read_number,
+    bytes: lambda value, _: base64.b85decode(checked(value, str)),
+    Cursor: _read_cursor,
+    SavedRows: _read_saved_rows,
+}
+
+
+@cache
+def _reader(kind: Any) -> _Reader:
+    if kind in _SIMPLE_READERS:
+        return _SIMPLE_READERS[kind]
+    origin, inside = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:  # an integer that is no count
+        return lambda value, _: checked(value, inside[0])
+    if origin is Literal:
+        return lambda value, _: inside[inside.index(value)]
+    if origin in (Union, types.UnionType):
+        present = _reader(inside[0])
+        return lambda value, buffers: None if value is None else present(value, buffers)
+    if origin is dict:
+        member = _reader(inside[1])
+        return lambda value, buffers: {key: member(each, buffers) for key, each in checked(value, dict).items()}
+    if origin is tuple and inside[-1] is ...:
+        member = _reader(inside[0])
+        return lambda value, buffers: tuple(member(each, buffers) for each in checked(value, list))
+    if origin is tuple:
+        return lambda value, buffers: tuple(
+            _reader(part)(each, buffers) for part, each in zip(inside, checked(value, list), strict=True)
+        )
+    if issubclass(kind, tuple | Record):
+        return lambda value, buffers: _read_record(kind, checked(value, list), buffers)
+    return lambda value, _: checked(value, kind)
+
+
+@cache
+def _field_readers(kind: Any) -> list[_Reader]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    return [_reader(hints[name]) for name in _shape(kind).names]
+
+
+def _read_record(kind: Any, values: list[Any], buffers: Buffers | None) -> Any:
+    if _shape(kind).opening and values.pop(0) != kind.tag:
+        raise ValueError(f"a {kind.__name__} has another tag")
+    readers = _field_readers(kind)[: len(values)]
+    return kind(*(reader(value, buffers) for reader, value in zip(readers, values, strict=True)))

@@ -1,8 +1,19 @@
-"""Working with `Given`: which of a stream's next rows have been trained on already."""
+"""Which of a stream's next rows have been trained on already."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from resumable.state.cursors import Given
+
+class Given(NamedTuple):
+    """A set of rows, numbered from some cursor on.
+
+    `Given(2, b"\\x40", ((2, 5),))` says that rows 0, 1 and 3 were given whole, and row 2 up to its fifth token.
+    """
+
+    leading: int = 0  # the first so many rows
+    bits: bytes = b""  # and those of the following rows whose bit is set
+    partly: tuple[tuple[int, int], ...] = ()  # a row's number, and how many of its tokens
 
 
 def given_from(whole: np.ndarray, partly: dict[int, int]) -> Given:

@@ -1,15 +1,20 @@
 """What a job's cursors refer to: its settings, its files, and what mid-epoch changes have left to read.
 
-It is the same at every step between two changes, so it is written once and never travels between ranks.
+The layout is the same at every step between two changes. So it is written once, and never travels between ranks.
 
-A *source* here is one that a change treats alone: a member of a mixture, or the whole dataset. Its key is the
-path of names that leads to it. An *address* names a stream inside it by its repetitions, parts and members.
+A *source* here is what a change treats as one: a member of a mixture, or the whole dataset. Its *key* is the path of
+names that leads to it, such as "/web". An *address* names one stream inside a source. For example, "/2/en" is the
+member "en" of a mixture in its third repetition.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from resumable.cursors import Cursor, Record
 from resumable.order.assignment import Piece
-from resumable.state.cursors import Cursor, Given
+from resumable.order.rng import Key
+from resumable.state.given import Given
+from resumable.state.settings import Settings
 
 REPEATS = "*"  # the last step of the key or address of a member's repeats
 
@@ -22,41 +27,50 @@ class FileTable(NamedTuple):
     root: int = 0  # a hash of the folder that the names are relative to
     sizes: tuple[int, ...] = ()  # rows where all are known, else classes of bytes where those are
     removed: tuple[int, ...] = ()
-    earlier_counts: tuple[int, ...] = ()  # before each change that added files
+    earlier_counts: tuple[int, ...] = ()  # the number of files before each change that added some
 
 
-class OldPieces(NamedTuple):
-    """The pieces that a remnant reads at one address, by their place in the old lane's assignment."""
+class Recipe(NamedTuple):
+    """How a mixture chooses among its members."""
 
-    assigned: int
-    places: tuple[int, ...]
+    weights: dict[str, int]  # they add up to about `WEIGHT_STEPS`
+
+
+class ReadPieces(NamedTuple):
+    """The pieces that a lane has read from at one address, each cut off where the reading stood."""
+
+    assigned: int  # how many pieces the lane had in all
+    places: tuple[int, ...]  # where each of `pieces` stood among those
     pieces: tuple[Piece, ...]
 
 
 class Remnant(NamedTuple):
-    """What an old lane had read and not yet given when a change came: about one window.
+    """What an old lane had read from a source, and not yet given, when a change came. That is about one window.
 
-    It is that lane's own stream, with each piece cut off where the reading stood.
+    A new lane gives those rows by running the old lane's stream again, over pieces that end where the reading stood.
     """
 
     lane: int
     lanes: int
     generation: int
-    at: Cursor
-    depths: tuple[int, ...]  # after how many stages each `SkipCursor` in `at` lies
-    pieces: dict[str, OldPieces]
-    parts: dict[str, tuple[int, int]]  # each sequence's first and last
-    weights: dict[str, dict[str, int]]  # as in `SourceLayout`
-    ended: tuple[str, ...]  # the mixtures that had come to their end
-    counts: tuple[int, ...]  # of each table's files
+    at: Cursor | None
+    depths: tuple[int, ...]  # see `changes.layers.Layers`
+    pieces: dict[str, ReadPieces]  # by address
+    parts: dict[str, tuple[int, int]]  # the first and last part of each sequence, by address
+    recipes: dict[str, Recipe]  # those of the `SourceLayout` at the time
+    ended: tuple[str, ...]  # the addresses of the mixtures that had come to their end
+    counts: tuple[int, ...]  # the files in each table at the time
 
 
-class Remaining(NamedTuple):
+@dataclass
+class Remaining(Record, tag="remaining", writes_tag=False):
     """What was left of one pass over a source at the last change. Other addresses are assigned as usual."""
 
-    pieces: dict[str, tuple[Piece, ...]]
-    first_parts: dict[str, int]
+    pieces: dict[str, tuple[Piece, ...]]  # those that no lane had read, by address
+    first_parts: dict[str, int]  # where each sequence goes on, by address
     remnants: tuple[Remnant, ...] = ()
+
+    compresses = True
 
 
 class StageLayout(NamedTuple):
@@ -66,41 +80,46 @@ class StageLayout(NamedTuple):
 
 
 class MixtureLayout(NamedTuple):
+    """A mixture whose members are sources."""
+
     until: str
     by: str | None
-    weights: dict[str, int]
+    recipe: Recipe
 
 
 class SourceLayout(NamedTuple):
     structure: str  # a digest of all that no change may touch
     tables: tuple[FileTable, ...]
     stages: tuple[StageLayout, ...] = ()  # those after the shuffle
-    weights: dict[str, dict[str, int]] | None = None  # of the mixtures inside it, by their number
+    recipes: dict[str, Recipe] | None = None  # of the mixtures inside it, by their number
     # These three shape the order, so they stay as they were at the epoch's start.
     staged: bool = False
-    runs: tuple[int, bool] = (1, False)  # see `Context.runs`
+    runs: tuple[int, bool] = (1, False)  # see `Consumer.runs`
     buffer: int = 0  # where it follows from the sizes of the files
     generation: int = 0  # the number of the change that last assigned its pieces
-    remaining: Remaining | None = None
+    remaining: Remaining | None = None  # of the first pass
     repeats: Remaining | None = None
+    only_settings: Settings | None = None  # all that a migration could learn of a source that the dataset lacked
 
 
 class LaneStop(NamedTuple):
     """Where one lane stood in one pass over a source."""
 
-    at: Cursor = None
-    given: Given = Given()
+    at: Cursor | None = None
+    given: Given = Given()  # of the rows that follow `at`
     done: bool = False
-    extended: bool = False
+    extended: bool = False  # see `LaneCursor`
 
 
-class Dropped(NamedTuple):
+@dataclass
+class Dropped(Record, tag="dropped", writes_tag=False):
     """A source that has left the mixture, as it stood then."""
 
     layout: SourceLayout
     first: tuple[LaneStop, ...]
     repeats: tuple[LaneStop, ...]
-    settings: dict[str, Any] | None = None  # in place of `layout`, if it left a state of format 1
+
+    compresses = True
 
 
 class Change(NamedTuple):
@@ -110,15 +129,29 @@ class Change(NamedTuple):
 
 
 class Layout(NamedTuple):
-    settings: dict[str, Any]  # in the user's words, so that a refusal can name what differs
+    settings: Settings
     shards: int
-    rules: int
-    sources: dict[str, SourceLayout] | None = None  # None in a state of format 1
-    mixtures: dict[str, MixtureLayout] | None = None  # those whose members are sources, by key
+    rules: int  # the version of `order.rules` that the run follows
+    sources: dict[str, SourceLayout] | None = None  # None until a migration has seen the dataset
+    mixtures: dict[str, MixtureLayout] | None = None  # by key
     changes: tuple[Change, ...] = ()
-    generation: int = 0  # the changes in this epoch
+    generation: int = 0  # how many changes this epoch has had
     dropped: dict[str, Dropped] | None = None
     totals: dict[str, tuple[int, int]] | None = None  # each source's rows and tokens before the last change
+
+    @property
+    def is_undisturbed(self) -> bool:
+        """Whether the lanes still have the shares that they got at the epoch's start."""
+        return not self.generation
+
+    @property
+    def key(self) -> Key:
+        return key_of_generation(self.generation)
+
+
+def key_of_generation(generation: int) -> Key:
+    """What goes into every random key, so that each change brings new draws."""
+    return ("change", generation) if generation else ()
 
 
 def step_into(path: str, name: str | int) -> str:

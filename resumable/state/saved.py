@@ -5,18 +5,22 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from resumable.errors import DamagedStateError, damaged
+from resumable.errors import DamagedStateError, damaged, require
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import BadRow, LaneBatch
-from resumable.state import codec, format1
-from resumable.state.cursors import require
+from resumable.state import codec
+from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
+from resumable.state.migrations import format1, format2
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
 MOST_LANES = 1 << 16
 BAD_PLACES_KEPT = 3
+
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
+MIGRATIONS = {1: format1.migrate, 2: format2.migrate}
 
 Snapshot = Literal["positions", "rows"]
 
@@ -86,13 +90,8 @@ class State(NamedTuple):
 
     def dump(self) -> dict[str, Any]:
         """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
-        layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers = self.position
-        # `_Head`, written by hand: some loops ask for the state at every step.
-        places, lane = json.dumps(bad_places) if bad_places else "[]", "null" if self.lane is None else self.lane
-        head = (
-            f'[{epoch},{step},{rows},{next_lane},{to_skip},{bad_rows},{places},{self.lanes},{lane},"{self.snapshot}"]'
-        )
-        text = "\n".join((head, *cursors))
+        layout, *counters, cursors, buffers = self.position
+        text = "\n".join((_as_json([*counters, self.lanes, self.lane, self.snapshot]), *cursors))
         return {
             "format_version": FORMAT_VERSION,
             KEY: layout.text + text,
@@ -108,7 +107,7 @@ class State(NamedTuple):
                 f"This is no state of resumable (it is {_sketch(saved)}). Pass what state_dict() returned, or "
                 "load nothing to start the data afresh."
             )
-        if saved.get("format_version") not in (1, FORMAT_VERSION):
+        if saved.get("format_version") not in (*MIGRATIONS, FORMAT_VERSION):
             raise DamagedStateError(
                 f"The state has format version {saved.get('format_version')!r}, and this release reads versions "
                 f"1 to {FORMAT_VERSION}. If it is newer, upgrade resumable."
@@ -117,8 +116,8 @@ class State(NamedTuple):
             if saved["checksum"] != zlib.crc32(saved[KEY].encode()):
                 raise damaged("its checksum differs")
             lines, buffers = saved[KEY].split("\n"), [tuple(lane) for lane in saved["buffers"]]
-            if saved["format_version"] == 1:
-                lines, buffers = format1.migrate(saved[KEY], buffers)
+            for version in range(saved["format_version"], FORMAT_VERSION):
+                lines, buffers = MIGRATIONS[version](lines, buffers)
             layout, head, cursors = codec.read(Layout, lines[0]), codec.read(_Head, lines[1]), tuple(lines[2:])
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as error:
             raise damaged(repr(error)) from error
@@ -128,20 +127,9 @@ class State(NamedTuple):
         require(layout.rules in BY_VERSION, "the version of its order rules")
         require(len(buffers) in (0, len(cursors)), "the number of saved buffers")
         for cursor in cursors:
-            codec.read_lane(cursor)
+            read_lane(cursor)
         position = Position(WrittenLayout(layout), *head[:7], cursors, tuple(buffers) or ((),) * len(cursors))
         return cls(position, head.lanes, head.lane, head.snapshot)
-
-
-def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As they come back from a state."""
-    return json.loads(json.dumps(settings, default=int))
-
-
-def differences(one: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:
-    """In words; empty if there are none."""
-    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
-    return "; ".join(f"{name} is {one.get(name)!r} {here} and {other.get(name)!r} {there}" for name in names[:6])
 
 
 def _sketch(value: object) -> str:

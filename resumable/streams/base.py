@@ -1,147 +1,164 @@
-"""The two protocols that every part of a lane follows, and what a stream knows of its lane."""
+"""The base classes of plans and streams. Their methods are right for a node that passes on one other node's rows."""
 
-import copy
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
 
-from resumable.order.rng import Key
-from resumable.order.rules import BY_VERSION, Rules
+from resumable.cursors import Cursor
+from resumable.order.assignment import Piece
 from resumable.order.steps import BadRow
-from resumable.state.cursors import Cursor
-from resumable.state.layout import Layout, Remaining, Remnant, SourceLayout, step_into
-from resumable.storage.retry import Retrier
-from resumable.streams.bad_rows import BadRowPolicy
-from resumable.streams.origins import ShardNames
-from resumable.streams.rows import RowDecoder, Rows
-
-# What happens when a mixture with until="first" runs out of a source in one lane:
-#   "lane"      the lane ends
-#   "warn"      the same, with a warning, as the source may have rows left in other lanes
-#   "job"       the lane ends, and its cursor says which source it was
-#   "extended"  the lane goes on with its other sources, and its cursor says which have run out
-Ending = Literal["lane", "warn", "job", "extended"]
+from resumable.state.layout import MixtureLayout, ReadPieces
+from resumable.streams.context import Context
+from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows.checks import FirstChunks
+from resumable.streams.rows.origins import ShardNames
+from resumable.streams.rows.views import Rows
 
 
-class Stream(Protocol):
-    """Invariant: the rows do not depend on the sizes of the `take` calls, nor on a reopening at a cursor."""
+@dataclass
+class Reach:
+    """How far the streams of one source have really read in one lane, by address."""
+
+    read: dict[str, ReadPieces] = field(default_factory=dict)
+    left: dict[str, list[Piece]] = field(default_factory=dict)
+    parts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each sequence's first and current part
+    exhausted: set[str] = field(default_factory=set)  # members of mixtures that have run out
+    ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
+
+
+class Reader(NamedTuple):
+    """One lane, at a node of the plan that it has not finished."""
+
+    context: Context
+    reach: Reach | None  # None if it has not come to this node
+
+
+@dataclass
+class Unread:
+    """What no lane has read of one source, prepared for the lanes that are to read it."""
+
+    reading: ReadingList  # the files that there are now
+    lanes: int
+    pieces: dict[str, tuple[Piece, ...]] = field(default_factory=dict)  # by address
+    first_parts: dict[str, int] = field(default_factory=dict)
+
+
+class Stream:
+    """Gives one lane's rows.
+
+    Invariant: the rows depend neither on the sizes of the `take` calls, nor on a reopening at a cursor.
+    """
+
+    inner: "Stream"
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        """The next rows: fewer than `count` only at the end. Each skipped row is reported once."""
+        """The next rows: fewer than `count` only at the end. Each skipped row is added to `bad_rows` once."""
+        raise NotImplementedError
 
-    def cursor(self, by_value: bool = False) -> Cursor:
-        """The position after the rows taken. By value, it also holds rows that are read and not taken."""
+    def cursor(self, by_value: bool = False) -> Cursor | None:
+        """The position after the rows taken. By value, it also holds the rows that are read and not taken."""
+        return self.inner.cursor(by_value)
 
-
-@dataclass
-class WindowPace:
-    """When a window reads ahead. It has no effect on the order, so a lane may change it at any time."""
-
-    rows: int = 512  # at once, at most
-    lag: int = 0  # rows that may be given before as many are read
-
-
-@dataclass
-class LaneServices:
-    """What all the streams of one lane share."""
-
-    names: ShardNames
-    retrier: Retrier
-    bad_rows: BadRowPolicy
-    reads: bool = True  # False while a cursor is opened only to check it
-    pace: WindowPace = field(default_factory=WindowPace)
-    cleanup: ExitStack = field(default_factory=ExitStack)
-    shared: dict[int, Any] = field(default_factory=dict)  # by the id of the plan that made it
-    restores: list[Callable[[], object]] = field(default_factory=list)
-    # Only while a change replays an old lane:
-    opened: dict[tuple[str, type], list[Any]] | None = None  # the streams, by address and kind
-    refuses_removed: bool = False  # whether to raise when a removed file is read
+    def children(self) -> list["Stream"]:
+        return [self.inner]
 
     def restore(self) -> None:
-        """Rebuild and check what the streams had in hand at their cursors, from the innermost out."""
-        while self.restores:
-            restores, self.restores = self.restores, []
-            for restore in restores:
-                restore()
+        """Rebuild and check what this stream had in hand at its cursor. Its children are restored by then."""
 
-    def note_opened(self, address: str, stream: object) -> None:
-        if self.opened is not None:
-            self.opened.setdefault((address, type(stream)), []).append(stream)
+    def pop_first_chunks(self) -> FirstChunks:
+        """The pieces begun since the last call. They let a `Check` name a shard whose rows were all dropped."""
+        return {piece: chunk for child in self.children() for piece, chunk in child.pop_first_chunks().items()}
+
+    def report(self, reach: Reach) -> None:
+        """Add how far it has read, counting what it has read ahead."""
+        for child in self.children():
+            child.report(reach)
 
 
-class Context(NamedTuple):
-    """What a stream knows of its lane, and of the streams around it."""
+def restored(stream: Stream) -> Stream:
+    """Restore a stream that has just been opened, from its innermost streams out. Whoever opens one calls this once."""
+    for child in stream.children():
+        restored(child)
+    stream.restore()
+    return stream
 
-    seed: int
-    epoch: int
-    lane: int
-    lanes: int
-    services: LaneServices
-    layout: Layout
-    keep_rows: bool = False
-    ending: Ending = "lane"
-    in_mixture: bool = False
-    in_window: bool = False
-    runs: tuple[int, bool] = (1, False)  # the neighbouring rows that a later stage batches, and if it drops a rest
-    first_chunks: dict[int, tuple[int, int]] | None = None  # collects for the `Check` of the stream around it
-    labels: list[str] | None = None  # collects the keys of the sources, for a packer
-    # These three go into random keys.
-    path: Key = ()
-    repetitions: tuple[int, ...] = ()  # the number of each enclosing repeat
-    generation: int = 0
-    # Inside one source: which pieces it reads. See `state.layout`.
-    address: str = ""
-    source: SourceLayout | None = None
-    remaining: Remaining | None = None
-    remnant: Remnant | None = None
+
+class Plan:
+    """Says how to open a stream. A plan is made once, holds nothing open, and is pickled for the workers."""
+
+    def open(self, context: Context, cursor: Cursor | None) -> Stream:
+        """A stream at this cursor. It reads no row until it is restored."""
+        raise NotImplementedError
+
+    def children(self) -> list["Plan"]:
+        return []
 
     @property
-    def rules(self) -> Rules:
-        return BY_VERSION[self.layout.rules]
-
-    @property
-    def assignment(self) -> int:
-        """Each repetition takes the next lane's pieces, so that a small share is not seen more often than a large."""
-        return (self.lane + sum(self.repetitions)) % self.lanes
-
-    def key(self, *parts: int | str) -> Key:
-        change = ("change", self.generation) if self.generation else ()
-        return (self.epoch, self.lane, *change, *self.path, *self.repetitions, *parts)
-
-    def inside(self, *parts: int | str) -> "Context":
-        return self._replace(path=(*self.path, *parts))
-
-    def at(self, step: int | str) -> "Context":
-        return self._replace(address=step_into(self.address, step))
-
-    def repeated(self, number: int) -> "Context":
-        return self._replace(repetitions=(*self.repetitions, number))
-
-    def nested(self) -> "Context":
-        """For a stream whose end is not its lane's, and so cannot be agreed on with the other lanes."""
-        return self if self.ending == "lane" else self._replace(ending="warn")
-
-
-class Plan(Protocol):
-    """How to build a stream. Plans are made once, hold nothing open, and are pickled for workers."""
-
-    @property
-    def maybe_endless(self) -> bool: ...
+    def maybe_endless(self) -> bool:
+        return any(child.maybe_endless for child in self.children())
 
     @property
     def ends_with_first_source(self) -> bool:
         """Whether it is a mixture with until="first", or passes on the rows of one."""
+        return False
 
-    def open(self, context: Context, cursor: Cursor) -> Stream: ...
+    @property
+    def gives_lists(self) -> bool:
+        """Whether each of its rows is a list of rows, which a loader must not batch again."""
+        return False
 
     def count(self, assignment: int, lanes: int) -> int | None:
         """The rows of one lane's assignment in any epoch, where that is known without reading."""
-
-    def children(self) -> list["Plan"]: ...
+        return None
 
     def outline(self) -> list[Any]:
         """Its own settings that shape the order and that no change may touch, as plain data."""
+        return []
+
+    def branches(self, context: Context) -> list[tuple["Plan", Context]]:
+        """The plans that it may open at once, each with its context."""
+        return []
+
+    def register_shards(self, names: ShardNames, source: str | None) -> None:
+        """Give each shard beneath it a number, for `origins()`."""
+        for child in self.children():
+            child.register_shards(names, source)
+
+    def divided(self, divider: "Divider") -> "Plan":
+        """This plan with its sources marked. Most plans are one source, with all that lies beneath them."""
+        return divider.source(self)
+
+    def split_stages(self) -> tuple["Plan", Sequence[Any]]:
+        """The plan beneath the wrapped library's last stages, and those stages."""
+        return self, ()
+
+    def stages_in_pieces(self) -> Sequence[Any]:
+        """The row-wise stages that it runs itself, with no shuffle after them."""
+        return ()
+
+    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
+        """Add what these lanes have not read beneath this plan. `whole` is the context of their common shares."""
+        raise NotImplementedError
+
+
+class Divider(Protocol):
+    """Divides a plan into its sources, which keep their positions, and the nodes above them, which start afresh."""
+
+    @property
+    def is_outermost(self) -> bool:
+        """Whether no mixture and no node that reads ahead lies above."""
+
+    @property
+    def divides_mixtures(self) -> bool:
+        """Whether a mixture's members are sources here. If not, the mixture is one source."""
+
+    def source(self, plan: Plan) -> Plan:
+        """Mark a plan as one source."""
+
+    def beneath_pool(self) -> "Divider": ...
+
+    def member(self, name: str, mixture: MixtureLayout, repeats: bool) -> "Divider":
+        """For the first pass over one member of a mixture, or for its repeats."""
 
 
 def walk(plan: Plan) -> Iterator[Plan]:
@@ -151,18 +168,18 @@ def walk(plan: Plan) -> Iterator[Plan]:
 
 
 @dataclass
-class Wrapping:
+class Wrapping(Plan):
     """A plan over one other. Unless it says otherwise, it gives as many rows."""
 
     inner: Plan
 
     @property
-    def maybe_endless(self) -> bool:
-        return self.inner.maybe_endless
-
-    @property
     def ends_with_first_source(self) -> bool:
         return self.inner.ends_with_first_source
+
+    @property
+    def gives_lists(self) -> bool:
+        return self.inner.gives_lists
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return self.inner.count(assignment, lanes)
@@ -170,39 +187,20 @@ class Wrapping:
     def children(self) -> list[Plan]:
         return [self.inner]
 
-    def outline(self) -> list[Any]:
-        return []
-
     def inner_context(self, context: Context) -> Context:
         return context
 
-    def open(self, context: Context, cursor: Cursor) -> Stream:
-        raise NotImplementedError
+    def branches(self, context: Context) -> list[tuple[Plan, Context]]:
+        return [(self.inner, self.inner_context(context))]
+
+    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
+        inside = [Reader(self.inner_context(context), reach) for context, reach in readers]
+        self.inner.collect_unread(unread, self.inner_context(whole), inside)
 
 
 @dataclass
-class Decoding(Wrapping):
-    """The top of one source's plan: it says how its rows are decoded, and leaves them in their order."""
+class PassingOn(Wrapping):
+    """A plan that keeps the order of its rows and holds none back, so that it can stand above the sources."""
 
-
-@dataclass
-class Decoded(Decoding):
-    decoder: RowDecoder
-
-    def open(self, context: Context, cursor: Cursor) -> Stream:
-        decoder = copy.copy(self.decoder)  # it may keep a cache
-        return MarkingStream(self.inner.open(context, cursor), lambda rows: rows.decoded_by(decoder))
-
-
-@dataclass
-class MarkingStream:
-    """Passes on another stream's rows, one for one."""
-
-    inner: Stream
-    mark: Callable[[Rows], Rows]
-
-    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        return self.mark(self.inner.take(count, bad_rows))
-
-    def cursor(self, by_value: bool = False) -> Cursor:
-        return self.inner.cursor(by_value)
+    def divided(self, divider: Divider) -> Plan:
+        return replace(self, inner=self.inner.divided(divider))

@@ -6,19 +6,22 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from resumable.errors import InvalidRowError, ResumableError
+from resumable.errors import InvalidRowError, ResumableError, require
 from resumable.failures import locate
+from resumable.order.rules import BY_VERSION
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
-from resumable.state.cursors import Cursor, LaneCursor, MixtureCursor, find, require
+from resumable.state.lanes import LaneCursor, read_lane
 from resumable.state.layout import Layout
 from resumable.storage.retry import Retrier
-from resumable.streams.bad_rows import BadRowPolicy
-from resumable.streams.base import Context, Ending, LaneServices, Plan, Stream, WindowPace
-from resumable.streams.collation import advice, collate
-from resumable.streams.origins import BatchOrigins, ShardNames
-from resumable.streams.randomness import seeded
-from resumable.streams.rows import NO_ROWS, Rows
+from resumable.streams.base import Plan, Stream, restored
+from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, Consumer, Context, Ending, LaneServices
+from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows.collation import advice, collate
+from resumable.streams.rows.origins import BatchOrigins, ShardNames
+from resumable.streams.rows.views import NO_ROWS, Rows
+from resumable.streams.stages.bad_rows import BadRowPolicy
+from resumable.streams.stages.randomness import seeded
 
 ROWS_AT_ONCE = 64
 
@@ -31,15 +34,16 @@ class PipelineSpec:
     names: ShardNames
     seed: int
     max_bad_rows: int
-    keep_rows: bool
+    saves_rows: bool
     retry_timeout: float
 
     def context(self, layout: Layout, epoch: int, lane: int, lanes: int, ending: Ending) -> Context:
         retrier = Retrier(self.retry_timeout, logs=lane == 0)
-        services = LaneServices(self.names, retrier, BadRowPolicy(self.max_bad_rows, self.names, retrier))
-        context = Context(self.seed, epoch, lane, lanes, services, layout, self.keep_rows, ending)
-        context = context._replace(generation=layout.generation)
-        return context if lanes > 1 and context.rules.mixtures_end_job_wide else context._replace(ending="lane")
+        policy = BadRowPolicy(self.max_bad_rows, self.names, retrier)
+        services = LaneServices(self.names, retrier, policy, self.saves_rows)
+        rules = BY_VERSION[layout.rules]
+        consumer = Consumer(ending if lanes > 1 and rules.mixtures_end_job_wide else "lane")
+        return Context(self.seed, epoch, lane, lanes, rules, services, ReadingList(layout, layout.key), consumer)
 
 
 @dataclass(frozen=True)
@@ -49,45 +53,37 @@ class Batching:
     collate: Callable[[Any], Any]
 
 
-def exhausted_sources(at: Cursor) -> tuple[str, ...]:
-    """Those of which a lane at this cursor has given its whole share."""
-    mixture = find(at, MixtureCursor)
-    return mixture.exhausted if mixture else ()
-
-
 class Lane:
     def __init__(self, plan: Plan, context: Context, cursor: str, buffers: tuple[bytes, ...]) -> None:
         self._plan, self._context = plan, context
-        start = codec.read_lane(cursor, buffers)
+        start = read_lane(cursor, buffers)
         require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
         self.rows, self._at, self._into = start.rows, start.at, start.into
-        self._extended = context.ending == "extended"
+        self._extended = context.consumer.ending == "extended"
         self._done = start.done and start.extended >= self._extended
-        self._size = 0 if context.layout.generation else plan.count(context.lane, context.lanes) or 0
-        self._writer = codec.Writer()
+        is_counted = context.reading.layout.is_undisturbed
+        self._size = (plan.count(context.lane, context.lanes) or 0) if is_counted else 0
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
-        return self._writer.write(LaneCursor(self.rows, self._size, self._at, self._done, self._into, self._extended))
+        cursor = LaneCursor(self.rows, self._size, self._at, self._done, self._into, self._extended)
+        return codec.write_with_buffers(cursor)
 
     def validate(self) -> None:
         """Raise unless the cursor fits the plan. It reads nothing."""
-        self._context.services.reads = False
-        with self._context.services.cleanup:
+        services = self._context.services
+        services.purpose = "validate"
+        with services.resources:
             self._plan.open(self._context, self._at)
 
     def set_queue_rows(self, rows: int) -> None:
-        """Say how many rows the queue to the loop holds.
-
-        Filling it comes before reading ahead: it then has enough in hand to hide a slow block or a new window.
-        """
-        pace = self._context.services.pace
-        pace.rows, pace.lag = min(WindowPace.rows, max(1, rows // 4)), rows // 2
+        """Say how many rows the queue to the loop holds, so that it does not run empty during one read ahead."""
+        self._context.services.rows_at_once = min(ROWS_READ_AHEAD_AT_ONCE, max(1, rows // 4))
 
     def batches(self, batching: Batching) -> Generator[LaneBatch, None, None]:
         """Each batch, and then one with no rows."""
         size, lane, services = batching.size or 1, self._context.lane, self._context.services
         sent: tuple[bytes, ...] | None = None
-        with services.cleanup:
+        with services.resources:
             stream = self._open()
             while True:
                 bad_rows: list[BadRow] = []
@@ -98,7 +94,7 @@ class Lane:
                     self._at, self._done = stream.cursor(), count < size
                     services.retrier.warn()
                 cursor, buffers = self.cursor()
-                exhausted = exhausted_sources(self._at) if self._extended or not count else ()
+                exhausted = self._at.exhausted_sources() if self._at and (self._extended or not count) else ()
                 changed = None if buffers == sent else buffers
                 yield LaneBatch(lane, count, cursor, bad_rows, None, exhausted, changed, batch, origins)
                 sent = buffers
@@ -108,8 +104,8 @@ class Lane:
     def single_rows(self, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
         """The rows one at a time, for a loader that does its own batching."""
         services = self._context.services
-        services.pace.rows = ROWS_AT_ONCE  # such a loader queues only a few batches
-        with services.cleanup:
+        services.rows_at_once = ROWS_AT_ONCE  # such a loader queues only a few batches
+        with services.resources:
             stream = self._open()
             while stream and not self._done:
                 bad_rows: list[BadRow] = []
@@ -132,11 +128,7 @@ class Lane:
                 self._at, self._into, self._done = stream.cursor(), 0, len(rows) < ROWS_AT_ONCE
 
     def _open(self) -> Stream | None:
-        if self._done:
-            return None
-        stream = self._plan.open(self._context, self._at)
-        self._context.services.restore()
-        return stream
+        return None if self._done else restored(self._plan.open(self._context, self._at))
 
     def _batch(
         self, stream: Stream, batching: Batching, bad_rows: list[BadRow]

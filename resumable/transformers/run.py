@@ -15,7 +15,7 @@ from resumable.errors import OptionError
 from resumable.loader import ResumableDataLoader, control_of, steps_left
 from resumable.order.rng import Key
 from resumable.runtime.control import Batches
-from resumable.streams.randomness import seed_training
+from resumable.streams.stages.randomness import seed_training
 
 UNKNOWN_STEPS = 2**31 - 1
 
@@ -30,18 +30,6 @@ class TrainBatches:
         return self._run.batches()
 
 
-class _ShortLastStep(int):
-    """The accumulation, by which the number of the epoch's last batch also seems to divide.
-
-    transformers 4 has no other way to step the optimizer on fewer batches when it knows no length.
-    """
-
-    last: int
-
-    def __rmod__(self, batches: int) -> int:
-        return 0 if batches == self.last else batches % int(self)
-
-
 class Run(TrainerCallback):
     def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, global_step: int) -> None:
         self.loader, self._control, self._args = loader, control_of(loader), args
@@ -49,7 +37,8 @@ class Run(TrainerCallback):
         self._control.seeds_steps = False  # the Trainer fetches a whole accumulation before it trains on any of it
         self._keys: deque[Key] = deque()
         self._batches: Batches | None = None
-        self._fetched, self._at_end = 0, False
+        self._fetched, self._at_end, self._is_short = 0, False, False
+        self._accumulation: int = args.gradient_accumulation_steps
         self._epochs = None if max_steps > 0 else args.num_train_epochs
         self._length = self._left = 0
         try:
@@ -77,9 +66,9 @@ class Run(TrainerCallback):
         self._at_end = not self._batches.has_next()
         if not count:
             control.should_epoch_stop = True
-        elif count < self._args.gradient_accumulation_steps:
-            self._args.gradient_accumulation_steps = _ShortLastStep(self._args.gradient_accumulation_steps)
-            self._args.gradient_accumulation_steps.last = self._fetched
+        self._is_short = 0 < count < self._accumulation
+        if self._is_short and count == 1:
+            self._args.gradient_accumulation_steps = 1
 
     def seed_step(self) -> None:
         key = self._keys.popleft() if self._keys else None
@@ -93,8 +82,13 @@ class Run(TrainerCallback):
         if self._epochs or self._length:
             state.num_train_epochs = math.ceil(self._epochs or self.max_steps / self._updates(self._length))
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Without a length, a Trainer steps the optimizer only where the accumulation divides a batch's number."""
+        if self._is_short and args.gradient_accumulation_steps > 1:
+            args.gradient_accumulation_steps = self._fetched
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        args.gradient_accumulation_steps = int(args.gradient_accumulation_steps)
+        args.gradient_accumulation_steps = self._accumulation
         epoch, step = self.loader.epoch, self.loader.step
         if self._at_end and self._batches:
             next(self._batches, None)  # it moves to the next epoch
@@ -117,7 +111,7 @@ class Run(TrainerCallback):
             control.should_training_stop = self.mark.epoch >= (self._epochs or math.inf)
 
     def _updates(self, steps: int) -> int:
-        return -(-steps // self._args.gradient_accumulation_steps)
+        return -(-steps // self._accumulation)
 
     def _steps_for_epochs(self, global_step: int) -> int:
         if not self._length:

@@ -9,8 +9,10 @@ from resumable import sources
 from resumable.arguments import optional_count, require_choice, require_column, require_count
 from resumable.errors import OptionError
 from resumable.sources.base import Options, Source, SourceSpec
+from resumable.state.settings import Transform
 from resumable.streams.base import Plan
-from resumable.streams.packers import ByLength, Packed, Pooling
+from resumable.streams.packing.packers import ByLength, Packed
+from resumable.streams.packing.pool import Pooling
 
 LONGEST_ROW = 1 << 26
 
@@ -23,11 +25,9 @@ class Regrouped(SourceSpec):
     def adapt(self, options: Options) -> Source:
         inner = sources.adapt(self.source, options)
         plan = self.plan_over(inner.plan)
-        described = " ".join(map(str, plan.outline()))
-        before = inner.settings.get("packing")
-        return replace(
-            inner, plan=plan, settings={**inner.settings, "packing": f"{before}, {described}" if before else described}
-        )
+        kind, *arguments = plan.outline()
+        transforms = (*inner.settings.transforms, Transform(kind, tuple(arguments)))
+        return replace(inner, plan=plan, settings=inner.settings._replace(transforms=transforms))
 
 
 def pack(
@@ -66,9 +66,7 @@ def pack(
     require_choice("method", method, "split", "fit")
     require_column("column", column)
     eos, pad = optional_count("eos", eos, 0), require_count("pad", pad, -100)
-    return Regrouped(
-        source, partial(Packed, column=column, outermost=False, length=length, method=method, eos=eos, pad=pad)
-    )
+    return Regrouped(source, partial(Packed, column=column, length=length, method=method, eos=eos, pad=pad))
 
 
 def batch_by_length(source: Any, max_tokens: int, *, column: str = "input_ids") -> Regrouped:
@@ -86,4 +84,4 @@ def batch_by_length(source: Any, max_tokens: int, *, column: str = "input_ids") 
     """
     require_column("column", column)
     max_tokens = require_count("max_tokens", max_tokens, 1)
-    return Regrouped(source, partial(ByLength, column=column, outermost=False, max_tokens=max_tokens))
+    return Regrouped(source, partial(ByLength, column=column, max_tokens=max_tokens))

@@ -1,9 +1,7 @@
 """How far workers run ahead of the loop, and how their batches reach it."""
 
 import gc
-import os
 import pickle
-import sys
 import time
 import weakref
 
@@ -109,18 +107,6 @@ def test_a_look_at_one_batch_makes_few(tmp_path):
     next(batches)
     time.sleep(0.2)
     assert 1 <= len(list(tmp_path.iterdir())) <= 20
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has this policy")
-@pytest.mark.parametrize("undone", [False, True])
-def test_workers_do_not_take_the_core_from_the_loop_unless_the_user_says_so(undone):
-    def undo(_):
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
-
-    own = os.sched_getscheduler(0)
-    options = {"collate_fn": lambda _: os.sched_getscheduler(0), "worker_init_fn": undo if undone else None}
-    assert set(loader_over(data.table(8), num_workers=1, **options)) == {os.SCHED_OTHER if undone else os.SCHED_BATCH}
-    assert os.sched_getscheduler(0) == own
 
 
 def test_a_worker_collects_its_own_garbage_without_walking_what_it_inherited():

@@ -14,7 +14,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import ResumableDataset, ResumableError, StateMismatchError, mix
-from resumable.streams import snapshot
+from resumable.streams.rows import snapshot
 from resumable.testing import assert_resumes_exactly
 from tests.support import data
 from tests.support.data import advanced, exactly, flat, ids, loader_over, resumed, steps

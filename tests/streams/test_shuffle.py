@@ -68,8 +68,8 @@ def test_the_state_stays_small_with_the_most_shards_open(tmp_path):
     assert len(repr(loader.state_dict())) <= 1024 + 7 * 60  # and a few bytes for each file
 
 
-@pytest.mark.parametrize(("rounds", "lag"), [(2, 10), (100, 500)])
-def test_a_worker_fills_its_queue_first_and_has_read_the_next_window_when_it_is_due(rounds, lag):
+@pytest.mark.parametrize("rounds", [2, 100])
+def test_a_worker_reads_a_row_for_each_that_it_gives_and_has_the_next_window_when_it_is_due(rounds):
     mapped = []
     source = data.numbers(8000, 1).map(lambda row: mapped.append(1) or row).shuffle(seed=0, buffer_size=2000)
     runtime = runtime_of(ResumableDataset(source, open_shards=1))
@@ -80,6 +80,5 @@ def test_a_worker_fills_its_queue_first_and_has_read_the_next_window_when_it_is_
     for _ in range(200):
         lanes.next_round()
         read_ahead.append(len(mapped) - 2000)
-    assert read_ahead[lag // 10] <= 64  # the rest of a block
-    due = [given - min(lag, 2000 - given) for given in range(0, 2000, 10)]
+    due = range(0, 2000, 10)
     assert all(owed - 140 <= rows <= max(0, owed) + 64 for owed, rows in zip(due, read_ahead, strict=True))

@@ -10,7 +10,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
@@ -83,9 +82,6 @@ def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | Non
     # A handler, since a program that the user's code starts would inherit an ignored signal.
     _handle_signals(lambda *_: None)
     os.register_at_fork(after_in_child=partial(_handle_signals, signal.SIG_DFL))
-    # With the same share of the cores, but a worker that wakes no longer takes the loop's. Only Linux has it.
-    with suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     # A full collection would else walk all that is imported: a pause of 0.2 s, and a copy of each forked page.
     gc.freeze()
     threading.Thread(target=_exit_with_owner, args=(os.getppid(), released.numpy()), daemon=True).start()

@@ -15,7 +15,7 @@ from resumable.order.windows import USUAL_OPEN_SHARDS
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.cache import Cache, Lease, is_hopeless
 from resumable.storage.retry import Retrier, status_of
-from resumable.streams.rows import Data, RowDecoder, select
+from resumable.streams.rows.views import Data, RowDecoder, select
 
 ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1

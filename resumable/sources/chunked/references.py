@@ -7,7 +7,7 @@ import numpy as np
 
 from resumable.order.rng import entropy, permute
 from resumable.sources.chunked.reader import ROW_BITS, ChunkFile
-from resumable.streams.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard import Chunk, Request, Shard
 
 REFERENCES_AT_ONCE = 4096
 

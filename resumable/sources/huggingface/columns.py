@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from resumable.streams.collation import collate
+from resumable.streams.rows.collation import collate
 
 FORMATS = ("python", "torch", "numpy")
 

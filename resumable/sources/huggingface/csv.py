@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from resumable.sources.huggingface.shards import FileShard
 from resumable.state.fingerprints import table_digest
-from resumable.streams.shard import Chunk, Request
+from resumable.streams.shards.shard import Chunk, Request
 
 LINES_AT_ONCE = 256
 # With any of these, reading from the middle of a file would mean something else.

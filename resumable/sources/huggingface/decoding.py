@@ -10,8 +10,8 @@ from datasets.features.features import require_decoding
 from resumable.sources.huggingface import columns
 from resumable.sources.huggingface.columns import Column
 from resumable.sources.huggingface.nodes import Feed, Traits, is_python_format
-from resumable.streams.collation import collate
-from resumable.streams.rows import Data, RowDecoder, select
+from resumable.streams.rows.collation import collate
+from resumable.streams.rows.views import Data, RowDecoder, select
 
 
 class _Shell:

@@ -11,7 +11,7 @@ from resumable.sources.huggingface.nodes import Node
 from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
 from resumable.sources.names import relative
 from resumable.storage.files import Location
-from resumable.streams.shard import Shard
+from resumable.streams.shards.shard import Shard
 
 _FILE_LISTS = ("files_iterables", "files", "tar_paths")
 

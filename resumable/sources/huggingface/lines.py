@@ -13,7 +13,8 @@ from resumable.order.assignment import Piece
 from resumable.sources.huggingface.shards import FileShard
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.files import RemoteFile
-from resumable.streams.shard import Chunk, Request
+from resumable.streams.shards.piece import PieceCursor
+from resumable.streams.shards.shard import Chunk, Request
 
 # Part of the state format. Below it, lanes take strides where that keeps a later stage's batches as they were.
 LEAST_BYTES_TO_CUT_BATCHES = 1 << 20
@@ -53,11 +54,12 @@ class LineShard(FileShard):
         if not self.splits_by_bytes or piece.parts > 1 or piece.stop is not None or not self._holds_lines():
             return None
         stop = self.stored_size if piece.stop_byte is None else piece.stop_byte
-        at = max(piece.first_byte, piece.resume.offset if piece.resume else 0)
-        if piece.resume and not piece.resume.offset and piece.resume.chunk_row:
-            return None  # format 1 had no offsets
+        resume = PieceCursor.expect(piece.resume) or PieceCursor(0)
+        at = max(piece.first_byte, resume.offset)
+        if resume.chunk_row and not resume.offset:
+            return None  # it is not known where that chunk lies
         # The chunk that is being read has to stay whole.
-        least = self._chunk_at(at, piece) + 1 if piece.start else at
+        least = self._chunk_end(at, resume) + 1 if piece.start else at
         if least >= stop:
             return None
         first = max(least, at + (stop - at) // parts)
@@ -82,9 +84,9 @@ class LineShard(FileShard):
     def _is_whole(self, data: bytes) -> bool:
         return len(data) < self.builder.config.chunksize
 
-    def _chunk_at(self, offset: int, piece: Piece) -> int:
+    def _chunk_end(self, offset: int, resume: PieceCursor) -> int:
         """The last byte at which a line of the chunk that is being read may start."""
-        if not (piece.resume and piece.resume.offset):
+        if not resume.offset:
             offset = self._first_line(offset)[0]
         return offset + self.builder.config.chunksize
 

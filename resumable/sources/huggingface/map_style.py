@@ -13,12 +13,14 @@ from resumable.sources.huggingface.decoding import Formatting
 from resumable.sources.huggingface.nodes import Traits
 from resumable.sources.huggingface.shards import TABLE_ROWS, TableShard
 from resumable.sources.map_style import ByIndex
-from resumable.streams.base import Decoded, Plan
-from resumable.streams.open_pieces import Entry
-from resumable.streams.rows import RowDecoder
-from resumable.streams.shard import Chunk, Clipped, Request
-from resumable.streams.sharded import Sharded
-from resumable.streams.window import Shuffled
+from resumable.state.settings import Contents
+from resumable.streams.base import Plan
+from resumable.streams.rows.decoding import Decoded
+from resumable.streams.rows.views import RowDecoder
+from resumable.streams.shards.shard import Chunk, Clipped, Request
+from resumable.streams.shards.shard_list import Entry
+from resumable.streams.shards.sharded import Sharded
+from resumable.streams.shuffling.window import Shuffled
 
 # Part of the state format. With many ranges, a window draws from all over the dataset.
 RANGES = 256
@@ -47,5 +49,5 @@ def adapt_map_style(dataset: Dataset, options: Options) -> Source:
     bounds = [cut(len(dataset), part, parts) for part in range(parts)] + [len(dataset)]
     plan: Plan = Sharded([Entry(Clipped(whole, *bounds[part : part + 2])) for part in range(parts)], shuffle)
     plan = Shuffled(plan, shuffle.buffer, seed, decoder) if shuffle else plan
-    settings = {**shuffle_settings(seed, shuffle), "source": f"{len(dataset)} rows, {digest(whole.identity())}"}
+    settings = shuffle_settings(seed, shuffle, Contents(len(dataset), "rows", digest(whole.identity())))
     return Source(Decoded(plan, decoder), seed, parts, settings)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from datasets import iterable_dataset as hf
 
-from resumable.streams.rows import Data
+from resumable.streams.rows.views import Data
 
 Node = Any
 

@@ -11,7 +11,7 @@ from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
 from resumable.state.fingerprints import table_digest
 from resumable.storage.files import FIRST_BLOCK, RemoteFile, next_block
 from resumable.storage.retry import Retrier
-from resumable.streams.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard import Chunk, Request, Shard
 
 READ_BYTES = 4 << 20  # part of the state format: with `TABLE_ROWS`, it bounds a chunk
 LEAST_WANTED_SHARE = 0.9  # of a range's bytes, for it to be fetched in one request

@@ -2,10 +2,10 @@
 
 import copy
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
+from resumable.cursors import Cursor
 from resumable.errors import UnsupportedSourceError
 from resumable.order.quota import whole_weights
 from resumable.order.rng import digest
@@ -16,15 +16,18 @@ from resumable.sources.huggingface.decoding import Formatting
 from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
-from resumable.state.cursors import Cursor
+from resumable.state.layout import Recipe
+from resumable.state.settings import Contents, Settings
 from resumable.storage.files import restart_fsspec
-from resumable.streams.base import Context, Decoded, Plan, Stream
-from resumable.streams.mixture import Mixed, Until
-from resumable.streams.open_pieces import Entry
-from resumable.streams.sequence import Chained, Repeated
-from resumable.streams.sharded import Sharded
-from resumable.streams.stages import staged
-from resumable.streams.window import Shuffled
+from resumable.streams.base import Plan, Stream
+from resumable.streams.context import Context
+from resumable.streams.mixing.mixture import Mixed, Until
+from resumable.streams.mixing.sequence import Chained, Repeated
+from resumable.streams.rows.decoding import Decoded
+from resumable.streams.shards.shard_list import Entry
+from resumable.streams.shards.sharded import Sharded
+from resumable.streams.shuffling.window import Shuffled
+from resumable.streams.stages.blocks import staged
 
 SHUFFLE = "BufferShuffledExamples"
 _RANGES = ("SkipExamples", "TakeExamples")
@@ -44,12 +47,10 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     reformats = bool(dataset._formatting or (dataset.features and Traits.of(root).features != dataset.features))
     plan = compiler.window(compiler.compile(root, _Above(appended, as_tables=reformats)), appended)
     seed = compiler.shuffles[-1].seed if compiler.shuffles else options.seed_or(0)
-    settings = {
-        **shuffle_settings(seed, compiler.shuffles[-1] if compiler.shuffles else None),
-        "source": compiler.source_text(),
-        "stages": compiler.stages_text(),
-        **({"filters": digest(compiler.filters)} if compiler.filters else {}),
-    }
+    settings = shuffle_settings(seed, compiler.shuffles[-1] if compiler.shuffles else None, compiler.contents())
+    settings = settings._replace(
+        stages=compiler.stages_digest(), filters=digest(compiler.filters) if compiler.filters else None
+    )
     decoder = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
     if isinstance(plan, Shuffled):
         plan.decoder = decoder
@@ -60,13 +61,13 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
         len(compiler.identities),
         settings,
         split and (split.rank, split.world_size),
-        differs_in_format_1=compiler.differs_in_format_1,
+        depends_on=frozenset(compiler.depends_on),
         appended_since=compiler.appended_since,
     )
 
 
 class _ForkSafe(Decoded):
-    def open(self, context: Context, cursor: Cursor) -> Stream:
+    def open(self, context: Context, cursor: Cursor | None) -> Stream:
         restart_fsspec(os.getpid())
         return super().open(context, cursor)
 
@@ -87,19 +88,19 @@ class _Compiler:
         self.stages: list[Any] = []
         self.shuffles: list[Shuffle] = []
         self.filters: list[str] = []
-        self.differs_in_format_1 = False
+        self.depends_on: set[str] = set()
 
-    def source_text(self, appended: int = 0) -> str:
+    def contents(self, appended: int = 0) -> Contents:
         identities = self.identities[: len(self.identities) - appended]
-        return f"{len(identities)} shards, {digest(identities)}"
+        return Contents(len(identities), "shards", digest(identities))
 
-    def stages_text(self, appended: int = 0) -> str:
+    def stages_digest(self, appended: int = 0) -> str:
         return digest([self.stages[: len(self.stages) - appended], self.shuffles])
 
-    def appended_since(self, settings: Mapping[str, Any]) -> Appended | None:
-        files = len(self.identities) - int(str(settings.get("source", 0)).partition(" ")[0])
-        stages = [count for count in range(len(self.stages) + 1) if self.stages_text(count) == settings.get("stages")]
-        fits = stages and files >= 0 and self.source_text(files) == settings.get("source")
+    def appended_since(self, earlier: Settings) -> Appended | None:
+        files = len(self.identities) - (earlier.source.size if earlier.source else 0)
+        stages = [count for count in range(len(self.stages) + 1) if self.stages_digest(count) == earlier.stages]
+        fits = stages and files >= 0 and self.contents(files) == earlier.source
         return Appended(files, stages[0]) if fits else None
 
     def compile(self, node: Node, above: _Above) -> Plan:
@@ -157,7 +158,7 @@ class _Compiler:
         state = repr(generator.state["state"])
         if not seeds.spawn_key and state == repr(type(generator)(seeds).state["state"]):
             return seed
-        self.differs_in_format_1 = True  # it was spawned, or has been drawn from
+        self.depends_on.add("seeds_by_generator_state")  # it was spawned, or has been drawn from
         return int(digest([seed, state]), 16) if self._options.rules.seeds_by_generator_state else seed
 
     def _shuffle_of(self, node: Node) -> Shuffle | None:
@@ -225,7 +226,7 @@ class _Compiler:
         plans = {name: self.compile(node.ex_iterables[place], inside) for name, place in used.items()}
         weights = whole_weights({name: shares[place] for name, place in used.items()})
         self.stages.append(["interleave", weights, node.stopping_strategy])
-        return Mixed(plans, weights, _UNTIL[node.stopping_strategy])
+        return Mixed(plans, Recipe(weights), _UNTIL[node.stopping_strategy])
 
     def _whole_stream(self, node: Node, above: _Above, cause: str, remedy: str) -> Plan:
         inside = list(nodes.walk(node))

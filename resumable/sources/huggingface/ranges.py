@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from resumable.storage.retry import Retrier
-from resumable.streams.open_pieces import Entry
-from resumable.streams.shard import Clipped, Request, Shard
+from resumable.streams.shards.shard import Clipped, Request, Shard
+from resumable.streams.shards.shard_list import Entry
 
 # A larger `take` over shards that cannot seek is not counted up front, since that would read all of it.
 LARGEST_COUNTED_TAKE = 100_000

@@ -16,7 +16,7 @@ from resumable.sources.huggingface.nodes import Node
 from resumable.state.fingerprints import table_digest
 from resumable.storage.files import Location, UnknownSizeError
 from resumable.storage.retry import Retrier
-from resumable.streams.shard import Chunk, Request, Shard, numbered
+from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
 
 TABLE_ROWS = 1024  # part of the state format: a digest covers so many
 

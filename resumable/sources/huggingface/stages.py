@@ -10,13 +10,13 @@ import pyarrow as pa
 
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Feed, Node, Traits, kind
-from resumable.streams.origins import LABEL, ROW, merged, object_array
-from resumable.streams.rows import Data, Rows, detached
+from resumable.streams.rows.origins import LABEL, ROW, merged, object_array
+from resumable.streams.rows.views import Data, Rows, detached
 
 # Part of the state format: they fix where cursors point and how draws are seeded.
-SLICE_ROWS = 64
-ASYNC_SLICE_ROWS = 256
-SELECT_SLICE_ROWS = 1024
+BLOCK_ROWS = 64
+ASYNC_BLOCK_ROWS = 256
+SELECT_BLOCK_ROWS = 1024
 
 LONGEST_KEY = 200
 MOST_KEYS_TRIED = 3
@@ -52,25 +52,25 @@ class NodeStage:
         self.never_adds_rows = by_row
         self.batch_rows: int = top.batch_size if batched else 1
         self.drops_short_batch = bool(batched and top.drop_last_batch)
-        wanted = SLICE_ROWS if self.uses_rng else SELECT_SLICE_ROWS
+        wanted = BLOCK_ROWS if self.uses_rng else SELECT_BLOCK_ROWS
         self._is_async = self.uses_rng and inspect.iscoroutinefunction(top.function)
         if self._is_async:
-            wanted = max(ASYNC_SLICE_ROWS, 8 * self.batch_rows)
-        self.slice_rows = -(-wanted // self.batch_rows) * self.batch_rows
+            wanted = max(ASYNC_BLOCK_ROWS, 8 * self.batch_rows)
+        self.block_rows = -(-wanted // self.batch_rows) * self.batch_rows
         if self.uses_rng and nodes.is_python_format(top.formatting):
             # Python values do not depend on how a table is cut, and whole tables convert much faster.
             chain = [node for node in chain if kind(node) != "RebatchedArrowExamples"]
         self._chain = [nodes.stateless_copy(node) for node in reversed(chain)]
         for node in self._chain:
             node.ex_iterable = None
-            node.drop_last_batch = False  # the slice is trimmed instead, so a skipped row costs no batch
+            node.drop_last_batch = False  # the block is trimmed instead, so a skipped row costs no batch
 
     def settings(self) -> list[Any]:
         top = self._chain[-1]
         names = ("with_indices", "input_columns", "remove_columns", "column_names")
         values = [getattr(top, name, None) or None for name in names]
         columns = [value if value in (None, True) else sorted(value) for value in values]
-        return [self._kind, self.batch_rows, self.slice_rows, self.drops_short_batch, *columns]
+        return [self._kind, self.batch_rows, self.block_rows, self.drops_short_batch, *columns]
 
     def counting_from(self, first_index: int) -> "NodeStage":
         """For `with_indices`: the same stage for a shard whose row 0 has this index in the whole stream."""

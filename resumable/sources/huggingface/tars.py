@@ -10,7 +10,7 @@ import xxhash
 
 from resumable.sources.huggingface.shards import FileShard
 from resumable.state.fingerprints import short
-from resumable.streams.shard import Chunk, Request
+from resumable.streams.shards.shard import Chunk, Request
 
 # Part of the state format: a chunk ends at whichever comes first.
 CHUNK_ROWS = 64

@@ -14,9 +14,9 @@ from resumable.sources import generated
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Node, kind
 from resumable.state.fingerprints import table_digest
-from resumable.streams.randomness import seeded
-from resumable.streams.rows import Data
-from resumable.streams.shard import Chunk, Request, Shard, numbered
+from resumable.streams.rows.views import Data
+from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
+from resumable.streams.stages.randomness import seeded
 
 
 class WholeStream(Shard):

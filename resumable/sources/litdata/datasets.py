@@ -11,8 +11,8 @@ from resumable.errors import UnsupportedSourceError
 from resumable.sources import upstream_options
 from resumable.sources.base import Options, Source, mixed_source
 from resumable.sources.chunked.source import cache_for, chunked_source
-from resumable.streams.mixture import Until
-from resumable.streams.sequence import Repeated
+from resumable.streams.mixing.mixture import Until
+from resumable.streams.mixing.sequence import Repeated
 
 _MOVED = "litdata {} lacks what we build on ({}). Install litdata 0.2.78, or upgrade resumable."
 
@@ -113,12 +113,13 @@ def _combined(dataset: Any, options: Options) -> Source:
         assert source
         if weight := source.plan.count(0, 1) if recounts else weight:
             if passes and passes[place] != 1:
-                settings = {**source.settings, "passes": passes[place]}
+                settings = source.settings._replace(passes=passes[place] or 0)
                 source = replace(source, plan=Repeated(source.plan, passes[place]), settings=settings)
             members[name], weights[name] = source, weight
     mixed = mixed_source(members, weights, until, options.seed_or(dataset._seed))
     differs = named or getattr(dataset, "_explicit_exhaustion_policy", False) or not by_length
-    return replace(mixed, watches=(*mixed.watches, watch), differs_in_format_1=differs)
+    depends_on = frozenset(["follows_exhaustion_policy"] if differs else [])
+    return replace(mixed, watches=(*mixed.watches, watch), depends_on=depends_on)
 
 
 def _ending(dataset: Any) -> tuple[Until, list[int | None]]:

@@ -9,7 +9,7 @@ from typing import Any
 import litdata
 from litdata.streaming import item_loader
 
-from resumable.streams.rows import detached
+from resumable.streams.rows.views import detached
 
 Load = Callable[[int], Any]
 

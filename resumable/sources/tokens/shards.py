@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
@@ -17,18 +17,18 @@ from resumable.order.rng import permute
 from resumable.order.windows import Shuffle
 from resumable.sources.tokens.headers import TokenFile
 from resumable.state.fingerprints import bytes_digest
-from resumable.state.layout import FileTable
 from resumable.storage.retry import Retrier
-from resumable.streams.open_pieces import Entry
-from resumable.streams.rows import Data, RowDecoder
-from resumable.streams.shard import Chunk, Request, Shard
-from resumable.streams.sharded import Sharded
+from resumable.streams.reading_list import Files
+from resumable.streams.rows.views import Data, RowDecoder
+from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard_list import Entry, ShardList
+from resumable.streams.shards.sharded import Sharded
 
-# All are part of the state format.
+# Both are part of the state format.
 CHUNK_BYTES = 1 << 20
-PLACES_AT_ONCE = 4096
 GROUP_SHUFFLE = Shuffle(buffer=64, seed=0, open_shards=16, strict=True)
 
+PLACES_AT_ONCE = 4096
 MOST_MAPPED = 256  # each takes a file descriptor
 
 
@@ -142,13 +142,13 @@ class MappedFiles(Sharded):
     interleaves_files = True
 
     def outline(self) -> list[Any]:
-        return ["token files", self.seed, self.entries[0].shard.length]  # type: ignore[attr-defined]
+        return ["token files", self.seed, cast(TokenShard, self.entries[0].shard).length]
 
-    def _reordered(self, table: FileTable, files: int) -> Sharded:
-        entries, removed = super()._reordered(table, files).entries, set(table.removed)
-        bounds = [0, *(count for count in table.earlier_counts if count < files), files]
+    def _reordered(self, files: Files) -> ShardList:
+        entries, removed = super()._reordered(files).entries, set(files.absent)
+        bounds = [0, *(count for count in files.table.earlier_counts if count < files.size), files.size]
         groups = [
             Entry(_Places(entries[start:stop], [file in removed for file in range(start, stop)], self.seed))
             for start, stop in pairwise(bounds)
         ]
-        return Sharded(groups, GROUP_SHUFFLE if len(groups) > 1 and self.seed is not None else None)
+        return ShardList(groups, GROUP_SHUFFLE if len(groups) > 1 and self.seed is not None else None)

@@ -17,11 +17,13 @@ from resumable.sources import names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
 from resumable.sources.tokens.headers import TokenFile, inspect_file
 from resumable.sources.tokens.shards import MappedFiles, MappedRows, TokenRows, TokenShard
+from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import Retrier
-from resumable.streams.base import Decoded, Plan
-from resumable.streams.open_pieces import Entry
-from resumable.streams.sharded import Sharded
-from resumable.streams.window import Shuffled
+from resumable.streams.base import Plan
+from resumable.streams.rows.decoding import Decoded
+from resumable.streams.shards.shard_list import Entry
+from resumable.streams.shards.sharded import Sharded
+from resumable.streams.shuffling.window import Shuffled
 
 REMOTE_BUFFER_TOKENS = 1 << 24  # part of the state format
 HEADERS_AT_ONCE = 16
@@ -46,17 +48,17 @@ class TokenFiles(SourceSpec):
         shards = [TokenShard(file, labels[number], self.length, number) for number, file in enumerate(self.files)]
         entries, seed = list(map(Entry, shards)), options.seed_or(self.seed)
         shuffle = options.shuffle(max(1, REMOTE_BUFFER_TOKENS // self.length) if self.shuffle else 0, self.seed)
+        described = [(label, file.dtype.str, file.digest) for label, file in zip(labels, self.files, strict=True)]
+        contents = Contents(len(shards), "files", digest(described))
         plan: Plan
         if any(file.location.remote for file in self.files):
             plan = Sharded(entries, shuffle)
             plan = Decoded(Shuffled(plan, shuffle.buffer, seed) if shuffle else plan, TokenRows())
-            settings = shuffle_settings(seed, shuffle)
+            settings = shuffle_settings(seed, shuffle, contents)
         else:
             plan = Decoded(MappedFiles(entries, seed=seed if shuffle else None), MappedRows(self.files, self.length))
-            settings = {"seed": seed, "shuffle": bool(shuffle)}
-        contents = [(label, file.dtype.str, file.digest) for label, file in zip(labels, self.files, strict=True)]
-        settings |= {"source": f"{len(shards)} files, {digest(contents)}", "length": self.length}
-        return Source(plan, seed, len(shards), settings)
+            settings = Settings(seed, contents, shuffle=bool(shuffle))
+        return Source(plan, seed, len(shards), settings._replace(length=self.length))
 
 
 def open_tokens(

@@ -137,7 +137,7 @@ def test_files_with_other_types_keep_them(tmp_path):
 def test_a_window_too_large_for_one_table(monkeypatch):
     source = data.numbers(90).shuffle(seed=0, buffer_size=40)
     expected = list(map(exactly, loader_over(source)))
-    monkeypatch.setattr("resumable.streams.rows.LARGEST_TABLE", 300)
+    monkeypatch.setattr("resumable.streams.rows.views.LARGEST_TABLE", 300)
     assert list(map(exactly, loader_over(source))) == expected
 
 

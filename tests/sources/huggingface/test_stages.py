@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import io
 import threading
 import warnings
@@ -213,3 +214,12 @@ def test_a_resume_maps_about_one_window_again(tmp_path):
     calls.clear()
     advanced(resumed(loader_over(source, 10), state), 1)
     assert len(calls) <= 200 + 4 * 2 * 64
+
+
+def test_an_interleave_still_makes_its_threads_by_the_name_that_we_stand_in_for():
+    """A whole stream runs this code with other globals, so that draws in its sources can be seeded."""
+    cycling = datasets.iterable_dataset.CyclingMultiSourcesExamplesIterable
+    for method in filter(None, (getattr(cycling, name, None) for name in ("__iter__", "_iter_arrow"))):
+        assert method.__code__.co_freevars == ()
+        if "Thread" in inspect.getsource(method):
+            assert {"concurrent", "futures", "ThreadPoolExecutor"} <= set(method.__code__.co_names)

@@ -1,0 +1,143 @@
+"""The base of every stream's saved position. Each kind of cursor is defined beside its stream."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+from resumable.errors import damaged
+
+TAGGED: dict[str, type["Record"]] = {}
+
+
+class Record:
+    """A dataclass that a state can hold. It is never changed once it is made, so its text can be kept.
+
+    A subclass states the `tag` that names it in the format, as in `class WindowCursor(Cursor, tag="w")`. The class
+    may then be renamed freely. New fields go last and have a default, so that older states stay readable.
+    """
+
+    tag: ClassVar[str]
+    writes_tag: ClassVar[bool]  # False where its place in the parent already says what it is
+    compresses: ClassVar[bool] = False  # whether a long text is worth compressing
+    text: str | None = None  # kept by the codec
+
+    def __init_subclass__(cls, tag: str = "", writes_tag: bool = True) -> None:
+        cls.tag, cls.writes_tag = tag, writes_tag
+        if tag:
+            TAGGED[tag] = cls
+
+    def replace(self: Any, **changes: Any) -> Any:
+        """A copy with other values in some fields."""
+        return replace(self, **changes)
+
+
+class Cursor(Record):
+    """A stream's position. `None` in its place always means the stream's start.
+
+    The methods here are right for a stream that passes on the rows of one other. They find the inner cursor among
+    the fields, so such a stream's cursor only declares those.
+    """
+
+    @classmethod
+    def expect(cls, cursor: "Cursor | None") -> Self | None:
+        """The same cursor, if it is of this kind."""
+        if cursor is None or isinstance(cursor, cls):
+            return cursor
+        raise damaged(f"a {type(cursor).__name__} stands where a {cls.__name__} belongs")
+
+    @classmethod
+    def find(cls, cursor: "Cursor | None") -> Self | None:
+        """The first cursor of this kind, from the given one down to where the tree branches."""
+        while cursor is not None and not isinstance(cursor, cls):
+            cursor = cursor.inner
+        return cursor
+
+    @property
+    def inner(self) -> "Cursor | None":
+        """The cursor of the one stream that this one reads from."""
+        name = self._inner_field()
+        return getattr(self, name) if name else None
+
+    @property
+    def has_members(self) -> bool:
+        """Whether it is a mixture's, or that of a stream which passes on a mixture's rows."""
+        return False
+
+    @property
+    def counts_source_rows(self) -> bool:
+        """Whether each row of its stream is the next row of one source."""
+        return False
+
+    def children(self) -> list["Cursor"]:
+        inner = self.inner
+        return [inner] if inner else []
+
+    def walk(self) -> Iterator["Cursor"]:
+        """This cursor, and every one inside it."""
+        yield self
+        for child in self.children():
+            yield from child.walk()
+
+    def rewound(self) -> tuple["Cursor", int]:
+        """The cursor at the start of all that was read ahead, and how many rows were given since then."""
+        name = self._inner_field()
+        if not name:
+            return self, 0
+        inner, rows = rewind(getattr(self, name))
+        return self.replace(**{name: inner}), rows
+
+    def stops(self, key: str, mixtures: Mapping[str, Any]) -> dict[str, Any]:
+        """A `LaneStop` for each source beneath this cursor that has begun, by the source's key.
+
+        Only the streams above the sources are asked. `mixtures` are the layout's.
+        """
+        inner = self.inner
+        return inner.stops(key, mixtures) if inner else {}
+
+    def without_stages(self, in_pieces: bool) -> tuple["Cursor | None", int | None]:
+        """The cursor beneath one group of stages, and how many of its next rows they have used.
+
+        The count is None where it cannot be told. `in_pieces` says that the stages may run inside each piece.
+        """
+        return self, 0
+
+    def exhausted_sources(self) -> tuple[str, ...]:
+        """The keys of the sources that could end the epoch, and of which this lane has given its whole share."""
+        inner = self.inner
+        return inner.exhausted_sources() if inner else ()
+
+    def saved_buffers(self) -> list["SavedRows | None"]:
+        """One entry for each shuffle buffer: its rows, if they were saved."""
+        return [saved for child in self.children() for saved in child.saved_buffers()]
+
+    def tally(self, tally: Any) -> None:
+        """Add what this cursor knows to a `state.progress.Tally`. It is called for each cursor of a lane."""
+
+    def _inner_field(self) -> str | None:
+        return next((name for name, value in vars(self).items() if isinstance(value, Cursor)), None)
+
+
+def rewind(cursor: Cursor | None) -> tuple[Cursor | None, int]:
+    return cursor.rewound() if cursor else (None, 0)
+
+
+class SavedRows:
+    """A window's rows as bytes, for `snapshot="rows"`, and a link to the next window's.
+
+    A later stage keeps the cursor from its block's start. The links bring along the windows that the block
+    has reached since.
+    """
+
+    def __init__(self) -> None:
+        self.rows: bytes | None = None
+        self.checksum = 0
+        self.expected = False  # whether the state that it was read from refers to any rows
+        self.later: SavedRows | None = None
+
+    def keep(self, rows: bytes) -> None:
+        self.rows, self.checksum = rows, zlib.crc32(rows)
+
+    def next(self) -> "SavedRows":
+        self.later = self.later or SavedRows()
+        return self.later

@@ -1,0 +1,73 @@
+"""The settings that shape a dataset's order. A state records them, and a resume compares them."""
+
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Annotated, Any, NamedTuple
+
+MOST_DIFFERENCES_NAMED = 6
+
+Seed = Annotated[int, "of any size"]
+
+
+class Contents(NamedTuple):
+    """What a source holds, as in `Contents(3, "shards", "9f2c01")`."""
+
+    size: int
+    unit: str
+    digest: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.size} {self.unit}, {self.digest}" if self.digest else f"{self.size} {self.unit}"
+
+
+class Transform(NamedTuple):
+    """One of our own steps over a source, such as a packer."""
+
+    kind: str
+    arguments: tuple[Any, ...] = ()  # plain values
+
+    def __str__(self) -> str:
+        return " ".join(map(str, (self.kind, *self.arguments)))
+
+
+class Settings(NamedTuple):
+    """The settings of one source or mixture. None marks those that its kind does not have.
+
+    A mixture's weights are not here: the layout holds them.
+    """
+
+    seed: Seed
+    source: Contents | None = None
+    shuffle_buffer: int | None = None
+    open_shards: int | None = None
+    widens: bool | None = None  # whether short shards may raise `open_shards`
+    strata: int | None = None
+    stages: str | None = None  # a digest of a `datasets` pipeline's stages
+    transforms: tuple[Transform, ...] = ()  # from the innermost out
+    shuffle: bool | None = None  # for a source that is permuted as a whole
+    members: "dict[str, Settings] | None" = None
+    until: str | None = None
+    by: str | None = None
+    filters: str | None = None  # a digest of Parquet's `filters=`
+    length: int | None = None  # of a row of tokens
+    sampling: str | None = None
+    passes: int | None = None  # how often litdata repeats a source; 0 is without end
+
+    def described(self, omitted: Collection[str] = ()) -> dict[str, Any]:
+        """Each setting under the name that a message gives it, such as "seed of web"."""
+        own = {name: value for name, value in self._asdict().items() if name not in ("members", "widens")}
+        own["source"] = self.source and str(self.source)
+        own["transforms"] = ", ".join(map(str, self.transforms)) or None
+        if self.widens:
+            own["open_shards"] = f"about {self.open_shards}"
+        described = {name: value for name, value in own.items() if value is not None and name not in omitted}
+        for member, settings in (self.members or {}).items():
+            described |= {f"{name} of {member}": value for name, value in settings.described(omitted).items()}
+        return described
+
+
+def differences(one: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:
+    """The values that differ, in words. It is empty if there are none."""
+    names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
+    sentences = (f"{name} is {one.get(name)!r} {here} and {other.get(name)!r} {there}" for name in names)
+    return "; ".join(islice(sentences, MOST_DIFFERENCES_NAMED))

@@ -1,0 +1,113 @@
+"""What a stream knows of its lane, and of the streams around it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from resumable.order.rng import Key
+from resumable.order.rules import Rules
+from resumable.storage.retry import Retrier
+from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows.origins import ShardNames
+from resumable.streams.stages.bad_rows import BadRowPolicy
+
+ROWS_READ_AHEAD_AT_ONCE = 512
+
+# What happens when a mixture with until="first" runs out of a source in one lane:
+#   "lane"      the lane ends
+#   "warn"      the same, with a warning, as the source may have rows left in other lanes
+#   "job"       the lane ends, and its cursor says which source it was
+#   "extended"  the lane goes on with its other sources, and its cursor says which have run out
+Ending = Literal["lane", "warn", "job", "extended"]
+
+# Why streams are opened:
+#   "read"      to give rows
+#   "validate"  to check that a cursor fits; nothing is read
+#   "survey"    to learn how far they had read; those that have finished are kept, and asked too
+Purpose = Literal["read", "validate", "survey"]
+
+Resource = TypeVar("Resource")
+
+
+class Resources(ExitStack):
+    """Threads and open files that several streams of a lane use. They are closed when the lane is."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[object, Any] = {}
+
+    def shared(self, key: object, make: Callable[[], Resource], close: Callable[[Resource], object]) -> Resource:
+        """The one resource under this key, which is made on first use."""
+        if key not in self._made:
+            self._made[key] = make()
+            self.callback(close, self._made[key])
+        return self._made[key]
+
+
+@dataclass
+class LaneServices:
+    """What all the streams of one lane share."""
+
+    names: ShardNames
+    retrier: Retrier
+    bad_rows: BadRowPolicy
+    saves_rows: bool = False  # for `snapshot="rows"`
+    purpose: Purpose = "read"
+    resources: Resources = field(default_factory=Resources)
+    rows_at_once: int = ROWS_READ_AHEAD_AT_ONCE  # the most that a window reads ahead in one go; it moves no row
+
+    @property
+    def reads(self) -> bool:
+        return self.purpose != "validate"
+
+
+class Consumer(NamedTuple):
+    """What the streams above mean for the one that they read from."""
+
+    ending: Ending = "lane"
+    in_mixture: bool = False
+    in_window: bool = False  # a shuffle buffer checks and saves all that lies beneath it
+    runs: tuple[int, bool] = (1, False)  # how many neighbouring rows a stage batches, and whether it drops a rest
+
+
+class Context(NamedTuple):
+    seed: int
+    epoch: int
+    lane: int
+    lanes: int
+    rules: Rules
+    services: LaneServices
+    reading: ReadingList
+    consumer: Consumer = Consumer()
+    # These two tell the random keys of a lane's streams apart.
+    path: Key = ()
+    repetitions: tuple[int, ...] = ()  # the number of each enclosing repeat
+
+    @property
+    def assignment(self) -> int:
+        """Each repetition takes the next lane's pieces, so that a small share is not seen more often than a large."""
+        return (self.lane + sum(self.repetitions)) % self.lanes
+
+    def key(self, *parts: int | str) -> Key:
+        """A random key for this stream in this lane and epoch. Put a seed before it."""
+        return (self.epoch, self.lane, *self.reading.key, *self.path, *self.repetitions, *parts)
+
+    def inside(self, *parts: int | str) -> "Context":
+        """For an inner stream, whose random keys must differ from this one's."""
+        return self._replace(path=(*self.path, *parts))
+
+    def at(self, step: int | str) -> "Context":
+        """For one of several inner streams, each of which has its own things to read."""
+        return self._replace(reading=self.reading.at(step))
+
+    def repeated(self, number: int) -> "Context":
+        return self._replace(repetitions=(*self.repetitions, number))
+
+    def consumed(self, **changes: Any) -> "Context":
+        """With other values in some fields of the `Consumer`."""
+        return self._replace(consumer=self.consumer._replace(**changes))
+
+    def nested(self) -> "Context":
+        """For a stream whose end is not its lane's, and so cannot be agreed on with the other lanes."""
+        return self if self.consumer.ending == "lane" else self.consumed(ending="warn")

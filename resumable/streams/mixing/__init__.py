@@ -1,0 +1,1 @@
+"""Streams made of several others: mixtures, concatenations and repeats."""

@@ -1,0 +1,176 @@
+"""Plans one after another: a concatenation, or the repetitions of one plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from resumable.cursors import Cursor
+from resumable.errors import require
+from resumable.order.steps import BadRow
+from resumable.streams.base import Plan, Reach, Reader, Stream, Unread, restored
+from resumable.streams.context import Context
+from resumable.streams.rows.views import Rows
+
+EMPTY_CYCLES = 16  # more than one, as a filter that draws may empty a small source by chance
+
+
+def total(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else sum(count or 0 for count in counts)
+
+
+class Sequential(Plan):
+    """A plan of numbered parts."""
+
+    @property
+    def parts(self) -> int | None:
+        raise NotImplementedError
+
+    def part(self, number: int, context: Context) -> tuple[Plan, Context]:
+        raise NotImplementedError
+
+    def patience(self, lanes: int) -> int:
+        """After how many empty parts in a row it ends."""
+        raise NotImplementedError
+
+    def first_unread(self, current_parts: Sequence[int], last: int) -> int:
+        """The part at which lanes go on, given those in which the earlier lanes stood."""
+        return 0
+
+    def open(self, context: Context, cursor: Cursor | None) -> Stream:
+        return _SequenceStream(self, context, SequenceCursor.expect(cursor))
+
+    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
+        """Parts that some lane has reached get pieces of their own. Later ones are assigned as usual."""
+        if self.parts == 0:
+            return
+        address = whole.reading.address
+        last = max(whole.reading.parts(self.parts).first, whole.reading.last_listed_part())
+        standing: list[tuple[Reader, int]] = []
+        for reader in readers:
+            first, stop, _ = reader.context.reading.parts(self.parts)
+            if stop != 0:
+                part = reader.reach.parts[address][1] if reader.reach else first
+                standing.append((reader, part))
+                last = max(last, part if reader.context.reading.is_share else (stop or 0) - 1)
+        some_lane_is_past_all = sum(reader.context.reading.is_share for reader, _ in standing) < whole.lanes
+        if self.parts and some_lane_is_past_all:
+            last = self.parts - 1
+        first = unread.first_parts[address] = self.first_unread([part for _, part in standing], last)
+        for part in range(first, last + 1):
+            inside = [
+                Reader(self.part(part, context)[1], reach if part == own else None)
+                for (context, reach), own in standing
+                if part >= own
+            ]
+            plan, context = self.part(part, whole)
+            plan.collect_unread(unread, context, inside)
+
+
+@dataclass
+class Chained(Sequential):
+    plans: Sequence[Plan]
+
+    @property
+    def parts(self) -> int:
+        return len(self.plans)
+
+    def part(self, number: int, context: Context) -> tuple[Plan, Context]:
+        return self.plans[number], context.inside("part", number).at(number).nested()
+
+    def patience(self, lanes: int) -> int:
+        return len(self.plans)
+
+    def count(self, assignment: int, lanes: int) -> int | None:
+        return total([plan.count(assignment, lanes) for plan in self.plans])
+
+    def children(self) -> list[Plan]:
+        return list(self.plans)
+
+    def outline(self) -> list[Any]:
+        return ["chain", len(self.plans)]
+
+
+@dataclass
+class Repeated(Sequential):
+    inner: Plan
+    times: int | None
+
+    @property
+    def maybe_endless(self) -> bool:
+        return self.times is None or self.inner.maybe_endless
+
+    @property
+    def parts(self) -> int | None:
+        return self.times
+
+    def part(self, number: int, context: Context) -> tuple[Plan, Context]:
+        return self.inner, context.repeated(number).at(number).nested()
+
+    def first_unread(self, current_parts: Sequence[int], last: int) -> int:
+        return min(current_parts, default=last)
+
+    def patience(self, lanes: int) -> int:
+        # As many repetitions as lanes visit every assignment. If several such cycles are empty, so is the source.
+        return EMPTY_CYCLES * lanes
+
+    def count(self, assignment: int, lanes: int) -> int | None:
+        if self.times is None:
+            return None
+        cycles, rest = divmod(self.times, lanes)
+        counts = [self.inner.count((assignment + number) % lanes, lanes) for number in range(min(lanes, self.times))]
+        return total([count and count * (cycles + (number < rest)) for number, count in enumerate(counts)])
+
+    def children(self) -> list[Plan]:
+        return [self.inner]
+
+    def outline(self) -> list[Any]:
+        return ["repeat", self.times]
+
+
+@dataclass
+class SequenceCursor(Cursor, tag="q"):
+    part: int = 0
+    at: Cursor | None = None
+    empty_parts: int = 0  # in a row, just before this one
+
+
+class _SequenceStream(Stream):
+    def __init__(self, plan: Sequential, context: Context, at: SequenceCursor | None) -> None:
+        self._plan, self._context = plan, context
+        self._first, self._stop, known_empty = context.reading.parts(plan.parts)
+        at = at or SequenceCursor(self._first)
+        require(self._stop is None or at.part < max(1, self._stop), "the part of a sequence")
+        self._part, self._empty = at.part, at.empty_parts
+        self._patience = math.inf if known_empty is None else plan.patience(context.lanes) + known_empty
+        self._stream = self._open(at.at) if self._stop != 0 else None
+        self._finished: list[Stream] = []
+
+    def children(self) -> list[Stream]:
+        return [*self._finished, self._stream] if self._stream else []
+
+    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        taken = []
+        while self._stream:
+            taken.append(rows := self._stream.take(count, bad_rows))
+            count -= len(rows)
+            if len(rows):
+                self._empty = 0
+            if not count or self._part + 1 == self._stop or self._empty >= self._patience:
+                break
+            if self._context.services.purpose == "survey":
+                self._finished.append(self._stream)
+            self._part, self._empty = self._part + 1, self._empty + 1
+            self._stream = restored(self._open(None))
+        return Rows.join(taken)
+
+    def cursor(self, by_value: bool = False) -> Cursor:
+        return SequenceCursor(self._part, self._stream.cursor(by_value) if self._stream else None, self._empty)
+
+    def report(self, reach: Reach) -> None:
+        super().report(reach)
+        reach.parts[self._context.reading.address] = (self._first, self._part)
+
+    def _open(self, cursor: Cursor | None) -> Stream:
+        plan, context = self._plan.part(self._part, self._context)
+        return plan.open(context, cursor)

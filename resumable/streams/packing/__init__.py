@@ -1,0 +1,1 @@
+"""Streams that regroup rows: into packed rows, or into lists."""

@@ -1,0 +1,95 @@
+"""What the streams of one source have to read."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+from resumable.errors import require
+from resumable.order.assignment import Piece
+from resumable.order.rng import Key
+from resumable.state.layout import FileTable, Layout, ReadPieces, Recipe, SourceLayout, repeats_of, step_into
+
+
+class Files(NamedTuple):
+    """Which files a list of shards consists of."""
+
+    table: FileTable
+    size: int  # so many leading entries of the table count
+    absent: tuple[int, ...]  # these give no rows
+    missed: tuple[int, ...] = ()  # of the absent ones, these raise if a row of them is wanted
+
+
+class Parts(NamedTuple):
+    """Which parts of a sequence to read."""
+
+    first: int
+    stop: int | None
+    known_empty: int | None = 0  # so many may give nothing without that meaning anything; None is all of them
+
+
+@dataclass(frozen=True)
+class ReadingList:
+    """A plan asks this object what to read when it opens a stream. It is all that a stream sees of the layout.
+
+    This class answers for an undisturbed epoch. The package `changes` has the answers for what a change has left.
+    """
+
+    layout: Layout
+    key: Key = ()  # it goes into every random key
+    source: SourceLayout | None = None  # None above the sources
+    address: str = ""  # above the sources this is a source's key; see `state.layout` for both
+
+    # Whether it lists a lane's share of the source, and not only some rows that another lane had in hand.
+    is_share: ClassVar[bool] = True
+
+    def at(self, step: int | str) -> Self:
+        """The list for one part or member."""
+        return replace(self, address=step_into(self.address, step))
+
+    def for_repeats(self) -> Self:
+        return replace(self, address=repeats_of(self.address))
+
+    def lenient(self) -> Self:
+        """The same list, for a stream that only looks ahead and so must never miss a file."""
+        return self
+
+    def files(self, number: int) -> Files:
+        """For the list of shards with this number in its source."""
+        assert self.source
+        require(number < len(self.source.tables), "the number of file tables")
+        table = self.source.tables[number]
+        return Files(table, table.files, table.removed)
+
+    def buffer(self) -> int:
+        """The size of a shuffle buffer that follows from the sizes of the files."""
+        assert self.source
+        return self.source.buffer
+
+    def own_pieces(self) -> ReadPieces | None:
+        """This lane's pieces, if they are not to be assigned."""
+        return None
+
+    def pieces_to_assign(self) -> tuple[Piece, ...] | None:
+        """The pieces to divide among the lanes, if they are not simply the whole shards."""
+        return None
+
+    def parts(self, parts: int | None) -> Parts:
+        return Parts(0, parts)
+
+    def last_listed_part(self) -> int:
+        """The last part of a sequence for which this list has pieces of its own."""
+        return 0
+
+    def recipe(self, number: int) -> Recipe:
+        """For the mixture at this address, which has this number if it lies inside a source."""
+        if self.source:
+            recipe = (self.source.recipes or {}).get(str(number))
+        else:
+            mixture = (self.layout.mixtures or {}).get(self.address)
+            recipe = mixture and mixture.recipe
+        require(recipe, "a mixture's weights")
+        assert recipe
+        return recipe
+
+    def drains(self, usual: bool) -> bool:
+        """Whether the mixture at this address goes on until none of its members has a row left."""
+        return usual

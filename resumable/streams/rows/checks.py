@@ -1,0 +1,80 @@
+"""A resume checks itself: the rows that it rebuilds must be those that the state was saved over."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from resumable import diagnostics
+from resumable.cursors import Record
+from resumable.errors import DataChangedError
+from resumable.order.rng import entropy
+from resumable.state.fingerprints import bytes_digest
+from resumable.streams.rows.origins import DIGEST, ROW, SHARD, ShardNames
+
+MOST_NAMED_SHARDS = 12
+_ID_BYTES = 3
+
+
+FirstChunks = dict[int, tuple[int, int]]  # by a hash of the piece: its first chunk's digest, and its shard
+
+
+@dataclass
+class Check(Record, tag="check", writes_tag=False):
+    """Digests of the rows in a window, a block or a pool, which the rebuilt one must match."""
+
+    raw: int  # of the chunks that they were read from
+    kept: int  # of which rows they are
+    shards: bytes = b""  # of the first chunk of some shards, to name one that differs
+
+
+def warn_of_other_rows() -> None:
+    diagnostics.warn(
+        "A filter, a batched map or a generator gives other rows at the saved position than when the state was "
+        "saved. The resume goes on by counting rows, so up to one buffer of them in each lane is repeated or lost, "
+        'once. If that function is random on purpose, snapshot="rows" saves the buffer itself.'
+    )
+
+
+def short_hash(*values: object) -> int:
+    return entropy((json.dumps(values, default=int),)) % (1 << 8 * _ID_BYTES)
+
+
+def packed_digests(digests: dict[int, int]) -> bytes:
+    return b"".join(
+        (key << 16 | digests[key] & 0xFFFF).to_bytes(_ID_BYTES + 2) for key in sorted(digests)[:MOST_NAMED_SHARDS]
+    )
+
+
+def differs(packed: bytes, key: int, digest: int) -> bool:
+    """Whether the packed digests hold another one under this key."""
+    entries = (packed[start : start + _ID_BYTES + 2] for start in range(0, len(packed), _ID_BYTES + 2))
+    return any(int.from_bytes(each[:-2]) == key and int.from_bytes(each[-2:]) != digest & 0xFFFF for each in entries)
+
+
+def holds(packed: bytes, key: int) -> bool:
+    return differs(packed, key, 0) or differs(packed, key, 1)
+
+
+def check_of(origins: np.ndarray, first_chunks: FirstChunks, shape: object = None) -> Check:
+    """`shape` is whatever else must be the same for a count of rows to mean the same."""
+    digests = origins[:, DIGEST]
+    kept = np.concatenate([origins[:, ROW], digests >> 32, np.asarray(() if shape is None else shape, np.int64)])
+    named = packed_digests({piece: digest for piece, (digest, _) in first_chunks.items()})
+    return Check(bytes_digest(digests.astype(np.uint32)), bytes_digest(kept), named)
+
+
+def verify(
+    saved: Check | None, found: Check, origins: np.ndarray, first_chunks: FirstChunks, names: ShardNames
+) -> None:
+    """Raise if the raw data differs, and warn if only other rows of it were kept."""
+    if saved is None:
+        return
+    for piece, (digest, shard) in first_chunks.items():
+        if differs(saved.shards, piece, digest):
+            raise DataChangedError(names.describe_shard(shard))
+    if saved.kept != found.kept:
+        warn_of_other_rows()
+    elif saved.raw != found.raw:
+        shards = np.unique(origins[:, SHARD]).tolist()
+        raise DataChangedError(" or ".join(map(names.describe_shard, shards[:MOST_NAMED_SHARDS])))

@@ -1,0 +1,148 @@
+"""Reading tokens and lengths out of rows. Arrow columns are viewed in place, and never turned into Python values."""
+
+from collections.abc import Mapping, Sized
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+
+from resumable.errors import InvalidRowError
+from resumable.order.rng import Key
+from resumable.streams.context import Context
+from resumable.streams.rows.views import Data, RowDecoder, Rows, select
+from resumable.streams.stages.bad_rows import blames_row
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+class _NumberLists:
+    """One Arrow column of lists of numbers, without nulls."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        chunks = list(filter(len, column.chunks))
+        self._values = [chunk.flatten().to_numpy(zero_copy_only=False) for chunk in chunks]
+        spans = []
+        for number, chunk in enumerate(chunks):
+            stops = chunk.value_lengths().to_numpy().cumsum(dtype=np.int64)
+            spans.append(np.stack([np.full(len(stops), number), np.append(0, stops[:-1]), stops]))
+        self._spans = np.concatenate(spans, axis=1)
+
+    def rows(self, index: np.ndarray) -> list[np.ndarray]:
+        spans = zip(*self._spans[:, index].tolist(), strict=True)
+        return [self._values[chunk][start:stop] for chunk, start, stop in spans]
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    return isinstance(kind, _LISTS) and any(check(kind.value_type) for check in checks)
+
+
+class _TableViews:
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        lists = [name for name in table.column_names if _holds_numbers(table[name].type)]
+        chunks = (chunk for name in lists for chunk in table[name].chunks)
+        has_nulls = any(chunk.null_count or chunk.flatten().null_count for chunk in chunks)
+        self.lists = {} if has_nulls else {name: _NumberLists(table[name]) for name in lists}
+
+
+# Each decoder's latest table, which is a whole window.
+_views: WeakKeyDictionary[RowDecoder, _TableViews] = WeakKeyDictionary()
+
+
+def _stored_values(data: Data, decoder: RowDecoder, index: np.ndarray, column: str) -> list[Any]:
+    if not isinstance(data, pa.Table):
+        return select(data, index)
+    views = _views.get(decoder)
+    if views is None or views.table is not data:
+        views = _views[decoder] = _TableViews(data)
+    if column not in views.lists:
+        return select(data, index).to_pylist()
+    columns = [view.rows(index) for view in views.lists.values()]
+    return [dict(zip(views.lists, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def values_of(rows: Rows, column: str) -> list[Any]:
+    """Each row as a mapping with at least its lists of numbers. The user's code gets one row at a time."""
+    values: list[Any] = [None] * len(rows)
+    for (data, decoder), positions, index in rows.by_part():
+        assert decoder
+        if decoder.keeps_values:
+            own = _stored_values(data, decoder, index, column)
+        elif decoder.takes_whole_batch:
+            own = [decoder.rows(data, index[row : row + 1])[0] for row in range(len(index))]
+        else:
+            own = decoder.rows(data, index)
+        for position, value in zip(positions.tolist(), own, strict=True):
+            values[position] = value
+    return values
+
+
+def value_in(row: Any, column: str) -> Any:
+    if not isinstance(row, Mapping):
+        raise InvalidRowError(f"A row must be a dict with the column {column!r}, and this is a {type(row).__name__}.")
+    if column not in row:
+        raise InvalidRowError(f"Column {column!r} is missing; the row has {list(row)}. Tokenize it, or name another.")
+    if row[column] is None:
+        raise InvalidRowError(f"Column {column!r} is null. Filter such rows out, or fill them in a map.")
+    return row[column]
+
+
+class AlreadyDecoded(RowDecoder):
+    """For rows that had to be decoded early. One that failed then raises when it is given."""
+
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        rows = select(data, index)
+        for row in rows:
+            if isinstance(row, _Failed):
+                raise row.error
+        return rows
+
+
+class _Failed:
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+ALREADY_DECODED = AlreadyDecoded()
+
+
+def _measure(column: str, counts_text: bool, rows: Rows) -> tuple[Rows, list[int]]:
+    values = values_of(rows, column)
+    lengths = []
+    for row in values:
+        value = value_in(row, column)
+        if (
+            not isinstance(value, Sized)
+            or getattr(value, "ndim", 1) == 0
+            or (isinstance(value, str) and not counts_text)
+        ):
+            raise InvalidRowError(
+                f"Column {column!r} holds a {type(value).__name__}, not tokens. Tokenize it in a map."
+            )
+        lengths.append(len(value))
+    stored = np.zeros(len(rows), bool)
+    for (_, decoder), positions, _ in rows.by_part():
+        stored[positions] = bool(decoder and decoder.keeps_values)
+    if stored.all():
+        return rows, lengths
+    decoded = Rows.of([values], rows.origins, rows.groups).decoded_by(ALREADY_DECODED)
+    return Rows.join([rows, decoded])[np.arange(len(rows)) + len(rows) * ~stored], lengths
+
+
+def measured(rows: Rows, column: str, context: Context, key: Key, counts_text: bool = True) -> tuple[Rows, list[int]]:
+    """The same rows, none decoded twice, and their lengths. A bad one has length 1, and raises when it is given."""
+    if not len(rows):
+        return rows, []
+    measure, policy = partial(_measure, column, counts_text), context.services.bad_rows
+    try:
+        return policy.attempt(measure, rows, key if rows.uses_rng else None)
+    except Exception as error:
+        if not blames_row(error):
+            raise
+        if len(rows) == 1:
+            return Rows.of([[_Failed(error)]], rows.origins, rows.groups).decoded_by(ALREADY_DECODED), [1]
+    singles = [measured(rows[row : row + 1], column, context, (*key, row), counts_text) for row in range(len(rows))]
+    return Rows.join([each for each, _ in singles]), [lengths[0] for _, lengths in singles]

@@ -1,0 +1,121 @@
+"""Where rows came from. Each row in flight carries one line of integers with these columns."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+SHARD = 0  # its number in the dataset's `ShardNames`
+ROW = 1  # its raw row's number; or, in a file that is split by bytes, `~offset`
+SPAN = 2  # how many raw rows from there on it may have been made from
+DIGEST = 3  # of the chunk that it was read from: in the low half if a change is refused, else in the high half
+LABEL = 4  # scratch: its place in a stage's input
+TRIM = 5  # its leading tokens that were trained on before a change
+SOURCE = 6  # the number of its source's key in `ShardNames.passes`
+COLUMNS = 7
+
+# Where one line is not enough: a [SHARD, ROW, SPAN] list, an array of those, or a tuple of groups.
+Group = Any
+
+
+class Origin(NamedTuple):
+    """A raw row of the data.
+
+    Attributes:
+        source: Its name in the mixture, with "/" between the names of nested ones. None outside a mixture.
+        shard: The file's name below the folder that all share, or another name for the shard.
+        row: Its number in the shard, from 0. None where the file was split by bytes.
+        offset: The byte at which its line starts, where `row` is None.
+    """
+
+    source: str | None
+    shard: str
+    row: int | None
+    offset: int | None = None
+
+
+class Members(tuple[Group, ...]):
+    """The origins of a row that is itself a list of rows: one group for each."""
+
+
+class BatchOrigins(NamedTuple):
+    """A batch's origins as they travel: compact, since few loops ask for them."""
+
+    lines: bytes
+    groups: list[Group] | None
+
+
+class ShardNames:
+    """The source and name of every shard of one dataset."""
+
+    def __init__(self) -> None:
+        self._names: list[tuple[str | None, str]] = []
+        self._registered: dict[int, int] = {}  # by the shard's id
+        self.passes: list[str] = []  # the key of each source, and of each one's repeats
+        self._uses: dict[tuple[str | None, str], int] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_uses": {}, "_registered": {}}
+
+    def register(self, source: str | None, shard: Any) -> int:
+        """The shard's number. A name that a source has twice gets a suffix."""
+        if id(shard) not in self._registered:
+            uses = self._uses[source, shard.name] = self._uses.get((source, shard.name), 0) + 1
+            self._registered[id(shard)] = len(self._names)
+            self._names.append((source, shard.name if uses == 1 else f"{shard.name} ({uses})"))
+        return self._registered[id(shard)]
+
+    def __iter__(self) -> Iterator[tuple[str | None, str]]:
+        return iter(self._names)
+
+    def describe_shard(self, shard: int) -> str:
+        source, name = self._names[shard]
+        return f"shard {name!r}" + ("" if source is None else f" of source {source!r}")
+
+    def describe(self, line: Sequence[int], grouped: bool) -> str:
+        row = f"row {line[ROW]}" if line[ROW] >= 0 else f"the row at byte {~line[ROW]}"
+        where = f"{row} of {self.describe_shard(line[SHARD])}"
+        return f"a row made from the batch that starts at {where}" if grouped or line[SPAN] > 1 else where
+
+    def origins(self, batch: BatchOrigins, batched: bool) -> list[tuple[Origin, ...]]:
+        lines = np.frombuffer(batch.lines, np.int64).reshape(-1, 3).tolist()
+        groups = groups_of(lines, batch.groups)
+        if not batched and isinstance(groups[0], Members):
+            groups = list(groups[0])
+        return [tuple(dict.fromkeys(self._expand(group))) for group in groups]
+
+    def _expand(self, group: Group) -> Iterator[Origin]:
+        for shard, row, span in lines_in(group):
+            if row < 0:
+                yield Origin(*self._names[shard], None, ~row)
+            else:
+                yield from (Origin(*self._names[shard], each) for each in range(row, row + span))
+
+
+def groups_of(lines: list[list[int]], groups: Any) -> list[Group]:
+    """Each row's group, which for most rows is its own line."""
+    return lines if groups is None else [line if own is None else own for line, own in zip(lines, groups, strict=True)]
+
+
+def lines_in(group: Group) -> Iterator[list[int]]:
+    if isinstance(group, tuple):
+        for inner in group:
+            yield from lines_in(inner)
+    else:
+        yield from group.tolist() if isinstance(group, np.ndarray) else [group]
+
+
+def object_array(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def merged(origins: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
+    """The origins of all these rows, as few [SHARD, ROW, SPAN] lines as their order allows."""
+    lines = origins[:, :3]
+    if groups is not None:
+        distinct = {id(group): group for group in groups_of(lines.tolist(), groups)}
+        lines = np.array(list(lines_in(tuple(distinct.values()))), np.int64)
+    lines = lines[np.append(True, (lines[1:] != lines[:-1]).any(axis=1))]
+    follows = (lines[1:, SHARD] == lines[:-1, SHARD]) & (lines[1:, ROW] == lines[:-1, ROW] + lines[:-1, SPAN])
+    starts = np.flatnonzero(np.append(True, ~follows | (lines[1:, ROW] < 0)))
+    return np.column_stack([lines[starts, :SPAN], np.add.reduceat(lines[:, SPAN], starts)])

@@ -1,0 +1,144 @@
+"""Buffered rows as bytes, for `snapshot="rows"`.
+
+The bytes are a pickle that may name only the builders in `_BUILDERS`, so decoding runs no code from it.
+"""
+
+import datetime
+import decimal
+import io
+import pickle
+import zoneinfo
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from resumable.cursors import TAGGED, Record
+from resumable.errors import DamagedStateError, ResumableError
+from resumable.failures import Failure
+from resumable.state.migrations.format2 import TAGS_BY_CLASS
+from resumable.streams.rows.origins import COLUMNS, object_array
+from resumable.streams.rows.views import Part, Rows
+
+
+def encode(held: object) -> bytes:
+    buffer = io.BytesIO()
+    encoder = _Encoder(buffer)
+    try:
+        encoder.dump(held)
+    except _Refused as refused:
+        rows = (row for data in encoder.latest if isinstance(data, list) for row in data)
+        column = next(name for row in rows for name, value in row.items() if not _can_store(value))
+        raise ResumableError(
+            f'snapshot="rows" cannot store column {column!r}: it holds a {refused}, which is not plain data, '
+            'an array or a tensor. Make that value after the shuffle, or use snapshot="positions".'
+        ) from None
+    return buffer.getvalue()
+
+
+def _can_store(value: object) -> bool:
+    try:
+        _Encoder(io.BytesIO()).dump(value)
+    except _Refused:
+        return False
+    return True
+
+
+def decode(saved: bytes, more_builders: Mapping[str, Callable[..., Any]]) -> Any:
+    try:
+        return _Decoder(io.BytesIO(saved), {**_BUILDERS, **more_builders}).load()
+    except Exception as error:
+        raise DamagedStateError(
+            f'The rows in this state cannot be read ({error}). Load it with snapshot="positions".'
+        ) from error
+
+
+def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, groups: list[Any] | None) -> Rows:
+    origins = np.pad(origins, ((0, 0), (0, COLUMNS - origins.shape[1])))  # an older state has fewer columns
+    return Rows([Part(each) for each in data], index, origins, None if groups is None else object_array(groups))
+
+
+def _record(name: str, *values: Any) -> Any:
+    return TAGGED[TAGS_BY_CLASS.get(name, name)](*values)
+
+
+def _table(stream: bytes) -> pa.Table:
+    table = pa.ipc.open_stream(stream).read_all()
+    table.validate(full=True)
+    return table
+
+
+def _array(data: bytes, dtype: str, shape: tuple[int, ...], scalar: bool) -> Any:
+    array = np.frombuffer(data, dtype).reshape(shape).copy() if data else np.zeros(shape, dtype)
+    return array[()] if scalar else array
+
+
+def _tensor(data: np.ndarray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    kind = getattr(torch, dtype)
+    return torch.from_numpy(data).view(kind).reshape(shape) if len(data) else torch.empty(shape, dtype=kind)
+
+
+def _zone(key: str) -> zoneinfo.ZoneInfo:
+    return zoneinfo.ZoneInfo(key)
+
+
+def _failure(text: str) -> Failure:
+    return Failure(ResumableError(text))
+
+
+_VALUES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone)
+_OWN = (_rows_with_origins, _record, _table, _array, _tensor, _zone, _failure)
+# The names are part of the state format.
+_BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, decimal.Decimal, complex)}
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Encoder(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=4)
+        self.latest: list[Any] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if any(value is builder or kind is builder for builder in _BUILDERS.values()):
+            return NotImplemented
+        if kind is Rows:
+            rows = value.compact() if len(value) else value
+            self.latest = [part.data for part in rows.parts if len(rows)]
+            groups = None if rows.groups is None else rows.groups.tolist()
+            return _rows_with_origins, (self.latest, rows.index, rows.origins, groups)
+        if isinstance(value, Record):
+            return _record, (value.tag, *(getattr(value, each.name) for each in fields(cast(Any, value))))
+        if kind is pa.Table:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, value.schema) as writer:
+                writer.write_table(value)
+            return _table, (sink.getvalue().to_pybytes(),)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OV":
+            return _array, (value.tobytes(), value.dtype.str, value.shape, kind is not np.ndarray)
+        if kind is torch.Tensor and value.layout == torch.strided and value.is_cpu:
+            flat = value.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+            name = str(value.dtype).removeprefix("torch.")
+            return _tensor, (flat.view(torch.uint8).numpy(), name, tuple(value.shape))
+        if kind is zoneinfo.ZoneInfo:
+            return _zone, (value.key,)
+        if kind is Failure:
+            return _failure, (f"{type(value.error).__name__}: {value.error}",)
+        raise _Refused(kind.__name__)
+
+
+class _Decoder(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, builders: Mapping[str, Callable[..., Any]]) -> None:
+        super().__init__(file)
+        self._builders = builders
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in self._builders:
+            raise pickle.UnpicklingError(f"they name {module}.{name}, which is not plain data")
+        return self._builders[name]

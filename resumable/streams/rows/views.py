@@ -1,0 +1,241 @@
+"""Rows in flight: Arrow tables, arrays or Python lists, reordered by index and copied as late as possible."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from resumable.streams.rows.collation import collate
+from resumable.streams.rows.origins import COLUMNS, BatchOrigins, ShardNames
+
+Data = Any  # a pyarrow.Table, or an array or list with one element a row
+
+# Arrow's offsets have 32 bits, so tables are joined only up to a size well inside them.
+LARGEST_TABLE = 1 << 30
+
+
+class RowDecoder:
+    """Turns stored rows into what the user sees. It runs last, so buffers hold encoded rows."""
+
+    uses_rng = False  # whether it calls the user's code, which may draw random numbers
+    keeps_values = False  # whether stored rows already hold their tokens, so that a packer need not decode them
+    takes_whole_batch = False  # whether it must get all of a batch's rows in one call
+
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        raise NotImplementedError
+
+    def batch(self, data: Data, index: np.ndarray) -> Any:
+        return collate(self.rows(data, index))
+
+    def loose_columns(self, table: pa.Table) -> list[str]:
+        """Those from which it picks rows as fast when they are in pieces, so that a window need not copy them."""
+        return []
+
+
+class Part(NamedTuple):
+    data: Data
+    decoder: RowDecoder | None = None
+
+
+class Rows:
+    """A view of `parts`, laid end to end, through `index`. `origins` and `groups` have an entry for each row."""
+
+    __slots__ = ("groups", "index", "origins", "parts")
+
+    def __init__(
+        self, parts: Sequence[Part], index: np.ndarray, origins: np.ndarray, groups: np.ndarray | None = None
+    ) -> None:
+        self.parts, self.index, self.origins, self.groups = parts, index, origins, groups
+
+    @classmethod
+    def of(cls, data: Sequence[Data], origins: np.ndarray, groups: np.ndarray | None = None) -> "Rows":
+        return cls([Part(each) for each in data if len(each)], np.arange(len(origins)), origins, groups)
+
+    @classmethod
+    def join(cls, many: Sequence["Rows"]) -> "Rows":
+        if len(many) == 1:
+            return many[0]
+        many = [rows for rows in many if len(rows)]
+        if len(many) < 2:
+            return many[0] if many else NO_ROWS
+        parts: list[Part] = []
+        indices = []
+        size, groups = 0, None
+        for rows in many:
+            parts += rows.parts
+            indices.append(rows.index + size)
+            size += sum(len(part.data) for part in rows.parts)
+        if any(rows.groups is not None for rows in many):
+            groups = np.concatenate([np.full(len(rows), None) if rows.groups is None else rows.groups for rows in many])
+        return cls(parts, np.concatenate(indices), np.concatenate([rows.origins for rows in many]), groups)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Rows":
+        groups = self.groups
+        return Rows(self.parts, self.index[which], self.origins[which], groups if groups is None else groups[which])
+
+    def place(self, names: ShardNames) -> str:
+        """Where these rows came from, in words."""
+        where = names.describe(self.origins[0].tolist(), self.groups is not None and self.groups[0] is not None)
+        return where if len(self) == 1 else f"the {len(self)} rows that start with {where}"
+
+    def batch_origins(self) -> BatchOrigins:
+        return BatchOrigins(self.origins[:, :3].tobytes(), None if self.groups is None else self.groups.tolist())
+
+    @property
+    def uses_rng(self) -> bool:
+        for _, decoder in self.parts:  # noqa: SIM110 (a generator costs more, at every batch)
+            if decoder and decoder.uses_rng:
+                return True
+        return False
+
+    def decoded_by(self, decoder: RowDecoder) -> "Rows":
+        return Rows([Part(part.data, decoder) for part in self.parts], self.index, self.origins, self.groups)
+
+    def with_column(self, column: int, values: Any) -> "Rows":
+        """The same rows, with other values in one column of their origins."""
+        origins = self.origins.copy()
+        origins[:, column] = values
+        return Rows(self.parts, self.index, origins, self.groups)
+
+    def without_unused_parts(self) -> "Rows":
+        """The same rows, no longer keeping alive the data of those that were sliced off."""
+        parts, index, size = [], np.empty(len(self), np.int64), 0
+        for part, positions, own in self.by_part():
+            parts.append(part)
+            index[positions] = own + size
+            size += len(part.data)
+        return Rows(parts, index, self.origins, self.groups)
+
+    def compact(self, decoder: RowDecoder | None = None) -> "Rows":
+        """The same undecoded rows in one contiguous part for each schema, so that picking from them is cheap."""
+        groups: list[_SameSchema] = []
+        for part, positions, index in self.by_part():
+            data = select(part.data, index)
+            schema, size = _schema_of(data), data.nbytes if isinstance(data, pa.Table) else 0
+            fitting = (group for group in groups if group.schema == schema and group.size + size <= LARGEST_TABLE)
+            if not (group := next(fitting, None)):
+                groups.append(group := _SameSchema(schema))
+            group.size += size
+            group.positions.append(positions)
+            group.data.append(data)
+        index = np.empty(len(self), np.int64)
+        index[np.concatenate([each for group in groups for each in group.positions])] = np.arange(len(self))
+        return Rows([Part(group.joined(decoder)) for group in groups], index, self.origins, self.groups)
+
+    def runs(self) -> list[Data]:
+        """The rows in order, in as few tables and lists as their kinds allow."""
+        if not len(self):
+            return []
+        if len(self.parts) == 1:
+            return [select(self.parts[0].data, self.index)]
+        rows = self.compact()
+        starts, owners = rows._owners()
+        runs, done = [], 0
+        for owner, run in groupby(owners.tolist()):
+            size = len(list(run))
+            runs.append(select(rows.parts[owner].data, rows.index[done : done + size] - starts[owner]))
+            done += size
+        return runs
+
+    def decode(self) -> list[Any]:
+        if len(self.parts) == 1:
+            data, decoder = self.parts[0]
+            assert decoder
+            return decoder.rows(data, self.index)
+        decoded: list[Any] = [None] * len(self)
+        whole: dict[RowDecoder, list[np.ndarray]] = {}
+        for (data, decoder), positions, index in self.by_part():
+            assert decoder
+            if decoder.takes_whole_batch:
+                whole.setdefault(decoder, []).append(positions)
+                continue
+            for position, row in zip(positions.tolist(), decoder.rows(data, index), strict=True):
+                decoded[position] = row
+        for decoder, own in whole.items():
+            positions = np.sort(np.concatenate(own))
+            (data,) = self[positions].runs()
+            for position, row in zip(positions.tolist(), decoder.rows(data, np.arange(len(data))), strict=True):
+                decoded[position] = row
+        return decoded
+
+    def collate(self) -> Any:
+        """What `default_collate` makes of the decoded rows."""
+        if len(self.parts) > 1:
+            return collate(self.decode())
+        data, decoder = self.parts[0]
+        assert decoder
+        return decoder.batch(data, self.index)
+
+    def by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
+        """Each part that has rows here, their positions here, and their numbers in it."""
+        starts, owners = self._owners()
+        by_owner = np.argsort(owners, kind="stable")
+        bounds = np.searchsorted(owners[by_owner], np.arange(len(starts))).tolist()
+        for owner, part in enumerate(self.parts):
+            if len(positions := by_owner[bounds[owner] : bounds[owner + 1]]):
+                yield part, positions, self.index[positions] - starts[owner]
+
+    def _owners(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.cumsum([0, *(len(part.data) for part in self.parts)])
+        return starts, np.searchsorted(starts, self.index, side="right") - 1
+
+
+def _schema_of(data: Data) -> Any:
+    if isinstance(data, np.ndarray):
+        return f"{data.dtype} {data.shape[1:]}"
+    return None if isinstance(data, list) else data.schema
+
+
+class _SameSchema:
+    """Rows that can share one table, array or list. Schemas are never merged, as that would change values."""
+
+    def __init__(self, schema: Any) -> None:
+        self.schema = schema
+        self.size = 0
+        self.positions: list[np.ndarray] = []
+        self.data: list[Data] = []
+
+    def joined(self, decoder: RowDecoder | None) -> Data:
+        if self.schema is None:
+            return [row for each in self.data for row in each]
+        if isinstance(self.schema, str):
+            return np.concatenate(self.data)
+        table = pa.concat_tables(self.data)
+        loose = decoder.loose_columns(table) if decoder else []
+        if not loose:
+            return table.combine_chunks()
+        columns = [table[name] if name in loose else table[name].combine_chunks() for name in table.column_names]
+        return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def select(data: Data, index: np.ndarray) -> Data:
+    if isinstance(data, np.ndarray):
+        return data[index]
+    first, size = int(index[0]), len(index)
+    if index[-1] - first == size - 1 and (size < 3 or (index[1:] > index[:-1]).all()):
+        return data[first : first + size]
+    return [data[row] for row in index.tolist()] if isinstance(data, list) else data.take(index)
+
+
+def detached(value: Any) -> Any:
+    """A copy that stays as it is when the user's code fills the same list, dict or array again."""
+    kind = type(value)
+    if kind is dict:
+        return {name: each if type(each) in _IMMUTABLE else detached(each) for name, each in value.items()}
+    if kind is list or kind is tuple:
+        flat = not value or (type(value[0]) in _IMMUTABLE and type(value[-1]) in _IMMUTABLE)
+        return value[:] if flat else kind(map(detached, value))
+    if isinstance(value, np.ndarray):
+        return value.copy("K")
+    if kind in (bytearray, set):
+        return value.copy()
+    return value.clone() if kind.__name__ == "Tensor" else value
+
+
+_IMMUTABLE = {int, float, str, bytes, bool}
+NO_ROWS = Rows((), np.arange(0), np.empty((0, COLUMNS), np.int64))

@@ -1,0 +1,100 @@
+"""Reading the chunks of one piece: through failures that pass, and from a saved position."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from typing import Protocol
+
+import numpy as np
+
+from resumable.errors import ResumableError
+from resumable.order.assignment import Piece
+from resumable.order.rng import Key
+from resumable.storage.retry import Retrier, is_transient
+from resumable.streams.rows import checks
+from resumable.streams.shards.shard import Chunk, Request, Shard
+
+ATTEMPTS_AT_A_MISSING_FILE = 3  # `datasets` reports some failed requests as that
+
+
+class OtherData(Exception):
+    """The chunk at a cursor is not as it was."""
+
+
+class LastChunk(Protocol):
+    """What a piece's cursor says of the chunk in which the reading stopped."""
+
+    row: int
+    chunk_row: int
+    digest: int
+    offset: int
+
+
+def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk, None, None]:
+    """After a failure that passes, the shard is read again from the last chunk."""
+    chunks: Iterator[Chunk] | None = None
+    wanted, stop = request.row, request.piece.stop
+
+    def next_chunk() -> Chunk | None:
+        nonlocal chunks
+        reading, chunks = chunks or shard.read(request), None
+        found = next((chunk for chunk in reading if len(chunk.data) and chunk.row + len(chunk.data) > wanted), None)
+        chunks = reading
+        return found
+
+    def attempts(error: BaseException) -> int:
+        return ATTEMPTS_AT_A_MISSING_FILE if shard.url and isinstance(error, FileNotFoundError) else 1
+
+    while (stop is None or wanted < stop) and (chunk := retrier.call(next_chunk, shard.url, attempts)):
+        wanted = chunk.row + len(chunk.data)
+        request = (
+            request._replace(row=chunk.row, offset=chunk.offset)
+            if chunk.offset
+            else request._replace(row=wanted, offset=0)
+        )
+        yield chunk
+        del chunk
+
+
+def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier) -> Generator[Chunk, None, None]:
+    """The chunks from the one that holds the row before the cursor, which must be as it was."""
+    for offset in dict.fromkeys([at.offset, 0]):  # the offset is only a hint
+        with closing(_chunks(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:
+            try:
+                chunk = next((each for each in chunks if each.row + len(each.data) >= at.row), None)
+            except Exception as error:
+                if shard.may_vary or is_transient(error) or isinstance(error, OSError | ResumableError):
+                    raise
+                continue  # it could be parsed when the state was saved
+            same = chunk is not None and at.digest in (0, chunk.digest)
+            if not same and shard.may_vary:
+                checks.warn_of_other_rows()
+            if same or shard.may_vary:
+                yield from [chunk] if chunk else []
+                del chunk
+                yield from chunks
+                return
+    raise OtherData
+
+
+def read_piece(
+    shard: Shard, piece: Piece, at: LastChunk | None, key: Key, retrier: Retrier
+) -> Generator[tuple[Piece, Chunk], None, None]:
+    with ExitStack() as files:
+        try:
+            opened = files.enter_context(shard.opened(retrier))
+        except ValueError as error:  # such as a Parquet file that has lost its footer
+            raise OtherData if at else error from None
+        piece = opened.resolve(piece)
+        request = Request(piece.start, 0, piece, key)
+        if at and at.row and piece.stop is not None and at.row > piece.stop:
+            raise OtherData
+        chunks = _find_again(opened, request, at, retrier) if at and at.row else _chunks(opened, request, retrier)
+        with closing(chunks):
+            yield from ((piece, chunk) for chunk in chunks)
+
+
+def bytes_in(item: tuple[Piece, Chunk]) -> int:
+    data = item[1].data
+    if isinstance(data, list):
+        return 1 + sum(len(value) if isinstance(value, bytes | str) else 1024 for row in data for value in row.values())
+    return 1 + (data.nbytes if isinstance(data, np.ndarray) else data.get_total_buffer_size())

@@ -1,0 +1,76 @@
+"""Ids for files. They follow the names below a root folder, so they survive a move and any order of listing."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+import xxhash
+
+from resumable.state.fingerprints import bytes_digest
+from resumable.state.layout import FileTable
+from resumable.streams.shards.shard import Shard
+
+SHORT_ID_BYTES, LONG_ID_BYTES = 4, 6
+MOST_SHORT_IDS = 256
+
+File = tuple[str, str]
+
+
+def without_query(location: str) -> str:
+    """The query of a signed URL changes."""
+    return location.partition("?")[0] if "://" in location else location
+
+
+def common_root(paths: Sequence[str]) -> str:
+    prefix = os.path.commonprefix(paths)  # noqa: RUF071 (commonpath mangles URLs)
+    return prefix[: prefix.rfind("/") + 1]
+
+
+def root_hash(root: str) -> int:
+    return bytes_digest(root.encode("utf-8", "backslashreplace"))
+
+
+def files_of(shards: Sequence[Shard]) -> list[File] | None:
+    files = [(without_query(shard.file[0]), shard.file[1]) for shard in shards if shard.file]
+    return files if len(files) == len(shards) else None
+
+
+def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
+    """A file that is listed twice gets two ids."""
+    listed: Counter[File] = Counter()
+    ids = []
+    for path, tag in files:
+        name = f"{path[len(root) :]}\n{tag}\n{listed[path, tag]}"
+        ids.append(xxhash.xxh3_64_digest(name.encode("utf-8", "backslashreplace"))[:width])
+        listed[path, tag] += 1
+    return ids
+
+
+def ids_in(table: FileTable) -> list[bytes]:
+    width = id_width(table)
+    return [table.ids[start : start + width] for start in range(0, len(table.ids), width)]
+
+
+def id_width(table: FileTable) -> int:
+    return len(table.ids) // table.files if table.ids else SHORT_ID_BYTES
+
+
+def table_of(shards: Sequence[Shard], counted: bool) -> FileTable:
+    files = files_of(shards)
+    if not files:
+        return FileTable(len(shards))
+    root = common_root([path for path, _ in files])
+    ids = ids_below(root, files, SHORT_ID_BYTES if len(files) <= MOST_SHORT_IDS else LONG_ID_BYTES)
+    sizes = tuple(shard.count() for shard in shards) if counted else ()
+    return FileTable(len(files), b"".join(ids), root_hash(root), sizes)
+
+
+def places_in(table: FileTable, shards: Sequence[Shard]) -> list[int | None]:
+    """For each file of a table that was made for these shards, which of them it is."""
+    if not table.ids:
+        return list(range(len(shards)))
+    files = files_of(shards) or []
+    ids = ids_below(common_root([path for path, _ in files]), files, id_width(table))
+    place_of = {each: place for place, each in enumerate(ids)}
+    removed = set(table.removed)
+    return [None if file in removed else place_of.get(each) for file, each in enumerate(ids_in(table))]

@@ -1,0 +1,186 @@
+"""The stream of raw rows from one piece of a shard."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+
+from resumable import diagnostics
+from resumable.cursors import Cursor
+from resumable.errors import DataChangedError, ResumableError, require
+from resumable.failures import locate
+from resumable.order.assignment import Piece, is_empty
+from resumable.order.rng import Key
+from resumable.order.steps import BadRow
+from resumable.storage.read_ahead import ReadAhead
+from resumable.streams.base import Stream
+from resumable.streams.context import Context, LaneServices
+from resumable.streams.rows import checks
+from resumable.streams.rows.checks import FirstChunks
+from resumable.streams.rows.origins import COLUMNS, DIGEST, ROW, SHARD, SPAN
+from resumable.streams.rows.views import NO_ROWS, Rows
+from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
+from resumable.streams.shards.shard import Chunk, Request, Shard
+
+
+@dataclass
+class PieceCursor(Cursor, tag="p"):
+    """The next raw row of a piece, and how to find and check the chunk that holds the row before it."""
+
+    row: int
+    chunk_row: int = 0
+    digest: int = 0  # 0 where it is unknown
+    offset: int = 0  # the chunk's first byte, or 0 where the shard has to find it
+
+    def __hash__(self) -> int:  # a `Piece` may hold one
+        return self.row
+
+
+class PieceStream(Stream):
+    """Invariant: the cursor names the chunk of the last row taken, which a resume reads and checks first."""
+
+    def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
+        self._shard, self._number, self._piece, self._key = shard, number, piece, key
+        self.percent = percent  # of the piece, for progress bars; it stays 0 where the size is unknown
+        self._at: PieceCursor | None = None
+        self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
+        self._chunk = (0, 0, 0)  # the first row, digest and offset of the one in hand
+        self._rest, self._rest_rows = NO_ROWS, np.arange(0)
+        self._read_to = piece.start
+        self._ended = False
+        self._first_chunk: FirstChunks = {}
+        self._ahead: ReadAhead[tuple[Piece, Chunk]] | None = None
+
+    def open(self, context: Context, cursor: Cursor | None) -> "PieceStream":
+        shard, services = self._shard, context.services
+        self._context, self._resumes = context, cursor is not None
+        # The stages of an absent file do not run, so their cursors are passed over.
+        own = PieceCursor.expect(cursor) if shard.available else PieceCursor.find(cursor)
+        self._at = at = own or PieceCursor.expect(self._piece.resume)
+        require(not at or at.chunk_row <= at.row, "a piece's row")
+        self._read_to = max(self._read_to, at.row if at else 0)
+        self._ended = is_empty(self._piece)
+        if not self._ended and shard.available and services.reads:
+            self._chunks = chunks = read_piece(shard, self._piece, at, self._key, services.retrier)
+            if shard.reads_ahead:
+                self._chunks = self._ahead = ReadAhead(chunks, bytes_in, services.retrier)
+                _live_readers(services).add(self._ahead)
+        return self
+
+    def children(self) -> list[Stream]:
+        return []
+
+    def pop_first_chunks(self) -> FirstChunks:
+        popped, self._first_chunk = self._first_chunk, {}
+        return popped
+
+    def restore(self) -> None:
+        if self._resumes and self._shard.available:
+            self._load()
+
+    @property
+    def fetched(self) -> bool:
+        """Whether its thread has nothing left to do."""
+        return self._ahead is not None and self._ahead.finished
+
+    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        taken = []
+        while count and (len(self._rest) or self._load()):
+            if len(self._rest):
+                rows, self._rest = self._rest[:count], self._rest[count:]
+                self._at = PieceCursor(int(self._rest_rows[len(rows) - 1]) + 1, *self._chunk)
+                self._rest_rows = self._rest_rows[count:]
+                taken.append(rows)
+                count -= len(rows)
+        if taken and self._at and self._shard.seekable:
+            start, stop = self._piece.start, self._piece.stop or self._shard.count()
+            self.percent = min(100, 100 * (self._at.row - start) // max(1, stop - start))
+        return Rows.join(taken)
+
+    def cursor(self, by_value: bool = False) -> Cursor | None:
+        return self._at
+
+    def shard_rows(self, ended: bool) -> int | None:
+        """The size of the whole shard, where reading this piece has shown it."""
+        if self._shard.seekable:
+            return self._shard.count()
+        return self._read_to if ended else None
+
+    def divide(self) -> tuple[Piece, Piece]:
+        """The piece up to the last row taken, and from there on."""
+        piece, at = self._piece, self._at
+        if not at:
+            return Piece(piece.shard, stop=0), piece
+        return piece._replace(stop=at.row), piece._replace(start=at.row, resume=at)
+
+    def _load(self) -> bool:
+        if self._ended:
+            return False
+        if self._chunks is None:  # its file is absent, which raises here if the rows are missed
+            self._shard.read(Request())
+        found = self._chunks and self._next_chunk(self._chunks)
+        if not found:
+            self._ended, self._chunks = True, None
+            return False
+        self._piece, chunk = found
+        if not self._at and self._chunk == (0, 0, 0) and not self._shard.may_vary:
+            name = checks.short_hash(self._key, self._piece.start, self._piece.first_byte)
+            self._first_chunk = {name: (chunk.digest, self._number)}
+        self._chunk = (chunk.row, chunk.digest, chunk.offset)
+        self._rest, self._rest_rows = self._own_rows(chunk)
+        self._read_to = chunk.row + len(chunk.data)
+        return True
+
+    def _next_chunk(self, chunks: Iterator[tuple[Piece, Chunk]]) -> tuple[Piece, Chunk] | None:
+        services = self._context.services
+        try:
+            return next(chunks, None)
+        except OtherData:
+            raise DataChangedError(services.names.describe_shard(self._number)) from None
+        except Exception as error:
+            if not isinstance(error, ResumableError):
+                row = self._shard.first_row + self._read_to
+                locate(error, f"while reading {services.names.describe_shard(self._number)} from row {row}")
+            raise
+        finally:
+            services.retrier.warn()
+
+    def _own_rows(self, chunk: Chunk) -> tuple[Rows, np.ndarray]:
+        """The rows of the chunk that this piece has yet to give, and their numbers."""
+        piece, end = self._piece, chunk.row + len(chunk.data)
+        numbers = np.arange(
+            max(chunk.row, piece.start, self._read_to), end if piece.stop is None else min(end, piece.stop)
+        )
+        if piece.parts > 1:
+            numbers = numbers[numbers // piece.multiple % piece.parts == piece.part]
+            if self._context.lane == 0 and not self._shard.caveat:
+                diagnostics.warn(
+                    f"There are fewer shards than the {self._context.lanes} lanes, and they cannot seek, so the lanes "
+                    "take strides and a shard is read more than once. Use more shards, or uncompressed JSON Lines, "
+                    "Parquet or Arrow files."
+                )
+        if chunk.present is not None:
+            numbers = numbers[chunk.present[numbers - chunk.row]]
+        index = numbers - chunk.row
+        origins = np.zeros((len(index), COLUMNS), np.int64)
+        origins[:, SHARD], origins[:, SPAN] = self._number, 1
+        origins[:, DIGEST] = chunk.digest << 32 if self._shard.may_vary else chunk.digest
+        origins[:, ROW] = numbers + self._shard.first_row if chunk.origins is None else chunk.origins[index, ROW]
+        if chunk.origins is not None and chunk.origins[0, SHARD] >= 0:
+            origins[:, SHARD] = chunk.origins[index, SHARD]
+        rows = Rows.of([chunk.data], origins)
+        rows.index = index
+        return rows, numbers
+
+
+def _live_readers(services: LaneServices) -> WeakSet[ReadAhead[Any]]:
+    """The lane's threads. Those that are still running when it closes are stopped and joined."""
+
+    def close(readers: WeakSet[ReadAhead[Any]]) -> None:
+        services.retrier.stop()
+        for reader in list(readers):
+            reader.close()
+
+    return services.resources.shared(ReadAhead, WeakSet, close)

@@ -1,0 +1,160 @@
+"""A shard: what a kind of source has to provide."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from resumable.errors import ResumableError
+from resumable.order.assignment import Piece, cut
+from resumable.order.rng import Key
+from resumable.storage.files import Location
+from resumable.storage.retry import Retrier
+from resumable.streams.rows.views import Data
+
+
+class Chunk(NamedTuple):
+    """Raw rows that are read together. Its bounds must not depend on where the reading began."""
+
+    data: Data
+    row: int  # the number of its first
+    digest: int = 0  # see `state.fingerprints`
+    offset: int = 0  # the byte at which it starts, where a shard can go straight there
+    origins: np.ndarray | None = None  # each row's SHARD and ROW, where they are not simply counted; SHARD may be -1
+    present: np.ndarray | None = None  # False for rows that are to be left out
+
+
+class Request(NamedTuple):
+    row: int = 0  # the first that is wanted
+    offset: int = 0  # if not 0, a chunk begins at this byte and at `row`
+    piece: Piece = Piece(0)
+    key: Key = ()  # seeds any code of the user's
+
+
+class Shard:
+    """A part of a source that can be read alone. A new kind of source subclasses this."""
+
+    name: str
+    file: tuple[str, str] | None = None  # its path, and what else tells it apart; None if no change can match it
+    reading = ""  # a digest of the options that decide which rows it gives
+    rows: int | None = None  # where it is known without I/O
+    location: Location | None = None  # if it is one file, whose size tells how much work it is
+    first_row = 0  # the number that messages give to its first row
+    seekable = False  # whether `count` is cheap, and any range of its rows can be read alone
+    splits_by_bytes = False
+    reads_ahead = False  # whether it is slow to fetch and runs no code of the user's, so that a thread reads it
+    url = ""  # if it is remote
+    may_vary = False  # whether its rows may differ on purpose, so that a difference is a warning and no refusal
+    maybe_endless = False
+    available = True  # False if its file is no longer part of the source
+    runs_stages = True  # False if not even the rows that its stages had in hand are wanted
+    caveat: str | None = None  # a warning to give when it is read
+
+    def identity(self) -> Any:
+        """Plain data for the source's fingerprint."""
+        return self.name
+
+    def register(self, number_of: Callable[["Shard"], int]) -> int:
+        """Its number in the dataset's `ShardNames`. A shard made of others' rows notes theirs."""
+        return number_of(self)
+
+    def opened(self, retrier: Retrier) -> AbstractContextManager["Shard"]:
+        """The shard with its file open, for any number of the calls below."""
+        return nullcontext(self)
+
+    def count(self) -> int:
+        assert self.rows is not None
+        return self.rows
+
+    def resolve(self, piece: Piece) -> Piece:
+        """The same piece, with the bounds of its part found."""
+        if piece.parts == 1 or piece.split != "rows":
+            return piece
+        start, stop = (cut(self.count(), piece.part + end, piece.parts, piece.multiple) for end in (0, 1))
+        stop = stop if piece.stop is None else min(stop, piece.stop)
+        return piece._replace(start=max(start, piece.start), stop=stop, part=0, parts=1)
+
+    def split_bytes(self, piece: Piece, parts: int) -> list[Piece] | None:
+        """What is left of a resolved piece in so many ranges of bytes, or None where that cannot be done."""
+        return None
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        """The chunks from the one that holds the wanted row, or from an earlier one."""
+        raise NotImplementedError
+
+    def size_stamp(self) -> int:
+        """A few bits of a local file's size, or 0. It checks a cursor that has no digest."""
+        return 0
+
+
+def numbered(chunks: Iterable[tuple[Data, int]], row: int = 0) -> Iterator[Chunk]:
+    """From consecutive rows and their digests."""
+    for data, digest in chunks:
+        yield Chunk(data, row, digest)
+        row += len(data)
+
+
+class Clipped(Shard):
+    """Rows `start` to `stop` of another shard."""
+
+    def __init__(self, shard: Shard, start: int, stop: int | None = None) -> None:
+        self.shard, self._start, self._stop = shard, start, stop
+        self.name, self.seekable, self.may_vary = shard.name, shard.seekable, shard.may_vary
+        self.url, self.reads_ahead, self.reading = shard.url, shard.reads_ahead, shard.reading
+        self.first_row = shard.first_row + start
+        self.maybe_endless = shard.maybe_endless and stop is None
+        self.rows = None if shard.rows is None else self.count()
+
+    def identity(self) -> Any:
+        return [self.shard.identity(), self._start, self._stop]
+
+    def register(self, number_of: Callable[[Shard], int]) -> int:
+        return self.shard.register(number_of)
+
+    @contextmanager
+    def opened(self, retrier: Retrier) -> Iterator[Shard]:
+        clipped = copy.copy(self)
+        with self.shard.opened(retrier) as clipped.shard:
+            yield clipped
+
+    def count(self) -> int:
+        return (self.shard.count() if self._stop is None else self._stop) - self._start
+
+    def size_stamp(self) -> int:
+        return self.shard.size_stamp()
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        row = self._start + request.row
+        for chunk in self.shard.read(Request(row, request.offset, Piece(0, stop=self._stop), request.key)):
+            first, end = max(chunk.row, self._start), chunk.row + len(chunk.data)
+            last = end if self._stop is None else min(end, self._stop)
+            if first < last:
+                offset = chunk.offset if first == chunk.row else 0
+                yield Chunk(chunk.data[first - chunk.row : last - chunk.row], first - self._start, chunk.digest, offset)
+            if last == self._stop:
+                return
+
+
+class MissedShardError(ResumableError):
+    """Rows were wanted from a file that is no longer part of the source."""
+
+
+class AbsentShard(Shard):
+    """Keeps the place of a file that is no longer part of the source. It gives no rows."""
+
+    name = "an absent file"
+    available = False
+
+    def __init__(self, rows: int | None, seekable: bool, missed: bool) -> None:
+        self.rows, self.seekable = rows, seekable
+        self._missed = self.runs_stages = missed
+
+    def count(self) -> int:
+        return self.rows or 0
+
+    def read(self, request: Request) -> Iterator[Chunk]:
+        if self._missed:
+            raise MissedShardError
+        return iter(())

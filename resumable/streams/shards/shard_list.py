@@ -1,0 +1,199 @@
+"""A list of shards, and which pieces of them each lane reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from resumable.errors import require
+from resumable.order import assignment
+from resumable.order.assignment import PIECES_PER_LANE, Piece
+from resumable.order.rng import Key, permutation
+from resumable.order.windows import Shuffle
+from resumable.state.layout import FileTable
+from resumable.storage.files import listed_sizes
+from resumable.storage.retry import Retrier
+from resumable.streams.context import Context
+from resumable.streams.reading_list import Files, ReadingList
+from resumable.streams.shards import file_tables
+from resumable.streams.shards.shard import AbsentShard, Shard
+from resumable.streams.stages.blocks import Stage
+
+VIEWS_KEPT = 4
+
+
+class Entry(NamedTuple):
+    """A shard, the stages that run on its blocks, and its number in the dataset's `ShardNames`."""
+
+    shard: Shard
+    stages: tuple[Stage, ...] = ()
+    number: int = 0
+
+
+class _View(NamedTuple):
+    files: Files
+    buffer: int
+    shards: "ShardList"
+
+
+@dataclass
+class ShardList:
+    entries: Sequence[Entry]
+    shuffle: Shuffle | None = None
+    limit: int | None = None  # assign only so many rows, of shards whose sizes are known
+    widens: bool = True  # whether short shards make it open more of them
+    derives_buffer: bool = False  # whether the shuffle's buffer follows from the sizes of the shards
+    number: int = 0  # of its table in its source's layout
+    saved_table: FileTable | None = None  # in a view: the table whose order its entries have
+    _views: list[_View] = field(default_factory=list, init=False, repr=False)
+    _assigned: tuple[object, list[list[Piece]]] | None = field(default=None, init=False, repr=False)
+
+    interleaves_files = False  # whether the order of its rows depends on which files are there
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_views": [], "_assigned": None}
+
+    @cached_property
+    def has_endless_shard(self) -> bool:
+        return any(entry.shard.maybe_endless for entry in self.entries)
+
+    @cached_property
+    def keeps_count(self) -> bool:
+        return all(stage.keeps_count for entry in self.entries for stage in entry.stages)
+
+    @cached_property
+    def seekable(self) -> bool:
+        return all(entry.shard.seekable for entry in self.entries)
+
+    @cached_property
+    def counted(self) -> bool:
+        return self.seekable and all(entry.shard.rows is not None for entry in self.entries)
+
+    @cached_property
+    def table(self) -> FileTable:
+        return self.saved_table or file_tables.table_of([entry.shard for entry in self.entries], self.counted)
+
+    @cached_property
+    def present(self) -> list[int]:
+        """The entries that are assigned: those whose files are part of the source."""
+        absent = set(self.table.removed)
+        return [shard for shard in range(len(self.entries)) if shard not in absent]
+
+    @cached_property
+    def total(self) -> int:
+        return sum(self.entries[shard].shard.count() for shard in self.present) if self.limit is None else self.limit
+
+    @cached_property
+    def _batched_stage(self) -> Stage | None:
+        return next((stage for entry in self.entries for stage in entry.stages if stage.batch_rows > 1), None)
+
+    @cached_property
+    def caveats(self) -> list[str]:
+        return [entry.shard.caveat for entry in self.entries if entry.shard.caveat]
+
+    def size_classes(self, retrier: Retrier) -> tuple[int, ...]:
+        """Of the files, by asking their store. Empty where that cannot be done, or would not help."""
+        locations = [entry.shard.location for entry in self.entries if entry.shard.location]
+        if self.counted or not len(locations) == len(self.entries) > 1:
+            return ()
+        return tuple(map(assignment.size_class, listed_sizes(locations, retrier) or ()))
+
+    def with_stages(self, stages: Sequence[Stage]) -> Self:
+        return replace(self, entries=[entry._replace(stages=tuple(stages)) for entry in self.entries])
+
+    def view(self, reading: ReadingList) -> "ShardList":
+        """This list with its entries in the order of the layout's table, where that is another."""
+        files, buffer = reading.files(self.number), reading.buffer()
+        for known in self._views:
+            if known.files.table is files.table and (known.files[1:], known.buffer) == (files[1:], buffer):
+                return known.shards
+        shards = self._reordered(files)
+        if self.shuffle and self.derives_buffer and buffer != self.shuffle.buffer:
+            shards = replace(shards, shuffle=self.shuffle._replace(buffer=buffer))
+        self._views = [_View(files, buffer, shards), *self._views[: VIEWS_KEPT - 1]]
+        return shards
+
+    def _reordered(self, files: Files) -> "ShardList":
+        table = files.table
+        if table._replace(root=0) == self.table._replace(root=0) and files.size == table.files and not files.absent:
+            return self
+        places = file_tables.places_in(table, [entry.shard for entry in self.entries])[: files.size]
+        stages = self.entries[0].stages if self.entries else ()
+        absent, missed = set(files.absent), set(files.missed)
+        entries = []
+        for number, place in enumerate(places):
+            if place is None or number in absent:
+                shard = AbsentShard(table.sizes[number] if self.counted else None, self.seekable, number in missed)
+                entries.append(Entry(shard, stages))
+            else:
+                entries.append(self.entries[place])
+        return replace(self, entries=entries, saved_table=table)
+
+    def whole(self, shard: int) -> Piece:
+        return Piece(shard, 0, self.entries[shard].shard.count()) if self.counted else Piece(shard)
+
+    def pieces_of(self, context: Context) -> tuple[list[Piece], int]:
+        """A lane's pieces in their order, and how many of them hold anything."""
+        if (own := context.reading.own_pieces()) is not None:
+            pieces = [Piece(0, stop=0)] * own.assigned
+            for place, piece in zip(own.places, own.pieces, strict=True):
+                pieces[place] = piece
+            return pieces, max(own.places, default=-1) + 1
+        left = context.reading.pieces_to_assign()
+        key = (context.epoch, context.lanes, context.path, context.consumer.runs, context.rules, id(left))
+        if self._assigned is None or self._assigned[0] != (key, left):
+            self._assigned = (key, left), self._assign(context) if left is None else self._assign_left(context, left)
+        pieces = self._assigned[1][context.assignment]
+        if self.shuffle and any(context.repetitions):
+            pieces = [pieces[place] for place in permutation(len(pieces), (self.shuffle.seed, *context.key()))]
+        return pieces, len(pieces)
+
+    def multiple(self, context: Context, strides: bool = False) -> int:
+        """Cut shards between a stage's batches, unless a small source should reach every lane."""
+        stage = self._batched_stage
+        own = stage.batch_rows if stage and (stage.drops_short_batch or not context.consumer.in_mixture) else 1
+        return max(own, context.consumer.runs[0] if strides and not context.consumer.in_mixture else 1)
+
+    def splits_by_bytes(self, context: Context) -> bool:
+        """A range of bytes ends anywhere, so a stage that drops short batches would lose rows to it."""
+        drops = context.consumer.runs[1] or bool(self._batched_stage and self._batched_stage.drops_short_batch)
+        shards = (entry.shard for entry in self.entries if entry.shard.available)
+        return context.rules.splits_by_bytes and not drops and all(shard.splits_by_bytes for shard in shards)
+
+    def _order(self, size: int, context: Context, salt: Key = ()) -> list[int]:
+        if not self.shuffle:
+            return list(range(size))
+        return permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal", *salt)).tolist()
+
+    def _assign(self, context: Context) -> list[list[Piece]]:
+        if self.counted:
+            return self._assign_ranges([self.whole(shard) for shard in self.present], self.total, context)
+        lanes, classes, by_bytes = context.lanes, self.table.sizes, self.splits_by_bytes(context)
+        order = [self.present[place] for place in self._order(len(self.present), context)]
+        assigned = assignment.assign_in_order(order, lanes, self.seekable)
+        if classes and context.rules.assigns_by_size and assignment.is_uneven(assigned, classes):
+            assigned = assignment.assign_by_size(order, classes, lanes, self.seekable or by_bytes)
+        split: assignment.Split = "rows" if self.seekable else "bytes" if by_bytes else "strides"
+        multiple = self.multiple(context, strides=not self.seekable)
+        return [
+            [piece if piece.parts == 1 else piece._replace(split=split, multiple=multiple) for piece in pieces]
+            for pieces in assigned
+        ]
+
+    def _assign_left(self, context: Context, left: Sequence[Piece]) -> list[list[Piece]]:
+        """Divide the pieces that the reading list names. They are already split enough for the lanes."""
+        salt = context.reading.key[1:]
+        present = set(self.present)
+        require(all(piece.shard < len(self.entries) for piece in left), "a piece's shard")
+        pieces = [piece for piece in left if piece.shard in present]
+        if self.counted:
+            return self._assign_ranges(pieces, sum(map(assignment.rows_in, pieces)), context, salt)
+        order = self._order(len(self.entries), context, salt)
+        pieces.sort(key=lambda piece: order[piece.shard])
+        return [pieces[lane :: context.lanes] for lane in range(context.lanes)]
+
+    def _assign_ranges(self, ranges: list[Piece], total: int, context: Context, salt: Key = ()) -> list[list[Piece]]:
+        multiple = self.multiple(context)
+        ranges = assignment.split_ranges(ranges, PIECES_PER_LANE * context.lanes if self.shuffle else 1, multiple)
+        ranges = [ranges[place] for place in self._order(len(ranges), context, salt)]
+        return assignment.assign_ranges(ranges, total, context.lanes, multiple)

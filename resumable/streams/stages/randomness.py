@@ -1,0 +1,50 @@
+"""What the user's functions see while they run: seeded generators, and one process."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from resumable.order.rng import Key, entropy
+from resumable.torch_internals import swap_worker_info
+
+
+def seed_all(key: Key) -> int:
+    """Returns the seed that torch's CPU generator was given."""
+    bits = entropy(key)
+    random.seed(bits >> 96)
+    np.random.seed(bits >> 64 & 0xFFFFFFFF)
+    torch.default_generator.manual_seed(bits & 0xFFFFFFFFFFFFFFFF)
+    return bits & 0xFFFFFFFFFFFFFFFF
+
+
+def seed_training(key: Key) -> None:
+    """Seed all three, and this process's accelerator if it has one."""
+    seed = seed_all(key)
+    if torch.accelerator.is_available():
+        torch.get_device_module().manual_seed(seed)
+
+
+@contextmanager
+def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
+    """Seed `random`, `numpy.random` and torch's CPU generator from the key, and put them back after.
+
+    `get_worker_info()` gives None meanwhile, so that a generator does not shard again what is already sharded.
+    """
+    if key is None:
+        yield
+        return
+    python_state, torch_state = random.getstate(), torch.get_rng_state()
+    numpy_state = np.random.get_state(legacy=False)
+    seed_all(key)
+    worker = None if shows_worker else swap_worker_info(None)
+    try:
+        yield
+    finally:
+        if worker:
+            swap_worker_info(worker)
+        random.setstate(python_state)
+        torch.set_rng_state(torch_state)
+        np.random.set_state(numpy_state)

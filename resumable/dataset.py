@@ -101,6 +101,11 @@ class ResumableDataset(IterableDataset[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position of this process's one lane. `ResumableDataLoader.state_dict` has the whole job's."""
+        if self._runtime.is_read_elsewhere:
+            self._runtime.announcer.warn(
+                "A loader has been reading this dataset, and the dataset's own state_dict() does not follow that. A "
+                "resume from it would start the epoch again. Save the loader's: loader.state_dict()."
+            )
         if self._reading and self._reading.pid == os.getpid():
             return self._reading.state().dump()
         return self._start().dump()
@@ -128,6 +133,7 @@ class ResumableDataset(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         self._runtime.check_before_pass(self._runtime.epoch)
+        self._runtime.note_reader(is_elsewhere=get_worker_info() is not None)
         start, self._loaded = self._start(), None
         start = start._replace(position=self._runtime.with_sizes(start.position, start.lanes))
         self._reading = _Reading(self._runtime.spec_at(start.position), start)

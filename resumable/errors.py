@@ -44,6 +44,13 @@ def damaged(cause: object) -> DamagedStateError:
     return DamagedStateError(f"The state is damaged ({cause}). Use an earlier checkpoint.")
 
 
+def replaced(url: str) -> ResumableError:
+    return ResumableError(
+        f"{url} was replaced while it was being read, so its rows would be a mix of both versions. Restore it and "
+        "resume, and give new data a new name."
+    )
+
+
 def require(condition: object, field: str) -> None:
     """Refuse a state in which this field has a value that no run could have saved."""
     if not condition:

@@ -78,6 +78,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         self.seed_steps = seed_steps
         self._control = LoaderControl(runtime_of(dataset), lanes, self.num_workers, sync_timeout)
         self._control.seeds_steps = seed_steps
+        self._handed_out: dict[str, Any] | None = None
 
     @property
     def epoch(self) -> int:
@@ -120,7 +121,8 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
-        return self._state().dump()
+        self._handed_out = self._control.public_state_dict()
+        return self._handed_out
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
         """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank."""
@@ -128,13 +130,15 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
-        state = State.parse(state_dict)
+        # `torch.distributed.checkpoint` fills the dict that it was given, with each key from any one rank.
+        by_key = state_dict is self._handed_out
+        state = State.parse(state_dict, by_key)
         if state.lane is not None:
             raise StateMismatchError(
                 f"This state holds only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
                 "the ResumableDataset that it came from."
             )
-        self._control.load(state)
+        self._control.load(state, may_lack_rows=by_key)
 
     def __len__(self) -> int:
         return _count_steps(self, ())

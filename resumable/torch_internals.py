@@ -8,6 +8,13 @@ import torch.distributed as dist
 from torch.utils import _pytree
 from torch.utils.data._utils import pin_memory, worker
 
+from resumable.errors import ResumableError
+
+NO_SHARED_MEMORY = (
+    "A worker could not get shared memory for a batch. Enlarge /dev/shm (in Docker, --shm-size), check `ulimit -n`, or "
+    "use fewer workers or a smaller prefetch_factor."
+)
+
 
 def pinned(batch: Any) -> Any:
     return pin_memory.pin_memory(batch)
@@ -15,7 +22,11 @@ def pinned(batch: Any) -> Any:
 
 def shared_bytes(size: int) -> torch.Tensor:
     """Made in shared memory. The public `share_memory_` would first fill private memory, and then copy it."""
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(size, device="cpu"))
+    try:
+        storage = torch.UntypedStorage._new_shared(size, device="cpu")
+    except RuntimeError as error:
+        raise ResumableError(f"{NO_SHARED_MEMORY} Cause: {error}") from error
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
 def default_store() -> Any:

@@ -21,7 +21,7 @@ CONFINED = {
     "transformers": "transformers/",
 }
 # Where another library's private names may be used.
-ADAPTERS = (*CONFINED.values(), "torch_internals.py", "lightning/internals.py")
+ADAPTERS = (*CONFINED.values(), "torch_internals.py", "storage/stores.py", "lightning/internals.py")
 NAMED_TUPLE_METHODS = {"_replace", "_fields", "_field_defaults", "_asdict", "_getframe", "_exit"}
 
 

@@ -53,6 +53,10 @@ class Changeable(Wrapping):
     def ends_with_first_source(self) -> bool:
         return self.inner.ends_with_first_source and not self.repeats
 
+    @property
+    def is_bare_mixture(self) -> bool:
+        return self.inner.is_bare_mixture and not self.repeats and not self.stages
+
     def count(self, assignment: int, lanes: int) -> int | None:
         return self.inner.count(assignment, lanes) if all(stage.keeps_count for stage in self.stages) else None
 

@@ -105,10 +105,7 @@ def _carry(old: SourceLayout, new: SourceLayout, node: Changeable, changes: list
         changes.append(f"stages of {name}")
     if old.recipes != new.recipes:
         changes.append(f"weights inside {name}")
-    reorders = any(
-        match.before.removed != match.after.removed and shards.interleaves_files
-        for match, shards in zip(matches, lists, strict=True)
-    )
+    reorders = any(shards.reorders(*match) for match, shards in zip(matches, lists, strict=True))
     before = old._replace(tables=tuple(match.before for match in matches))
     return Carried(before, tuple(match.after for match in matches), removed, reorders)
 

@@ -23,41 +23,55 @@ class Matched(NamedTuple):
         return tuple(sorted(set(self.after.removed) - set(self.before.removed)))
 
 
-def match(old: FileTable, leaf: ShardList) -> Matched:
+def match(old: FileTable, shards: ShardList) -> Matched:
     """Old files keep their numbers, and new ones follow them."""
-    if not old.ids and not leaf.table.ids:
+    if not old.ids and not shards.table.ids:
         return Matched(old, old)
-    files = file_tables.files_of([entry.shard for entry in leaf.entries]) or []
-    ids, width = file_tables.ids_in(old), file_tables.id_width(old)
+    files = file_tables.files_of([entry.shard for entry in shards.entries]) or []
     root = file_tables.common_root([path for path, _ in files])
-    new_ids = ids_below(root, files, width)
-    number_of = {each: number for number, each in enumerate(ids)}
-    numbers = _numbers_under_old_root(files, number_of, old.root, width)
-    returning = {ids[number]: number for number in set(old.removed) - set(numbers.values())}
-    numbers |= {
-        place: returning[each] for place, each in enumerate(new_ids) if each in returning and place not in numbers
-    }
-    sizes = leaf.table.sizes
+    ids = file_tables.distinct_ids(root, files, file_tables.id_width(old))
+    numbers = _old_numbers(old, files, root)
+    sizes = shards.table.sizes
     for place, number in numbers.items():
-        ids[number] = new_ids[place]
-        if leaf.counted and old.sizes[number] != sizes[place]:
+        if shards.counted and old.sizes[number] != sizes[place]:
             raise StateMismatchError(
-                f"Shard {leaf.entries[place].shard.name!r} has {sizes[place]} rows, and had {old.sizes[number]} when "
+                f"Shard {shards.entries[place].shard.name!r} has {sizes[place]} rows, and had {old.sizes[number]} when "
                 'the state was saved. Give new data a new name, or pass on_change="restart".'
             )
+    # The name of an absent file is not known, so its id cannot be lengthened. Zeros stand for the unknown bytes.
+    width = len(ids[0]) if ids else file_tables.id_width(old)
+    old_ids = [each.ljust(width, b"\0") for each in file_tables.ids_in(old)]
+    for place, number in numbers.items():
+        old_ids[number] = ids[place]
+    before = old._replace(ids=b"".join(old_ids), root=file_tables.root_hash(root))
     added = [place for place in range(len(files)) if place not in numbers]
-    before = old._replace(ids=b"".join(ids), root=file_tables.root_hash(root))
-    after = FileTable(
-        old.files + len(added),
-        before.ids + b"".join(new_ids[place] for place in added),
-        before.root,
-        (*old.sizes, *(sizes[place] for place in added))
-        if len(old.sizes) == old.files and sizes
-        else old.sizes * (not added),
-        tuple(sorted(set(range(old.files)) - set(numbers.values()))),
-        (*old.earlier_counts, old.files) if added and leaf.interleaves_files else old.earlier_counts,
+    if added:
+        has_sizes = sizes and len(old.sizes) == old.files
+        sizes = (*old.sizes, *(sizes[place] for place in added)) if has_sizes else ()
+    after = before._replace(
+        files=old.files + len(added),
+        ids=before.ids + b"".join(ids[place] for place in added),
+        sizes=sizes if added else old.sizes,
+        removed=tuple(sorted(set(range(old.files)) - set(numbers.values()))),
     )
-    return Matched(before, after)
+    return Matched(before, shards.regrouped(before, after))
+
+
+def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]:
+    """By the place of each file that the table knows, its number there."""
+    ids, width = file_tables.ids_in(old), file_tables.id_width(old)
+    number_of = {each: number for number, each in enumerate(ids)}
+    numbers = _numbers_under_old_root(files, number_of, old.root, width)
+    # A file that returns has the id that it had when it left, which may be a shorter one.
+    away = {ids[number].rstrip(b"\0"): number for number in set(old.removed) - set(numbers.values())}
+    lengths = sorted({len(each) for each in away}, reverse=True)
+    for place, own in enumerate(ids_below(root, files, width) if away else ()):
+        known = next((own[:length] for length in lengths if own[:length] in away), None)
+        if known is not None and place not in numbers:
+            numbers[place] = away[known]
+    found = [ids[number] for number in numbers.values()]
+    file_tables.require_distinct(found, found)
+    return numbers
 
 
 def _numbers_under_old_root(

@@ -55,7 +55,14 @@ class RemnantRows(AfterChange):
     is_share = False
 
     def files(self, number: int) -> Files:
-        return super().files(number)._replace(size=self.remnant.counts[number])
+        files, remnant = super().files(number), self.remnant
+        absent = remnant.absent[number] if remnant.absent else ()
+        return files._replace(
+            size=remnant.counts[number],
+            absent=(*files.absent, *absent),
+            missed=tuple(file for file in files.missed if file not in absent),
+            groups=remnant.groups[number] if remnant.groups else 0,
+        )
 
     def own_pieces(self) -> ReadPieces:
         return self.remnant.pieces.get(self.address) or ReadPieces(0, (), ())

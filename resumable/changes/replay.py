@@ -54,6 +54,7 @@ def replay(
         except MissedShardError:
             repeated += layers.rewind()
             new, reach, given = _survey(node, layers, inside, carried, remnant, misses_removed=False)
+        repeated += reach.rows_to_repeat
         remnants.append(new)
         segments.append((remnant, reach))
     return Replayed(remnants, segments, repeated)
@@ -95,6 +96,8 @@ def _survey(
         stream.report(reach)
     assert isinstance(stream, SkipStream)
     old = carried.old
+    absent = tuple(tuple(sorted(set(reading.files(number).absent))) for number in range(len(old.tables)))
+    groups = before.groups if before else tuple(len(table.groups) for table in old.tables)
     remnant = Remnant(
         context.lane,
         context.lanes,
@@ -106,5 +109,7 @@ def _survey(
         before.recipes if before else old.recipes or {},
         tuple(address for address, ended in reach.ended.items() if ended),
         before.counts if before else tuple(table.files for table in old.tables),
+        absent if any(absent) else (),
+        groups if any(groups) else (),
     )
     return remnant, reach, stream.beyond

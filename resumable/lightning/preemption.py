@@ -8,8 +8,9 @@ from typing import Any
 from resumable.lightning.internals import Internals
 from resumable.lightning.overrides import Overrides
 from resumable.loader import SYNC_TIMEOUT
-from resumable.runtime.distributed.channel import Channel, shared_store, wait_for_members
+from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
+from resumable.runtime.distributed.meeting import wait_for_members
 
 WAIT_FOR_OTHERS_TO_RAISE = 5.0
 
@@ -59,10 +60,10 @@ class Preemption:
         if not self._channel:
             return True
         try:
-            store = shared_store(self.job, "exception")
-            absent = wait_for_members(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
+            store = self._channel.fresh_store("exception")
+            together = wait_for_members(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
             # The first verdict stands, so a rank that comes late does not wait for those that gave up.
-            return store.compare_set("verdict", "", "alone" if absent else "together") == b"together"
+            return store.compare_set("verdict", "", "together" if together else "alone") == b"together"
         except RuntimeError:  # the store went with rank 0
             return False
 

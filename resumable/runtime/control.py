@@ -10,13 +10,14 @@ import torch
 from resumable import diagnostics
 from resumable.changes.apply import run_here
 from resumable.errors import DataChangedError, ResumableError
-from resumable.order.rng import Key
+from resumable.order.rng import Key, digest
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
 from resumable.runtime.dataset import DatasetRuntime
 from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
-from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
+from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 from resumable.runtime.lane_group import LaneGroup, Task
 from resumable.runtime.steps import EpochPass, Step
 from resumable.runtime.workers.pool import WorkerPool
@@ -98,8 +99,8 @@ class LoaderControl:
         if self._loaded is position:
             self._loaded = self._position
 
-    def load(self, state: State) -> None:
-        self._loaded, self._loaded_lanes = self.runtime.accept(state), state.lanes
+    def load(self, state: State, may_lack_rows: bool = False) -> None:
+        self._loaded, self._loaded_lanes = self.runtime.accept(state, may_lack_rows), state.lanes
         self.move_to(self._loaded)
 
     def go_on_from(self, other: "LoaderControl") -> None:
@@ -120,6 +121,15 @@ class LoaderControl:
             self.runtime.announcer.warn(warning)
         return self.state(position).dump()
 
+    def public_state_dict(self) -> dict[str, Any]:
+        """The state for the user, who may hand it to `torch.distributed.checkpoint`."""
+        state = self.state(self.position).dump()
+        return IdleState(state, digest(self.runtime.settings)) if self._may_idle() else state
+
+    def _may_idle(self) -> bool:
+        """Whether other ranks may be reading this loader, while this one has never begun to."""
+        return self._settings is None and self.group.world_size < whole_job().world_size
+
     def with_all_buffers(self, position: Position, max_bytes: int = GATHER_BYTES) -> Position:
         channel = self._connect() if self.runtime.snapshot == "rows" else None
         return collectives.with_all_buffers(channel, position, max_bytes) if channel else position
@@ -134,6 +144,9 @@ class LoaderControl:
     def start(self, settings: PassSettings) -> "Batches":
         position = self.position
         self.runtime.check_before_pass(position.epoch)
+        self.runtime.note_reader(is_elsewhere=True)
+        if self._may_idle():
+            note_iterating(digest(self.runtime.settings))
         self.move_to(position)
         self._settings, self._pid = settings, os.getpid()
         self._may_restart = self._loaded is not None and self.runtime.on_change == "restart"

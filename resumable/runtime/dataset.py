@@ -25,7 +25,7 @@ from resumable.streams.lane import Lane, PipelineSpec
 OnChange = Literal["refuse", "continue", "restart"]
 
 # Slots of the shared memory through which persistent workers see the main process's choices.
-_EPOCH, _CHOICES, _CHOICES_USED, _WARNED = range(4)
+_EPOCH, _CHOICES, _CHOICES_USED, _WARNED, _READ_ELSEWHERE = range(5)
 
 
 class DatasetRuntime:
@@ -58,7 +58,7 @@ class DatasetRuntime:
         self._sizes: Any = None
         self._group, self._stated = group, stated_ranks or self._sources[CURRENT.version].stated_ranks
         self._job_at_pickling = DataParallelGroup()
-        self._shared = torch.zeros(4, dtype=torch.int64, device="cpu").share_memory_()
+        self._shared = torch.zeros(5, dtype=torch.int64, device="cpu").share_memory_()
         self._slots = self._shared.numpy().data
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,6 +103,14 @@ class DatasetRuntime:
     def note_pass_began(self) -> None:
         self._slots[_CHOICES_USED] = self._slots[_CHOICES]
 
+    @property
+    def is_read_elsewhere(self) -> bool:
+        """Whether the latest pass is a loader's or a worker's, of which the dataset in this process knows nothing."""
+        return bool(self._slots[_READ_ELSEWHERE]) and not get_worker_info()
+
+    def note_reader(self, is_elsewhere: bool) -> None:
+        self._slots[_READ_ELSEWHERE] = is_elsewhere
+
     # Positions
 
     def spec_at(self, position: Position) -> PipelineSpec:
@@ -142,7 +150,7 @@ class DatasetRuntime:
             node.key: [leaf.size_classes(retrier) for leaf in pipeline.shard_lists(node)] for node in nodes
         }
 
-    def accept(self, state: State) -> Position:
+    def accept(self, state: State, may_lack_rows: bool = False) -> Position:
         """The position to go on from. Under "continue" it may still need `apply_change`."""
         rules = state.position.layout.value.rules
         current, continues = self._layouts[rules], self.on_change == "continue"
@@ -158,10 +166,18 @@ class DatasetRuntime:
                 )
             self._compare(saved)
             return position._replace(buffers=((),) * len(position.cursors))
-        if self.snapshot == "rows":
-            _require_saved_rows(state)
-        else:
+        if self.snapshot != "rows":
             position = position._replace(buffers=((),) * len(position.cursors))
+        elif (lacking := _lanes_without_rows(state)) and may_lack_rows:
+            self.announcer.warn(
+                "A distributed checkpoint keeps the buffered rows of one rank only, so the other lanes rebuild theirs "
+                "from their positions. To keep all, save gather_state_dict() in place of the loader."
+            )
+        elif lacking:
+            raise StateMismatchError(
+                f'The state lacks the buffered rows of lane(s) {lacking[:8]}. Load it with snapshot="positions", '
+                "which rebuilds the buffer from the cursors. To keep every rank's rows, save gather_state_dict()."
+            )
         spec = self.spec_at(position)
         for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True), state.lane or 0):
             context = spec.context(position.layout.value, position.epoch, lane, state.lanes, "job")
@@ -235,7 +251,7 @@ def _without_watches(source: Source) -> Source:
     return replace(source, watches=(), appended_since=None, members=members)
 
 
-def _require_saved_rows(state: State) -> None:
+def _lanes_without_rows(state: State) -> list[int]:
     lacking = []
     for lane, (cursor, buffers) in enumerate(zip(state.position.cursors, state.position.buffers, strict=True)):
         at = read_lane(cursor).at
@@ -243,8 +259,4 @@ def _require_saved_rows(state: State) -> None:
         refers = any(saved and saved.expected for saved in windows)
         if (refers and not buffers) or (windows and state.snapshot != "rows"):
             lacking.append(lane)
-    if lacking:
-        raise StateMismatchError(
-            f'The state lacks the buffered rows of lane(s) {lacking[:8]}. Load it with snapshot="positions", '
-            "which rebuilds the buffer from the cursors. To keep every rank's rows, save gather_state_dict()."
-        )
+    return lacking

@@ -29,14 +29,22 @@ class CustomShards(SourceSpec):
 
     def adapt(self, options: Options) -> Source:
         paths = [names.location(shard) or "" for shard in self.shards]
-        labels = names.relative(paths) if all(paths) else list(map(names.describe, self.shards))
+        labels, varies = (
+            (names.relative(paths), False) if all(paths) else names.describe_all(self.shards, options.rules)
+        )
         files = [(path, "") if all(paths) else ("", label) for path, label in zip(paths, labels, strict=True)]
         entries = [Entry(_CustomShard(*each, self.read)) for each in zip(self.shards, labels, files, strict=True)]
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
         settings = shuffle_settings(seed, shuffle, Contents(len(labels), "shards", digest(labels)))
-        return Source(Decoded(plan, _AsRead()), seed, len(entries), settings)
+        return Source(
+            Decoded(plan, _AsRead()),
+            seed,
+            len(entries),
+            settings,
+            depends_on=frozenset(["names_keep_folders"] if varies else []),
+        )
 
 
 def from_shards(shards: Iterable[Any], read: Read) -> CustomShards:
@@ -70,7 +78,7 @@ class _CustomShard(Shard):
 
     def read(self, request: Request) -> Iterator[Chunk]:
         first = request.row - request.row % generated.ROWS_AT_ONCE
-        return generated.chunks_of(self._rows(first), request.key, first)
+        return generated.chunks_of(self._rows(first), request, first)
 
     def _rows(self, first: int) -> Iterator[Any]:
         yield from self._read(self._shard, first)  # lazily, so that the call itself is seeded too

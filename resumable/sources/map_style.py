@@ -31,9 +31,17 @@ def adapt(dataset: Any, options: Options) -> Source:
     size, seed, shuffled = len(dataset), options.seed_or(0), bool(options.shuffle_buffer)
     contents = Contents(size, "rows")
     if type(dataset) in _CONTAINERS and size:
-        contents = Contents(size, "rows", f"{rows_digest([dataset[row] for row in (0, size // 2, size - 1)]):x}")
+        contents = Contents(
+            size, "rows", f"{rows_digest([dataset[row] for row in (0, size // 2, size - 1)], options.rules):x}"
+        )
     plan = Decoded(Sharded([Entry(_Indices(size, seed if shuffled else None, str(contents)))]), ByIndex(dataset))
-    return Source(plan, seed, 1, Settings(seed, contents, shuffle=shuffled))
+    return Source(
+        plan,
+        seed,
+        1,
+        Settings(seed, contents, shuffle=shuffled),
+        depends_on=frozenset(["digests_cover_more"] if contents.digest else []),
+    )
 
 
 class _Indices(Shard):

@@ -1,6 +1,9 @@
 """Digests of raw data. They follow values and not memory layout, and are part of the state format."""
 
+import os
+import re
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from resumable.order.rules import Rules
+
 DIGEST_BITS = 30
 SAMPLED_VALUES = 16
+# An absolute path, or an object in a bucket, whose name has an extension. A web page's address is data like any other.
+_PATH = re.compile(r"(?:/|(?!http)[a-z0-9]+://)[^\n<>]{0,4096}/[^\n<>/]+\.\w{1,8}")
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _OFFSETS = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.int64, pa.large_binary(): np.int64}
 
@@ -57,23 +64,32 @@ def _add_array(hasher: Any, array: pa.Array) -> None:
         hasher.update(memoryview(array.buffers()[1])[array.offset * width : (array.offset + len(array)) * width])
 
 
-def rows_digest(rows: list[Any]) -> int:
+def rows_digest(rows: list[Any], rules: Rules) -> int:
     """Of a sample of the plain values in the first, middle and last row."""
-    sample = [_sample(rows[row]) for row in sorted({0, len(rows) // 2, len(rows) - 1})] if rows else []
-    return bytes_digest(repr(sample).encode("utf-8", "backslashreplace"))
+    chosen = [rows[row] for row in sorted({0, len(rows) // 2, len(rows) - 1})] if rows else []
+    text = repr([_sample(row, _whole_text if rules.digests_cover_more else _end_of_text) for row in chosen])
+    return bytes_digest(text.encode("utf-8", "backslashreplace"))
 
 
-def _sample(value: Any, depth: int = 3) -> Any:
-    if isinstance(value, str):
-        return value.rpartition("/")[2][:256]  # a path must survive a moved folder
-    if isinstance(value, bytes):
-        return len(value), value[:256]
+def _whole_text(value: str | bytes) -> Any:
+    if isinstance(value, str) and _PATH.fullmatch(value):
+        return os.path.basename(value)  # a path must survive a moved folder
+    return bytes_digest(value if isinstance(value, bytes) else value.encode("utf-8", "backslashreplace"))
+
+
+def _end_of_text(value: str | bytes) -> Any:
+    return value.rpartition("/")[2][:256] if isinstance(value, str) else (len(value), value[:256])
+
+
+def _sample(value: Any, text: Callable[[str | bytes], Any], depth: int = 3) -> Any:
+    if isinstance(value, str | bytes):
+        return text(value)
     if isinstance(value, int | float):
         return value
     if isinstance(value, dict) and depth:
-        return [_sample(each, depth - 1) for each in list(value.values())[:SAMPLED_VALUES]]
+        return [_sample(each, text, depth - 1) for each in list(value.values())[:SAMPLED_VALUES]]
     if isinstance(value, list | tuple) and depth:
-        return len(value), [_sample(each, depth - 1) for each in value[:SAMPLED_VALUES]]
+        return len(value), [_sample(each, text, depth - 1) for each in value[:SAMPLED_VALUES]]
     if hasattr(value, "reshape") and hasattr(value, "tolist"):  # an array or a tensor
-        return _sample(value.reshape(-1)[:SAMPLED_VALUES].tolist(), 1)
+        return _sample(value.reshape(-1)[:SAMPLED_VALUES].tolist(), text, 1)
     return None

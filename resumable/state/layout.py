@@ -19,6 +19,15 @@ from resumable.state.settings import Settings
 REPEATS = "*"  # the last step of the key or address of a member's repeats
 
 
+class FileGroup(NamedTuple):
+    """Token files that are read as one shard, through one permutation of the rows of files `start` to `stop`."""
+
+    start: int
+    stop: int
+    own: tuple[int, ...] = ()  # if it was split off another group: the only files whose rows it gives
+    parent: int | None = None
+
+
 class FileTable(NamedTuple):
     """The files of one list of shards. A change only appends to it, so a piece's shard number stays valid."""
 
@@ -27,7 +36,8 @@ class FileTable(NamedTuple):
     root: int = 0  # a hash of the folder that the names are relative to
     sizes: tuple[int, ...] = ()  # rows where all are known, else classes of bytes where those are
     removed: tuple[int, ...] = ()
-    earlier_counts: tuple[int, ...] = ()  # the number of files before each change that added some
+    earlier_counts: tuple[int, ...] = ()  # the bounds of the groups, in a state that does not list those
+    groups: tuple[FileGroup, ...] = ()  # empty while all files are in one
 
 
 class Recipe(NamedTuple):
@@ -60,6 +70,8 @@ class Remnant(NamedTuple):
     recipes: dict[str, Recipe]  # those of the `SourceLayout` at the time
     ended: tuple[str, ...]  # the addresses of the mixtures that had come to their end
     counts: tuple[int, ...]  # the files in each table at the time
+    absent: tuple[tuple[int, ...], ...] = ()  # those of each table that it does without, even if they return
+    groups: tuple[int, ...] = ()  # how many each table listed at the time
 
 
 @dataclass

@@ -14,6 +14,7 @@ from resumable.state.layout import Layout
 from resumable.state.migrations import format1, format2
 
 FORMAT_VERSION = 3
+FIRST_WITH_INNER_CHECKSUM = 3
 KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
 MOST_LANES = 1 << 16
@@ -92,16 +93,22 @@ class State(NamedTuple):
         """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
         layout, *counters, cursors, buffers = self.position
         text = "\n".join((_as_json([*counters, self.lanes, self.lane, self.snapshot]), *cursors))
+        checksum = zlib.crc32(text.encode(), layout.checksum)
+        # The text vouches for itself, since a distributed checkpoint may take each key from another rank.
+        last_line = f"\n{checksum}"
         return {
             "format_version": FORMAT_VERSION,
-            KEY: layout.text + text,
-            "checksum": zlib.crc32(text.encode(), layout.checksum),
+            KEY: layout.text + text + last_line,
+            "checksum": zlib.crc32(last_line.encode(), checksum),
             "buffers": buffers if any(buffers) else (),
         }
 
     @classmethod
-    def parse(cls, saved: object) -> "State":
-        """Read a state of any released format, and check all that can be checked without its dataset."""
+    def parse(cls, saved: object, by_key: bool = False) -> "State":
+        """Read a state of any released format, and check all that can be checked without its dataset.
+
+        With `by_key`, its keys may come from different ranks, and saved rows that do not fit are left out.
+        """
         if not isinstance(saved, Mapping) or not isinstance(saved.get(KEY), str):
             raise DamagedStateError(
                 f"This is no state of resumable (it is {_sketch(saved)}). Pass what state_dict() returned, or "
@@ -113,9 +120,7 @@ class State(NamedTuple):
                 f"1 to {FORMAT_VERSION}. If it is newer, upgrade resumable."
             )
         try:
-            if saved["checksum"] != zlib.crc32(saved[KEY].encode()):
-                raise damaged("its checksum differs")
-            lines, buffers = saved[KEY].split("\n"), [tuple(lane) for lane in saved["buffers"]]
+            lines, buffers = _checked_lines(saved, by_key), [tuple(lane) for lane in saved["buffers"]]
             for version in range(saved["format_version"], FORMAT_VERSION):
                 lines, buffers = MIGRATIONS[version](lines, buffers)
             layout, head, cursors = codec.read(Layout, lines[0]), codec.read(_Head, lines[1]), tuple(lines[2:])
@@ -125,11 +130,32 @@ class State(NamedTuple):
         require(0 < head.lanes <= MOST_LANES and len(cursors) in (0, hosted), "the number of lanes")
         require(head.next_lane < head.lanes and (head.lane or 0) < head.lanes, "a lane's number")
         require(layout.rules in BY_VERSION, "the version of its order rules")
+        if by_key and not _fit(cursors, buffers):
+            buffers = []
         require(len(buffers) in (0, len(cursors)), "the number of saved buffers")
         for cursor in cursors:
             read_lane(cursor)
         position = Position(WrittenLayout(layout), *head[:7], cursors, tuple(buffers) or ((),) * len(cursors))
         return cls(position, head.lanes, head.lane, head.snapshot)
+
+
+def _checked_lines(saved: Mapping[str, Any], by_key: bool) -> list[str]:
+    text, checksum = saved[KEY], saved["checksum"]
+    if saved["format_version"] >= FIRST_WITH_INNER_CHECKSUM and (by_key or checksum == zlib.crc32(text.encode())):
+        text, _, last_line = text.rpartition("\n")
+        checksum = int(last_line)
+    if checksum != zlib.crc32(text.encode()):
+        raise damaged("its checksum differs")
+    return text.split("\n")
+
+
+def _fit(cursors: Sequence[str], buffers: Sequence[tuple[bytes, ...]]) -> bool:
+    try:
+        for cursor, own in zip(cursors, buffers, strict=True):
+            read_lane(cursor, own)
+    except (DamagedStateError, ValueError):
+        return False
+    return True
 
 
 def _sketch(value: object) -> str:

@@ -6,6 +6,7 @@ import socket
 import ssl
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -35,6 +36,13 @@ _CONNECTION_LOST = {
     *("TimeoutError", "ProtocolError", "IncompleteRead"),  # built in, urllib3 and http.client
     *("HTTPClientError", "IncompleteReadError"),  # botocore
 }
+_NETWORK_MODULES = tuple(
+    f"{name}."
+    for name in (
+        *("socket", "ssl", "http", "urllib", "urllib3", "requests", "httpx", "httpcore", "aiohttp", "asyncio.streams"),
+        *("fsspec", "botocore", "huggingface_hub", "resumable.storage.stores", "resumable.sources.chunked"),
+    )
+)
 _GAVE_UP = "resumable gave up"
 _answered: set[str] = set()  # hosts; a forked worker inherits them
 
@@ -62,7 +70,8 @@ def _response(error: Any) -> tuple[int, Any] | None:
     elif hasattr(response, "status_code"):
         status, headers = response.status_code, response.headers  # type: ignore[union-attr]
     else:
-        status, headers = getattr(error, "status", None), getattr(error, "headers", None)
+        code = getattr(error, "code", None) if "http" in type(error).__name__.lower() else None  # gcsfs
+        status, headers = getattr(error, "status", code), getattr(error, "headers", None)
     return (status, headers or {}) if isinstance(status, int) and 300 <= status < 600 else None
 
 
@@ -85,7 +94,19 @@ def is_transient(error: BaseException) -> bool:
         return status in (408, 429) or (status >= 500 and status != 501)
     if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in _causes(error)):
         return False
+    if _is_a(error, {"OfflineModeIsEnabled"}) or _is_own_timeout(error):
+        return False
     return _cannot_connect(error) or _is_a(error, _CONNECTION_LOST)
+
+
+def _is_own_timeout(error: BaseException) -> bool:
+    """Whether it is a plain TimeoutError that passed through no network code, as from a user's own time limit."""
+    causes = list(_causes(error))
+    if not error.__traceback__ or not any(type(cause) is TimeoutError for cause in causes):
+        return False
+    frames = (frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__))
+    modules = {frame.f_globals.get("__name__", "") for frame in frames}
+    return not any(f"{module}.".startswith(_NETWORK_MODULES) for module in modules)
 
 
 def _retry_after(error: BaseException) -> float:

@@ -24,6 +24,7 @@ class Reach:
     parts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each sequence's first and current part
     exhausted: set[str] = field(default_factory=set)  # members of mixtures that have run out
     ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
+    rows_to_repeat: int = 0  # rows that were given, and that `left` holds all the same
 
 
 class Reader(NamedTuple):
@@ -100,6 +101,11 @@ class Plan:
     @property
     def ends_with_first_source(self) -> bool:
         """Whether it is a mixture with until="first", or passes on the rows of one."""
+        return False
+
+    @property
+    def is_bare_mixture(self) -> bool:
+        """Whether it is such a mixture with no rows held back above it. Only then can it go on past its end."""
         return False
 
     @property
@@ -201,6 +207,10 @@ class Wrapping(Plan):
 @dataclass
 class PassingOn(Wrapping):
     """A plan that keeps the order of its rows and holds none back, so that it can stand above the sources."""
+
+    @property
+    def is_bare_mixture(self) -> bool:
+        return self.inner.is_bare_mixture
 
     def divided(self, divider: Divider) -> Plan:
         return replace(self, inner=self.inner.divided(divider))

@@ -16,6 +16,7 @@ class Files(NamedTuple):
     size: int  # so many leading entries of the table count
     absent: tuple[int, ...]  # these give no rows
     missed: tuple[int, ...] = ()  # of the absent ones, these raise if a row of them is wanted
+    groups: int | None = None  # so many leading groups of the table count; None is all
 
 
 class Parts(NamedTuple):

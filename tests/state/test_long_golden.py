@@ -8,6 +8,7 @@ import torch
 
 from resumable import ResumableError, ResumableWarning
 from resumable.order.windows import Shuffle
+from resumable.state.saved import FORMAT_VERSION
 from tests.support.golden import FOLDER
 from tests.support.long_golden import RUNS, begin, digest_of, resume
 
@@ -33,7 +34,7 @@ CONSTANTS = [
     ("map_style", "RANGES", 257, "ranges"),
     ("source", "LARGEST_DEFAULT_BUFFER", 10_001, "chunks"),
     ("source", "REMOTE_BUFFER_TOKENS", 1 << 23, "remote_tokens"),
-    ("shards", "GROUP_SHUFFLE", Shuffle(70, 0, 16, True), "added_token_files"),
+    ("mapped", "GROUP_SHUFFLE", Shuffle(70, 0, 16, True), "added_token_files"),
     ("pool", "BLOCK_DOCUMENTS", 129, "split"),
     ("pool", "POOL_DOCUMENTS", 1025, "fit"),
     ("pool", "MOST_POOL_TOKENS", 1 << 23, "fit_long"),
@@ -55,14 +56,15 @@ CONSTANTS = [
     ("fingerprints", "SAMPLED_VALUES", 17, "generator_draws"),
 ]
 OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
+REORDERED_IN_3 = {"removed_token_file"}
 
 
 def holds(version, name, folder):
-    """Whether a frozen state resumes on its batches, and a fresh run of the newest format still leads to them."""
+    """Whether a frozen state resumes on its batches, and a fresh run still leads to them."""
     case, frozen = RUNS[version][name], torch.load(FOLDER / f"v{version}" / "long" / f"{name}.pt", weights_only=True)
     if resume(case, folder, frozen["state"]) != frozen["after"]:
         return False
-    if version != max(RUNS):
+    if version != FORMAT_VERSION and name in REORDERED_IN_3:
         return True
     given, _, following = begin(case, folder)
     return (digest_of(given), digest_of(following)) == (frozen["before"], frozen["after"])

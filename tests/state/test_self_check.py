@@ -145,7 +145,10 @@ def test_one_flipped_bit_in_saved_rows_is_found():
 def edited(state, line, edit):
     lines = state["resumable"].split("\n")
     edit(value := json.loads(lines[line]))
-    text = "\n".join([*lines[:line], json.dumps(value), *lines[line + 1 :]])
+    lines[line] = json.dumps(value)
+    if state["format_version"] > 2:
+        lines[-1] = str(zlib.crc32("\n".join(lines[:-1]).encode()))
+    text = "\n".join(lines)
     return {**state, "resumable": text, "checksum": zlib.crc32(text.encode())}
 
 

@@ -200,7 +200,7 @@ def test_no_thread_is_left_behind(how, tmp_path):
 
 
 def test_a_forked_child_leaves_the_parents_connections_usable(tmp_path, monkeypatch, recwarn):
-    monkeypatch.setattr("resumable.storage.files.LONGEST_FIRST_WAIT", 2)
+    monkeypatch.setattr("resumable.storage.stores.LONGEST_FIRST_WAIT", 2)
     with serving(tmp_path) as store:
         source = stored(tmp_path, store.url, "jsonl", [20] * 3)
         before = ids(loader_over(source))
@@ -225,8 +225,8 @@ def test_an_error_comes_at_the_same_step_as_without_reading_ahead(tmp_path):
 @pytest.mark.parametrize("fault", [429, 503, "reset", "short", "short and says so", "stall", "no ranges"])
 @pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "csv", "tar", "parquet"])
 def test_a_store_that_misbehaves_changes_no_row(suffix, fault, tmp_path, quick_retries, monkeypatch):
-    monkeypatch.setattr("resumable.storage.files.LONGEST_FIRST_WAIT", 0.3)
-    monkeypatch.setattr("resumable.storage.files.FIRST_BLOCK", 1 << 16)
+    monkeypatch.setattr("resumable.storage.stores.LONGEST_FIRST_WAIT", 0.3)
+    monkeypatch.setattr("resumable.storage.remote.FIRST_BLOCK", 1 << 16)
     failing, chance = multiprocessing.get_context("fork").Event(), random.Random(0)
     share = 1 if fault == "no ranges" else 0.1 if fault == "stall" else 0.4
 

@@ -13,33 +13,13 @@ import torch
 import torch.distributed as dist
 
 from resumable.errors import ResumableError
-from resumable.order.rng import digest
 from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.torch_internals import default_store
+from resumable.runtime.distributed.meeting import meet
 
 _LENGTH = struct.Struct("<Q")
 _SMALLEST_FRAME = 256
 _LARGEST_FRAME = 1 << 16
 _inherited: list[Any] = []
-
-
-def shared_store(group: DataParallelGroup, purpose: str) -> Any:
-    """A fresh prefix of the job's store: the same one for each member's nth call with this purpose."""
-    store = default_store()
-    name = f"resumable/{purpose}/{digest(group.members)}"
-    return dist.PrefixStore(f"{name}/{store.add(f'{name}/calls/{group.rank}', 1)}", store)
-
-
-def wait_for_members(store: Any, group: DataParallelGroup, timeout: float) -> list[int]:
-    """Sign in, and wait for the others. Returns the members that did not come."""
-    store.set(f"here/{group.rank}", "")
-    if store.add("count", 1) == group.world_size:
-        store.set("all", "")
-    try:
-        store.wait(["all"], timedelta(seconds=timeout))
-    except dist.DistStoreError:
-        return [member for rank, member in enumerate(group.members) if not store.check([f"here/{rank}"])]
-    return []
 
 
 class Channel:
@@ -56,16 +36,25 @@ class Channel:
         self._gloo: Any = None
         self.broken = False
         with self._waiting_for("the other ranks to start iterating"):
-            store = shared_store(group, purpose)
-            absent = wait_for_members(store, group, timeout)
-            if not absent:
-                wait = timedelta(seconds=timeout)
-                self._gloo = dist.ProcessGroupGloo(store, group.rank, group.world_size, wait)
+            self._store, absent = meet(group, purpose, timeout)
         if absent:
             raise ResumableError(
                 f"Waited {timeout:g} s (sync_timeout) for rank(s) {absent} to start iterating. Every rank must "
                 "iterate the loader. To read on one rank alone, give the dataset rank=0, world_size=1."
             )
+        try:
+            self._gloo = dist.ProcessGroupGloo(self._store, group.rank, group.world_size, timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise ResumableError(
+                "All ranks came, but the loader's own gloo group could not connect them. It needs a network interface "
+                "that the other nodes can reach, also in an NCCL job: name one in GLOO_SOCKET_IFNAME. "
+                f"Cause: {error}"
+            ) from error
+
+    def fresh_store(self, purpose: str) -> Any:
+        """A part of the job's store: the same one for each member's nth call with this purpose."""
+        call = self._store.add(f"{purpose}/calls/{self.group.rank}", 1)
+        return dist.PrefixStore(f"{purpose}/{call}", self._store)
 
     def __del__(self) -> None:
         if os.getpid() != self._pid:

@@ -5,6 +5,7 @@ how a persistent worker learns its next task.
 """
 
 import gc
+import multiprocessing
 import os
 import signal
 import threading
@@ -90,7 +91,8 @@ def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | Non
 
 
 def _exit_with_owner(parent: int, released: Any) -> None:
-    while os.getppid() == parent and not released[0]:
+    owner = multiprocessing.parent_process()  # under forkserver that is not the parent, which outlives it
+    while os.getppid() == parent and (not owner or owner.is_alive()) and not released[0]:
         time.sleep(0.2)
     time.sleep(0.3)  # for the DataLoader's own, orderly stop
     os._exit(0)

@@ -6,10 +6,11 @@ from datasets import Dataset, DownloadConfig
 from datasets.utils.file_utils import _prepare_path_and_storage_options
 from fsspec.compression import compr
 
+from resumable.order.rules import Rules
 from resumable.sources.huggingface import csv, lines, names, parquet, tars
 from resumable.sources.huggingface.nodes import Node
 from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
-from resumable.sources.names import relative
+from resumable.sources.names import describe_all, relative
 from resumable.storage.files import Location
 from resumable.streams.shards.shard import Shard
 
@@ -20,21 +21,26 @@ def builder_of(leaf: Node) -> Any:
     return getattr(getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn, "__self__", None)
 
 
-def leaf_shards(leaf: Node, order: list[int]) -> list[Shard]:
-    """The leaf's shards, in the given order of its lists."""
+def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> tuple[list[Shard], bool]:
+    """The leaf's shards, in the given order of its lists; and whether other rules would name them otherwise."""
     if getattr(leaf, "generate_tables_fn", None) is Dataset._generate_tables_from_shards:
-        return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)]
+        return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)], False
     lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
     lists = lists or [[value] for value in leaf.kwargs.values()]
     located = ([names.location(values[each]) for each in order] for values in lists)
     paths: list[Any] = next((paths for paths in located if all(paths)), [None] * len(order))
     labels = relative(paths) if all(paths) else [f"part {place}" for place in range(len(order))]
-    return [_shard(leaf, builder_of(leaf), *each) for each in zip(order, labels, paths, strict=True)]
+    builder, described, varies = builder_of(leaf), [""] * len(order), False
+    if not all(paths) or is_generator(builder):
+        own = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
+        arguments = [{name: values[each : each + 1] for name, values in own.items()} for each in order]
+        described, varies = describe_all(arguments, rules, names.plain)
+    return [_shard(leaf, builder, *each) for each in zip(order, labels, paths, described, strict=True)], varies
 
 
-def _shard(leaf: Node, builder: Any, index: int, name: str, path: str | None) -> Shard:
+def _shard(leaf: Node, builder: Any, index: int, name: str, path: str | None, described: str) -> Shard:
     arguments = (leaf, builder, index, name, path)
-    plain = LeafShard(*arguments)
+    plain = LeafShard(*arguments, described)
     listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
     if not path or not listed or plain.maybe_endless:
         return plain

@@ -1,23 +1,28 @@
-"""JSON Lines and text files. We cut them into chunks of whole lines, and their builder parses each."""
+"""JSON Lines and text files. We cut them into chunks of whole lines, which pyarrow or their builder parses."""
 
 import codecs
 import json
 import tempfile
+from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from resumable.order.assignment import Piece
+from resumable.sources.huggingface.plain_json import PROBED_BYTES, PlainJson
 from resumable.sources.huggingface.shards import FileShard
 from resumable.state.fingerprints import bytes_digest
-from resumable.storage.files import RemoteFile
+from resumable.storage.remote import SMALLEST_BLOCK, RemoteFile
 from resumable.streams.shards.piece import PieceCursor
 from resumable.streams.shards.shard import Chunk, Request
 
 # Part of the state format. Below it, lanes take strides where that keeps a later stage's batches as they were.
 LEAST_BYTES_TO_CUT_BATCHES = 1 << 20
+SMALL_CHUNK = 1 << 20  # also part of the format: the bytes of a chunk, where its values do not depend on its bounds
 LONGEST_PROBED_LINE = 1 << 26
 
 
@@ -31,7 +36,13 @@ def is_line_format(builder: Any) -> bool:
 
 
 class LineShard(FileShard):
-    """A whole file is cut just as its builder would cut it, since types are inferred for each chunk."""
+    """The builder infers JSON types anew for each of its own chunks, and then casts them, which can change values.
+
+    In a *plain* file the lines already have the stated types, so each can be parsed alone and any cut will do. The
+    rows of any other file are taken from the builder's own chunks.
+    """
+
+    _last_parsed: tuple[int, bytes, Any] = (-1, b"", None)  # one of the builder's chunks: its start, bytes and table
 
     @property
     def _is_json(self) -> bool:
@@ -68,21 +79,41 @@ class LineShard(FileShard):
         return [piece._replace(stop_byte=first), *rest]
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        piece = request.piece
+        piece, size = request.piece, self.builder.config.chunksize
         split, row = piece.stop_byte is not None, request.row if request.offset else 0
-        for offset, data in self._byte_chunks(request.offset, piece):
-            if not offset and not split and not self._is_whole(data) and not self._is_line(data[: data.find(b"\n")]):
+        if isinstance(self.stored, RemoteFile) and self._is_json and (request.offset or piece.first_byte):
+            self.stored.fetch(0, PROBED_BYTES + SMALLEST_BLOCK)  # and no more, as the reading begins elsewhere
+        if request.rules.reads_small_chunks and self._parses_by_line:
+            size = min(size, SMALL_CHUNK)
+        for offset, data in self._byte_chunks(request.offset, piece, size):
+            if not offset and not split and len(data) >= size and not self._is_line(data[: data.find(b"\n")]):
                 yield from super().read(request)
                 return
-            table = self._parse(data, split)
+            table = self._parse(data, offset, is_builders_chunk=not split and size == self.builder.config.chunksize)
             origins = self._line_origins(data, offset, len(table)) if split else None
             chunk = Chunk(table, row, bytes_digest(data, self.stored_size), offset, origins)
             del data
             yield chunk
             row += len(table)
 
-    def _is_whole(self, data: bytes) -> bool:
-        return len(data) < self.builder.config.chunksize
+    @cached_property
+    def _plain_parser(self) -> PlainJson | None:
+        """A small file is left to the builder, which costs little there."""
+        if not self._is_json or (self.stored_size <= SMALL_CHUNK and not self.location.compression):
+            return None
+        with self._keeping_position():
+            file = self.contents_from(0)
+            return PlainJson.fitting(self.builder, file.read(PROBED_BYTES) + file.readline(LONGEST_PROBED_LINE))
+
+    @property
+    def _parses_by_line(self) -> bool:
+        return not self._is_json or self._plain_parser is not None
+
+    @contextmanager
+    def _keeping_position(self) -> Iterator[None]:
+        position = self.stored.tell()
+        yield
+        self.stored.seek(position)
 
     def _chunk_end(self, offset: int, resume: PieceCursor) -> int:
         """The last byte at which a line of the chunk that is being read may start."""
@@ -95,9 +126,9 @@ class LineShard(FileShard):
         file = self.contents_from(max(0, first_byte - 1))
         return first_byte and first_byte - 1 + len(file.readline()), file
 
-    def _byte_chunks(self, offset: int, piece: Piece) -> Iterator[tuple[int, bytes]]:
+    def _byte_chunks(self, offset: int, piece: Piece, size: int) -> Iterator[tuple[int, bytes]]:
         """A piece holds the lines that start in its range."""
-        stop, size = piece.stop_byte, self.builder.config.chunksize
+        stop = piece.stop_byte
         if isinstance(self.stored, RemoteFile) and stop is not None:
             self.stored.limit = stop
         offset, file = (offset, self.contents_from(offset)) if offset else self._first_line(piece.first_byte)
@@ -111,7 +142,7 @@ class LineShard(FileShard):
         if not self._is_json:
             return True
         if isinstance(self.stored, RemoteFile):
-            self.stored.fetch(0, 1 << 14)
+            self.stored.fetch(0, PROBED_BYTES + SMALLEST_BLOCK)
         file = self.contents_from(0)
         start = file.read(4).removeprefix(codecs.BOM_UTF8)
         return not start.startswith(b"[") and self._is_line(
@@ -125,22 +156,54 @@ class LineShard(FileShard):
         except ValueError:
             return False
 
-    def _parse(self, data: bytes, split: bool) -> pa.Table:
-        # In a short part every string of a column may look like a date, and would be rewritten as one.
-        guarded = split and self._is_json
-        lead = json.dumps(_no_dates(pa.struct(self.builder.info.features.arrow_schema))) if guarded else ""
+    def _parse(self, data: bytes, offset: int, is_builders_chunk: bool) -> pa.Table:
+        if is_builders_chunk or not self._is_json:
+            return self._by_builder(data)
+        table = self._plain_parser.parse(data) if self._plain_parser else None
+        if table is None and not self.location.compression:
+            with self._keeping_position():
+                table = self._from_builders_chunks(offset, offset + len(data))
+        return self._by_builder(data) if table is None else table
+
+    def _by_builder(self, data: bytes) -> pa.Table:
+        if self._is_json and data.isspace():
+            return pa.table({})
         # The builder takes only a path. This file has no name, so a killed run leaves nothing behind.
         with tempfile.TemporaryFile() as file:
-            file.writelines([lead.encode(), b"\n", data.removeprefix(codecs.BOM_UTF8)] if lead else [data])
+            file.write(data)
             file.seek(0)
-            try:
-                blank = self._is_json and not lead and data.isspace()
-                tables = [] if blank else list(self.tables(f"/dev/fd/{file.fileno()}"))
-            except ValueError:
-                if not lead:
-                    raise
-                return self._parse(data, split=False)  # with stated features, a string may be written as a number
-        return (pa.concat_tables(tables) if tables else pa.table({}))[bool(lead) :]
+            tables = list(self.tables(f"/dev/fd/{file.fileno()}"))
+        return pa.concat_tables(tables) if tables else pa.table({})
+
+    def _from_builders_chunks(self, first: int, stop: int) -> pa.Table | None:
+        """The rows between two bytes, as the builder gives them from the whole file. None unless each is one line."""
+        tables, place = [], self._builders_chunk_at(first)
+        while (start := self._builders_bounds[place]) < stop:
+            end = self._builders_bounds[self._builders_chunk_at(start) + 1]
+            if self._last_parsed[0] != start:
+                data = self.contents_from(start).read(end - start)
+                self._last_parsed = start, data, self._by_builder(data)
+            _, data, table = self._last_parsed
+            if len(table) != _rows_in(data):
+                return None
+            before, through = (_rows_in(data[: max(0, bound - start)]) for bound in (first, stop))
+            tables += [table[before:through]] if before < through else []
+            place += 1
+        return pa.concat_tables(tables) if tables else pa.table({})
+
+    def _builders_chunk_at(self, offset: int) -> int:
+        """The place in `_builders_bounds` of the chunk that holds this byte. Each bound follows from the one before."""
+        bounds = self._builders_bounds
+        while bounds[-1] <= offset:
+            inside = min(self.stored_size, bounds[-1] + self.builder.config.chunksize)
+            if isinstance(self.stored, RemoteFile):
+                self.stored.fetch(inside, inside + SMALLEST_BLOCK)
+            bounds.append(inside + len(self.contents_from(inside).readline()))
+        return bisect_right(bounds, offset) - 1
+
+    @cached_property
+    def _builders_bounds(self) -> list[int]:
+        return [0]
 
     def _line_origins(self, data: bytes, offset: int, rows: int) -> np.ndarray:
         characters = np.frombuffer(data, np.uint8)
@@ -156,10 +219,5 @@ class LineShard(FileShard):
         )
 
 
-def _no_dates(kind: pa.DataType) -> Any:
-    """A value of this type whose strings cannot be taken for anything else."""
-    if pa.types.is_struct(kind):
-        return {field.name: _no_dates(field.type) for field in kind}
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return [] if (inner := _no_dates(kind.value_type)) is None else [inner]
-    return "x" if pa.types.is_string(kind) or pa.types.is_large_string(kind) else None
+def _rows_in(data: bytes) -> int:
+    return sum(1 for line in data.removeprefix(codecs.BOM_UTF8).split(b"\n") if line and not line.isspace())

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
 from resumable.state.fingerprints import table_digest
-from resumable.storage.files import FIRST_BLOCK, RemoteFile, next_block
+from resumable.storage.remote import FIRST_BLOCK, RemoteFile, next_block
 from resumable.storage.retry import Retrier
 from resumable.streams.shards.shard import Chunk, Request, Shard
 
@@ -36,7 +36,7 @@ class ParquetShard(FileShard):
 
     @contextmanager
     def opened(self, retrier: Retrier) -> Iterator[Shard]:
-        with self._opened_file(retrier) as shard, shard._file:
+        with self._opened_file(retrier) as shard:
             shard._metadata = pq.read_metadata(shard._file)
             self._count = shard._count = sum(shard._metadata.row_group(group).num_rows for group in shard._groups())
             yield shard
@@ -45,10 +45,9 @@ class ParquetShard(FileShard):
     def _opened_file(self, retrier: Retrier) -> Iterator["ParquetShard"]:
         with super().opened(retrier) as shard:
             assert isinstance(shard, ParquetShard)
+            shard._file = shard.stored
             if isinstance(shard.stored, RemoteFile):
-                shard._file, shard.stored.limit = shard.stored, 0
-            else:
-                shard._file = pa.OSFile(self.location.url.removeprefix("file://"))
+                shard.stored.limit = 0
             yield shard
 
     def count(self) -> int:

@@ -18,12 +18,13 @@ from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_
 from resumable.sources.huggingface.whole_stream import WholeStream
 from resumable.state.layout import Recipe
 from resumable.state.settings import Contents, Settings
-from resumable.storage.files import restart_fsspec
+from resumable.storage.stores import restart_fsspec
 from resumable.streams.base import Plan, Stream
 from resumable.streams.context import Context
 from resumable.streams.mixing.mixture import Mixed, Until
 from resumable.streams.mixing.sequence import Chained, Repeated
 from resumable.streams.rows.decoding import Decoded
+from resumable.streams.shards.shard import Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
@@ -85,6 +86,7 @@ class _Compiler:
     def __init__(self, dataset: Any, options: Options) -> None:
         self._dataset, self._options = dataset, options
         self.identities: list[Any] = []
+        self.shards: list[Shard] = []
         self.stages: list[Any] = []
         self.shuffles: list[Shuffle] = []
         self.filters: list[str] = []
@@ -138,7 +140,11 @@ class _Compiler:
 
     def _leaf(self, node: Node, above: _Above) -> Plan:
         order = _original_order(node.num_shards, above)
-        shards, shared = leaves.leaf_shards(node, order), leaves.shared_arguments(node)
+        shards, names_vary = leaves.leaf_shards(node, order, self._options.rules)
+        if names_vary:
+            self.depends_on.add("names_keep_folders")
+        self.shards += shards
+        shared = leaves.shared_arguments(node)
         filters = list(filter(None, [leaves.row_filter(node)]))
         self.identities += ([shard.identity(), *shared] for shard in shards)
         self.filters += filters
@@ -247,6 +253,8 @@ class _Compiler:
             cause,
             remedy,
             digest([self.identities, self.stages]),
+            self.shards[-sum(each.num_shards for each in inside if kind(each) in LEAVES) :],
+            self._options.retrier(),
         )
         # The rows are those of epoch 0. A window of ours gives them a new order in each epoch.
         shuffle = self._shuffle_of(own[0]) if own and not above.shuffle else None

@@ -14,7 +14,8 @@ from resumable.sources import generated
 from resumable.sources.huggingface import names
 from resumable.sources.huggingface.nodes import Node
 from resumable.state.fingerprints import table_digest
-from resumable.storage.files import Location, UnknownSizeError
+from resumable.storage.files import Location
+from resumable.storage.remote import RemoteFile, UnknownSizeError
 from resumable.storage.retry import Retrier
 from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
 
@@ -30,9 +31,9 @@ class LeafShard(Shard):
 
     stored_size = 0  # it goes into every digest, so that a file that has grown or shrunk is noticed
 
-    def __init__(self, leaf: Node, builder: Any, index: int, name: str, path: str | None) -> None:
+    def __init__(self, leaf: Node, builder: Any, index: int, name: str, path: str | None, described: str = "") -> None:
         self.leaf, self.builder, self._index, self._path = leaf, builder, index, path
-        self.name = name
+        self.name, self._described = name, described  # its own arguments in words, unless it is one file
         self.url = path if path and "://" in path else ""
         self.maybe_endless = is_generator(builder)
         self.may_vary = not leaf.iter_arrow
@@ -45,8 +46,7 @@ class LeafShard(Shard):
     def identity(self) -> Any:
         if self._path and not self.maybe_endless:
             return [self.name, self.arguments().get("row_groups_list", [None])[0]]
-        own = {name: value for name, value in self.arguments().items() if isinstance(value, list)}
-        return [self.name, names.describe(own)]
+        return [self.name, self._described]
 
     def size_stamp(self) -> int:
         return 1 + os.path.getsize(self._path) % 9973 if self._path and os.path.isfile(self._path) else 0
@@ -55,7 +55,7 @@ class LeafShard(Shard):
         if self.leaf.iter_arrow:
             return numbered((table, table_digest(table, self.stored_size)) for table in self.tables())
         examples = self.leaf.generate_examples_fn(**self.arguments())
-        return generated.chunks_of((dict(example) for _, example in examples), request.key)
+        return generated.chunks_of((dict(example) for _, example in examples), request)
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -76,7 +76,6 @@ class FileShard(LeafShard):
 
     location: Location
     stored: IO[bytes]
-    _retrier: Retrier
 
     def at(self, location: Location) -> Self:
         self.location = location
@@ -92,16 +91,20 @@ class FileShard(LeafShard):
                 raise
             yield LeafShard(self.leaf, self.builder, self._index, self.name, self._path)
             return
-        shard._retrier = retrier
         try:
             yield shard
         finally:
             shard.stored.close()
 
+    def read(self, request: Request) -> Iterator[Chunk]:
+        """The builder opens the file itself, so its version is looked at after each chunk."""
+        for chunk in super().read(request):
+            if isinstance(self.stored, RemoteFile):
+                self.stored.require_unchanged()
+            yield chunk
+
     def contents_from(self, offset: int) -> IO[bytes]:
         """A compressed file gets there by unpacking what lies before, without parsing it."""
-        if self.stored.closed:  # with an earlier decompressor
-            self.stored, _ = self.location.open(self._retrier)
         if not self.location.compression:
             self.stored.seek(offset)
             return self.stored

@@ -1,8 +1,8 @@
 """The fallback: part of a pipeline, run by `datasets` itself as one stream and resumed by counting rows."""
 
 import types
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from itertools import count
 from typing import Any
@@ -13,20 +13,38 @@ from resumable.order.rng import Key
 from resumable.sources import generated
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Node, kind
-from resumable.state.fingerprints import table_digest
+from resumable.state.fingerprints import bytes_digest, table_digest
+from resumable.storage.files import Location
+from resumable.storage.remote import UnknownSizeError
+from resumable.storage.retry import Retrier
 from resumable.streams.rows.views import Data
 from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
 from resumable.streams.stages.randomness import seeded
+
+# Both are part of the state format.
+MOST_FILES_STAMPED = 64
+STAMPED_BYTES = 1 << 14
 
 
 class WholeStream(Shard):
     name = "the whole stream"
     may_vary = True  # the user's functions have run on its rows
+    stamps_cursor = True
 
     def __init__(
-        self, node: Node, as_tables: bool, maybe_endless: bool, cause: str, remedy: str, identity: str
+        self,
+        node: Node,
+        as_tables: bool,
+        maybe_endless: bool,
+        cause: str,
+        remedy: str,
+        identity: str,
+        files: Sequence[Shard],
+        retrier: Retrier,
     ) -> None:
         self._identity, self._mapped = identity, nodes.contains(node, "MappedExamples")
+        self._locations = [file.location for file in files[:MOST_FILES_STAMPED] if file.location]
+        self._retry_timeout = retrier.timeout
         self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
         self.caveat = (
             f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "
@@ -36,13 +54,28 @@ class WholeStream(Shard):
     def identity(self) -> Any:
         return self._identity
 
+    def size_stamp(self) -> int:
+        """Of the sizes and first bytes of the first files, since its rows are read from there on."""
+        if not self._locations:
+            return 0
+        with ThreadPoolExecutor(len(self._locations)) as threads:
+            return bytes_digest(b"".join(threads.map(self._head, self._locations)))
+
+    def _head(self, location: Location) -> bytes:
+        try:
+            file, size = location.open(Retrier(self._retry_timeout), limit=STAMPED_BYTES)
+        except (UnknownSizeError, IsADirectoryError):
+            return b""
+        with file:
+            return b"%d " % size + file.read(STAMPED_BYTES)
+
     def read(self, request: Request) -> Iterator[Chunk]:
         node = _private_copy(self._node)
         # A map may give other values after a resume, so behind one the digests count only the rows.
         if self._as_tables:
             tables = _tables(iter(node.iter_arrow()), request.key)
             return numbered((table, len(table) if self._mapped else table_digest(table)) for table in tables)
-        chunks = generated.chunks_of((dict(example) for _, example in node), request.key)
+        chunks = generated.chunks_of((dict(example) for _, example in node), request)
         return (chunk._replace(digest=len(chunk.data)) for chunk in chunks) if self._mapped else chunks
 
 

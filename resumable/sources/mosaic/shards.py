@@ -1,6 +1,7 @@
 """Fetching and reading MDS shards with Mosaic's decoders."""
 
 import copy
+import json
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -89,6 +90,10 @@ class MosaicShards:
             if folder.validate_hash and folder.validate_hash not in shard.hashes:
                 raise OptionError(f"The shards have no {folder.validate_hash} hash. Choose from {shard.hashes}.")
             raw = shard.raw_data
+            if not shard.samples and raw.bytes > 8 + len(json.dumps(vars(shard), default=str)):  # it is never opened
+                raise UnsupportedSourceError(
+                    f"The index gives {raw.basename} no samples, but {raw.bytes:,} bytes. Write the index again."
+                )
             in_place = not folder.copied and (
                 not shard.zip_data or os.path.exists(origin_of(folder.path, raw.basename))
             )
@@ -140,6 +145,8 @@ class _OpenShard:
         self._descriptor = -1
         self._descriptor = os.open(path, os.O_RDONLY)
         self._decode = reader.decode_sample
+        if (samples := int.from_bytes(self._bytes(0, 4), "little")) != reader.samples:
+            raise ValueError(f"it holds {samples} samples, and the index says {reader.samples}")
         self._offsets = np.frombuffer(self._bytes(4, 4 * (reader.samples + 2)), np.uint32).tolist()
 
     def __del__(self) -> None:

@@ -7,15 +7,33 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resumable.errors import OptionError, UnsupportedSourceError
+from resumable.sources.tokens.indexes import MEGATRON_MAGIC, Stated, stated_beside
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.files import Location
-from resumable.storage.retry import Retrier, status_of
+from resumable.storage.retry import Retrier
 
 HEAD_BYTES = 1 << 14
+LARGEST_LIKELY_TOKEN = 1 << 22  # the largest vocabularies have about a million
+LEAST_TOKENS_TO_JUDGE = 32
+
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by their magic number: GPT-2's shards, and Llama 3's
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_UNPACK = "is compressed with {}. Unpack it first."
+# What a file that begins so is, and what to do about it.
+_OTHER_FORMATS = {
+    MEGATRON_MAGIC: "is Megatron's index, and holds no tokens. Pass the .bin file beside it.",
+    b"\x1f\x8b\x08": _UNPACK.format("gzip"),
+    b"\x28\xb5\x2f\xfd": _UNPACK.format("zstd"),
+    b"\xfd7zXZ\0": _UNPACK.format("xz"),
+    b"\x04\x22\x4d\x18": _UNPACK.format("lz4"),
+    **{b"BZh%d1AY" % level: _UNPACK.format("bzip2") for level in range(1, 10)},
+    b"PK\x03\x04": "is a zip archive, as np.savez and torch.save write. Save its tokens with np.save.",
+    b"version https://git-lfs": "is a git-lfs pointer. Fetch the file with `git lfs pull`.",
+    b"PAR1": "is a Parquet file. Read it with datasets.load_dataset.",
+    b"ARROW1": "is an Arrow file. Read it with datasets.load_dataset.",
+    b"\x89HDF": "is an HDF5 file. Save its tokens with np.save.",
+    **dict.fromkeys([b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"], "is a web page. Download the file again."),
+}
 
 
 class TokenFile(NamedTuple):
@@ -24,64 +42,86 @@ class TokenFile(NamedTuple):
     offset: int  # of the first token, in bytes
     tokens: int
     digest: int  # of its size and first bytes
-
-
-def _head(location: Location, retrier: Retrier) -> tuple[bytes, int]:
-    file, size = location.open(retrier, limit=HEAD_BYTES)
-    with file:
-        return file.read(HEAD_BYTES), size
+    doubt: str | None = None  # why its first tokens do not look like a vocabulary's
 
 
 def inspect_file(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
+    """Raises if the file's first bytes, the files beside it and `dtype` do not agree."""
     location = Location(url)
-    head, size = _head(location, retrier)
-    if head.startswith(_MEGATRON_MAGIC):
-        raise UnsupportedSourceError(f"{url} is Megatron's index, and holds no tokens. Pass the .bin file beside it.")
-    stated = _npy(url, head) or _llmc(head) or _megatron(url, retrier)
-    own, offset, tokens = stated or (dtype, 0, None)
+    file, size = location.open(retrier, limit=HEAD_BYTES)
+    with file:
+        head = file.read(HEAD_BYTES)
+    for magic, remedy in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise UnsupportedSourceError(f"{url} {remedy}")
+    header = _npy(url, head) or _llmc(url, head)
+    statements = [header] if header else list(stated_beside(url, retrier))
+    own = _type_of_tokens(url, size, statements, dtype)
+    offset = header.offset if header else 0
+    tokens, rest = divmod(size - offset, own.itemsize)
+    for stated in statements:
+        if stated.tokens is not None and (rest or tokens != stated.tokens):
+            raise OptionError(
+                f"{url} has {size:,} bytes, which does not fit the {stated.tokens:,} tokens of type {own} that "
+                f"{'it' if stated.where == url else stated.where} states. Check dtype=, or copy it again."
+            )
+    if rest:
+        raise OptionError(
+            f"{url} has {size:,} bytes, which does not fit tokens of type {own}. Check dtype=, or copy it again."
+        )
+    sample = np.frombuffer(head[offset:], own, max(0, len(head) - offset) // own.itemsize)
+    return TokenFile(location, own, offset, tokens, bytes_digest(head, size), None if statements else _doubt(sample))
+
+
+def _type_of_tokens(url: str, size: int, statements: list[Stated], dtype: np.dtype[Any] | None) -> np.dtype[Any]:
+    stated = next((each for each in statements if each.dtype is not None), None)
+    own = stated.dtype if stated else dtype
+    if own is None:
+        widths = [size / each.tokens for each in statements if each.tokens]
+        own = np.dtype(f"<u{widths[0]:.0f}") if widths and widths[0] in (2, 4) else None
     if own is None:
         raise OptionError(f'{url} has no header that gives the type of its tokens. Pass it, as in dtype="uint16".')
     if own.kind not in "iu":
         raise UnsupportedSourceError(f"{url} holds values of type {own}, which are no tokens. Save them as integers.")
-    if (size - offset) % own.itemsize or tokens not in (None, (size - offset) // own.itemsize):
-        claim = f"tokens of type {own}" if tokens is None else f"the {tokens:,} tokens of type {own} that it states"
-        raise OptionError(f"{url} has {size:,} bytes, which does not fit {claim}. Check dtype=, or copy it again.")
     if stated and dtype is not None and own.newbyteorder("=") != dtype.newbyteorder("="):
-        raise OptionError(f"{url} states that its tokens are {own}, and dtype= says {dtype}. Leave dtype= out.")
-    return TokenFile(location, own, offset, (size - offset) // own.itemsize, bytes_digest(head, size))
+        raise OptionError(
+            f"{stated.where} states that its tokens are {own}, and dtype= says {dtype}. Leave dtype= out."
+        )
+    return own
 
 
-Stated = tuple[np.dtype[Any], int, int | None] | None
+def _doubt(sample: np.ndarray) -> str | None:
+    if len(sample) and not 0 <= sample.min() <= sample.max() < LARGEST_LIKELY_TOKEN:
+        return f"ids from {sample.min():,} to {sample.max():,}"
+    if len(sample) >= LEAST_TOKENS_TO_JUDGE and sample[::2].any():
+        # The high half of a wider id is 0, or just above it in a vocabulary of over 65,536.
+        highs_are_small = sample[1::2].max() < 16 and np.median(sample[::2]) >= 16 and not sample[1::2].all()
+        if highs_are_small or not sample[1::2].any():
+            return "a 0, or nearly that, at every other place"
+    return None
 
 
-def _npy(url: str, head: bytes) -> Stated:
+def _npy(url: str, head: bytes) -> Stated | None:
     if not head.startswith(np.lib.format.MAGIC_PREFIX):
         return None
     file = io.BytesIO(head)
-    first_version = np.lib.format.read_magic(file) == (1, 0)
-    read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-    shape, by_column, dtype = read(file)
+    try:
+        first_version = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read(file)
+    except ValueError as error:
+        raise UnsupportedSourceError(
+            f"The header of {url} is cut short or damaged ({error}). Copy it again."
+        ) from error
     if by_column and sum(size > 1 for size in shape) > 1:
         raise UnsupportedSourceError(f"{url} is stored by column. Save np.ascontiguousarray of it.")
-    return dtype, file.tell(), int(np.prod(shape))
+    return Stated(url, dtype, int(np.prod(shape)), file.tell())
 
 
-def _llmc(head: bytes) -> Stated:
+def _llmc(url: str, head: bytes) -> Stated | None:
     magic, _, tokens = struct.unpack_from("<3i", head.ljust(12))
-    return (np.dtype(_LLMC_TYPES[magic]), _LLMC_HEADER_BYTES, tokens) if magic in _LLMC_TYPES else None
-
-
-def _megatron(url: str, retrier: Retrier) -> Stated:
-    path, mark, query = url.partition("?") if "://" in url else (url, "", "")
-    if not path.endswith(".bin"):
+    if magic not in _LLMC_TYPES:
         return None
-    try:
-        head, _ = _head(Location(f"{path.removesuffix('.bin')}.idx{mark}{query}"), retrier)
-    except (FileNotFoundError, PermissionError) as error:  # a store that may not be listed answers 403
-        if status_of(error) not in (None, 403, 404):
-            raise
-        return None
-    if not head.startswith(_MEGATRON_MAGIC):
-        return None
-    code = head[len(_MEGATRON_MAGIC) + 8]  # after the version
-    return np.dtype(_MEGATRON_TYPES.get(code, "f4")), 0, None
+    if len(head) < _LLMC_HEADER_BYTES:
+        raise UnsupportedSourceError(f"The header of {url} is cut short. Copy it again.")
+    return Stated(url, np.dtype(_LLMC_TYPES[magic]), tokens, _LLMC_HEADER_BYTES)

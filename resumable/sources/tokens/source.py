@@ -16,7 +16,8 @@ from resumable.order.rng import digest
 from resumable.sources import names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
 from resumable.sources.tokens.headers import TokenFile, inspect_file
-from resumable.sources.tokens.shards import MappedFiles, MappedRows, TokenRows, TokenShard
+from resumable.sources.tokens.mapped import MappedFiles, MappedRows
+from resumable.sources.tokens.shards import TokenRows, TokenShard
 from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
@@ -56,7 +57,8 @@ class TokenFiles(SourceSpec):
             plan = Decoded(Shuffled(plan, shuffle.buffer, seed) if shuffle else plan, TokenRows())
             settings = shuffle_settings(seed, shuffle, contents)
         else:
-            plan = Decoded(MappedFiles(entries, seed=seed if shuffle else None), MappedRows(self.files, self.length))
+            rows = MappedRows(self.files, self.length)
+            plan = Decoded(MappedFiles(entries, seed=seed if shuffle else None, rows=rows), rows)
             settings = Settings(seed, contents, shuffle=bool(shuffle))
         return Source(plan, seed, len(shards), settings._replace(length=self.length))
 
@@ -66,9 +68,9 @@ def open_tokens(
 ) -> TokenFiles:
     """Files of tokens as a source, whose rows hold `input_ids`: int64 tensors of `length`.
 
-    It reads raw arrays (nanoGPT's `.bin`, OLMo's `.npy`), real `.npy` files, llm.c's shards, and Megatron's `.bin`
-    with its `.idx` beside it. The tokens at a file's end that fill no row are left out: their number is logged,
-    and is the result's `tokens_left`.
+    It reads raw arrays (nanoGPT's `.bin`, OLMo's `.npy`), real `.npy` files, llm.c's shards, Megatron's `.bin` with
+    its `.idx` beside it, and datatrove's `.ds`. The tokens at a file's end that fill no row are left out: their number
+    is logged, and is the result's `tokens_left`.
 
     Args:
         paths: A path, a local pattern such as "data/*.bin", a URL, or a list of those.
@@ -96,6 +98,11 @@ def open_tokens(
     retrier = Retrier(logs=True)
     with ThreadPoolExecutor(HEADERS_AT_ONCE) as threads:
         files = list(threads.map(lambda url: inspect_file(url, kind, retrier), urls))
+    if doubtful := next((file for file in files if file.doubt), None):
+        diagnostics.Announcer().warn(
+            f"Read as {doubtful.dtype}, {doubtful.location.url} has {doubtful.doubt}, which is not like a vocabulary's "
+            "tokens. Check dtype=."
+        )
     source = TokenFiles(files, length, bool(shuffle), seed)
     if not any(file.tokens >= length for file in files):
         raise OptionError(f"No file holds as many as length={length} tokens. Choose a smaller length.")

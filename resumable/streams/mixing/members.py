@@ -8,6 +8,7 @@ from resumable.errors import require
 from resumable.order.steps import BadRow
 from resumable.streams.base import Plan, Reach, Stream, restored
 from resumable.streams.context import Context
+from resumable.streams.mixing.sequence import repetition_at
 from resumable.streams.rows import checks
 from resumable.streams.rows.columns import measured
 from resumable.streams.rows.views import NO_ROWS, Rows
@@ -32,6 +33,8 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
     tokens: int | None = None  # None unless the mixture counts them
     skip: int = 0  # rows given past `at`
     kept: int = 0  # a digest of which rows follow `at`, where the mixture counts tokens
+    short: int = 0  # how many those are, if they do not fill a block; an inner mixture may give more of them later
+    idle_since: int | None = None  # the repetition from which on all its rows have been empty
 
     def rewound(self) -> tuple[Cursor, int]:
         at, rows = rewind(self.at)
@@ -128,16 +131,16 @@ class TokenMember(Member):
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, column: str) -> None:
         super().__init__(first, repeats, at)
-        self.tokens, self._column, self._kept = at.tokens or 0, column, at.kept
+        self.tokens, self._column, self._kept = at.tokens or 0, column, 0
+        self._saved, self._idle_since = at, at.idle_since
         self._block, self._lengths = NO_ROWS, list[int]()
         self._picked: list[Rows] = []
         self._handed = 0  # rows of the block that `picked` has returned
 
     def restore(self) -> None:
         if self._skip:
-            kept = self._kept
             self._load([])  # its bad rows were reported when it was first read
-            if kept != self._kept:
+            if self._saved.kept != _digest(self._block[: self._saved.short or None]):
                 checks.warn_of_other_rows()
             self._handed = self._skip = min(self._skip, len(self._lengths))
 
@@ -147,7 +150,8 @@ class TokenMember(Member):
             self._picked.append(self._block[self._handed :])
             self._start, self._skip = self.inner.cursor(), 0
             self._load(bad_rows)
-            if not self._lengths:
+            if not self._lengths or self._has_only_empty_rows():
+                self._block, self._lengths = NO_ROWS, []
                 self._ran_out = not self.exhausted
                 self.empty = not (self._ran_out and self._run_out())
                 return False
@@ -167,12 +171,29 @@ class TokenMember(Member):
         return Rows.join(picked)
 
     def cursor(self, by_value: bool = False) -> MemberCursor:
+        cursor = MemberCursor(0, self.rows, None, self.exhausted, self.tokens, idle_since=self._idle_since)
         if self._skip and self._skip != len(self._lengths):
-            return MemberCursor(0, self.rows, self._start, self.exhausted, self.tokens, self._skip, self._kept)
-        return MemberCursor(0, self.rows, self.inner.cursor(), self.exhausted, self.tokens)
+            cursor.at, cursor.skip, cursor.kept = self._start, self._skip, self._kept
+            cursor.short = len(self._lengths) % MEASURED_AT_ONCE
+        else:
+            cursor.at = self.inner.cursor()
+        return cursor
 
     def _load(self, bad_rows: list[BadRow]) -> None:
         context = self._first.context
         key = (context.seed, *context.key("measure", self.rows - self._skip))
         self._block, self._lengths = measured(self.inner.take(MEASURED_AT_ONCE, bad_rows), self._column, context, key)
-        self._handed, self._kept = 0, checks.check_of(self._block.origins, {}).kept
+        self._handed, self._kept = 0, _digest(self._block)
+
+    def _has_only_empty_rows(self) -> bool:
+        """Whether it has been repeated so often without one token that the mixture would wait for it for ever."""
+        if not self.exhausted or any(self._lengths):
+            self._idle_since = None
+            return False
+        repetition = repetition_at(self._start)
+        self._idle_since = repetition if self._idle_since is None else self._idle_since
+        return repetition - self._idle_since > 2 * self._first.context.lanes
+
+
+def _digest(rows: Rows) -> int:
+    return checks.check_of(rows.origins, {}).kept

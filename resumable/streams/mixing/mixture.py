@@ -10,6 +10,7 @@ from resumable import diagnostics
 from resumable.cursors import Cursor
 from resumable.errors import require
 from resumable.order.quota import furthest_behind, next_picks
+from resumable.order.rules import Rules
 from resumable.order.steps import BadRow
 from resumable.state.lanes import stops_beneath
 from resumable.state.layout import LaneStop, MixtureLayout, Recipe, repeats_of, step_into
@@ -43,6 +44,15 @@ class Mixed(Plan):
     def ends_with_first_source(self) -> bool:
         return self.until == "first"
 
+    @property
+    def is_bare_mixture(self) -> bool:
+        return self.until == "first"
+
+    def extends(self, name: str, rules: Rules) -> bool:
+        """Whether this member is a mixture that goes on past its own end when this one does."""
+        plan = self.plans[name]
+        return plan.is_bare_mixture if rules.extends_only_bare_mixtures else plan.ends_with_first_source
+
     def count(self, assignment: int, lanes: int) -> int | None:
         return total([plan.count(assignment, lanes) for plan in self.plans.values()]) if self.until == "each" else None
 
@@ -55,7 +65,8 @@ class Mixed(Plan):
     def passes(self, name: str, context: Context) -> tuple[Pass, Pass | None]:
         """A member's first pass, and its repeats if it has any."""
         context = context.inside("source", name).at(name).consumed(in_mixture=True)
-        first = Pass(self.plans[name], context if self.until == "first" else context.nested())
+        ends_alone = self.plans[name].ends_with_first_source and not self.extends(name, context.rules)
+        first = Pass(self.plans[name], context.nested() if self.until != "first" or ends_alone else context)
         if self.until != "all":
             return first, None
         again = first.context.repeated(1)._replace(reading=context.reading.for_repeats())
@@ -179,14 +190,14 @@ class _MixtureStream(Stream):
 
     def _member(self, name: str, at: MemberCursor) -> Member:
         first, repeats = self._plan.passes(name, self._context)
-        if self._drains and not repeats and first.plan.ends_with_first_source:
+        if self._drains and not repeats and self._plan.extends(name, self._context.rules):
             at = at.replace(exhausted=False)  # it only seemed so, and goes on now
         return TokenMember(first, repeats, at, self._plan.by) if self._plan.by else Member(first, repeats, at)
 
     def _exhausted(self, members: dict[str, MemberCursor]) -> tuple[str, ...]:
         names: list[str] = []
         for name, member in members.items():
-            if self._plan.plans[name].ends_with_first_source:
+            if self._plan.extends(name, self._context.rules):
                 names += (step_into("", name) + each for each in member.exhausted_sources())
             elif member.exhausted:
                 names.append(step_into("", name))

@@ -135,6 +135,12 @@ class SequenceCursor(Cursor, tag="q"):
     empty_parts: int = 0  # in a row, just before this one
 
 
+def repetition_at(cursor: Cursor | None) -> int:
+    """The part of the outermost sequence in a cursor, or 0 if there is none."""
+    sequence = SequenceCursor.find(cursor)
+    return sequence.part if sequence else 0
+
+
 class _SequenceStream(Stream):
     def __init__(self, plan: Sequential, context: Context, at: SequenceCursor | None) -> None:
         self._plan, self._context = plan, context

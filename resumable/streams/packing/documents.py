@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable.errors import InvalidRowError, OptionError
+from resumable.errors import InvalidRowError, OptionError, require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.streams.context import Context
-from resumable.streams.packing.pool import Block
+from resumable.streams.packing.pool import Block, PackedType, PoolCursor
 from resumable.streams.rows.columns import value_in, values_of
 from resumable.streams.rows.origins import LABEL, TRIM, Group, groups_of
 from resumable.streams.rows.views import Rows
@@ -48,12 +48,18 @@ def _tokens(row: Any, column: str) -> np.ndarray:
     raise InvalidRowError(f"Column {column!r} holds {held}, not a flat list of token ids. Tokenize it in a map.")
 
 
-class DocumentReader:
-    """`columns` are the others that are packed. The first documents decide them, since all rows need the same."""
+def _packed_type(arrays: list[np.ndarray]) -> PackedType:
+    kinds = {array.dtype.kind for array in arrays}
+    return "float32" if "f" in kinds else "bool" if kinds == {"b"} else "int64"
 
-    def __init__(self, context: Context, column: str, has_eos: bool, columns: tuple[str, ...] | None) -> None:
+
+class DocumentReader:
+    """`columns` are the others that are packed, and `types` are theirs. The first documents decide both."""
+
+    def __init__(self, context: Context, column: str, has_eos: bool, at: PoolCursor) -> None:
         self._policy, self._column, self._has_eos = context.services.bad_rows, column, has_eos
-        self.columns = columns
+        self.columns, self.types = at.columns, at.types
+        require(self.types is None or len(self.types) == len(self.columns or ()), "the types of the packed columns")
 
     def __call__(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
         numbered = rows.with_column(LABEL, np.arange(len(rows)))
@@ -95,6 +101,10 @@ class DocumentReader:
         found = [name for name in present if name != "labels" and 2 * matching[name] >= present[name]]
         if self.columns is None and arrays:
             self.columns = tuple(sorted(found))
+        if self.types is None and self.columns and arrays:
+            self.types = tuple(
+                _packed_type([others[name] for _, others in arrays if name in others]) for name in self.columns
+            )
         for name in found:
             if name not in (self.columns or ()) and matching[name] == present[name] >= ROWS_TO_SHOW_A_COLUMN:
                 raise OptionError(
@@ -117,5 +127,11 @@ class DocumentReader:
                     )
                 if others[name].dtype.kind not in "biuf":
                     raise InvalidRowError(f"Column {name!r} holds nulls or no numbers. Fill it in a map, or remove it.")
+            for name, dtype in zip(self.columns or (), self.types or (), strict=True):
+                if dtype != "float32" and (others[name].astype(dtype) != others[name]).any():
+                    raise InvalidRowError(
+                        f"Column {name!r} is packed as {dtype}, which its first documents held, and this one's values "
+                        "do not fit that. Give the column one type in every row and source."
+                    )
             checked[place] = tokens, {name: others[name] for name in names}
         return checked

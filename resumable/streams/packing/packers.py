@@ -82,13 +82,17 @@ class _PackingStream(Stream):
     def __init__(self, plan: Packed, context: Context, cursor: Cursor | None) -> None:
         at = PoolCursor.expect(cursor) or PoolCursor()
         self._plan, self._given = plan, at.given
-        self._reader = DocumentReader(context, plan.column, plan.eos is not None, at.columns)
+        self._reader = DocumentReader(context, plan.column, plan.eos is not None, at)
         self._pool = Pool(plan, context, at, self._reader)
         self.inner = self._pool.inner
         self._positions = np.arange(plan.length)
 
     def restore(self) -> None:
         self._pool.restore()
+
+    def _cursor(self, tokens: np.ndarray) -> Cursor:
+        cursor = self._pool.cursor(self._given, tokens)
+        return cursor.replace(columns=self._reader.columns, types=self._reader.types or None)
 
     def _write(self, rows: Sequence[Sequence[Span]]) -> Rows:
         if not rows:
@@ -123,9 +127,7 @@ class _PackingStream(Stream):
         return Rows.of([_Matrices(columns)], origins, groups).decoded_by(_MATRIX_DECODER).with_column(TRIM, 0)
 
     def _write_others(self, columns: dict[str, np.ndarray], placed: list[Any]) -> None:
-        for name in self._reader.columns or ():
-            kinds = {others[name].dtype.kind for _, _, _, others, _ in placed}
-            dtype = np.float32 if "f" in kinds else bool if kinds == {"b"} else np.int64
+        for name, dtype in zip(self._reader.columns or (), self._reader.types or (), strict=False):
             columns[name] = np.zeros(columns["labels"].shape, dtype)
         for row, at, end, others, part in placed:
             for name, array in others.items():
@@ -157,7 +159,7 @@ class _SplitStream(_PackingStream):
         return written
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        return self._pool.cursor(self._given, np.array([self._given] if self._given else [], int), self._reader.columns)
+        return self._cursor(np.array([self._given] if self._given else [], int))
 
 
 class _PlannedRows(Stream):
@@ -209,7 +211,7 @@ class _PlannedRows(Stream):
 
 class _FitStream(_PlannedRows, _PackingStream):
     def cursor(self, by_value: bool = False) -> Cursor:
-        return self._pool.cursor(self._given, self._tokens, self._reader.columns)
+        return self._cursor(self._tokens)
 
     def _plan_pool(self, bad_rows: list[BadRow]) -> tuple[int, list[Any]]:
         length = self._plan.length

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class Block(NamedTuple):
     lengths: list[int]  # the tokens that each has to give: 0 if it is empty or skipped
 
 
+PackedType = Literal["int64", "float32", "bool"]
 BlockReader = Callable[[Rows, Key, list[BadRow]], Block]
 
 
@@ -72,10 +73,11 @@ class PoolCursor(Cursor, tag="o"):
     check: Check | None = None
     use: tuple[SourceUse, ...] = ()
     columns: tuple[str, ...] | None = None  # the others that are packed; None until the first block shows them
+    types: tuple[PackedType, ...] | None = None
 
     def rewound(self) -> tuple[Cursor, int]:
         start, rows = rewind(self.start)
-        return PoolCursor(self.block, start, columns=self.columns), rows + self.finished + self.given
+        return PoolCursor(self.block, start, columns=self.columns, types=self.types), rows + self.finished + self.given
 
     def stops(self, key: str, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop]:
         stops = stops_beneath(self.start, key, mixtures)
@@ -161,15 +163,15 @@ class Pool:
             self.rows, self._check = self.rows[dropped:].without_unused_parts(), None
             self._first_chunks = {}
 
-    def cursor(self, given: int, tokens: np.ndarray, columns: tuple[str, ...] | None = None) -> PoolCursor:
+    def cursor(self, given: int, tokens: np.ndarray) -> PoolCursor:
         """`tokens` are those given of each document after the finished ones."""
         if not self._is_restored:
             return self._at
         if not self._starts:
-            return PoolCursor(self._number, self.inner.cursor(), columns=columns)
+            return PoolCursor(self._number, self.inner.cursor())
         use = self._use(tokens) if self._records_use else ()
         start, loaded = self._starts[0], len(self._starts)
-        return PoolCursor(self._number, start, loaded, self.finished, given, self._current_check(), use, columns)
+        return PoolCursor(self._number, start, loaded, self.finished, given, self._current_check(), use)
 
     def _current_check(self) -> Check:
         self._check = self._check or checks.check_of(self.rows.origins, self._first_chunks, self.lengths)

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from resumable.torch_internals import NO_SHARED_MEMORY, swap_worker_info
+
 
 def collate(rows: list[Any]) -> Any:
     first = rows[0]
@@ -22,7 +24,18 @@ def collate(rows: list[Any]) -> Any:
 
 
 def advice(rows: list[Any]) -> str:
-    """For rows that `collate` refused: the column at fault, and what to do about it."""
+    """For rows that `collate` refused: what is at fault, and what to do about it."""
+    worker = swap_worker_info(None)  # outside a worker, `default_collate` uses no shared memory
+    try:
+        collate(rows)
+    except Exception:
+        return _column_advice(rows)
+    finally:
+        swap_worker_info(worker)
+    return NO_SHARED_MEMORY
+
+
+def _column_advice(rows: list[Any]) -> str:
     names = list(rows[0]) if all(type(row) is dict for row in rows) else []
     for name in names:
         values = [row.get(name) for row in rows]

@@ -9,6 +9,7 @@ import numpy as np
 from resumable.errors import ResumableError
 from resumable.order.assignment import Piece
 from resumable.order.rng import Key
+from resumable.order.rules import Rules
 from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.rows import checks
 from resumable.streams.shards.shard import Chunk, Request, Shard
@@ -65,7 +66,7 @@ def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier)
                 if shard.may_vary or is_transient(error) or isinstance(error, OSError | ResumableError):
                     raise
                 continue  # it could be parsed when the state was saved
-            same = chunk is not None and at.digest in (0, chunk.digest)
+            same = chunk is not None and (at.digest in (0, chunk.digest) or not chunk.digest)
             if not same and shard.may_vary:
                 checks.warn_of_other_rows()
             if same or shard.may_vary:
@@ -77,7 +78,7 @@ def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier)
 
 
 def read_piece(
-    shard: Shard, piece: Piece, at: LastChunk | None, key: Key, retrier: Retrier
+    shard: Shard, piece: Piece, at: LastChunk | None, key: Key, rules: Rules, retrier: Retrier
 ) -> Generator[tuple[Piece, Chunk], None, None]:
     with ExitStack() as files:
         try:
@@ -85,7 +86,7 @@ def read_piece(
         except ValueError as error:  # such as a Parquet file that has lost its footer
             raise OtherData if at else error from None
         piece = opened.resolve(piece)
-        request = Request(piece.start, 0, piece, key)
+        request = Request(piece.start, 0, piece, key, rules)
         if at and at.row and piece.stop is not None and at.row > piece.stop:
             raise OtherData
         chunks = _find_again(opened, request, at, retrier) if at and at.row else _chunks(opened, request, retrier)

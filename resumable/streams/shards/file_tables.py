@@ -2,15 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import xxhash
 
+from resumable.errors import StateMismatchError, UnsupportedSourceError
 from resumable.state.fingerprints import bytes_digest
 from resumable.state.layout import FileTable
 from resumable.streams.shards.shard import Shard
 
-SHORT_ID_BYTES, LONG_ID_BYTES = 4, 6
+# With these, a new file is taken for a removed one less than once in a million changes that add a million files.
+SHORT_ID_BYTES, LONG_ID_BYTES = 6, 8
 MOST_SHORT_IDS = 256
 
 File = tuple[str, str]
@@ -46,6 +48,16 @@ def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
     return ids
 
 
+def distinct_ids(root: str, files: Sequence[File], least_width: int = SHORT_ID_BYTES) -> list[bytes]:
+    """Ids that are long enough for so many files, and that no two of them share."""
+    ids = ids_below(root, files, LONG_ID_BYTES)
+    if len(set(ids)) < len(ids):
+        raise UnsupportedSourceError(f"Two file names below {root} have the same hash. Rename any one that was added.")
+    short = [each[:SHORT_ID_BYTES] for each in ids]
+    suffice = least_width <= SHORT_ID_BYTES and len(files) <= MOST_SHORT_IDS and len(set(short)) == len(short)
+    return short if suffice else ids
+
+
 def ids_in(table: FileTable) -> list[bytes]:
     width = id_width(table)
     return [table.ids[start : start + width] for start in range(0, len(table.ids), width)]
@@ -60,7 +72,7 @@ def table_of(shards: Sequence[Shard], counted: bool) -> FileTable:
     if not files:
         return FileTable(len(shards))
     root = common_root([path for path, _ in files])
-    ids = ids_below(root, files, SHORT_ID_BYTES if len(files) <= MOST_SHORT_IDS else LONG_ID_BYTES)
+    ids = distinct_ids(root, files)
     sizes = tuple(shard.count() for shard in shards) if counted else ()
     return FileTable(len(files), b"".join(ids), root_hash(root), sizes)
 
@@ -72,5 +84,16 @@ def places_in(table: FileTable, shards: Sequence[Shard]) -> list[int | None]:
     files = files_of(shards) or []
     ids = ids_below(common_root([path for path, _ in files]), files, id_width(table))
     place_of = {each: place for place, each in enumerate(ids)}
+    require_distinct(ids, ids_in(table))
     removed = set(table.removed)
     return [None if file in removed else place_of.get(each) for file, each in enumerate(ids_in(table))]
+
+
+def require_distinct(ids: Sequence[bytes], known: Collection[bytes]) -> None:
+    """Refuse if two files have an id that a state knows, as it cannot be told which of them was meant."""
+    shared = {each for each, files in Counter(ids).items() if files > 1}
+    if shared and shared.intersection(known):
+        raise StateMismatchError(
+            "Two files have the same id in this state, whose ids are short. Resume once with the old files under "
+            'on_change="continue" and another number of lanes, which lengthens the ids, and add the files after that.'
+        )

@@ -1,5 +1,6 @@
 """The stream of raw rows from one piece of a shard."""
 
+import errno
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -62,8 +63,9 @@ class PieceStream(Stream):
         require(not at or at.chunk_row <= at.row, "a piece's row")
         self._read_to = max(self._read_to, at.row if at else 0)
         self._ended = is_empty(self._piece)
+        self.stamp = shard.size_stamp() if shard.stamps_cursor and services.reads else 0
         if not self._ended and shard.available and services.reads:
-            self._chunks = chunks = read_piece(shard, self._piece, at, self._key, services.retrier)
+            self._chunks = chunks = read_piece(shard, self._piece, at, self._key, context.rules, services.retrier)
             if shard.reads_ahead:
                 self._chunks = self._ahead = ReadAhead(chunks, bytes_in, services.retrier)
                 _live_readers(services).add(self._ahead)
@@ -143,6 +145,8 @@ class PieceStream(Stream):
             if not isinstance(error, ResumableError):
                 row = self._shard.first_row + self._read_to
                 locate(error, f"while reading {services.names.describe_shard(self._number)} from row {row}")
+            if getattr(error, "errno", None) == errno.EMFILE:
+                error.add_note("Too many files are open. Raise the limit with `ulimit -n`, or lower open_shards.")
             raise
         finally:
             services.retrier.warn()

@@ -10,6 +10,7 @@ import numpy as np
 from resumable.errors import ResumableError
 from resumable.order.assignment import Piece, cut
 from resumable.order.rng import Key
+from resumable.order.rules import CURRENT, Rules
 from resumable.storage.files import Location
 from resumable.storage.retry import Retrier
 from resumable.streams.rows.views import Data
@@ -31,6 +32,7 @@ class Request(NamedTuple):
     offset: int = 0  # if not 0, a chunk begins at this byte and at `row`
     piece: Piece = Piece(0)
     key: Key = ()  # seeds any code of the user's
+    rules: Rules = CURRENT
 
 
 class Shard:
@@ -49,7 +51,9 @@ class Shard:
     may_vary = False  # whether its rows may differ on purpose, so that a difference is a warning and no refusal
     maybe_endless = False
     available = True  # False if its file is no longer part of the source
+    stamps_cursor = False  # whether a cursor holds `size_stamp`, since the digests do not cover the raw data
     runs_stages = True  # False if not even the rows that its stages had in hand are wanted
+    inherits: int | None = None  # the shard whose unread pieces are also this one's, when it is added
     caveat: str | None = None  # a warning to give when it is read
 
     def identity(self) -> Any:
@@ -85,7 +89,7 @@ class Shard:
         raise NotImplementedError
 
     def size_stamp(self) -> int:
-        """A few bits of a local file's size, or 0. It checks a cursor that has no digest."""
+        """A few bits that follow from its files' sizes, or 0. They check a cursor that has no digest of raw data."""
         return 0
 
 
@@ -127,7 +131,7 @@ class Clipped(Shard):
 
     def read(self, request: Request) -> Iterator[Chunk]:
         row = self._start + request.row
-        for chunk in self.shard.read(Request(row, request.offset, Piece(0, stop=self._stop), request.key)):
+        for chunk in self.shard.read(request._replace(row=row, piece=Piece(0, stop=self._stop))):
             first, end = max(chunk.row, self._start), chunk.row + len(chunk.data)
             last = end if self._stop is None else min(end, self._stop)
             if first < last:

@@ -48,8 +48,6 @@ class ShardList:
     _views: list[_View] = field(default_factory=list, init=False, repr=False)
     _assigned: tuple[object, list[list[Piece]]] | None = field(default=None, init=False, repr=False)
 
-    interleaves_files = False  # whether the order of its rows depends on which files are there
-
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": [], "_assigned": None}
 
@@ -100,6 +98,14 @@ class ShardList:
 
     def with_stages(self, stages: Sequence[Stage]) -> Self:
         return replace(self, entries=[entry._replace(stages=tuple(stages)) for entry in self.entries])
+
+    def regrouped(self, before: FileTable, after: FileTable) -> FileTable:
+        """The table `after`, completed for files that have come or gone since `before`."""
+        return after
+
+    def reorders(self, before: FileTable, after: FileTable) -> bool:
+        """Whether the rows that follow a cursor come in another order once those files have come or gone."""
+        return False
 
     def view(self, reading: ReadingList) -> "ShardList":
         """This list with its entries in the order of the layout's table, where that is another."""

@@ -67,7 +67,12 @@ class Sharded(ShardList, Plan):
             pieces += map(old.whole, absent)
         else:
             pieces += (piece for piece in listed if piece.shard in absent)
-        pieces += map(new.whole, range(len(old.entries), len(new.entries)))
+        for added in range(len(old.entries), len(new.entries)):
+            parent = new.entries[added].shard.inherits
+            if parent is None:
+                pieces.append(new.whole(added))
+            else:
+                pieces += [piece._replace(shard=added) for piece in pieces if piece.shard == parent]
         unread.pieces[address] = tuple(splitting.prepared(new, whole, pieces, unread.lanes))
 
 
@@ -167,7 +172,9 @@ class _OpenPieces(Stream):
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        opened = tuple(OpenPiece(place, raw.percent, stream.cursor(by_value)) for place, stream, raw in self._open)
+        opened = tuple(
+            OpenPiece(place, raw.percent, stream.cursor(by_value), raw.stamp) for place, stream, raw in self._open
+        )
         return ShardsCursor(
             len(self._pieces), self._started, opened, self._current, self._in_run, self._full_runs, self._shard_rows
         )
@@ -182,6 +189,9 @@ class _OpenPieces(Stream):
         for place, _, raw in self._open:
             read[place], rest = raw.divide()
             left.append(rest)
+        for piece in first.open:
+            if piece.at and not self._shards.entries[self._pieces[piece.place].shard].shard.runs_stages:
+                reach.rows_to_repeat += piece.at.rewound()[1]  # if its file returns, its block starts again
         reach.read[address] = ReadPieces(len(self._pieces), tuple(read), tuple(read.values()))
         reach.left[address] = left
 

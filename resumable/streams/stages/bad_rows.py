@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from resumable import diagnostics
 from resumable.errors import InvalidRowError, ResumableError
 from resumable.failures import Failure, locate
 from resumable.order.rng import Key
@@ -21,7 +22,7 @@ from resumable.streams.stages.randomness import seeded
 
 Result = TypeVar("Result")
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUR_FOLDER = os.path.dirname(diagnostics.__file__) + os.sep
 
 
 def blames_row(error: Exception) -> bool:

@@ -1,0 +1,59 @@
+"""Local files, of which any number can be open at once."""
+
+import io
+import os
+from contextlib import nullcontext
+from typing import Any
+from weakref import WeakSet
+
+from resumable.errors import replaced
+
+MOST_DESCRIPTORS = 128  # that a process keeps; the other files are opened anew for each read
+
+_holding: "WeakSet[LocalFile]" = WeakSet()
+
+
+class LocalFile(io.RawIOBase):
+    def __init__(self, path: str) -> None:
+        self._path, self._position = path, 0
+        self._kept: io.FileIO | None = None
+        file = io.FileIO(path)
+        self._status = os.fstat(file.fileno())
+        self.size = self._status.st_size
+        if len(_holding) < MOST_DESCRIPTORS:
+            self._kept = file
+            _holding.add(self)
+        else:
+            file.close()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, (0, self._position, self.size)[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with nullcontext(self._kept) if self._kept else self._reopened() as file:
+            count = os.preadv(file.fileno(), [buffer], self._position)
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        _holding.discard(self)
+        if self._kept:
+            self._kept.close()
+        super().close()
+
+    def _reopened(self) -> io.FileIO:
+        file = io.FileIO(self._path)
+        if not os.path.samestat(os.fstat(file.fileno()), self._status):
+            file.close()
+            raise replaced(self._path)
+        return file

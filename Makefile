@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
+NEWEST ?= .venv-newest
+NEWEST_PYTHON ?= python3.14
 INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest -n 2 --dist loadgroup
 ADAPTER_TESTS = tests/sources/huggingface tests/sources/litdata tests/sources/test_options.py tests/lightning \
@@ -11,16 +13,22 @@ NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 # Packages are installed uncompiled, which is quicker. Only those that are imported are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint soak bench
+.PHONY: demo test test-stacks test-oldest test-newest lint soak bench
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python examples/crash_and_resume.py $(ARGS)
 
 test: $(VENV)/test.installed
-	$(VENV)/bin/python $(PYTEST) $(ARGS)
+	$(VENV)/bin/python $(PYTEST) --ignore tests/heavy $(ARGS)
+
+test-stacks: $(VENV)/stacks.installed
+	$(VENV)/bin/python $(PYTEST) tests/heavy $(ARGS)
 
 test-oldest: $(OLDEST)/oldest.installed
 	$(OLDEST)/bin/python $(PYTEST) $(ADAPTER_TESTS) $(ARGS)
+
+test-newest: $(NEWEST)/newest.installed
+	$(NEWEST)/bin/python $(PYTEST) --ignore tests/heavy $(ARGS)
 
 lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
@@ -45,6 +53,10 @@ $(VENV)/test.installed: $(NEEDS) | $(VENV)/bin/python
 	$(VENV)/bin/python $(INSTALL) --no-deps -r requirements/chunked.txt
 	touch $@
 
+$(VENV)/stacks.installed: $(VENV)/test.installed
+	DS_ACCELERATOR=cpu $(VENV)/bin/python $(INSTALL) --no-deps -r requirements/stacks.txt
+	touch $@
+
 $(VENV)/bench.installed: $(VENV)/test.installed
 	$(VENV)/bin/python $(INSTALL) -r requirements/bench.txt
 	touch $@
@@ -52,4 +64,12 @@ $(VENV)/bench.installed: $(VENV)/test.installed
 $(OLDEST)/oldest.installed: $(NEEDS) | $(OLDEST)/bin/python
 	$(OLDEST)/bin/python $(INSTALL) -r requirements/oldest.txt
 	$(OLDEST)/bin/python $(INSTALL) --no-deps -r requirements/chunked-oldest.txt
+	touch $@
+
+$(NEWEST)/bin/python:
+	$(NEWEST_PYTHON) -m venv $(NEWEST)
+
+$(NEWEST)/newest.installed: $(NEEDS) | $(NEWEST)/bin/python
+	$(NEWEST)/bin/python $(INSTALL) -r requirements/newest.txt
+	$(NEWEST)/bin/python $(INSTALL) --no-deps -r requirements/chunked.txt
 	touch $@

@@ -3,23 +3,26 @@
 from resumable.dataset import ResumableDataset
 from resumable.errors import ResumableError, ResumableWarning, StateMismatchError
 from resumable.loader import ResumableDataLoader
-from resumable.sources.custom import from_shards
-from resumable.sources.mosaic.folders import open_mds
-from resumable.sources.tokens.source import open_tokens
 from resumable.streams.rows.origins import Origin
-from resumable.transforms.mix import mix
-from resumable.transforms.packing import batch_by_length, pack
+from resumable.transforms.mix import Schedule, mix
+from resumable.transforms.opening import from_shards, open_documents, open_mds, open_tokens
+from resumable.transforms.packing import batch_by_length, bucket, pack
+from resumable.transforms.pipeline import Pipeline
 
 __all__ = [
     "Origin",
+    "Pipeline",
     "ResumableDataLoader",
     "ResumableDataset",
     "ResumableError",
     "ResumableWarning",
+    "Schedule",
     "StateMismatchError",
     "batch_by_length",
+    "bucket",
     "from_shards",
     "mix",
+    "open_documents",
     "open_mds",
     "open_tokens",
     "pack",

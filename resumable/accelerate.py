@@ -19,7 +19,8 @@ def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
 
     Args:
         accelerator: The `Accelerator`. Its `save_state` and `load_state` then carry the loader's position.
-        loader: A `ResumableDataLoader`, or another DataLoader over a `ResumableDataset`.
+        loader: A `ResumableDataLoader`, or another DataLoader over a `ResumableDataset`. With DeepSpeed, prepare it
+            before the model, so that its batch size stands in for an "auto" one.
 
     Returns:
         The loader to iterate. Its batches are on the device, `accelerator.accumulate` steps at its last batch, and
@@ -34,16 +35,38 @@ def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
         raise OptionError("prepare takes a loader over a ResumableDataset, once. Give others to accelerator.prepare.")
     prepared = PreparedLoader(accelerator, as_resumable(loader))
     accelerator.register_for_checkpointing(prepared)
+    _tell_deepspeed(accelerator, prepared.batch_size)
     return prepared
+
+
+def ulysses_ranks(accelerator: Any) -> int:
+    """How many ranks pool their batches under DeepSpeed's sequence parallelism, and then train on each in turn."""
+    parallelism = getattr(accelerator.state, "parallelism_config", None)
+    return getattr(parallelism, "sp_size", 1) if getattr(parallelism, "sp_backend", None) == "deepspeed" else 1
+
+
+def _deepspeed_config(accelerator: Any) -> dict[str, Any]:
+    return getattr(accelerator.state.deepspeed_plugin, "deepspeed_config", {})
+
+
+def _tell_deepspeed(accelerator: Any, batch_size: int | None) -> None:
+    """Accelerate would take an "auto" batch size from a loader that it prepares."""
+    config = _deepspeed_config(accelerator)
+    if config.get("train_micro_batch_size_per_gpu") == "auto":
+        config["train_micro_batch_size_per_gpu"] = batch_size or 1
+
+
+def _ranks_sharing_a_batch(accelerator: Any) -> int:
+    parallelism = getattr(accelerator.state, "parallelism_config", None)
+    sharing = parallelism.non_data_parallel_size // ulysses_ranks(accelerator) if parallelism else 1
+    return max(sharing, _deepspeed_config(accelerator).get("tensor_parallel", {}).get("autotp_size", 1))
 
 
 class PreparedLoader:
     """A `ResumableDataLoader` as Accelerate expects its own loaders to be."""
 
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
-        parallelism = getattr(accelerator.state, "parallelism_config", None)
-        shares_batches = parallelism is not None and parallelism.non_data_parallel_size > 1
-        if shares_batches and control_of(loader).group.world_size == accelerator.num_processes:
+        if _ranks_sharing_a_batch(accelerator) > 1 and control_of(loader).group.world_size == accelerator.num_processes:
             raise OptionError(
                 "With tensor or context parallelism, some ranks need the same batches. Give the ResumableDataset the "
                 "data-parallel ranks as group=."
@@ -81,6 +104,12 @@ class PreparedLoader:
             accelerator.gradient_state._remove_dataloader(self)
             batches.close()
 
+    @property
+    def own_rows(self) -> int:
+        """Those of this rank's latest batch; 0 if that only pads a step."""
+        control = control_of(self.loader)
+        return control.last.rows[control.group.rank] if control.last else 0
+
     def state_dict(self) -> dict[str, Any]:
         """Accelerate calls it on every rank, so it can gather the rows of `snapshot="rows"`."""
         control = control_of(self.loader)
@@ -98,7 +127,7 @@ def _gather_rows(
     control = control_of(active.loader) if isinstance(active, PreparedLoader) else None
     if not control or not control.last or all(rows == active.batch_size for rows in control.last.rows):
         return original(input_data, use_gather_object)
-    rows = control.last.rows[control.group.rank]
+    rows = active.own_rows
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)

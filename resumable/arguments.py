@@ -46,3 +46,15 @@ def require_choice(name: str, value: object, *choices: str) -> None:
 def require_column(name: str, value: object) -> None:
     if not isinstance(value, str):
         raise OptionError(f'{name} must be the name of a column, such as "input_ids", not {value!r}.')
+
+
+def require_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise OptionError(f"{name} must be a function, not {value!r:.60}.")
+
+
+def require_amount(name: str, value: object) -> float:
+    """A number above 0. An integer stays one."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise OptionError(f"{name} must be a number above 0, not {value!r}.")
+    return int(value) if isinstance(value, Integral) else float(value)

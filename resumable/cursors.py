@@ -69,6 +69,22 @@ class Cursor(Record):
         """Whether each row of its stream is the next row of one source."""
         return False
 
+    @property
+    def rows_before(self) -> int:
+        """How many rows the lane has taken, since the last change, from the one source beneath this cursor."""
+        inner = self.inner
+        return inner.rows_before if inner else 0
+
+    def fraction(self) -> float:
+        """About how much of the lane's share is behind it. It serves progress bars, and never the order."""
+        inner = self.inner
+        return inner.fraction() if inner else 0.0
+
+    def repetition(self) -> int:
+        """The part in which the outermost sequence stands, or 0 if there is none."""
+        inner = self.inner
+        return inner.repetition() if inner else 0
+
     def children(self) -> list["Cursor"]:
         inner = self.inner
         return [inner] if inner else []
@@ -88,7 +104,7 @@ class Cursor(Record):
         return self.replace(**{name: inner}), rows
 
     def stops(self, key: str, mixtures: Mapping[str, Any]) -> dict[str, Any]:
-        """A `LaneStop` for each source beneath this cursor that has begun, by the source's key.
+        """A `LaneStop` for each source and mixture beneath this cursor that has begun, by its key.
 
         Only the streams above the sources are asked. `mixtures` are the layout's.
         """
@@ -112,7 +128,7 @@ class Cursor(Record):
         return [saved for child in self.children() for saved in child.saved_buffers()]
 
     def tally(self, tally: Any) -> None:
-        """Add what this cursor knows to a `state.progress.Tally`. It is called for each cursor of a lane."""
+        """Add what this cursor knows to a `state.figures.Tally`. It is called for each cursor of a lane."""
 
     def _inner_field(self) -> str | None:
         return next((name for name, value in vars(self).items() if isinstance(value, Cursor)), None)

@@ -1,22 +1,25 @@
 """The wrapper that makes a source resumable."""
 
+import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from resumable import diagnostics
 from resumable.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
-from resumable.errors import DataChangedError, OptionError, StateMismatchError
+from resumable.errors import DataChangedError, OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import BadRow
 from resumable.runtime.dataset import DatasetRuntime, OnChange
-from resumable.runtime.distributed.group import group_of
+from resumable.runtime.distributed.group import DataParallelGroup, group_of
 from resumable.sources.base import Options
 from resumable.state.saved import Snapshot, State
 from resumable.storage.retry import RETRY_TIMEOUT
 from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.rows.exclusions import flattened
+from resumable.streams.rows.origins import Origin
 from resumable.streams.stages.bad_rows import admit
 
 
@@ -25,15 +28,16 @@ class ResumableDataset(IterableDataset[Any]):
 
     Args:
         source: A `datasets` IterableDataset or Dataset, a litdata or Mosaic StreamingDataset, any dataset with
-            `__len__` and `__getitem__`, or what `mix`, `pack`, `batch_by_length`, `open_mds`, `open_tokens` or
-            `from_shards` returns.
+            `__len__` and `__getitem__`, or a `Pipeline`, as `mix`, `pack` and our other functions return.
         shuffle_buffer: The rows in each lane's shuffle buffer; 0 turns shuffling off. None follows the source.
         seed: Seeds the shuffle and the draws of your functions. None follows the source.
         open_shards: How many shards feed a buffer at once. None means about 10.
         snapshot: "positions" rebuilds the buffer at a resume. "rows" saves it in the state.
         max_bad_rows: How many rows that raise are skipped in an epoch, over the whole job.
         on_change: What a resume does when the state does not fit. "refuse" raises. "continue" goes on from the
-            same point with other lanes, weights, sources, files or later stages. "restart" starts the data afresh.
+            same point with other lanes, weights, sources, files, exclusions or later stages.
+            "restart" starts the data afresh.
+        exclude: Rows to leave out in every epoch: the `Origin`s that `loader.origins()` gave, in any nesting of lists.
         retry_timeout: The seconds for which a passing failure of a store is retried.
         cache_dir: Where litdata and MDS chunks are cached.
         cache_size: The cache's limit, in bytes or as in "20GB".
@@ -62,6 +66,7 @@ class ResumableDataset(IterableDataset[Any]):
         snapshot: Snapshot = "positions",
         max_bad_rows: int = 0,
         on_change: OnChange = "refuse",
+        exclude: Iterable[Any] = (),
         retry_timeout: float = RETRY_TIMEOUT,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
@@ -88,7 +93,14 @@ class ResumableDataset(IterableDataset[Any]):
 
         stated = (rank, world_size) if rank is not None and world_size else None
         ranks = None if group is None else group_of(group)
-        self._runtime = DatasetRuntime(source, options, snapshot, max_bad_rows, on_change, ranks, stated)
+        origins = list(flattened(exclude))
+        self._arguments: _Arguments | None = _Arguments(
+            source, options, snapshot, max_bad_rows, on_change, origins, ranks, stated
+        )
+        self._begin(self._arguments)
+
+    def _begin(self, arguments: "_Arguments") -> None:
+        self._runtime = DatasetRuntime(*arguments)
         self._loaded: State | None = None
         self._run = self._runtime.start_of(0)  # any position of this run, for the order rules that it follows
         self._reading: _Reading | None = None
@@ -97,6 +109,8 @@ class ResumableDataset(IterableDataset[Any]):
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
         self._runtime.check_callers()
         self._runtime.choose_epoch(require_count("epoch", epoch, 0))
+        if self._reading and self._reading.pid == os.getpid():
+            self._run = self._reading.state().position
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,12 +149,18 @@ class ResumableDataset(IterableDataset[Any]):
         self._runtime.check_before_pass(self._runtime.epoch)
         self._runtime.note_reader(is_elsewhere=get_worker_info() is not None)
         start, self._loaded = self._start(), None
+        is_scheduled = any(recipe.later for recipe in start.position.layout.value.recipes.values())
+        if is_scheduled and start.position.epoch and (start.lanes > 1 or get_worker_info()):
+            raise ResumableError(
+                "A Schedule goes on from what the whole job gave in the epochs before, which only a "
+                "ResumableDataLoader knows. Use that in place of this loader."
+            )
         start = start._replace(position=self._runtime.with_sizes(start.position, start.lanes))
         self._reading = _Reading(self._runtime.spec_at(start.position), start)
         return self._rows(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_reading": None}
+        return {**vars(self), "_reading": None, "_arguments": None}
 
     def _rows(self, reading: "_Reading") -> Iterator[Any]:
         runtime, start = self._runtime, reading.state()
@@ -181,6 +201,32 @@ class ResumableDataset(IterableDataset[Any]):
 
 def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
     return dataset._runtime
+
+
+def rebuilt(
+    dataset: ResumableDataset, stages: Callable[[Any], Any] = lambda source: source, *, undivided: bool = False
+) -> ResumableDataset:
+    """One with the same options, over `stages(source)`. If it is `undivided`, each rank reads all of it."""
+    if not (arguments := dataset._arguments):
+        raise OptionError("This needs the ResumableDataset as it was built, and not a copy of it.")
+    arguments = arguments._replace(source=stages(arguments.source))
+    other = copy.copy(dataset)
+    other._arguments = arguments._replace(group=None, stated_ranks=(0, 1)) if undivided else arguments
+    other._begin(other._arguments)
+    return other
+
+
+class _Arguments(NamedTuple):
+    """Those of a `DatasetRuntime`."""
+
+    source: Any
+    options: Options
+    snapshot: Snapshot
+    max_bad_rows: int
+    on_change: OnChange
+    exclude: Sequence[Origin]
+    group: DataParallelGroup | None
+    stated_ranks: tuple[int, int] | None
 
 
 class _Reading:

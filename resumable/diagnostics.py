@@ -33,6 +33,9 @@ class Notice:
     level: int | None = None
 
     def show(self) -> None:
+        if self.origin == logger.name:
+            log(self.text)
+            return
         if self.level is not None:
             logging.getLogger(self.origin).log(self.level, "%s", self.text)
             return
@@ -55,6 +58,15 @@ def log(text: str) -> None:
         print(text, file=sys.stderr)
 
 
+def log_once(text: str) -> None:
+    """Log from inside a lane. Under our loader the line travels to rank 0, which shows it once."""
+    collector = getattr(warnings.showwarning, "__self__", None)
+    if isinstance(collector, Collector):
+        collector.keep(Notice(text, logger.name, level=logging.INFO))
+    else:
+        log(text)
+
+
 class Collector(logging.Handler):
     """Inside `with`, keeps warnings and the log records of `datasets` instead of showing them.
 
@@ -75,7 +87,7 @@ class Collector(logging.Handler):
         warnings.showwarning, _datasets_logger.handlers, _datasets_logger.propagate = self._outer
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._keep(Notice(record.getMessage(), record.name, level=record.levelno))
+        self.keep(Notice(record.getMessage(), record.name, level=record.levelno))
 
     def drain(self) -> list[Notice]:
         new, self._new = self._new, []
@@ -84,9 +96,9 @@ class Collector(logging.Handler):
     def _keep_warning(
         self, message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
     ) -> None:
-        self._keep(Notice(str(message), f"{category.__module__}:{category.__name__}", filename, lineno))
+        self.keep(Notice(str(message), f"{category.__module__}:{category.__name__}", filename, lineno))
 
-    def _keep(self, notice: Notice) -> None:
+    def keep(self, notice: Notice) -> None:
         if notice not in self._seen:
             self._seen.add(notice)
             self._new.append(notice)

@@ -64,6 +64,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             raise OptionError(f"Wrap the {type(dataset).__name__} first: ResumableDataLoader(ResumableDataset(...)).")
         if type(dataset).__iter__ is not ResumableDataset.__iter__:
             raise OptionError(f"{type(dataset).__name__} overrides __iter__, which would never run. Use a map instead.")
+        if kwargs.get("shuffle") or any(args[1:2]):
+            raise OptionError(
+                "The loader cannot shuffle a stream. Leave out shuffle=True, and pass shuffle_buffer= to the "
+                "ResumableDataset, as in ResumableDataset(source, shuffle_buffer=10_000)."
+            )
         lanes = optional_count("lanes", lanes, 1)
         if lanes and lanes > MOST_LANES:
             raise OptionError(f"lanes must be at most {MOST_LANES}, not {lanes}. One a worker is enough.")
@@ -100,8 +105,40 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         self._control.skip(require_count("n", n, 0) * self._control.group.world_size)
 
     def progress(self) -> dict[str, Any]:
-        """The job's epoch, step, rows, shards, sources, skipped rows, lanes and changes, as plain data."""
+        """How far the job has come, as plain data. Between two epochs, its figures are those of the finished one.
+
+        >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
+        >>> [loader.progress()["fraction"] for batch in loader]
+        [0.25, 0.5, 0.75, 1.0]
+        """
         return {**progress_of(self._state()), "step": self.step}
+
+    def estimate(self, steps: int | None = None) -> dict[str, Any]:
+        """This rank's `steps` in a whole epoch, whether those are `exact`, and the `passes` over each of the `sources`.
+
+        Where metadata does not count the rows, it runs the pipeline on a sample of each source. It moves nothing,
+        talks to no other rank, and gives the same passes on each.
+
+        Args:
+            steps: Give the passes in so many steps from this epoch's start, and not in one epoch.
+
+        >>> from resumable import mix
+        >>> data = mix({"web": range(900), "wiki": range(50)}, {"web": 9, "wiki": 1}, until="all")
+        >>> ResumableDataLoader(ResumableDataset(data), batch_size=10).estimate()
+        {'steps': 100, 'exact': True, 'sources': {'web': {'passes': 1.0}, 'wiki': {'passes': 2.0}}}
+        """
+        return self._control.estimate(self._batching(), self.last_step, optional_count("steps", steps, 0))
+
+    def profile(self) -> dict[str, float]:
+        """The seconds that this rank's lanes have spent in each stage, workers included, with the largest first.
+
+        Your functions are listed by their names. `waiting` is how long the loop has waited for its batches.
+
+        >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
+        >>> len(list(loader)), sorted(loader.profile())
+        (4, ['collating', 'reading', 'waiting'])
+        """
+        return dict(sorted(self._control.seconds.items(), key=lambda each: -each[1]))
 
     def origins(self) -> list[tuple[Origin, ...]]:
         """Where the batch just given came from: for each of its rows, the raw rows that it was made of.
@@ -152,8 +189,10 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         options["generator"] = self.generator or torch.Generator()
         retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
         options["timeout"] = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
-        batching = Batching(self.batch_size, self.drop_last, self.collate_fn)
-        return self._control.start(PassSettings(batching, self.last_step, options))
+        return self._control.start(PassSettings(self._batching(), self.last_step, options))
+
+    def _batching(self) -> Batching:
+        return Batching(self.batch_size, self.drop_last, self.collate_fn)
 
     def _state(self) -> State:
         return self._control.state(self._control.position)

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "resumable"
 # Each may import itself and those before it.
 LAYERS = """errors notices arguments failures diagnostics torch_internals cursors order state storage streams sources
-transforms changes runtime dataset loader __init__ lightning accelerate transformers trl torchtitan testing cli
+changes transforms runtime dataset loader __init__ lightning accelerate transformers trl torchtitan testing cli
 __main__""".split()  # noqa: SIM905
 CONFINED = {
     "datasets": "sources/huggingface/",
@@ -19,6 +19,8 @@ CONFINED = {
     "streaming": "sources/mosaic/",
     "accelerate": "accelerate.py",
     "transformers": "transformers/",
+    "trl": "trl/",
+    "torchtitan": "torchtitan.py",
 }
 # Where another library's private names may be used.
 ADAPTERS = (*CONFINED.values(), "torch_internals.py", "storage/stores.py", "lightning/internals.py")
@@ -72,4 +74,4 @@ def test_a_public_name_documents_its_arguments_and_shows_an_example(name):
     public = getattr(resumable, name)
     text = inspect.getdoc(public)
     assert [each for each in inspect.signature(public).parameters if f"{each}:" not in text] == []
-    assert doctest.DocTestParser().get_examples(text) or name in ("open_mds", "Origin")
+    assert doctest.DocTestParser().get_examples(text) or "Example::" in text

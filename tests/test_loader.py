@@ -155,7 +155,7 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
     ("build", "remedy"),
     [
         (lambda: ResumableDataset(iter([1, 2])), "from_shards"),
-        (lambda: ResumableDataset(ResumableDataset(SOURCE)), "not a supported source.*from_shards"),
+        (lambda: ResumableDataset(ResumableDataset(SOURCE)), "Swap the two"),
         (lambda: ResumableDataset(datasets.DatasetDict()), "one split"),
         (lambda: ResumableDataset(SOURCE, on_change="ignore"), '"refuse", "continue" or "restart"'),
         (lambda: ResumableDataset(SOURCE, retry_timeout=-1), "seconds"),

@@ -2,39 +2,43 @@
 
 import os
 from collections import Counter
+from itertools import islice
 
 import pytest
 
 from tests.support.data import flat, resumed
-from tests.support.pipelines import TOKENS_AN_ID, Chooser, ids_of, tokens_in, tokens_of
+from tests.support.pipelines import TOKENS_AN_ID, WITH_STAGES, Chooser, ids_of, tokens_in, tokens_of
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.filterwarnings("error:.*other rows")]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 40))))
 def test_an_epoch_gives_the_sources_rows_and_resumes_anywhere(seed, tmp_path):
     chooser = Chooser(seed, tmp_path)
-    pipeline = chooser.pipeline()
-    dataset = {"snapshot": chooser.choice(["positions", "positions", "rows"])}
-    loader = pipeline.loader(dataset=dataset)
+    recipe = chooser.recipe()
+    specs, dataset = recipe.top.specs(), {"snapshot": chooser.choice(["positions", "positions", "rows"])}
+    names_files = all(spec.kind not in ("generator", "list", "litdata") for spec in specs) and "stateful" not in str(
+        recipe
+    )
+    loader = recipe.loader(dataset=dataset)
     batches, states = [], []
-    for batch in loader:
+    for batch in islice(loader, 3000):
         batches.append(batch)
         states.append(loader.state_dict())
-        origins = {ids_of(origin.shard) for row in loader.origins() for origin in row if "-" in origin.shard}
-        if all(spec.kind != "generator" for spec in pipeline.specs.values()):
+        if names_files:
+            origins = {ids_of(origin.shard) for row in loader.origins() for origin in row}
             assert all(any(token // TOKENS_AN_ID in ids for ids in origins) for token in batch)
 
-    given, whole = Counter(flat(batches)), []
-    for spec in pipeline.specs.values():
-        own = Counter(tokens_of(spec.ids()) * spec.repeat)
-        if spec.kind != "custom" and all(map(ids_of, spec.files)):  # `datasets` fails on some empty files
-            assert own == Counter(tokens_in(spec.build(shuffled=False)))
-        found = Counter({token: given.pop(token, 0) for token in own})
-        assert pipeline.until == "all" or found <= own
-        whole.append(found >= own)
-    assert not given
-    assert all(whole) if pipeline.until == "all" else any(whole)
+    for spec in specs:
+        if spec.kind in WITH_STAGES and all(map(ids_of, spec.files)):  # `datasets` fails on some empty files
+            assert Counter(tokens_of(spec.unwrapped_ids()) * spec.repeat) == Counter(
+                tokens_in(spec.unwrapped(shuffled=False))
+            )
+    given, limits = Counter(flat(batches)), recipe.top.limits()
+    assert all(count <= limits[token // TOKENS_AN_ID] for token, count in given.items())
+    assert len(batches) == 3000 or recipe.top.is_over(lambda ids: all(given[token] for token in tokens_of(ids)))
 
-    for cut in {*chooser.sample(range(len(batches)), min(4, len(batches))), len(batches) - 1}:
-        assert list(resumed(pipeline.loader(dataset=dataset), states[cut])) == batches[cut + 1 :], f"cut at {cut}"
+    for cut in {*chooser.sample(range(len(batches)), min(4, len(batches))), len(batches) - 1} - {-1}:
+        following = batches[cut + 1 : cut + 300]
+        again = islice(resumed(recipe.loader(dataset=dataset), states[cut]), min(299, 2999 - cut))
+        assert list(again) == following, f"cut at {cut}"

@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from resumable import diagnostics
+from resumable.changes.balances import balances_after
 from resumable.changes.changeable import Changeable
 from resumable.changes.compare import Carried, Comparison
 from resumable.changes.refusals import cannot_continue
 from resumable.changes.replay import Replayed, replay
-from resumable.state.lanes import LaneCursor, lane_stops, read_lane
-from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceLayout, repeats_of
-from resumable.state.progress import source_totals, tally_of
+from resumable.state.figures import LaneView, epoch_figures, lane_views
+from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceFigures, SourceLayout, repeats_of
 from resumable.state.saved import Position, WrittenLayout
 from resumable.streams.base import Plan, Reader, Unread
 from resumable.streams.context import Context
@@ -43,25 +43,44 @@ def apply(
     """`current` is the dataset's own layout, as at an epoch's start."""
     saved = position.layout.value
     change = _logged_change(comparison, position, lanes)
-    layout = current._replace(changes=(*saved.changes, change)[-CHANGES_KEPT:])
+    changes = (*saved.changes, change)[-CHANGES_KEPT:]
+    layout = current._replace(changes=changes, last_epoch=saved.last_epoch, totals=saved.totals)
     if not position.cursors:
-        return position._replace(layout=WrittenLayout(layout))
+        return position._replace(layout=WrittenLayout(layout._replace(balances=saved.balances)))
 
-    cursors = [read_lane(text, buffers=None) for text in position.cursors]
-    stops = _stops(saved, cursors)
+    old_lanes = lane_views(saved, position.cursors)
+    stops, figures = _stops(saved, old_lanes), epoch_figures(saved, old_lanes)
+    balances = balances_after(saved, current, old_lanes, lanes)
+    if (member := comparison.was_alone) is not None:
+        stops = {member: stops[""], repeats_of(member): stops[repeats_of("")]}
+        figures = figures._replace(sources={member: figures.sources[""]})
+        saved = saved._replace(sources={})
     root = spec.context(saved, position.epoch, 0, 2, "job")
     passes = [
         _OldPass(node, comparison.carried[node.key], _old_lanes(stops[node.pass_key], context))
         for node, context in _sources_in(spec.plan, root)
         if node.key in comparison.carried
     ]
+    for each in passes:
+        if each.node.kept_for_lanes and len(each.lanes) != lanes:
+            raise cannot_continue(
+                f"{each.node.kept_for_lanes[0]} keeps something for each of {len(each.lanes)} lanes, which {lanes} "
+                "lanes cannot share. Change lanes at the start of an epoch"
+            )
     generation = saved.generation + 1
     sources = dict(current.sources or {})
     for key, carried in comparison.carried.items():
         old = carried.old
         sources[key] = sources[key]._replace(
-            tables=carried.tables, generation=generation, staged=old.staged, runs=old.runs, buffer=old.buffer
+            tables=carried.tables,
+            generation=generation,
+            staged=old.staged,
+            runs=old.runs,
+            buffer=old.buffer,
+            lone_seed=old.lone_seed,
         )
+        if key in figures.sources:
+            figures.sources[key] = _resized(figures.sources[key], carried)
     for old_pass, replayed in zip(passes, _replay_all(passes, sources, share), strict=True):
         node = old_pass.node
         left = _remaining(old_pass, replayed, sources[node.key], lanes)
@@ -71,7 +90,9 @@ def apply(
         sources=sources,
         generation=generation,
         dropped=_dropped(saved, stops, sources) or None,
-        totals=source_totals(saved, list(map(tally_of, cursors))) or None,
+        earlier=figures,
+        balances=balances or None,
+        balances_at_start=saved.balances_at_start if saved.generation else saved.balances,
     )
     return position._replace(layout=WrittenLayout(layout), next_lane=0, cursors=("",) * lanes, buffers=((),) * lanes)
 
@@ -92,14 +113,21 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
         yield from _sources_in(*branch)
 
 
-def _stops(saved: Layout, cursors: Sequence[LaneCursor]) -> Stops:
-    by_lane = [lane_stops(cursor, saved.mixtures or {}) for cursor in cursors]
-    if any(stops is None for stops in by_lane):
+def _resized(figures: SourceFigures, carried: Carried) -> SourceFigures:
+    """The estimate of a source's size follows its number of files."""
+    before, after = (
+        sum(each.files - len(each.removed) for each in tables) for tables in (carried.old.tables, carried.tables)
+    )
+    return figures._replace(size=figures.size * after / max(1, before))
+
+
+def _stops(saved: Layout, lanes: Sequence[LaneView]) -> Stops:
+    if any(lane.cursor.into and lane.cursor.at and not lane.cursor.at.counts_source_rows for lane in lanes):
         raise cannot_continue("it is of a mixture or a packer that was not read by a ResumableDataLoader")
     stops: Stops = {}
     for key in (each for source in saved.sources or {} for each in (source, repeats_of(source))):
-        own = ((lane or {}).get(key, LaneStop()) for lane in by_lane)
-        stops[key] = tuple(stop._replace(extended=lane.extended) for stop, lane in zip(own, cursors, strict=True))
+        own = [(lane.stops.get(key, LaneStop()), lane.cursor.extended) for lane in lanes]
+        stops[key] = tuple(LaneStop(stop.at, stop.given, stop.done, extended) for stop, extended in own)
     for key, dropped in (saved.dropped or {}).items():
         stops[key], stops[repeats_of(key)] = dropped.first, dropped.repeats or (LaneStop(),) * len(dropped.first)
     return stops
@@ -141,6 +169,8 @@ def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceL
     unread = Unread(ReadingList(whole.reading.layout, source=layout), lanes)
     node.body(old, len(node.stages)).collect_unread(unread, whole, readers)
     remnants = tuple(remnant for result in replayed for remnant in result.remnants)
+    if node.repeats and layout.max_passes:  # it may be lower than it was
+        remnants = tuple(each for each in remnants if each.parts.get("", (0, 0))[0] < layout.max_passes - 1)
     return Remaining(unread.pieces, unread.first_parts, remnants)
 
 

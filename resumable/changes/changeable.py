@@ -5,10 +5,12 @@ any change there is only that last segment.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from resumable.changes.layers import Layers
 from resumable.changes.reading_lists import RemnantRows, UnreadPieces
@@ -26,13 +28,14 @@ from resumable.state.layout import (
     key_of_generation,
     repeats_of,
 )
-from resumable.streams.base import Plan, Stream, Wrapping, restored
+from resumable.streams.base import Plan, Stream, Wrapping, restored, walk
 from resumable.streams.context import Context
 from resumable.streams.mixing.sequence import Repeated
-from resumable.streams.rows.origins import SOURCE
+from resumable.streams.rows.origins import COST, EXCLUDED, LABEL, SOURCE
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.stages.blocks import Opener, Stage, Staged, through
+from resumable.streams.stages.dropping import take_kept
 
 
 @dataclass
@@ -42,8 +45,10 @@ class Changeable(Wrapping):
     key: str
     stages: Sequence[Stage] = ()
     in_pieces: int = 0  # without a shuffle, so many leading stages run inside `inner`, on each piece
-    repeats: bool = False  # whether this is a member's endless repeats, and not its first pass
+    repeats: bool = False  # whether this is a member's repeats, and not its first pass
     label: int = 0  # the number of `pass_key` in `ShardNames.passes`
+    max_passes: int | None = None
+    excludes_rows: bool = False
 
     @property
     def pass_key(self) -> str:
@@ -58,10 +63,19 @@ class Changeable(Wrapping):
         return self.inner.is_bare_mixture and not self.repeats and not self.stages
 
     def count(self, assignment: int, lanes: int) -> int | None:
-        return self.inner.count(assignment, lanes) if all(stage.keeps_count for stage in self.stages) else None
+        keeps_count = not self.excludes_rows and all(stage.keeps_count for stage in self.stages)
+        return self.inner.count(assignment, lanes) if keeps_count else None
+
+    @cached_property
+    def kept_for_lanes(self) -> list[str]:
+        return [plan.keeps_for_lane for plan in walk(self.inner) if plan.keeps_for_lane]
 
     def branches(self, context: Context) -> list[tuple[Plan, Context]]:
         return []
+
+    def expected(self, estimator: Any, context: Context) -> Any:
+        layout = (context.reading.layout.sources or {})[self.key]
+        return estimator.of_source(self.key, self.body(layout, len(self.stages)), self.segment_context(layout, context))
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         layout = (context.reading.layout.sources or {}).get(self.key)
@@ -75,7 +89,7 @@ class Changeable(Wrapping):
         if depth < self.in_pieces:
             inner = cast(Sharded, inner).with_stages(self.stages[:depth])
         plan = Staged(inner, list(self.stages[self.in_pieces : depth]), layout.staged, layout.runs)
-        return Repeated(plan, None) if self.repeats else plan
+        return Repeated(plan, layout.max_passes and layout.max_passes - 1) if self.repeats else plan
 
     def remaining(self, layout: SourceLayout) -> Remaining | None:
         return layout.repeats if self.repeats else layout.remaining
@@ -83,16 +97,20 @@ class Changeable(Wrapping):
     def remnants(self, layout: SourceLayout, context: Context) -> tuple[Remnant, ...]:
         """Those that this lane is to give."""
         remaining = self.remaining(layout)
+        if remaining and self.kept_for_lanes:
+            return tuple(remnant for remnant in remaining.remnants if remnant.host == context.lane)
         return remaining.remnants[context.lane :: context.lanes] if remaining else ()
 
     def segment_context(self, layout: SourceLayout, context: Context, remnant: Remnant | None = None) -> Context:
         """The context for one remnant, which is its old lane's. Without one, the context for the new pieces."""
         whole = context.reading.layout
+        if layout.lone_seed is not None:  # it keeps the order that it had before it became a member
+            context = context._replace(seed=layout.lone_seed, path=()).consumed(in_mixture=False)
         if remnant:
-            rows = RemnantRows(whole, key_of_generation(remnant.generation), layout, remnant=remnant)
+            rows = RemnantRows(whole, key_of_generation(remnant.generation), layout, "", self.key, remnant=remnant)
             return context._replace(reading=rows, lane=remnant.lane, lanes=remnant.lanes).consumed(ending="lane")
         remaining = self.remaining(layout) or Remaining({}, {})
-        pieces = UnreadPieces(whole, key_of_generation(layout.generation), layout, remaining=remaining)
+        pieces = UnreadPieces(whole, key_of_generation(layout.generation), layout, "", self.key, remaining=remaining)
         return context._replace(reading=pieces)
 
     def open_segment(self, layers: "Layers", context: Context) -> Stream:
@@ -117,34 +135,71 @@ def _open_layer(stages: Sequence[Stage], depth: int, opener: Opener, context: Co
 class SourceCursor(Cursor, tag="g"):
     segment: int = 0
     at: Cursor | None = None
+    taken: int = 0  # rows since the last change, the excluded ones too
+    handed: dict[str, Cursor] | None = None  # what earlier segments have handed over, and no stream has yet taken
 
     counts_source_rows = True
+
+    @property
+    def rows_before(self) -> int:
+        return self.taken
+
+    def children(self) -> list[Cursor]:
+        return [*super().children(), *(self.handed or {}).values()]
 
     def stops(self, key: str, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop]:
         return {key: LaneStop(self)}
 
 
 class _SourceStream(Stream):
+    """Numbers the source's rows for the streams above, and drops those that are excluded."""
+
     def __init__(self, plan: Changeable, layout: SourceLayout, context: Context, at: SourceCursor) -> None:
         self._plan, self._layout, self._context = plan, layout, context
         self._remnants = plan.remnants(layout, context)
         require(at.segment <= len(self._remnants), "a lane's segment")
-        self._segment = at.segment
-        self.inner = self._open(at.at)
+        self._segment, self._taken, self._handed = at.segment, at.taken, at.handed or {}
+        self._open(at.at)
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        taken = [self.inner.take(count, bad_rows)]
-        while (count := count - len(taken[-1])) and self._segment < len(self._remnants):
-            self._segment += 1
-            self.inner = restored(self._open(None))
-            taken.append(self.inner.take(count, bad_rows))
-        return Rows.join(taken).with_column(SOURCE, self._plan.label)
+        if not self._plan.excludes_rows:
+            return self._take(count, bad_rows)
+        return take_kept(partial(self._take_included, bad_rows), count, self.inner, self._context.lanes)
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        return SourceCursor(self._segment, self.inner.cursor(by_value))
+        return SourceCursor(self._segment, self.inner.cursor(by_value), self._taken, self._handed or None)
 
-    def _open(self, cursor: Cursor | None) -> Stream:
+    def _take_included(self, bad_rows: list[BadRow], count: int) -> tuple[Rows, int]:
+        rows = self._take(count, bad_rows)
+        return rows[np.flatnonzero(rows.origins[:, EXCLUDED] == 0)], len(rows)
+
+    def _take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        rows = self.inner.take(count, bad_rows)
+        while len(rows) < count and self._segment < len(self._remnants):
+            self._segment += 1
+            self._handed = self._handed | self.inner.hand_over()
+            self._open(None)
+            rows = Rows.join([rows, restored(self.inner).take(count - len(rows), bad_rows)])
+        rows = rows.with_column(LABEL, np.arange(self._taken, self._taken + len(rows)))
+        rows.origins[:, SOURCE] = self._plan.label
+        rows.origins[:, COST] = 0
+        self._taken += len(rows)
+        return rows
+
+    def _open(self, cursor: Cursor | None) -> None:
         plan = self._plan
         remnant = self._remnants[self._segment] if self._segment < len(self._remnants) else None
-        layers = Layers.of(remnant, cursor, len(plan.stages))
-        return plan.open_segment(layers, plan.segment_context(self._layout, self._context, remnant))
+        handed = (remnant.handed or {} if remnant and cursor is None else {}) | self._handed
+        context = with_handed(plan.segment_context(self._layout, self._context, remnant), handed)
+        self.inner = plan.open_segment(Layers.of(remnant, cursor, len(plan.stages)), context)
+        self._handed = not_taken(handed, self.inner)
+
+
+def with_handed(context: Context, handed: dict[str, Cursor]) -> Context:
+    return context._replace(reading=replace(context.reading, handed=handed)) if handed else context
+
+
+def not_taken(handed: dict[str, Cursor], stream: Stream) -> dict[str, Cursor]:
+    """What was handed over for streams that are not open yet."""
+    taken = stream.hand_over() if handed else {}
+    return {name: cursor for name, cursor in handed.items() if name not in taken}

@@ -9,11 +9,12 @@ from resumable.changes.pipeline import changeables, shard_lists
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.errors import StateMismatchError
 from resumable.order.quota import WEIGHT_STEPS
-from resumable.state.layout import FileTable, Layout, Recipe, SourceLayout
-from resumable.state.settings import differences
+from resumable.order.recipes import Recipe, Weights
+from resumable.state.layout import FileTable, Layout, SourceLayout, step_into
+from resumable.state.settings import Settings, differences
 from resumable.streams.base import Plan
 
-_CHANGEABLE = ("source", "transforms")
+_CHANGEABLE = ("source", "transforms", "exclude")
 
 
 def difference(saved: Layout, current: Layout) -> str:
@@ -33,7 +34,7 @@ def described(layout: Layout) -> dict[str, Any]:
     weights = {_weights_name(key): _recipe_text(recipe) for key, recipe in recipes.items()}
     for key, source in (layout.sources or {}).items():
         if source.recipes:
-            weights[f"weights inside {name_of(key)}"] = "; ".join(map(_recipe_text, source.recipes.values()))
+            weights[f"weights inside {name_of(key)}"] = _recipes_text(source)
     return {**weights, **layout.settings.described()}
 
 
@@ -49,17 +50,22 @@ class Carried(NamedTuple):
 class Comparison(NamedTuple):
     carried: dict[str, Carried]
     changes: list[str]  # in words
+    was_alone: str | None  # the key of the member that was the whole dataset
 
 
 def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
     """Raises unless every difference is one that `on_change="continue"` carries over."""
-    if saved.settings.seed != current.settings.seed:
+    nodes = {node.key: node for node in changeables(plan)}
+    member = _member_that_was_alone(saved, current, nodes)
+    if saved.settings.seed != current.settings.seed and member is None:
         raise _refusal(saved, current, "the seed differs")
     if _packs(saved) and not _packs(current):
         raise _refusal(saved, current, "pack was removed")
-    changes = list(_mixture_changes(saved, current))
+    changes = [] if member is None else [f"the source is now {name_of(member)} of a mixture"]
     sources, dropped = saved.sources or {}, saved.dropped or {}
-    nodes = {node.key: node for node in changeables(plan)}
+    if member is not None:
+        sources = {member: sources[""]._replace(lone_seed=saved.settings.seed)}
+    changes += _mixture_changes(saved._replace(sources=sources), current)
     carried = {}
     for key, node in nodes.items():
         if key in (saved.mixtures or {}):
@@ -70,17 +76,44 @@ def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
         if old:
             new = (current.sources or {})[key]
             if (old.structure, len(old.tables)) != (new.structure, len(new.tables)):
-                raise _refusal(saved, current, f"{name_of(key)} differs in its rows, or before its shuffle")
+                beneath = "".join(f", or beneath {each}" for each in node.kept_for_lanes[:1])
+                raise _refusal(saved, current, f"{name_of(key)} differs in its rows, or before its shuffle{beneath}")
             carried[key] = _carry(old, new, node, changes)
     changes += (f"{name_of(key)} dropped" for key in sources if key not in nodes)
-    if saved.settings.transforms != current.settings.transforms:
-        changes.append(f"now {', '.join(map(str, current.settings.transforms)) or 'no packing'}")
-    return Comparison(carried, changes)
+    return Comparison(carried, [*changes, *_setting_changes(saved.settings, current.settings)], member)
+
+
+def _setting_changes(old: Settings, new: Settings, key: str = "") -> Iterator[str]:
+    if old.transforms != new.transforms:
+        steps = ", ".join(map(str, new.transforms)) or "no packing"
+        yield f"now {steps} in {name_of(key)}" if key else f"now {steps}"
+    if old.exclude != new.exclude:
+        yield "the excluded rows"
+    for name, member in (new.members or {}).items():
+        if name in (old.members or {}):
+            yield from _setting_changes((old.members or {})[name], member, step_into(key, name))
 
 
 def _packs(layout: Layout) -> bool:
     """Only a packer can give the rest of a document that was cut."""
-    return any(transform.kind == "pack" for transform in layout.settings.transforms[-1:])
+    return any(transform.kind == "pack" for transform in layout.settings.transforms)
+
+
+def _member_that_was_alone(saved: Layout, current: Layout, nodes: dict[str, Changeable]) -> str | None:
+    """If a lone source has become a mixture, the key of the member that has its files."""
+    old = (saved.sources or {}).get("")
+    if not old or "" in nodes:
+        return None
+    alike = [key for key, new in (current.sources or {}).items() if new.structure == old.structure]
+    found = [key for key in alike if files.overlap(old.tables, shard_lists(nodes[key]))]
+    if len(found) > 1:  # other files of the same names lie in another folder
+        found = [key for key in found if (current.sources or {})[key].tables[0].root == old.tables[0].root]
+    if len(found) != 1:
+        raise cannot_continue(
+            "the source has become a mixture, and not exactly one of its members has the same files, shuffle and "
+            "stages before the shuffle"
+        )
+    return found[0]
 
 
 def _mixture_changes(saved: Layout, current: Layout) -> Iterator[str]:
@@ -99,11 +132,16 @@ def _carry(old: SourceLayout, new: SourceLayout, node: Changeable, changes: list
     matches = [files.match(table, shards) for table, shards in zip(old.tables, lists, strict=True)]
     added, removed = sum(each.added for each in matches), tuple(each.removed for each in matches)
     name = name_of(node.key)
+    if old.excluded != new.excluded:
+        raise cannot_continue(
+            f"other rows of {name} are excluded, and they lie beneath a stateful stage or an inner packer, whose "
+            "rows would no longer be those that the state counts. Exclude them from the next epoch on"
+        )
     if added or any(removed):
         changes.append(f"files of {name}: {added} added, {sum(map(len, removed))} removed")
     if old.stages != new.stages:
         changes.append(f"stages of {name}")
-    if old.recipes != new.recipes:
+    if _recipes_text(old) != _recipes_text(new):
         changes.append(f"weights inside {name}")
     reorders = any(shards.reorders(*match) for match, shards in zip(matches, lists, strict=True))
     before = old._replace(tables=tuple(match.before for match in matches))
@@ -114,14 +152,26 @@ def _weights_name(key: str) -> str:
     return f"weights of {name_of(key)}" if key else "weights"
 
 
+def _recipes_text(source: SourceLayout) -> str:
+    return "; ".join(map(_recipe_text, (source.recipes or {}).values()))
+
+
 def _recipe_text(recipe: Recipe, digits: int = 9) -> str:
-    shares = {name: weight / WEIGHT_STEPS for name, weight in recipe.weights.items() if weight}
-    return ", ".join(f"{name!r} {share:.{digits}g}" for name, share in shares.items())
+    def shares(weights: Weights) -> str:
+        return ", ".join(f"{name!r} {weight / WEIGHT_STEPS:.{digits}g}" for name, weight in weights.items() if weight)
+
+    text = shares(recipe.weights)
+    for position, weights in recipe.later:
+        text += f", {'moving to' if recipe.interpolates else 'then'} {shares(weights)} at {position:.{2 * digits}g}"
+    return f"{text}, with max_passes {recipe.max_passes}" if recipe.max_passes else text
+
+
+def fixed_difference(saved: Layout, current: Layout) -> str:
+    """What differs among the settings that no change may touch, in words."""
+    old, new = (layout.settings.described(omitted=_CHANGEABLE) for layout in (saved, current))
+    shared = [{name: each[name] for name in old if name in new} for each in (old, new)]
+    return differences(shared[0], shared[1], "in the state", "here")
 
 
 def _refusal(saved: Layout, current: Layout, cause: str) -> StateMismatchError:
-    """It names the settings that no change may touch, if any of those differ."""
-    old, new = (layout.settings.described(omitted=_CHANGEABLE) for layout in (saved, current))
-    shared = [{name: each[name] for name in old if name in new} for each in (old, new)]
-    found = differences(shared[0], shared[1], "in the state", "here") or difference(saved, current)
-    return cannot_continue(f"{cause} ({found})")
+    return cannot_continue(f"{cause} ({fixed_difference(saved, current) or difference(saved, current)})")

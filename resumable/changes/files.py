@@ -1,6 +1,7 @@
 """Matching a source's files with those that a state knows."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from resumable.errors import StateMismatchError
@@ -55,6 +56,15 @@ def match(old: FileTable, shards: ShardList) -> Matched:
         removed=tuple(sorted(set(range(old.files)) - set(numbers.values()))),
     )
     return Matched(before, shards.regrouped(before, after))
+
+
+def overlap(tables: Sequence[FileTable], lists: Sequence[ShardList]) -> bool:
+    """Whether these lists of shards hold any of the tables' files. Shards that are no files always count as such."""
+    for table, shards in zip(tables, lists, strict=True):
+        files = file_tables.files_of([entry.shard for entry in shards.entries]) or []
+        if not table.ids or _old_numbers(table, files, file_tables.common_root([path for path, _ in files])):
+            return True
+    return False
 
 
 def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]:

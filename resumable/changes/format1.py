@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from resumable.changes.pipeline import changeables, nodes_of, source_layout
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.sources.base import Appended, Source
-from resumable.state.layout import Layout, MixtureLayout, SourceLayout, step_into
+from resumable.state.layout import Layout, MixtureLayout, SourceLayout, is_within, step_into
 from resumable.state.migrations import format2
 from resumable.state.saved import Position, WrittenLayout
 from resumable.state.settings import Settings, differences
@@ -45,7 +45,9 @@ def _fits(saved: Layout, source: Source, key: str = "", settings: Settings | Non
     settings = settings or saved.settings
     if _recorded(settings) != _recorded(source.settings):
         return False
-    if settings.members and (saved.mixtures or {})[key].recipe != nodes_of(source.plan, Mixed)[0].recipe:
+    if settings.members and (saved.mixtures or {})[key].recipe != nodes_of(source.plan, Mixed)[0].recipe._replace(
+        staggered=False
+    ):
         return False
     members = (settings.members or {}).items()
     return all(_fits(saved, source.members[name], step_into(key, name), own) for name, own in members)
@@ -114,9 +116,9 @@ class _LayoutReader:
 
 
 def _same(old: Settings, new: Settings, free: Sequence[str] = ()) -> bool:
-    omitted = ["filters", "transforms", *free]
+    omitted = ["filters", "transforms", "exclude", *free]
     return old.described(omitted) == new.described(omitted)
 
 
 def _beneath(key: str, by_key: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {each: value for each, value in (by_key or {}).items() if f"{each}/".startswith(f"{key}/")}
+    return {each: value for each, value in (by_key or {}).items() if is_within(each, key)}

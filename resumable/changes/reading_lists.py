@@ -5,7 +5,8 @@ from typing import Self
 
 from resumable.errors import require
 from resumable.order.assignment import Piece
-from resumable.state.layout import ReadPieces, Recipe, Remaining, Remnant
+from resumable.order.recipes import Recipe
+from resumable.state.layout import ReadPieces, Remaining, Remnant
 from resumable.streams.reading_list import Files, Parts, ReadingList
 
 
@@ -74,6 +75,9 @@ class RemnantRows(AfterChange):
     def recipe(self, number: int) -> Recipe:
         require(str(number) in self.remnant.recipes, "a mixture's weights")
         return self.remnant.recipes[str(number)]
+
+    def goes_on(self, role: str) -> bool:
+        return self.name(role) in self.remnant.unfinished
 
     def drains(self, usual: bool) -> bool:
         return self.address not in self.remnant.ended

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
-from resumable.changes.changeable import Changeable, SourceCursor
+from resumable.changes.changeable import Changeable, SourceCursor, not_taken, with_handed
 from resumable.changes.compare import Carried
 from resumable.changes.layers import Layers, StagesInUseError
 from resumable.changes.reading_lists import AfterChange
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.changes.skipping import SkipStream
+from resumable.cursors import Cursor
 from resumable.state.given import Given
 from resumable.state.layout import LaneStop, Remnant, StageLayout
 from resumable.streams.base import Reach, restored
-from resumable.streams.context import Context, LaneServices
+from resumable.streams.context import Context, Resources
 from resumable.streams.shards.shard import MissedShardError
 
 
@@ -36,27 +37,31 @@ def replay(
     is_untouched = stages == old.stages and not any(carried.removed) and not carried.reorders
     remnants: list[Remnant] = []
     segments: list[tuple[Remnant | None, Reach | None]] = []
-    repeated, given, cursor = 0, stop.given, at.at
+    repeated, given, cursor, handed = 0, stop.given, at.at, at.handed or {}
     for remnant in [*node.remnants(old, context), None][at.segment :]:
         layers, cursor = Layers.of(remnant, cursor, len(old.stages)), None
         if given == Given() and remnant and is_untouched:
-            remnants.append(remnant._replace(at=layers.at))
+            remnants.append(remnant._replace(at=layers.at, handed=(remnant.handed or {}) | handed or None))
+            handed = {}
             continue
         if given == Given() and layers.at is None:
             segments.append((None, None))
             continue
         layers.skip(_take_off_changed_stages(node, layers, old.stages, stages, given, context))
-        inside = node.segment_context(old, context, remnant)
+        handed = ((remnant.handed if remnant else None) or {}) | handed
+        inside = with_handed(node.segment_context(old, context, remnant), handed)
         try:
             if carried.reorders:
                 raise MissedShardError
-            new, reach, given = _survey(node, layers, inside, carried, remnant, misses_removed=True)
+            new, reach, given, handed = _survey(node, layers, inside, carried, remnant, misses_removed=True)
         except MissedShardError:
             repeated += layers.rewind()
-            new, reach, given = _survey(node, layers, inside, carried, remnant, misses_removed=False)
+            new, reach, given, handed = _survey(node, layers, inside, carried, remnant, misses_removed=False)
         repeated += reach.rows_to_repeat
         remnants.append(new)
         segments.append((remnant, reach))
+    if node.kept_for_lanes:
+        remnants = [remnant._replace(host=context.lane) for remnant in remnants]
     return Replayed(remnants, segments, repeated)
 
 
@@ -84,11 +89,13 @@ def _take_off_changed_stages(
 
 def _survey(
     node: Changeable, layers: Layers, context: Context, carried: Carried, before: Remnant | None, misses_removed: bool
-) -> tuple[Remnant, Reach, Given]:
-    """Restore one segment, and see how far that reads. Also returns what is given of the segments after it."""
+) -> tuple[Remnant, Reach, Given, dict[str, Cursor]]:
+    """Restore one segment, and see how far that reads. Also returns what is given of, and handed to, the next one."""
     retrier = context.services.retrier.another()
     policy = context.services.bad_rows.another(retrier)
-    services = LaneServices(context.services.names, retrier, policy, purpose="survey")
+    services = replace(
+        context.services, retrier=retrier, bad_rows=policy, saves_rows=False, purpose="survey", resources=Resources()
+    )
     reading = replace(cast(AfterChange, context.reading), removed=carried.removed, misses_removed=misses_removed)
     reach = Reach()
     with services.resources:
@@ -111,5 +118,7 @@ def _survey(
         before.counts if before else tuple(table.files for table in old.tables),
         absent if any(absent) else (),
         groups if any(groups) else (),
+        unfinished=tuple(sorted(reach.unfinished)),
+        handed=not_taken(dict(reading.handed or {}), stream) or None,
     )
-    return remnant, reach, stream.beyond
+    return remnant, reach, stream.beyond, {**(reading.handed or {}), **stream.hand_over()}

@@ -34,12 +34,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"state at {report['key'] or 'the top level'}"
-    yield f"  epoch {report['epoch']}, step {report['step']}, {report['rows']:,} rows given"
+    yield f"  epoch {report['epoch']}, step {report['step']}, {report['rows']:,} rows given ({report['fraction']:.0%})"
     yield "  shards: " + ", ".join(f"{count:,} {name}" for name, count in report["shards"].items())
     for name, source in report["sources"].items():
         tokens = f", {source['tokens']:,} tokens" if "tokens" in source else ""
         repeats = f", repeated {source['repeats']:.3g} times" if "repeats" in source else ""
-        yield f"  source {name}: {source['share']:.1%} ({source['rows']:,} rows{tokens}{repeats})"
+        given = f"{source['rows']:,} rows{tokens}{repeats}"
+        yield f"  source {name}: {source['share']:.1%} ({given}), {source['passes']:.3g} passes"
     for change in report["changes"]:
         yield f"  changed at epoch {change['epoch']}, step {change['step']}: {change['changed']}"
     yield f"  skipped rows: {report['skipped_rows']}"

@@ -58,10 +58,11 @@ def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Spa
     return count, rows
 
 
-def length_batches(lengths: Sequence[int], max_tokens: int) -> list[np.ndarray]:
+def length_batches(lengths: Sequence[float], max_tokens: float) -> list[np.ndarray]:
     """Groups of rows of similar length, whose count times longest row is within the budget."""
-    order = np.argsort(-np.asarray(lengths, np.int64), kind="stable")
-    starts, longest, real, count = [], 0, 0, 0
+    order = np.argsort(-np.asarray(lengths, np.float64), kind="stable")
+    starts: list[int] = []
+    longest, real, count = 0.0, 0.0, 0
     for place, row in enumerate(order.tolist()):
         padded = (count + 1) * longest
         if not count or padded > max_tokens or real + lengths[row] < LEAST_REAL_SHARE * padded or not lengths[row]:
@@ -69,7 +70,7 @@ def length_batches(lengths: Sequence[int], max_tokens: int) -> list[np.ndarray]:
                 order = order[:place]
                 break
             starts.append(place)
-            longest, real, count = lengths[row], 0, 0
+            longest, real, count = lengths[row], 0.0, 0
         real += lengths[row]
         count += 1
     return [np.sort(batch) for batch in np.split(order, starts[1:])] if starts else []

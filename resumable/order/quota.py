@@ -1,4 +1,4 @@
-"""Which source of a mixture gives the next row."""
+"""Which source of a mixture gives the next row, in a run whose lanes are not staggered."""
 
 from collections.abc import Mapping, Sequence
 
@@ -27,7 +27,7 @@ def next_picks(weights: Sequence[int], picked: Sequence[int], count: int) -> lis
     return picks
 
 
-def furthest_behind(weights: Sequence[int], tokens: Sequence[int], sources: Sequence[int]) -> int:
+def furthest_behind(weights: Sequence[int], tokens: Sequence[float], sources: Sequence[int]) -> int:
     """Of these sources, the one with the fewest tokens for its weight. A tie goes to the first."""
     best = sources[0]
     for source in sources:

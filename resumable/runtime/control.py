@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +19,8 @@ from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
-from resumable.runtime.lane_group import LaneGroup, Task
+from resumable.runtime.estimate import StepShape, estimate
+from resumable.runtime.lane_group import LaneGroup, Seconds, Task
 from resumable.runtime.steps import EpochPass, Step
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.state.progress import progress_of
@@ -50,6 +52,7 @@ class LoaderControl:
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
         self.seeds_steps, self.advises_on_lanes = False, True
         self.last: Step | None = None  # the step just given, without its batch
+        self.seconds = Seconds(waiting=0.0)  # for `profile()`
         self._lanes, self._workers, self._timeout = lanes, workers, sync_timeout
         self._position = runtime.start_of(0)
         self._loaded: Position | None = None  # until the next pass
@@ -139,6 +142,11 @@ class LoaderControl:
         position = self._position
         return self.runtime.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
 
+    def estimate(self, batching: Batching, last_step: LastStep, steps: int | None) -> dict[str, Any]:
+        lanes = self._lanes or self.state(self.position).lanes
+        start = self.runtime.with_sizes(self.start_of(self._position.epoch), lanes)
+        return estimate(self.runtime.spec_at(start), start, StepShape(lanes, batching, last_step, self.group), steps)
+
     # A pass
 
     def start(self, settings: PassSettings) -> "Batches":
@@ -200,7 +208,9 @@ class LoaderControl:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, group, workers, bool(channel))
         spec, start = runtime.spec_at(position), self._start_lanes
-        self._pass = EpochPass(position, lanes, spec, start, group, channel, settings.last_step, runtime.announcer)
+        self._pass = EpochPass(
+            position, lanes, spec, start, group, channel, settings.last_step, runtime.announcer, self.seconds
+        )
 
     def _start_lanes(self, task: Task) -> LaneGroup | WorkerPool:
         assert self._settings
@@ -217,6 +227,7 @@ class LoaderControl:
     def _advance(self, move: Callable[[EpochPass], Result]) -> Result:
         assert self._pass and self._settings
         self._pass.position = self._position  # with any steps to skip
+        began = perf_counter()
         try:
             result = move(self._pass)
         except BaseException as error:
@@ -228,6 +239,7 @@ class LoaderControl:
             self._begin_pass(self._settings)
             return self._advance(move)
         self._position = self._pass.position
+        self.seconds["waiting"] += perf_counter() - began
         return result
 
     def _connect(self) -> Channel | None:

@@ -1,6 +1,7 @@
 """What a dataset shares with its loaders and their workers: its pipeline, the ranks and the chosen epoch."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -10,17 +11,21 @@ from torch.utils.data import get_worker_info
 from resumable import diagnostics, sources
 from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, run_here
-from resumable.changes.compare import Comparison, compare, described, difference
+from resumable.changes.compare import Comparison, compare, described, difference, fixed_difference
 from resumable.errors import StateMismatchError
 from resumable.order.rules import BY_VERSION, CURRENT
 from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
 from resumable.runtime.frameworks import inspect_callers
+from resumable.runtime.workers.portable import portable
 from resumable.sources.base import Options, Source
 from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
+from resumable.state.progress import carried_over
 from resumable.state.saved import Position, Snapshot, State, WrittenLayout
 from resumable.storage.retry import Retrier
+from resumable.streams.base import Plan
 from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.rows.origins import Origin
 
 OnChange = Literal["refuse", "continue", "restart"]
 
@@ -36,6 +41,7 @@ class DatasetRuntime:
         snapshot: Snapshot,
         max_bad_rows: int,
         on_change: OnChange,
+        exclude: Sequence[Origin],
         group: DataParallelGroup | None,
         stated_ranks: tuple[int, int] | None,
     ) -> None:
@@ -50,8 +56,10 @@ class DatasetRuntime:
             if not adapted or rules.differ_in(options.rules, adapted.depends_on):
                 options = replace(options, rules=rules)
                 adapted = sources.adapt(source, options)
-                plan, names, layout = pipeline.build(adapted, rules.version)
-                spec = PipelineSpec(plan, names, adapted.seed, max_bad_rows, snapshot == "rows", options.retry_timeout)
+                plan, names, exclusions, layout = pipeline.build(adapted, rules.version, exclude)
+                spec = PipelineSpec(
+                    plan, names, adapted.seed, max_bad_rows, snapshot == "rows", options.retry_timeout, exclusions
+                )
             self.specs[rules.version], self._sources[rules.version] = spec, adapted
             self._layouts[rules.version] = layout._replace(rules=rules.version)
         self._written = WrittenLayout(self._layouts[CURRENT.version])
@@ -61,11 +69,11 @@ class DatasetRuntime:
         self._shared = torch.zeros(5, dtype=torch.int64, device="cpu").share_memory_()
         self._slots = self._shared.numpy().data
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Any:
         # A spawned worker has neither its parent's stack nor its process group, so both are looked at now.
         self.check_callers()
         sources = {rules: _without_watches(source) for rules, source in self._sources.items()}
-        return {**vars(self), "_job_at_pickling": whole_job(), "_slots": None, "_sources": sources}
+        return portable({**vars(self), "_job_at_pickling": whole_job(), "_slots": None, "_sources": sources})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -76,9 +84,14 @@ class DatasetRuntime:
         return described(self._layouts[CURRENT.version])
 
     @property
+    def plan(self) -> Plan:
+        """That of a fresh run."""
+        return self.specs[CURRENT.version].plan
+
+    @property
     def gives_batches(self) -> bool:
         """Whether its rows are lists of rows, which a loader must not batch again."""
-        return self.specs[CURRENT.version].plan.gives_lists
+        return self.plan.gives_lists
 
     # The epoch that `ResumableDataset.set_epoch` chose
 
@@ -118,10 +131,20 @@ class DatasetRuntime:
 
     def start_of(self, epoch: int, run: Position | None = None) -> Position:
         """The start of an epoch, in a fresh run or in the run that `run` belongs to."""
-        rules, changes = (run.layout.value.rules, run.layout.value.changes) if run else (CURRENT.version, ())
-        if (rules, changes) != (self._written.value.rules, self._written.value.changes):
-            self._written = WrittenLayout(self._layouts[rules]._replace(changes=changes))
-        return Position(self._written, epoch)
+        if not run:
+            return Position(self._written, epoch)
+        old = run.layout.value
+        layout = self._layout_for(old)._replace(changes=old.changes)
+        if epoch > run.epoch:
+            layout = carried_over(run, layout)
+        elif epoch:  # what was given of an epoch that starts again does not count
+            layout = carried_over(run._replace(cursors=()), layout)
+            layout = layout._replace(balances=old.balances_at_start if old.generation else layout.balances)
+        return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)
+
+    def _layout_for(self, run: Layout) -> Layout:
+        """The dataset's layout, under the order rules that this run follows."""
+        return self._layouts[run.rules] if run.staggers else self._layouts[run.rules].unstaggered()
 
     def with_sizes(self, position: Position, lanes: int, share: Share = run_here) -> Position:
         """At an epoch's start, put the files' sizes into the layout, so that a resume assigns them the same way."""
@@ -139,7 +162,7 @@ class DatasetRuntime:
                     for table, sizes in zip(each.tables, self._sizes[key], strict=True)
                 )
             )
-            for key, each in (self._layouts[layout.rules].sources or {}).items()
+            for key, each in (self._layout_for(layout).sources or {}).items()
         }
         return position._replace(layout=WrittenLayout(layout._replace(sources=sources)))
 
@@ -153,17 +176,14 @@ class DatasetRuntime:
     def accept(self, state: State, may_lack_rows: bool = False) -> Position:
         """The position to go on from. Under "continue" it may still need `apply_change`."""
         rules = state.position.layout.value.rules
-        current, continues = self._layouts[rules], self.on_change == "continue"
+        current, continues = self._layout_for(state.position.layout.value), self.on_change == "continue"
         position = format1.completed(state.position, current, self._sources[rules], self.specs[rules].plan, continues)
         saved = position.layout.value
         if found := difference(saved, current):
             if self.on_change == "restart":
                 return self.restart(position, f"The state does not fit this dataset: {found}.")
             if self.on_change == "refuse":
-                raise StateMismatchError(
-                    f"The state does not fit this dataset: {found}. Build the dataset as it was, or pass "
-                    'on_change="continue" to go on from there with the change, or "restart" to start the data afresh.'
-                )
+                raise StateMismatchError(f"The state does not fit this dataset: {found}. {self._remedy(state)}")
             self._compare(saved)
             return position._replace(buffers=((),) * len(position.cursors))
         if self.snapshot != "rows":
@@ -184,11 +204,31 @@ class DatasetRuntime:
             Lane(spec.plan, context, cursor, buffers).validate()
         return position
 
+    def _remedy(self, state: State) -> str:
+        """It names "continue" only where that would work."""
+        rules = state.position.layout.value.rules
+        current = self._layout_for(state.position.layout.value)
+        try:
+            position = format1.completed(state.position, current, self._sources[rules], self.specs[rules].plan, True)
+            self._compare(position.layout.value)
+        except StateMismatchError:
+            if fixed_difference(state.position.layout.value, current):
+                return 'Build the dataset as it was, or pass on_change="restart" to start the data afresh.'
+            return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" starts afresh.'
+        return (
+            'Build the dataset as it was, or pass on_change="continue" to go on from there with the change, or '
+            '"restart" to start the data afresh.'
+        )
+
     def restart(self, position: Position, cause: str) -> Position:
         self.announcer.warn(
             f'{cause} The data starts afresh, at the beginning of epoch {position.epoch} (on_change="restart").'
         )
-        return self.start_of(position.epoch)
+        fresh = self.start_of(position.epoch)
+        # The run's counts go on, as the model's do.
+        return fresh._replace(
+            layout=WrittenLayout(carried_over(position, fresh.layout.value)._replace(last_epoch=None))
+        )
 
     def needs_change(self, position: Position, lanes: int) -> bool:
         saved = position.layout.value
@@ -229,7 +269,7 @@ class DatasetRuntime:
             )
         source = self._sources[CURRENT.version]
         with self.announcer.collecting(shows=_is_first_worker()):
-            for warning in source.warnings:
+            for warning in filter(None, [*source.warnings, self.specs[CURRENT.version].exclusions.warning()]):
                 diagnostics.warn(warning)
             for watch in source.watches:
                 watch(epoch)

@@ -1,6 +1,7 @@
 """Runs some lanes, in whichever process it is made."""
 
 from collections.abc import Mapping
+from time import perf_counter
 from typing import NamedTuple
 
 from resumable.diagnostics import Collector, Notice
@@ -9,6 +10,16 @@ from resumable.order.steps import LaneBatch
 from resumable.state.layout import Layout
 from resumable.streams.context import Ending
 from resumable.streams.lane import Batching, Lane, PipelineSpec
+
+SECONDS_BETWEEN_PROFILES = 0.005
+
+
+class Seconds(dict[str, float]):
+    """By the name of a stage."""
+
+    def add(self, more: Mapping[str, float] | None) -> None:
+        for name, seconds in (more or {}).items():
+            self[name] = self.get(name, 0.0) + seconds
 
 
 class LaneStart(NamedTuple):
@@ -32,16 +43,22 @@ class Round(NamedTuple):
 
     batches: list[LaneBatch]
     notices: list[Notice]
+    seconds: dict[str, float] | None = None  # by stage, since the last round that had any
 
     @classmethod
     def join(cls, parts: list["Round"]) -> "Round":
-        return cls([each for part in parts for each in part.batches], [each for part in parts for each in part.notices])
+        seconds = Seconds()
+        for part in parts:
+            seconds.add(part.seconds)
+        batches = [each for part in parts for each in part.batches]
+        return cls(batches, [each for part in parts for each in part.notices], dict(seconds) or None)
 
 
 class LaneGroup:
     def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, task: Task) -> None:
         spec = specs[task.layout.rules]
         self._collector = Collector()
+        self._popped_at = 0.0
         self._batch_size = batching.size or 1
         self._lanes = {
             lane: Lane(spec.plan, spec.context(task.layout, task.epoch, lane, task.lanes, task.ending), cursor, buffers)
@@ -67,7 +84,16 @@ class LaneGroup:
                     made.append(LaneBatch(lane, 0, "", failure=Failure(error)))
                 if not made[-1].rows:
                     self._live.pop(lane).close()
-        return Round(made, self._collector.drain())
+        return Round(made, self._collector.drain(), self._pop_seconds())
+
+    def _pop_seconds(self) -> dict[str, float] | None:
+        """Not with every round, which would cost more than the quickest rounds take."""
+        if self._live and perf_counter() - self._popped_at < SECONDS_BETWEEN_PROFILES:
+            return None
+        self._popped_at, seconds = perf_counter(), Seconds()
+        for lane in self._lanes.values():
+            seconds.add(lane.profile.pop_seconds())
+        return dict(seconds)
 
     def close(self) -> None:
         while self._live:

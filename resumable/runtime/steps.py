@@ -11,7 +11,7 @@ from resumable.order.rules import BY_VERSION
 from resumable.order.steps import LaneBatch, LastStep, Sequencer, any_source_whole, assign_batches, rank_of
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.runtime.lane_group import LaneStart, Round, Task
+from resumable.runtime.lane_group import LaneStart, Round, Seconds, Task
 from resumable.runtime.workers.messages import to_bytes
 from resumable.state.lanes import read_lane
 from resumable.state.saved import Position
@@ -51,7 +51,9 @@ class EpochPass:
         channel: Channel | None,
         last_step: LastStep,
         announcer: Announcer,
+        seconds: Seconds,
     ) -> None:
+        self._seconds = seconds
         self.position, self._lanes, self._spec, self._start_lanes = position, lanes, spec, start_lanes
         self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
         self._pending: Callable[[], Round] | None = None
@@ -102,7 +104,7 @@ class EpochPass:
     def _fill(self) -> int:
         sequencer, channel = self._sequencer, self._channel
         while sequencer.batches < self._group.world_size and (not sequencer.ended or self._extend()):
-            batches, notices = (self._pending or self._start_exchange(channel))() if channel else self._own_round()
+            batches, notices, _ = (self._pending or self._start_exchange(channel))() if channel else self._own_round()
             if self._first_round:  # a resume on other data must give no batch, whichever lane finds out
                 refused = [
                     each for each in batches if each.failure and isinstance(each.failure.error, StateMismatchError)
@@ -117,7 +119,10 @@ class EpochPass:
 
     def _own_round(self) -> Round:
         try:
-            return self._rounds.next_round()
+            own = self._rounds.next_round()
+            if own.seconds:
+                self._seconds.add(own.seconds)
+            return own
         except Exception as error:  # a worker died or timed out: the other ranks must hear of it
             return Round([LaneBatch(self._group.rank, 0, "", failure=Failure(error))], [])
 

@@ -17,6 +17,14 @@ _ADAPTERS = {
 }
 
 
+def require_unwrapped(source: Any) -> None:
+    if any(kind.__module__ == "resumable.dataset" for kind in type(source).__mro__):
+        raise UnsupportedSourceError(
+            "A ResumableDataset is no source: it goes on the outside, once. Swap the two, as in "
+            "ResumableDataset(pack(source, length))."
+        )
+
+
 def adapt(source: Any, options: Options) -> Source:
     if isinstance(source, SourceSpec):
         return source.adapt(options)
@@ -24,6 +32,7 @@ def adapt(source: Any, options: Options) -> Source:
         adapter = _ADAPTERS.get(kind.__module__.partition(".")[0])
         if adapter and (adapted := import_module(adapter).adapt(source, options)):
             return adapted
+    require_unwrapped(source)
     if map_style.is_map_style(source):
         return map_style.adapt(source, options)
     name = type(source).__name__
@@ -34,6 +43,6 @@ def adapt(source: Any, options: Options) -> Source:
         )
     raise UnsupportedSourceError(
         f"A {name} is not a supported source. Wrap a datasets.IterableDataset or Dataset (one split of a "
-        "DatasetDict), a litdata or Mosaic StreamingDataset, a dataset with __len__ and __getitem__, or the result "
-        "of open_mds, open_tokens, mix, pack or batch_by_length. Other rows can come through from_shards."
+        "DatasetDict), a litdata or Mosaic StreamingDataset, a dataset with __len__ and __getitem__, or a "
+        "Pipeline. Other rows can come through from_shards."
     )

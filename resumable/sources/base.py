@@ -3,17 +3,17 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from resumable.errors import OptionError
-from resumable.order.quota import whole_weights
+from resumable.order.recipes import Recipe
 from resumable.order.rules import CURRENT, Rules
 from resumable.order.windows import STRATA, USUAL_OPEN_SHARDS, Shuffle
-from resumable.state.layout import Recipe
 from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import RETRY_TIMEOUT, Retrier
 from resumable.streams.base import Plan
 from resumable.streams.mixing.mixture import Mixed, Until
+from resumable.streams.rows.costs import Cost, cost_name
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,13 @@ class Source:
 
 
 class SourceSpec:
-    """What our own functions return for `ResumableDataset` to wrap."""
+    """One of our own sources or steps, as the user described it."""
 
     def adapt(self, options: Options) -> Source:
+        raise NotImplementedError
+
+    def describe(self) -> tuple[str, Mapping[str, Any]]:
+        """One line for `repr`, and the sources beneath it by their labels."""
         raise NotImplementedError
 
 
@@ -79,11 +83,15 @@ def shuffle_settings(seed: int, shuffle: Shuffle | None, source: Contents) -> Se
 
 
 def mixed_source(
-    members: Mapping[str, Source], weights: Mapping[str, float], until: Until, seed: int, by: str | None = None
+    members: Mapping[str, Source], recipe: Recipe, until: Until, seed: int, by: Cost | None = None
 ) -> Source:
-    recipe = Recipe({**dict.fromkeys(sorted(weights), 0), **whole_weights(weights)})
-    members = {name: members[name] for name, weight in recipe.weights.items() if weight}
-    settings = Settings(seed, members={name: each.settings for name, each in members.items()}, until=until, by=by)
+    members = {name: members[name] for name in recipe.names}
+    settings = Settings(
+        seed,
+        members={name: each.settings for name, each in members.items()},
+        until=until,
+        by=cost_name(by) if by else None,
+    )
     stated = {member.stated_ranks for member in members.values()} - {None}
     if len(stated) > 1:
         raise OptionError(

@@ -1,17 +1,17 @@
-"""The public way to add a format."""
+"""A format of the user's own, read by their function."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from resumable.errors import OptionError
 from resumable.order.rng import digest
 from resumable.sources import generated, names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
 from resumable.state.settings import Contents
 from resumable.streams.base import Plan
+from resumable.streams.profile import name_of_function
 from resumable.streams.rows.decoding import Decoded
 from resumable.streams.rows.views import Data, RowDecoder, select
 from resumable.streams.shards.shard import Chunk, Request, Shard
@@ -29,10 +29,9 @@ class CustomShards(SourceSpec):
 
     def adapt(self, options: Options) -> Source:
         paths = [names.location(shard) or "" for shard in self.shards]
-        labels, varies = (
-            (names.relative(paths), False) if all(paths) else names.describe_all(self.shards, options.rules)
-        )
-        files = [(path, "") if all(paths) else ("", label) for path, label in zip(paths, labels, strict=True)]
+        are_files = all(paths)
+        labels, varies = (names.relative(paths), False) if are_files else names.describe_all(self.shards, options.rules)
+        files = [(path, "") if are_files else ("", label) for path, label in zip(paths, labels, strict=True)]
         entries = [Entry(_CustomShard(*each, self.read)) for each in zip(self.shards, labels, files, strict=True)]
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
@@ -46,28 +45,8 @@ class CustomShards(SourceSpec):
             depends_on=frozenset(["names_keep_folders"] if varies else []),
         )
 
-
-def from_shards(shards: Iterable[Any], read: Read) -> CustomShards:
-    """A source from your own shards and reader. Wrap the result in a `ResumableDataset`, which can shuffle it.
-
-    Args:
-        shards: Paths, URLs or other plain values, the same on every rank. A state knows them by these names.
-        read: `read(shard, start)` yields that shard's rows from row number `start` on, the same ones each time.
-            A resume is as quick as its way of getting to `start`.
-
-    >>> from resumable import ResumableDataset
-    >>> def read(word, start):
-    ...     yield from word[start:]
-    >>> "".join(ResumableDataset(from_shards(["exact", "ly"], read)))
-    'exactly'
-    """
-    if isinstance(shards, str | bytes | set | frozenset) or not isinstance(shards, Iterable):
-        raise OptionError(f"shards must be a list in a fixed order, such as sorted paths, not {type(shards).__name__}.")
-    if not callable(read):
-        raise OptionError(f"read must be a function of (shard, start) that yields rows, not {read!r}.")
-    if not (shards := list(shards)):
-        raise OptionError("shards is empty. Check the pattern or folder that it was listed from.")
-    return CustomShards(shards, read)
+    def describe(self) -> tuple[str, Mapping[str, Any]]:
+        return f"from_shards({len(self.shards)} shards, {name_of_function(self.read)})", {}
 
 
 class _CustomShard(Shard):

@@ -174,9 +174,10 @@ def _read_saved_rows(value: Any, buffers: Buffers | None) -> SavedRows | None:
         return None
     first = saved = SavedRows()
     first.expected = bool(checked(value, list))
-    for place, (number, checksum) in enumerate(value if buffers else ()):
+    references = _reader(tuple[tuple[int, int], ...])(value, None)
+    for place, (number, checksum) in enumerate(references if buffers else ()):
         saved = saved.next() if place else saved
-        saved.keep(buffers[_read_count(number, None)])
+        saved.keep(buffers[number])
         if saved.checksum != checksum:
             raise ValueError('the checksum of its saved rows differs; snapshot="positions" does without them')
     return first

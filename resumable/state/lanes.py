@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from resumable.cursors import Cursor
 from resumable.state import codec
-from resumable.state.given import Given, combine
+from resumable.state.given import Given
 from resumable.state.layout import LaneStop, MixtureLayout
 
 
@@ -16,6 +16,8 @@ class LaneCursor(NamedTuple):
     done: bool = False
     into: int = 0  # rows given past `at`, where the lane is read row by row
     extended: bool = False  # whether its mixture goes on past the lane's first exhausted source
+    through: int = 0  # with `into`, the source's rows that are behind it, counting those that were excluded
+    listed: int = 0  # the rows inside its rows, where those are lists
 
     def exhausted_sources(self) -> tuple[str, ...]:
         return self.at.exhausted_sources() if self.at else ()
@@ -26,17 +28,18 @@ def read_lane(text: str, buffers: tuple[bytes, ...] | None = ()) -> LaneCursor:
 
 
 def stops_beneath(
-    cursor: Cursor | None, key: str, mixtures: Mapping[str, MixtureLayout], given: int = 0
+    cursor: Cursor | None, key: str, mixtures: Mapping[str, MixtureLayout], given: int = 0, through: int = 0
 ) -> dict[str, LaneStop]:
-    """Where a lane stands in each source beneath a cursor, after `given` more of that cursor's rows."""
+    """Where a lane stands in each source and mixture beneath a cursor, after `given` more of that cursor's rows.
+
+    If rows of the source may have been dropped among those, `through` is the number of its next row.
+    """
     stops = cursor.stops(key, mixtures) if cursor else {}
     if given and key in stops:
-        stops[key] = stops[key]._replace(given=combine(stops[key].given, Given(given)))
+        stop = stops[key]
+        stops[key] = stop.given_through(Given(through)) if through else stop._replace(given=Given(given))
     return stops
 
 
-def lane_stops(lane: LaneCursor, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop] | None:
-    """Where a lane stands in each source that it has begun. None if it stands inside rows that cannot be traced."""
-    if lane.into and lane.at and not lane.at.counts_source_rows:
-        return None
-    return stops_beneath(lane.at, "", mixtures, lane.into)
+def lane_stops(lane: LaneCursor, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop]:
+    return stops_beneath(lane.at, "", mixtures, lane.into, lane.through)

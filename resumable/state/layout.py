@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 from resumable.cursors import Cursor, Record
 from resumable.order.assignment import Piece
+from resumable.order.recipes import Recipe
 from resumable.order.rng import Key
-from resumable.state.given import Given
-from resumable.state.settings import Settings
+from resumable.state.given import Given, flags
+from resumable.state.settings import Seed, Settings
 
 REPEATS = "*"  # the last step of the key or address of a member's repeats
 
@@ -38,12 +39,6 @@ class FileTable(NamedTuple):
     removed: tuple[int, ...] = ()
     earlier_counts: tuple[int, ...] = ()  # the bounds of the groups, in a state that does not list those
     groups: tuple[FileGroup, ...] = ()  # empty while all files are in one
-
-
-class Recipe(NamedTuple):
-    """How a mixture chooses among its members."""
-
-    weights: dict[str, int]  # they add up to about `WEIGHT_STEPS`
 
 
 class ReadPieces(NamedTuple):
@@ -72,6 +67,10 @@ class Remnant(NamedTuple):
     counts: tuple[int, ...]  # the files in each table at the time
     absent: tuple[tuple[int, ...], ...] = ()  # those of each table that it does without, even if they return
     groups: tuple[int, ...] = ()  # how many each table listed at the time
+    # These three are for a source whose streams keep something for their lane: see `Stream.hand_over`.
+    host: int | None = None  # the lane that must give it; None is any
+    unfinished: tuple[str, ...] = ()  # the streams whose input goes on in the next segment
+    handed: dict[str, Cursor] | None = None  # what earlier segments had handed over, and no stream had yet taken
 
 
 @dataclass
@@ -98,6 +97,9 @@ class MixtureLayout(NamedTuple):
     by: str | None
     recipe: Recipe
 
+    def repeats(self, name: str) -> bool:
+        return self.until == "all" or self.recipe.cap(name) is not None
+
 
 class SourceLayout(NamedTuple):
     structure: str  # a digest of all that no change may touch
@@ -112,15 +114,37 @@ class SourceLayout(NamedTuple):
     remaining: Remaining | None = None  # of the first pass
     repeats: Remaining | None = None
     only_settings: Settings | None = None  # all that a migration could learn of a source that the dataset lacked
+    rows: int = 0  # in one pass, where that is known without reading
+    max_passes: int | None = None
+    lone_seed: Seed | None = None  # if it was the whole dataset at the epoch's start: that dataset's seed
+    excluded: str | None = None  # a digest of the rows that are excluded beneath a stream that merges rows
 
 
 class LaneStop(NamedTuple):
-    """Where one lane stood in one pass over a source."""
+    """Where one lane stood in one pass over a source, or in a mixture."""
 
     at: Cursor | None = None
     given: Given = Given()  # of the rows that follow `at`
     done: bool = False
     extended: bool = False  # see `LaneCursor`
+    # What the lane has given since the last change. Only a pass that is done has `used`: see `rows_used`.
+    used: int = 0
+    rows: int = 0
+    cost: float = 0  # as its mixture counts it
+    tokens: float = 0  # the same, but with a packer's cuts and added tokens
+
+    @property
+    def rows_used(self) -> int:
+        """The source's rows that are behind it, also those that were dropped on their way up."""
+        return self.used + (self.at.rows_before if self.at else 0) + int(flags(self.given).sum())
+
+    def given_through(self, given: Given) -> "LaneStop":
+        """With these rows given, which are numbered from the lane's first row of the source."""
+        before = self.at.rows_before if self.at else 0
+        if given.leading - before < self.given.leading:
+            return self
+        partly = tuple((row - before, tokens) for row, tokens in given.partly)
+        return self._replace(given=Given(given.leading - before, given.bits, partly))
 
 
 @dataclass
@@ -140,6 +164,41 @@ class Change(NamedTuple):
     text: str
 
 
+class Balance(NamedTuple):
+    """Where a mixture stood at the last change, or at the epoch's start."""
+
+    position: float = 0  # what the job had given in the whole run
+    owed: tuple[dict[str, float], ...] = ()  # to each member, by lane; one entry stands for every lane
+    phases: int = 0  # it goes into the key of the lanes' phases
+
+
+class SourceFigures(NamedTuple):
+    rows: int = 0
+    tokens: float = 0
+    passes: float = 0
+    repeats: float = 0
+    used: int = 0  # see `LaneStop.rows_used`
+    size: float = 0  # the rows in one pass, or an estimate of them; 0 is unknown
+
+
+class Figures(NamedTuple):
+    """What a job has given in an epoch, or in a part of one."""
+
+    sources: dict[str, SourceFigures]  # by key
+    overlong_rows: int = 0
+    overlong_tokens: int = 0
+
+
+class FinishedEpoch(NamedTuple):
+    epoch: int
+    steps: int
+    rows: int
+    fraction: float
+    bad_rows: int
+    bad_places: tuple[str, ...]
+    figures: Figures
+
+
 class Layout(NamedTuple):
     settings: Settings
     shards: int
@@ -149,12 +208,37 @@ class Layout(NamedTuple):
     changes: tuple[Change, ...] = ()
     generation: int = 0  # how many changes this epoch has had
     dropped: dict[str, Dropped] | None = None
-    totals: dict[str, tuple[int, int]] | None = None  # each source's rows and tokens before the last change
+    earlier: Figures | None = None  # of this epoch, up to the last change
+    staggers: bool = False  # whether its recipes are staggered; a run from an older state is from its next change on
+    balances: dict[str, Balance] | None = None  # by the key of a mixture, or by `inner_key`
+    balances_at_start: dict[str, Balance] | None = None  # of this epoch, if it has had a change
+    last_epoch: FinishedEpoch | None = None
+    totals: dict[str, SourceFigures] | None = None  # of all earlier epochs, by key
 
     @property
     def is_undisturbed(self) -> bool:
         """Whether the lanes still have the shares that they got at the epoch's start."""
         return not self.generation
+
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        """Those of all mixtures, by their key or their `inner_key`."""
+        recipes = {key: mixture.recipe for key, mixture in (self.mixtures or {}).items()}
+        for key, source in (self.sources or {}).items():
+            recipes |= {inner_key(key, number): recipe for number, recipe in (source.recipes or {}).items()}
+        return recipes
+
+    def unstaggered(self) -> "Layout":
+        """The same layout for a run whose lanes all mix their sources alike."""
+        mixtures = {
+            key: each._replace(recipe=each.recipe._replace(staggered=False))
+            for key, each in (self.mixtures or {}).items()
+        }
+        sources = dict(self.sources or {})
+        for key, source in sources.items():
+            recipes = {number: each._replace(staggered=False) for number, each in (source.recipes or {}).items()}
+            sources[key] = source._replace(recipes=recipes or None)
+        return self._replace(sources=sources, mixtures=mixtures or None, staggers=False)
 
     @property
     def key(self) -> Key:
@@ -173,3 +257,12 @@ def step_into(path: str, name: str | int) -> str:
 
 def repeats_of(path: str) -> str:
     return f"{path}/{REPEATS}"
+
+
+def inner_key(source: str, number: int | str) -> str:
+    """For a mixture that lies inside a source. No name of a member gives the same key."""
+    return f"{source}/%{number}%"
+
+
+def is_within(key: str, outer: str) -> bool:
+    return f"{key}/".startswith(f"{outer}/")

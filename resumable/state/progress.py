@@ -1,93 +1,131 @@
-"""How far a state has come, read from its cursors alone."""
+"""How far a state has come, as plain data for the user."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
-from resumable.state.lanes import LaneCursor, read_lane
-from resumable.state.layout import Layout, MixtureLayout, Recipe, step_into
-from resumable.state.saved import State
-
-
-@dataclass
-class Tally:
-    """What one lane's cursors add up to. Each kind of cursor adds its own part in `Cursor.tally`."""
-
-    shards: Counter[str] = field(default_factory=Counter)  # pieces that are "done", "open" or "waiting"
-    begun: float = 0.0  # the sum of the open pieces' fractions
-    # These are by the name of a member of the outermost mixture, once one has been met.
-    rows: Counter[str] = field(default_factory=Counter)
-    tokens: Counter[str] = field(default_factory=Counter)
-    repeats: dict[str, int] | None = None
-    packed: list[tuple[str, int, int]] = field(default_factory=list)  # a source's key, rows and tokens
-
-
-def tally_of(cursor: LaneCursor) -> Tally:
-    tally = Tally()
-    for each in cursor.at.walk() if cursor.at else ():
-        each.tally(tally)
-    return tally
+from resumable.state.figures import LaneView, added, epoch_figures, lane_views, positions
+from resumable.state.layout import Balance, Figures, FinishedEpoch, Layout, SourceFigures, step_into
+from resumable.state.saved import Position, State
 
 
 def progress_of(state: State) -> dict[str, Any]:
     position, layout = state.position, state.position.layout.value
-    cursors = [read_lane(text) for text in position.cursors or ("",) * (state.lanes if state.lane is None else 1)]
-    tallies = list(map(tally_of, cursors))
-    lanes = list(map(_lane, cursors, tallies))
-    shards = {name: sum(lane["shards"][name] for lane in lanes) for name in ("done", "open", "waiting")}
+    lanes = lane_views(layout, position.cursors or ("",) * (state.lanes if state.lane is None else 1))
+    now, last = _so_far(position, lanes), layout.last_epoch
+    # Between two epochs nothing has been given, and the figures that a loop asks for are those that it has just made.
+    is_between = not position.cursors and last and last.epoch + 1 == position.epoch
+    shards = {name: sum(lane.tally.shards[name] for lane in lanes) for name in _SHARD_STATES}
     if state.lane is None and layout.is_undisturbed:  # a lane that has not started does not know its assignment
         shards["waiting"] = max(shards["waiting"], layout.shards - shards["done"] - shards["open"])
+    totals = _by_member(layout, _run_totals(layout, now.figures))
     return {
+        **_epoch_report(layout, last if last and is_between else now),
         "epoch": position.epoch,
         "step": position.step,
-        "rows": position.rows,
         "shards": shards,
-        "sources": _sources(layout, tallies),
-        "skipped_rows": position.bad_rows,
-        "last_skipped": list(position.bad_places),
-        "lanes": lanes,
+        "lanes": [_lane_report(lane) for lane in lanes],
         "changes": [{"epoch": epoch, "step": step, "changed": text} for epoch, step, text in layout.changes],
+        "last_epoch": last and _epoch_report(layout, last),
+        "totals": {name: _source_report(layout, each) for name, each in totals.items()},
     }
 
 
-def source_totals(layout: Layout, tallies: Sequence[Tally]) -> dict[str, tuple[int, int]]:
-    """The rows and tokens that each source of the outermost mixture has given in this epoch."""
-    rows = Counter({name: total[0] for name, total in (layout.totals or {}).items()})
-    tokens = Counter({name: total[1] for name, total in (layout.totals or {}).items()})
-    names = {step_into("", name): name for name in _outermost(layout).recipe.weights}
-    for tally in tallies:
-        rows.update(tally.rows)
-        tokens.update(tally.tokens)
-        for key, packed_rows, packed_tokens in tally.packed:
-            if name := names.get("/".join(key.split("/")[:2]), ""):
-                rows[name] += packed_rows
-                tokens[name] += packed_tokens
-    return {name: (rows[name], tokens[name]) for name in rows}
+def carried_over(position: Position, layout: Layout) -> Layout:
+    """A later epoch's layout, with what the run has given up to this position."""
+    old = position.layout.value
+    lanes = lane_views(old, position.cursors)
+    balances = {key: Balance(reached) for key, reached in positions(old, lanes).items()} or None
+    if not position.cursors:
+        return layout._replace(balances=balances, last_epoch=old.last_epoch, totals=old.totals)
+    finished = _so_far(position, lanes)
+    return layout._replace(balances=balances, last_epoch=finished, totals=_run_totals(old, finished.figures))
 
 
-def _outermost(layout: Layout) -> MixtureLayout:
-    return (layout.mixtures or {}).get("") or MixtureLayout(layout.settings.until or "", None, Recipe({}))
+_SHARD_STATES = ("done", "open", "waiting")
 
 
-def _sources(layout: Layout, tallies: Sequence[Tally]) -> dict[str, dict[str, Any]]:
-    totals = source_totals(layout, tallies)
-    if not any(rows for rows, _ in totals.values()):
+def _so_far(position: Position, lanes: Sequence[LaneView]) -> FinishedEpoch:
+    layout = position.layout.value
+    figures = epoch_figures(layout, lanes)
+    is_over = bool(lanes) and all(lane.cursor.done for lane in lanes)
+    fraction = 1.0 if is_over else _fraction(layout, "", figures.sources)
+    if lanes and all(lane.cursor.size for lane in lanes):
+        fraction = sum(lane.cursor.rows for lane in lanes) / sum(lane.cursor.size for lane in lanes)
+    counters = position.step, position.rows, min(1.0, fraction), position.bad_rows, position.bad_places
+    return FinishedEpoch(position.epoch, *counters, figures)
+
+
+def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceFigures]) -> float:
+    """How near a source or a mixture is to its end."""
+    if not (mixture := (layout.mixtures or {}).get(key)):
+        return sources.get(key, SourceFigures()).passes
+    passes = {name: _fraction(layout, step_into(key, name), sources) for name in mixture.recipe.names}
+    endings = [each for name, each in passes.items() if mixture.recipe.cap(name) is None]
+    if mixture.until == "first" and endings:
+        return max(endings)
+    if mixture.until == "all" and endings:
+        return min(passes.values())
+    # It ends when every member has left, so each counts by its size.
+    wanted = {name: mixture.recipe.cap(name) or 1 if mixture.until == "first" else 1 for name in passes}
+    sizes = {name: sources.get(step_into(key, name), SourceFigures()).size or 1 for name in passes}
+    done = sum(min(passes[name], wanted[name]) * sizes[name] for name in passes)
+    return done / sum(wanted[name] * sizes[name] for name in passes)
+
+
+def _run_totals(layout: Layout, figures: Figures) -> dict[str, SourceFigures]:
+    totals = dict(layout.totals or {})
+    for key, own in figures.sources.items():
+        totals[key] = added(totals.get(key, SourceFigures()), own)
+    return totals
+
+
+def _by_member(layout: Layout, sources: Mapping[str, SourceFigures]) -> dict[str, SourceFigures]:
+    """By the name of each member of the outermost mixture. It is empty until one has given anything."""
+    mixture = (layout.mixtures or {}).get("")
+    if not mixture or not any(each.rows or each.tokens for each in sources.values()):
         return {}
-    until, by, recipe = _outermost(layout)
-    totals = {**dict.fromkeys(recipe.weights, (0, 0)), **totals}
-    whole = max(1, sum(total[bool(by)] for total in totals.values()))
-    sources: dict[str, dict[str, Any]] = {}
-    for name, total in totals.items():
-        sources[name] = {"rows": total[0], "share": total[bool(by)] / whole, **({"tokens": total[1]} if by else {})}
-        if by or until == "all":
-            repeats = [(tally.repeats or {}).get(name, 0) if until == "all" else 0 for tally in tallies]
-            sources[name]["repeats"] = sum(repeats) / len(repeats)
-    return sources
+    members = dict.fromkeys(mixture.recipe.weights, SourceFigures())
+    for key, own in sources.items():
+        if key:
+            name = unquote(key.split("/")[1])
+            total = added(members.get(name, SourceFigures()), own)
+            members[name] = total._replace(passes=_fraction(layout, step_into("", name), sources), repeats=own.repeats)
+    return members
 
 
-def _lane(cursor: LaneCursor, tally: Tally) -> dict[str, Any]:
-    shards = {name: tally.shards[name] for name in ("done", "open", "waiting")}
-    by_shards = (shards["done"] + tally.begun) / max(1, sum(shards.values()))
-    fraction = cursor.rows / cursor.size if cursor.size else by_shards
-    return {"rows": cursor.rows, "fraction": 1.0 if cursor.done else min(1.0, fraction), "shards": shards}
+def _source_report(layout: Layout, source: SourceFigures) -> dict[str, Any]:
+    report: dict[str, Any] = {"rows": source.rows, "passes": source.passes}
+    if layout.settings.by:
+        report["tokens"] = int(source.tokens) if source.tokens % 1 == 0 else source.tokens
+    return report
+
+
+def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> dict[str, Any]:
+    members, mixture = _by_member(layout, epoch.figures.sources), (layout.mixtures or {}).get("")
+    counted = {name: each.tokens if mixture and mixture.by else each.rows for name, each in members.items()}
+    whole, sources = sum(counted.values()) or 1, {}
+    for name, member in members.items():
+        sources[name] = {**_source_report(layout, member), "share": counted[name] / whole}
+        if mixture and (mixture.by or mixture.repeats(name)):
+            sources[name]["repeats"] = member.repeats
+    return {
+        "epoch": epoch.epoch,
+        "step": epoch.steps,
+        "rows": epoch.rows,
+        "fraction": epoch.fraction,
+        "sources": sources,
+        "skipped_rows": epoch.bad_rows,
+        "last_skipped": list(epoch.bad_places),
+        "overlong": {"rows": epoch.figures.overlong_rows, "tokens": epoch.figures.overlong_tokens},
+    }
+
+
+def _lane_report(lane: LaneView) -> dict[str, Any]:
+    cursor = lane.cursor
+    fraction = cursor.rows / cursor.size if cursor.size else cursor.at.fraction() if cursor.at else 0.0
+    return {
+        "rows": cursor.listed or cursor.rows,
+        "fraction": 1.0 if cursor.done else min(1.0, fraction),
+        "shards": {name: lane.tally.shards[name] for name in _SHARD_STATES},
+    }

@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     length: int | None = None  # of a row of tokens
     sampling: str | None = None
     passes: int | None = None  # how often litdata repeats a source; 0 is without end
+    exclude: str | None = None  # a digest of the excluded rows
 
     def described(self, omitted: Collection[str] = ()) -> dict[str, Any]:
         """Each setting under the name that a message gives it, such as "seed of web"."""

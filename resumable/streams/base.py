@@ -24,6 +24,7 @@ class Reach:
     parts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each sequence's first and current part
     exhausted: set[str] = field(default_factory=set)  # members of mixtures that have run out
     ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
+    unfinished: set[str] = field(default_factory=set)  # see `Stream.hand_over`
     rows_to_repeat: int = 0  # rows that were given, and that `left` holds all the same
 
 
@@ -70,6 +71,13 @@ class Stream:
         """The pieces begun since the last call. They let a `Check` name a shard whose rows were all dropped."""
         return {piece: chunk for child in self.children() for piece, chunk in child.pop_first_chunks().items()}
 
+    def hand_over(self) -> dict[str, Cursor]:
+        """What its streams keep for the lane, by their `ReadingList.name`.
+
+        A lane's reading of a source may be interrupted, and go on in other streams. Those get this as their cursor.
+        """
+        return {name: cursor for child in self.children() for name, cursor in child.hand_over().items()}
+
     def report(self, reach: Reach) -> None:
         """Add how far it has read, counting what it has read ahead."""
         for child in self.children():
@@ -113,6 +121,26 @@ class Plan:
         """Whether each of its rows is a list of rows, which a loader must not batch again."""
         return False
 
+    @property
+    def gives_packed_rows(self) -> bool:
+        """Whether some of its rows may hold several documents."""
+        return any(child.gives_packed_rows for child in self.children())
+
+    @property
+    def loads_late(self) -> bool:
+        """Whether it runs the user's code on each row as that is taken, so that no row should be taken in vain."""
+        return False
+
+    @property
+    def merges_rows(self) -> bool:
+        """Whether what it gives for one row depends on other rows."""
+        return False
+
+    @property
+    def keeps_for_lane(self) -> str | None:
+        """If its stream has something to hand over, which no other lane can take: the words that name it."""
+        return None
+
     def count(self, assignment: int, lanes: int) -> int | None:
         """The rows of one lane's assignment in any epoch, where that is known without reading."""
         return None
@@ -141,6 +169,10 @@ class Plan:
     def stages_in_pieces(self) -> Sequence[Any]:
         """The row-wise stages that it runs itself, with no shuffle after them."""
         return ()
+
+    def expected(self, estimator: Any, context: Context) -> Any:
+        """How many rows it will give in an epoch: an `Expected`, from an `Estimator` of `streams.estimating`."""
+        raise NotImplementedError
 
     def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
         """Add what these lanes have not read beneath this plan. `whole` is the context of their common shares."""
@@ -195,6 +227,9 @@ class Wrapping(Plan):
 
     def inner_context(self, context: Context) -> Context:
         return context
+
+    def expected(self, estimator: Any, context: Context) -> Any:
+        return estimator.by_sample(self, context)
 
     def branches(self, context: Context) -> list[tuple[Plan, Context]]:
         return [(self.inner, self.inner_context(context))]

@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from resumable.order.rng import Key
 from resumable.order.rules import Rules
 from resumable.storage.retry import Retrier
+from resumable.streams.profile import Profile
 from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows.exclusions import Exclusions
 from resumable.streams.rows.origins import ShardNames
 from resumable.streams.stages.bad_rows import BadRowPolicy
 
@@ -52,6 +54,8 @@ class LaneServices:
     names: ShardNames
     retrier: Retrier
     bad_rows: BadRowPolicy
+    exclusions: Exclusions
+    profile: Profile = field(default_factory=Profile)
     saves_rows: bool = False  # for `snapshot="rows"`
     purpose: Purpose = "read"
     resources: Resources = field(default_factory=Resources)

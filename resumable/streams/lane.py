@@ -18,7 +18,8 @@ from resumable.streams.base import Plan, Stream, restored
 from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, Consumer, Context, Ending, LaneServices
 from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows.collation import advice, collate
-from resumable.streams.rows.origins import BatchOrigins, ShardNames
+from resumable.streams.rows.exclusions import Exclusions
+from resumable.streams.rows.origins import LABEL, BatchOrigins, ShardNames, listed_rows
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.stages.bad_rows import BadRowPolicy
 from resumable.streams.stages.randomness import seeded
@@ -36,11 +37,12 @@ class PipelineSpec:
     max_bad_rows: int
     saves_rows: bool
     retry_timeout: float
+    exclusions: Exclusions
 
     def context(self, layout: Layout, epoch: int, lane: int, lanes: int, ending: Ending) -> Context:
         retrier = Retrier(self.retry_timeout, logs=lane == 0)
         policy = BadRowPolicy(self.max_bad_rows, self.names, retrier)
-        services = LaneServices(self.names, retrier, policy, self.saves_rows)
+        services = LaneServices(self.names, retrier, policy, self.exclusions, saves_rows=self.saves_rows)
         rules = BY_VERSION[layout.rules]
         consumer = Consumer(ending if lanes > 1 and rules.mixtures_end_job_wide else "lane")
         return Context(self.seed, epoch, lane, lanes, rules, services, ReadingList(layout, layout.key), consumer)
@@ -59,13 +61,17 @@ class Lane:
         start = read_lane(cursor, buffers)
         require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
         self.rows, self._at, self._into = start.rows, start.at, start.into
+        self._through, self.listed = start.through, start.listed
+        self.profile = context.services.profile
         self._extended = context.consumer.ending == "extended"
         self._done = start.done and start.extended >= self._extended
         is_counted = context.reading.layout.is_undisturbed
         self._size = (plan.count(context.lane, context.lanes) or 0) if is_counted else 0
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
-        cursor = LaneCursor(self.rows, self._size, self._at, self._done, self._into, self._extended)
+        cursor = LaneCursor(
+            self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
+        )
         return codec.write_with_buffers(cursor)
 
     def validate(self) -> None:
@@ -90,8 +96,10 @@ class Lane:
                 count, batch, origins = 0, None, None
                 if stream and not self._done:
                     count, batch, origins = self._batch(stream, batching, bad_rows)
-                    self.rows += count
-                    self._at, self._done = stream.cursor(), count < size
+                    self._done = count < size
+                    listed = listed_rows(origins and origins.groups)
+                    self.rows, self.listed, count = self.rows + count, self.listed + listed, listed or count
+                    self._at = stream.cursor()
                     services.retrier.warn()
                 cursor, buffers = self.cursor()
                 exhausted = self._at.exhausted_sources() if self._at and (self._extended or not count) else ()
@@ -107,6 +115,8 @@ class Lane:
         services.rows_at_once = ROWS_AT_ONCE  # such a loader queues only a few batches
         with services.resources:
             stream = self._open()
+            if stream and self._plan.loads_late:
+                yield from self._rows_as_asked(stream, report)
             while stream and not self._done:
                 bad_rows: list[BadRow] = []
                 self._at = stream.cursor()
@@ -120,12 +130,26 @@ class Lane:
                     self._into += not decoded
                     for row in decoded:
                         self._into += 1
+                        self._through = int(rows.origins[self._into - 1, LABEL]) + 1 if services.exclusions else 0
                         self.rows += 1
                         yield row
                 for bad_row in bad_rows:
                     report(bad_row)
                 services.retrier.warn()
                 self._at, self._into, self._done = stream.cursor(), 0, len(rows) < ROWS_AT_ONCE
+
+    def _rows_as_asked(self, stream: Stream, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
+        """Takes no row ahead, so that none is loaded twice."""
+        while not self._done:
+            bad_rows: list[BadRow] = []
+            rows = stream.take(1, bad_rows)
+            decoded, _ = self._decode(rows, bad_rows)
+            for bad_row in bad_rows:
+                report(bad_row)
+            self._context.services.retrier.warn()
+            self._at, self._done = stream.cursor(), not len(rows)
+            self.rows += len(decoded)
+            yield from decoded
 
     def _open(self) -> Stream | None:
         return None if self._done else restored(self._plan.open(self._context, self._at))
@@ -141,7 +165,8 @@ class Lane:
         stock = batching.collate is (default_collate if batching.size else default_convert)
         if stock and batching.size and not rows.uses_rng:
             try:
-                return len(rows), rows.collate(), rows.batch_origins()
+                with self.profile.of("collating"):
+                    return len(rows), rows.collate(), rows.batch_origins()
             except Exception as error:
                 # The slower way below tells a bad row from rows that cannot be collated.
                 if isinstance(error, ResumableError) and not isinstance(error, InvalidRowError):
@@ -156,7 +181,7 @@ class Lane:
             return 0, None, None
         key = None if stock else (self._context.seed, *self._context.key("collate", self.rows))
         try:
-            with seeded(key, shows_worker=True):
+            with self.profile.of("collating"), seeded(key, shows_worker=True):
                 if not batching.size:
                     return 1, batching.collate(decoded[0]), kept.batch_origins()
                 return len(decoded), (collate if stock else batching.collate)(decoded), kept.batch_origins()
@@ -171,5 +196,6 @@ class Lane:
         context, key = self._context, None
         if rows.uses_rng:
             key = (context.seed, *context.key("finish", self.rows, self._into, attempt))
-        decoded, kept = context.services.bad_rows.run(Rows.decode, rows, key, bad_rows)
+        with self.profile.of("decoding"):
+            decoded, kept = context.services.bad_rows.run(Rows.decode, rows, key, bad_rows)
         return ([], NO_ROWS) if decoded is None else (decoded, rows if kept is None else rows[kept])

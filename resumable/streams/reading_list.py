@@ -1,12 +1,24 @@
 """What the streams of one source have to read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
+from resumable.cursors import Cursor
 from resumable.errors import require
 from resumable.order.assignment import Piece
+from resumable.order.recipes import Recipe
 from resumable.order.rng import Key
-from resumable.state.layout import FileTable, Layout, ReadPieces, Recipe, SourceLayout, repeats_of, step_into
+from resumable.state.layout import (
+    Balance,
+    FileTable,
+    Layout,
+    ReadPieces,
+    SourceLayout,
+    inner_key,
+    repeats_of,
+    step_into,
+)
 
 
 class Files(NamedTuple):
@@ -38,6 +50,9 @@ class ReadingList:
     key: Key = ()  # it goes into every random key
     source: SourceLayout | None = None  # None above the sources
     address: str = ""  # above the sources this is a source's key; see `state.layout` for both
+
+    source_key: str = ""
+    handed: Mapping[str, Cursor] | None = None  # see `Stream.hand_over`
 
     # Whether it lists a lane's share of the source, and not only some rows that another lane had in hand.
     is_share: ClassVar[bool] = True
@@ -90,6 +105,23 @@ class ReadingList:
         require(recipe, "a mixture's weights")
         assert recipe
         return recipe
+
+    def mixture_key(self, number: int) -> str:
+        return inner_key(self.source_key, number) if self.source else self.address
+
+    def balance(self, number: int) -> Balance:
+        return (self.layout.balances or {}).get(self.mixture_key(number), Balance())
+
+    def name(self, role: str) -> str:
+        """What tells one stream at this address from all others of its source."""
+        return f"{self.address} {role}"
+
+    def handed_to(self, role: str) -> Cursor | None:
+        return (self.handed or {}).get(self.name(role))
+
+    def goes_on(self, role: str) -> bool:
+        """Whether this stream's input goes on in another stream after it has ended here."""
+        return False
 
     def drains(self, usual: bool) -> bool:
         """Whether the mixture at this address goes on until none of its members has a row left."""

@@ -7,15 +7,15 @@ a skip. So it is shown a loader with no length and nothing to skip, and this cal
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 
-from resumable.errors import OptionError
 from resumable.loader import ResumableDataLoader, control_of, steps_left
 from resumable.order.rng import Key
 from resumable.runtime.control import Batches
 from resumable.streams.stages.randomness import seed_training
+from resumable.transformers.checkpoints import Start
 
 UNKNOWN_STEPS = 2**31 - 1
 
@@ -30,40 +30,61 @@ class TrainBatches:
         return self._run.batches()
 
 
+class Pace(NamedTuple):
+    """How the loader's batches become the Trainer's."""
+
+    repeats: int = 1  # how often the Trainer is given each
+    turns: int = 1  # how many of its own a wrapper makes of each
+
+
 class Run(TrainerCallback):
-    def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, global_step: int) -> None:
-        self.loader, self._control, self._args = loader, control_of(loader), args
-        self.mark = self._control.position  # at the last optimizer step
+    def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, pace: Pace) -> None:
+        self.loader, self._control, self._args, self._repeats = loader, control_of(loader), args, pace.repeats
         self._control.seeds_steps = False  # the Trainer fetches a whole accumulation before it trains on any of it
         self._keys: deque[Key] = deque()
         self._batches: Batches | None = None
-        self._fetched, self._at_end, self._is_short = 0, False, False
+        self._batch: Any = None  # while it has repeats left
+        self._before_batch, self._repeats_done = self._control.position, start.repeats_done % pace.repeats
+        self._fetched, self._at_end, self._is_short, self._goes_on = 0, False, False, False
         self._accumulation: int = args.gradient_accumulation_steps
+        self._steps_a_batch = pace.repeats * pace.turns
         self._epochs = None if max_steps > 0 else args.num_train_epochs
-        self._length = self._left = 0
+        self._length = self._left = self._estimated = 0
+        self._note_mark()
         try:
             self._length, self._left = len(loader), steps_left(loader)
         except TypeError:
-            self._require_no_schedule()
-        self.max_steps = max_steps if max_steps > 0 else self._steps_for_epochs(global_step)
-        self.finished = global_step >= self.max_steps or self.mark.epoch >= (self._epochs or math.inf)
+            if self._needs_steps_ahead():
+                self._estimated = start.estimated_steps or max(1, loader.estimate()["steps"])
+        self.max_steps = max_steps if max_steps > 0 else self._steps_for_epochs(start.global_step)
+        self._outlasts_estimate = bool(self._estimated) and not args.num_train_epochs % 1
+        is_at_limit = start.global_step >= self.max_steps and not self._outlasts_estimate
+        self.finished = is_at_limit or self.mark.epoch >= (self._epochs or math.inf)
+
+    @property
+    def figures(self) -> dict[str, int]:
+        """What a checkpoint needs beside the state at `mark`."""
+        figures = {"estimated_steps": self._estimated, "repeats_done": self._marked_repeats}
+        return {name: figure for name, figure in figures.items() if figure}
 
     def batches(self) -> Iterator[Any]:
         """It stops short of the epoch's end, to which `on_step_end` moves the position."""
-        self._batches, self._fetched = iter(self.loader), 0
-        if self.loader.step and not self._batches.has_next():  # a change has left nothing of this epoch
-            next(self._batches, None)
-            self._batches, self.mark, self._left = iter(self.loader), self._control.position, self._length
-        while self._batches.has_next() and self.loader.epoch < (self._epochs or math.inf):
-            batch = next(self._batches)
+        if not self._batches or not self._goes_on:
+            self._batches = self._begin_epoch()
+        self._fetched = 0
+        while self._has_next() and self.loader.epoch < (self._epochs or math.inf):
+            if self._batch is None:
+                self._before_batch = self._control.position
+                self._batch = next(self._batches)
+            batch, self._repeats_done = self._batch, (self._repeats_done + 1) % self._repeats
+            self._batch = batch if self._repeats_done else None
             self._keys.append(self._control.step_key())
             yield batch
 
     def note_fetched(self, count: int, control: Any) -> None:
         """After the batches of one optimizer step have been fetched."""
-        assert self._batches
         self._fetched += count
-        self._at_end = not self._batches.has_next()
+        self._at_end = not self._has_next()
         if not count:
             control.should_epoch_stop = True
         self._is_short = 0 < count < self._accumulation
@@ -97,35 +118,56 @@ class Run(TrainerCallback):
                 control.should_training_stop = True
                 control.should_save = control.should_save or args.save_strategy == "steps"
         elif self._length:
-            self._left -= step - self.mark.step
+            self._left -= step - self._marked_step
             state.epoch = epoch + (self._length - max(1, self._left)) / self._length
         else:
-            state.epoch = epoch + step / max(step + 1, self.max_steps * args.gradient_accumulation_steps)
-        self.mark = self._control.position
+            expected = self._estimated or self.max_steps * args.gradient_accumulation_steps
+            state.epoch = epoch + step / max(step + 1, expected)
+        if self._outlasts_estimate and not control.should_training_stop:
+            state.max_steps = max(state.max_steps, state.global_step + 1)
+        self._note_mark()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keys.clear()
-        if not self._at_end and not control.should_training_stop:  # a callback has ended the epoch
+        # The Trainer ends an epoch itself after `max_steps`, which may be too low if it is an estimate.
+        self._goes_on = not self._at_end and self._fetched >= self.max_steps * self._accumulation
+        if not self._at_end and not self._goes_on and not control.should_training_stop:  # a callback has ended it
             self.loader.set_epoch(self.loader.epoch + 1)
-            self.mark, self._left = self._control.position, self._length
+            self._batch, self._repeats_done, self._left = None, 0, self._length
+            self._note_mark()
             control.should_training_stop = self.mark.epoch >= (self._epochs or math.inf)
 
+    def _begin_epoch(self) -> Batches:
+        batches = iter(self.loader)
+        if self.loader.step and not batches.has_next():  # a change has left nothing of this epoch
+            next(batches, None)
+            batches, self._left = iter(self.loader), self._length
+            self._note_mark()
+        return batches
+
+    def _has_next(self) -> bool:
+        return self._batch is not None or (self._batches is not None and self._batches.has_next())
+
+    def _note_mark(self) -> None:
+        """The position at the last optimizer step. It lies before a batch that has repeats left."""
+        self.mark = self._before_batch if self._batch is not None else self._control.position
+        self._marked_step, self._marked_repeats = self._control.position.step, self._repeats_done
+
     def _updates(self, steps: int) -> int:
-        return -(-steps // self._accumulation)
+        return -(-steps * self._steps_a_batch // self._accumulation)
 
     def _steps_for_epochs(self, global_step: int) -> int:
+        if self._estimated:
+            return math.ceil(self._args.num_train_epochs * self._updates(self._estimated))
         if not self._length:
             return UNKNOWN_STEPS
         an_epoch = self._updates(self._length)
         later = math.ceil(self._args.num_train_epochs * an_epoch) - (self.mark.epoch + 1) * an_epoch
-        return max(1, global_step + self._updates(self._left) + later)
+        left = -(-(self._left * self._steps_a_batch - self._repeats_done) // self._accumulation)
+        return max(1, global_step + left + later)
 
-    def _require_no_schedule(self) -> None:
+    def _needs_steps_ahead(self) -> bool:
         args = self._args
         share = 0 < (args.warmup_steps or 0) < 1 or getattr(args, "warmup_ratio", None)
         constant = args.lr_scheduler_type in ("constant", "constant_with_warmup") and not share
-        if self._epochs and (self._epochs % 1 or not constant):
-            raise OptionError(
-                "This data has no length, so the steps of num_train_epochs are not known ahead. Set max_steps, or use "
-                'whole epochs and lr_scheduler_type="constant" or "constant_with_warmup".'
-            )
+        return bool(self._epochs and (self._epochs % 1 or not constant))

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset
 
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError
-from resumable.sources.huggingface.samples import sample_dataset
+from resumable.sources.huggingface.samples import Sample
 
 _MASKS = ("completion_mask", "assistant_masks")
 
@@ -32,7 +32,7 @@ def stand_in(dataset: Any, for_trl: bool) -> Any:
     if not for_trl:
         return _Sized(dataset)
     rows = [each for row in islice(dataset, 1) for each in (row[:1] if isinstance(row, list) else [row])]
-    sample = sample_dataset(rows or [{"input_ids": [0]}])
+    sample = Sample(rows or [{"input_ids": [0]}])
     sample.stands_for = dataset
     return sample
 
@@ -40,7 +40,7 @@ def stand_in(dataset: Any, for_trl: bool) -> Any:
 def real(dataset: Any) -> Any:
     if type(dataset) is dict:
         return {name: real(each) for name, each in dataset.items()}
-    return getattr(dataset, "stands_for", dataset)
+    return dataset if (found := getattr(dataset, "stands_for", None)) is None else found
 
 
 def check_prepared(sample: Any, args: Any) -> None:
@@ -53,10 +53,11 @@ def check_prepared(sample: Any, args: Any) -> None:
         or ("labels" not in row and any(each in row for each in _MASKS))
     ):
         raise OptionError(
-            "TRL cannot prepare a ResumableDataset. Tokenize the source and build its labels in a map before you wrap "
-            "it, and use resumable.pack in place of packing=True."
+            "TRL cannot prepare this ResumableDataset. Tokenize the source and build its labels in a map before you "
+            "wrap it, and use resumable.pack in place of packing=True. Or give raw rows to a Trainer of resumable.trl."
         )
-    runtime_of(sample.stands_for).announcer.warn(
-        "TRL does not prepare a ResumableDataset, so its rows are not truncated to max_length or filtered. Do that in "
-        'a map before you wrap the source, and pass dataset_kwargs={"skip_prepare_dataset": True}.'
-    )
+    if not runtime_of(sample.stands_for).plan.gives_packed_rows:
+        runtime_of(sample.stands_for).announcer.warn(
+            "TRL does not prepare this ResumableDataset, so its rows are not truncated to max_length or filtered. Do "
+            "that in a map before you wrap the source, or give raw rows to a Trainer of resumable.trl."
+        )

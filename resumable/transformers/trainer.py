@@ -1,18 +1,21 @@
 """The mixin that gives a Trainer our loaders, and ties their position to its checkpoints."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Trainer
 
-from resumable.accelerate import PreparedLoader
+from resumable.accelerate import PreparedLoader, ulysses_ranks
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError
 from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
 from resumable.order.steps import LastStep
 from resumable.transformers import checkpoints, stand_ins
-from resumable.transformers.run import Run, TrainBatches
+from resumable.transformers.checkpoints import Start
+from resumable.transformers.packed import Collator, PackedCollator, without_padding
+from resumable.transformers.run import Pace, Run, TrainBatches
 
 _Base: Any = object  # the Trainer that follows it among the bases
 
@@ -50,7 +53,10 @@ class ResumableTrainerMixin(_Base):
         self._sync_timeout = sync_timeout
         self._is_trl = any(kind.__module__.partition(".")[0] == "trl" for kind in type(self).__mro__)
         self._run: Run | None = None
-        self._start: tuple[dict[str, Any] | None, int, int] | None = None  # while `train` runs
+        self._start: tuple[Start, int] | None = None  # with the user's `max_steps`, while `train` runs
+        self._has_loss_to_gather = False
+        if any(isinstance(each, ResumableDataset) for each in (*args, kwargs.get("train_dataset"))):
+            self._refuse_own_sampler()
         datasets = {name: self._stand_in(value) for name, value in kwargs.items() if name.endswith("_dataset")}
         args = tuple(self._stand_in(each) if isinstance(each, ResumableDataset) else each for each in args)
         super().__init__(*args, **{**kwargs, **datasets})
@@ -59,11 +65,12 @@ class ResumableTrainerMixin(_Base):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.train_dataset, ResumableDataset):
             return super().train(resume_from_checkpoint, *args, **kwargs)
+        self._refuse_own_sampler()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.last_complete(self.args.output_dir) or True
         resumes = resume_from_checkpoint not in (None, False, True)
-        state, global_step = checkpoints.load(Path(resume_from_checkpoint)) if resumes else (None, 0)
-        if resumes and state is None:
+        start = checkpoints.load(Path(resume_from_checkpoint)) if resumes else Start()
+        if resumes and start.state is None:
             runtime_of(self.train_dataset).announcer.warn(
                 "The checkpoint holds no position of resumable, so the data starts afresh. Checkpoints from now on "
                 "resume exactly."
@@ -71,7 +78,7 @@ class ResumableTrainerMixin(_Base):
         before = {
             name: getattr(self.args, name) for name in ("max_steps", "ignore_data_skip", "gradient_accumulation_steps")
         }
-        self._start, self.args.ignore_data_skip = (state, global_step, self.args.max_steps), True
+        self._start, self.args.ignore_data_skip = (start, self.args.max_steps), True
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -81,6 +88,8 @@ class ResumableTrainerMixin(_Base):
                 setattr(self.args, name, value)
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
+        if self._start and not self._run:
+            raise _own_loading(type(self).__name__, "get_train_dataloader")
         epochs, *others = super().set_initial_training_values(*args, **kwargs)
         return 0 if self._run and self._run.finished else epochs, *others
 
@@ -105,7 +114,7 @@ class ResumableTrainerMixin(_Base):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, PreparedLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        self.gather_function = self.accelerator.gather_for_metrics
+        self.gather_function = partial(self._gather_evaluated, dataloader)
         # Each rank's loss must be of its own batch alone, since batches may differ in size or only pad a step.
         averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         try:
@@ -114,17 +123,44 @@ class ResumableTrainerMixin(_Base):
             self.args.average_tokens_across_devices = averages
             control_of(dataloader.loader).close()
 
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().prediction_step(*args, **kwargs)
+        self._has_loss_to_gather = result[0] is not None
+        return result
+
+    def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
+        """The Trainer gathers a step's loss first, repeated for a batch of its own size. A list may have any size."""
+        if self._has_loss_to_gather and loader.batch_size is None:
+            data = data[:1].repeat(loader.own_rows)
+        self._has_loss_to_gather = False
+        return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataset := stand_ins.real(dataset), ResumableDataset):
             return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
-        settings, trains = self.args, description == "Training"
-        # One lane keeps predictions in the order of the source.
-        options = self._train_options if trains else {"lanes": 1} if description == "test" else {}
-        loader = ResumableDataLoader(
+        collator = self._collator(dataset, description)
+        if description != "Training":
+            # One lane keeps predictions in the order of the source.
+            loader = self._loader(dataset, batch_size, collator, **{"lanes": 1} if description == "test" else {})
+            control_of(loader).advises_on_lanes = description != "test"
+            return PreparedLoader(self.accelerator, loader)
+        drop_last = self.args.dataloader_drop_last and not runtime_of(dataset).gives_batches
+        loader = self._loader(dataset, batch_size, collator, drop_last=drop_last, **self._train_options)
+        prepared = PreparedLoader(self.accelerator, loader)
+        return self._begin_run(loader) if self._start else prepared
+
+    def _collator(self, dataset: ResumableDataset, description: str) -> Collator:
+        if not runtime_of(dataset).plan.gives_packed_rows:
+            return self._get_collator_with_removed_columns(self.data_collator, description=description)
+        collator = self._get_collator_with_removed_columns(without_padding(self.data_collator), description=description)
+        return PackedCollator.for_model(collator, self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+
+    def _loader(self, dataset: ResumableDataset, size: int, collator: Collator, **options: Any) -> ResumableDataLoader:
+        settings = self.args
+        return ResumableDataLoader(
             dataset,
-            None if runtime_of(dataset).gives_batches else batch_size,
-            collate_fn=self._get_collator_with_removed_columns(self.data_collator, description=description),
-            drop_last=trains and settings.dataloader_drop_last and not runtime_of(dataset).gives_batches,
+            None if runtime_of(dataset).gives_batches else size,
+            collate_fn=collator,
             num_workers=settings.dataloader_num_workers,
             pin_memory=settings.dataloader_pin_memory and torch.accelerator.is_available(),
             persistent_workers=settings.dataloader_persistent_workers,
@@ -133,16 +169,21 @@ class ResumableTrainerMixin(_Base):
             sync_timeout=self._sync_timeout,
             **options,
         )
-        control_of(loader).advises_on_lanes = description != "test"
-        prepared = PreparedLoader(self.accelerator, loader)
-        return self._begin_run(loader, *self._start) if trains and self._start else prepared
+
+    def _refuse_own_sampler(self) -> None:
+        kinds = type(self).__mro__
+        for kind in kinds[: kinds.index(Trainer)]:
+            if "_get_train_sampler" in vars(kind):
+                raise _own_loading(kind.__name__, "_get_train_sampler")
+            if "_get_dataloader" in vars(kind) and not issubclass(kind, ResumableTrainerMixin):
+                raise _own_loading(kind.__name__, "_get_dataloader")
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self._run:
             state = control_of(self._run.loader).state_dict(self._run.mark, gather=True)
             if self.args.should_save:
                 folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-                checkpoints.save(folder, state, self.state)
+                checkpoints.save(folder, state, self.state, self._run.figures)
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_rng_state(self, *args: Any, **kwargs: Any) -> None:
@@ -160,11 +201,18 @@ class ResumableTrainerMixin(_Base):
     def _stand_in(self, dataset: Any) -> Any:
         return stand_ins.stand_in(dataset, self._is_trl)
 
-    def _begin_run(self, loader: ResumableDataLoader, state: Any, global_step: int, max_steps: int) -> TrainBatches:
+    def _begin_run(self, loader: ResumableDataLoader, repeats: int = 1) -> TrainBatches:
+        assert self._start
+        start, max_steps = self._start
         self._end_run()  # auto_find_batch_size starts again
-        if state:
-            loader.load_state_dict(state)
-        self._run = run = Run(loader, self.args, max_steps, global_step)
+        if self.args.gradient_accumulation_steps % (turns := ulysses_ranks(self.accelerator)):
+            raise OptionError(
+                f"Sequence parallelism fetches {turns} batches at once, and a checkpoint among them would lose some. "
+                f"Make gradient_accumulation_steps a multiple of {turns}."
+            )
+        if start.state:
+            loader.load_state_dict(start.state)
+        self._run = run = Run(loader, self.args, max_steps, start, Pace(repeats, turns))
         self.args.max_steps = run.max_steps
         self.callback_handler.callbacks.insert(0, run)  # first, so that the others see the right epoch
         return TrainBatches(run)
@@ -176,10 +224,20 @@ class ResumableTrainerMixin(_Base):
             self._run = None
 
 
+def _own_loading(trainer: str, method: str) -> OptionError:
+    return OptionError(
+        f"{trainer} chooses its batches itself, in {method}, and a ResumableDataLoader would take the place of that. "
+        "For GRPO, use resumable.trl.ResumableGRPOTrainer. Otherwise remove that method, and order the rows in the "
+        "dataset, as with batch_by_length or bucket."
+    )
+
+
 class ResumableTrainer(ResumableTrainerMixin, Trainer):
     """A `Trainer` that resumes a `ResumableDataset` on exactly the next batch.
 
-    It takes the arguments of `Trainer` and of `ResumableTrainerMixin`.
+    Args:
+        *args: As for `Trainer`.
+        **kwargs: As for `Trainer` and `ResumableTrainerMixin`.
 
     Example::
 

@@ -1,1 +1,1 @@
-"""Sources made of other sources: mixtures and packers."""
+"""What users call to describe their data. Each function checks its arguments, and returns a `Pipeline`."""

@@ -171,7 +171,7 @@ def test_stages_after_the_shuffle_apply_from_the_next_row(before, after, buffer,
         (lambda s: shuffled(s, 31), "shuffle_buffer is 30 in the state and 31 here"),
         (lambda s: s.shuffle(seed=1, buffer_size=30), "seed is 0"),
         (lambda s: shuffled(s.filter(bool)), "before its shuffle"),
-        (lambda s: mix({"a": shuffled(s)}), "mixture"),
+        (lambda s: mix({"a": shuffled(s), "b": shuffled(s)}), "not exactly one of its members"),
         (lambda s: shuffled(data.numbers(200)), "differs in its rows"),
     ],
 )

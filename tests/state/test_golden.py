@@ -30,8 +30,8 @@ def test_version_2_resumes_on_the_same_batches(name):
     assert following(loader) == json.loads((VERSION_2 / f"{name}.json").read_text())
 
 
-# Format 2 splits line files by bytes where they are fewer than the lanes.
-@pytest.mark.parametrize("name", [name for name in LOADERS if name != "strides"])
+# Format 2 splits line files by bytes where they are fewer than the lanes. Format 3 staggers mixtures.
+@pytest.mark.parametrize("name", [name for name in LOADERS if name not in ("strides", "mix")])
 def test_a_fresh_run_keeps_the_order_of_version_1(name):
     loader = LOADERS[name]()
     batches = iter(loader)

@@ -39,7 +39,7 @@ CONSTANTS = [
     ("pool", "POOL_DOCUMENTS", 1025, "fit"),
     ("pool", "MOST_POOL_TOKENS", 1 << 23, "fit_long"),
     ("packers", "FIT_POOL_ROWS", 5, "fit_short"),
-    ("packers", "LENGTH_POOL_BATCHES", 33, "lengths"),
+    ("length_batches", "LENGTH_POOL_BATCHES", 33, "lengths"),
     ("members", "MEASURED_AT_ONCE", 65, "tokens"),
     ("sequence", "EMPTY_CYCLES", 8, "rare_repeats"),
     ("lines", "LEAST_BYTES_TO_CUT_BATCHES", 1 << 21, "large_lines"),
@@ -56,7 +56,10 @@ CONSTANTS = [
     ("fingerprints", "SAMPLED_VALUES", 17, "generator_draws"),
 ]
 OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
-REORDERED_IN_3 = {"removed_token_file"}
+REORDERED_IN_3 = {
+    *("weights", "tokens", "other_weights", "inner_weights", "added_source", "dropped_source", "returned_source"),
+    *("other_packer", "removed_token_file"),
+}
 
 
 def holds(version, name, folder):

@@ -3,6 +3,7 @@
 import gzip
 import http.server
 import json
+import os
 import random
 import re
 import resource
@@ -121,7 +122,7 @@ def test_a_time_limit_of_the_users_own_makes_a_bad_row():
 
 def with_few_descriptors(work):
     def limited(_):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit := len(os.listdir("/dev/fd")) + 1024, limit))
         return work()
 
     return run_ranks(1, limited, join=False)[0]

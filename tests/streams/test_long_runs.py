@@ -93,7 +93,10 @@ def test_saved_rows_run_no_code(tmp_path):
     state = {**advanced(loader_over(SOURCE, dataset=ROWS), 2).state_dict(), "buffers": ((pickle.dumps(Trap()),),)}
     with pytest.raises(StateMismatchError, match="checksum of its saved rows"):
         resumed(loader_over(SOURCE, dataset=ROWS), state)
-    text = re.sub(r"\[\[0,\d+\]\]", f"[[0,{zlib.crc32(state['buffers'][0][0])}]]", state["resumable"])
+    text = re.sub(
+        r"\[\[0,\d+\]\]", f"[[0,{zlib.crc32(state['buffers'][0][0])}]]", state["resumable"].rpartition("\n")[0]
+    )
+    text += f"\n{zlib.crc32(text.encode())}"
     state |= {"resumable": text, "checksum": zlib.crc32(text.encode())}
     with pytest.raises(StateMismatchError, match="not plain data"):
         list(resumed(loader_over(SOURCE, dataset=ROWS), state))

@@ -42,7 +42,10 @@ def test_every_cut_resumes(until, tmp_path):
 
 def test_positions_are_kept_by_name():
     loader = advanced(loader_over(mix(SOURCES, WEIGHTS)), 5)
-    assert loader.progress()["sources"] == {"web": {"rows": 15, "share": 0.75}, "code": {"rows": 5, "share": 0.25}}
+    assert loader.progress()["sources"] == {
+        "web": {"rows": 15, "share": 0.75, "passes": pytest.approx(15 / len(list(WEB)), rel=0.2)},
+        "code": {"rows": 5, "share": 0.25, "passes": pytest.approx(5 / len(list(CODE)), rel=0.2)},
+    }
     reordered = loader_over(mix({"code": CODE, "web": WEB}, {"code": 0.25, "web": 0.75}))
     assert ids(resumed(reordered, loader.state_dict())) == ids(loader)
 

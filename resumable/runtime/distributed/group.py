@@ -21,6 +21,8 @@ def whole_job() -> DataParallelGroup:
 
 def group_of(group: Any) -> DataParallelGroup:
     """From a process group, or a DeviceMesh of one dimension."""
+    if isinstance(group, DataParallelGroup):
+        return group
     group = group.get_group() if hasattr(group, "get_group") else group
     if not isinstance(group, dist.ProcessGroup):
         raise OptionError(
@@ -28,6 +30,23 @@ def group_of(group: Any) -> DataParallelGroup:
         )
     members = tuple(dist.get_process_group_ranks(group))
     return DataParallelGroup(members.index(dist.get_rank()), len(members), members)
+
+
+def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
+    """For a stack that gives each process its data rank and no group. Every process of the job must call it.
+
+    Processes with the same data rank go to different groups, in the order of their ranks in the job.
+    """
+    job = whole_job()
+    if not job.members:
+        return DataParallelGroup(rank, world_size)
+    data_ranks: list[Any] = [None] * job.world_size
+    dist.all_gather_object(data_ranks, rank)
+    holders = [[member for member in job.members if data_ranks[member] == each] for each in range(world_size)]
+    if len(set(map(len, holders))) > 1:
+        raise OptionError(f"Each of the {world_size} data ranks needs as many processes, unlike in {data_ranks}.")
+    place = holders[rank].index(job.rank)
+    return DataParallelGroup(rank, world_size, tuple(each[place] for each in holders))
 
 
 def stated_group(rank: int, world_size: int, default: DataParallelGroup) -> DataParallelGroup:

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 from resumable.runtime.lane_group import LaneGroup, Round, Task
 from resumable.runtime.workers.budget import PrefetchBudget, allowed
 from resumable.runtime.workers.messages import MessageWriter
+from resumable.runtime.workers.portable import portable
 from resumable.runtime.workers.receiver import Receiver, Reply, Request, Requests, stuck
 from resumable.streams.lane import Batching, PipelineSpec
 
@@ -39,9 +40,18 @@ REPLY_SECONDS = 0.02
 
 
 class _Worker(Dataset[Reply]):
-    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, prefetch_factor: int) -> None:
-        self._specs, self._batching, self._prefetch_factor = specs, batching, prefetch_factor
+    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, options: Mapping[str, Any]) -> None:
+        self._specs, self._batching, self._prefetch_factor = specs, batching, options["prefetch_factor"] or 2
+        self._user_init: Callable[[int], None] | None = options["worker_init_fn"]
         self._lanes: LaneGroup | None = None
+
+    def __getstate__(self) -> Any:
+        return portable(vars(self))
+
+    def start(self, released: torch.Tensor, worker_id: int) -> None:
+        _start_worker(released)
+        if self._user_init:
+            self._user_init(worker_id)
 
     def __getitem__(self, request: Request) -> Reply:
         if request.task:
@@ -78,7 +88,7 @@ def _handle_signals(handler: Any) -> None:
         signal.siginterrupt(signum, False)
 
 
-def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | None, worker_id: int) -> None:
+def _start_worker(released: torch.Tensor) -> None:
     # A scheduler signals every process of a job, and the ranks need their workers to finish the step.
     # A handler, since a program that the user's code starts would inherit an ignored signal.
     _handle_signals(lambda *_: None)
@@ -86,8 +96,6 @@ def _start_worker(released: torch.Tensor, user_init: Callable[[int], None] | Non
     # A full collection would else walk all that is imported: a pause of 0.2 s, and a copy of each forked page.
     gc.freeze()
     threading.Thread(target=_exit_with_owner, args=(os.getppid(), released.numpy()), daemon=True).start()
-    if user_init:
-        user_init(worker_id)
 
 
 def _exit_with_owner(parent: int, released: Any) -> None:
@@ -115,14 +123,14 @@ class WorkerPool:
         released = torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_()
         # The priority puts it before multiprocessing's join of its children when the program ends.
         self._release = Finalize(self, _stop, (self._receivers, released), exitpriority=10)
-        init = partial(_start_worker, released, options["worker_init_fn"])
+        worker = _Worker(specs, batching, options)
         self._loader: Any = DataLoader(
-            _Worker(specs, batching, options["prefetch_factor"] or 2),
+            worker,
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
             # With a timeout of its own, it would not notice a dead worker before that has passed.
-            **{**options, "worker_init_fn": init, "timeout": 0},
+            **{**options, "worker_init_fn": partial(worker.start, released), "timeout": 0},
         )
         self._replies: Any = None  # held here, so that the workers are stopped from this thread
 

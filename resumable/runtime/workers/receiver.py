@@ -36,8 +36,8 @@ class Reply:
 
     def pin_memory(self) -> "Reply":
         """Called by the DataLoader's pinning thread."""
-        for batches, _ in self.message.open() if self.message else ():
-            for made in batches:
+        for each in self.message.open() if self.message else ():
+            for made in each.batches:
                 made.batch = pinned(made.batch)
         return self
 

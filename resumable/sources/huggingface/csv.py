@@ -31,7 +31,8 @@ class CsvShard(FileShard):
         lines = _Lines(header, self.contents_from(offset), offset, config.encoding_errors or "strict")
         row, lines.due = request.row if offset else 0, config.chunksize
         for table in self.tables(lines):
-            yield Chunk(table, row, table_digest(table, self.stored_size), offset)
+            span = self.span_of(offset, lines.offset, request.piece) if lines.offset else None
+            yield Chunk(table, row, table_digest(table, self.stored_size), offset, span=span)
             row, offset, lines.due = row + len(table), lines.offset, config.chunksize
 
 

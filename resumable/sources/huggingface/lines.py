@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from typing import IO, Any
 
 import numpy as np
@@ -91,7 +92,8 @@ class LineShard(FileShard):
                 return
             table = self._parse(data, offset, is_builders_chunk=not split and size == self.builder.config.chunksize)
             origins = self._line_origins(data, offset, len(table)) if split else None
-            chunk = Chunk(table, row, bytes_digest(data, self.stored_size), offset, origins)
+            span = self.span_of(offset, offset + len(data), piece)
+            chunk = Chunk(table, row, bytes_digest(data, self.stored_size), offset, origins, span=span)
             del data
             yield chunk
             row += len(table)
@@ -205,18 +207,33 @@ class LineShard(FileShard):
     def _builders_bounds(self) -> list[int]:
         return [0]
 
+    def other_spellings(self, rows: np.ndarray) -> np.ndarray:
+        found, first = [], 0
+        for offset, data in self._byte_chunks(0, Piece(0), SMALL_CHUNK):
+            offsets = ~(offset + self._line_starts(data))
+            numbers = np.arange(first, first + len(offsets))
+            found += [offsets[np.isin(numbers, rows)], numbers[np.isin(offsets, rows)]]
+            first += len(offsets)
+            if first > rows.max() and offset + len(data) > ~rows.min():
+                break
+        return np.concatenate([rows, *found])
+
     def _line_origins(self, data: bytes, offset: int, rows: int) -> np.ndarray:
+        starts = self._line_starts(data, rows)
+        if len(starts) != rows:  # some object spans lines, so its chunk stands for all of them
+            starts = np.zeros(rows, int)
+        return np.column_stack([np.full(rows, -1), ~(offset + starts)])
+
+    def _line_starts(self, data: bytes, rows: int | None = None) -> np.ndarray:
+        """Where each line that makes a row begins. If there are as many lines as `rows`, none is blank."""
         characters = np.frombuffer(data, np.uint8)
         ends = characters == ord("\n")
         if not self._is_json and b"\r" in data:
             ends |= (characters == ord("\r")) & ~np.append(ends[1:], False)
         starts = np.append(0, np.flatnonzero(ends[:-1]) + 1)
-        if len(starts) != rows:
-            stops = [*starts[1:].tolist(), len(data)]
-            starts = starts[[bool(data[start:stop].strip()) for start, stop in zip(starts, stops, strict=True)]]
-        return np.column_stack(
-            [np.full(rows, -1), ~(offset + (starts if len(starts) == rows else np.zeros(rows, int)))]
-        )
+        if not self._is_json or len(starts) == rows:
+            return starts
+        return starts[[bool(data[start:stop].strip()) for start, stop in pairwise([*starts.tolist(), len(data)])]]
 
 
 def _rows_in(data: bytes) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 from resumable.cursors import Cursor
 from resumable.errors import UnsupportedSourceError
 from resumable.order.quota import whole_weights
+from resumable.order.recipes import Recipe
 from resumable.order.rng import digest
 from resumable.order.windows import USUAL_OPEN_SHARDS, Shuffle
 from resumable.sources.base import Appended, Options, Source, shuffle_settings
@@ -16,7 +17,6 @@ from resumable.sources.huggingface.decoding import Formatting
 from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
-from resumable.state.layout import Recipe
 from resumable.state.settings import Contents, Settings
 from resumable.storage.stores import restart_fsspec
 from resumable.streams.base import Plan, Stream
@@ -232,7 +232,7 @@ class _Compiler:
         plans = {name: self.compile(node.ex_iterables[place], inside) for name, place in used.items()}
         weights = whole_weights({name: shares[place] for name, place in used.items()})
         self.stages.append(["interleave", weights, node.stopping_strategy])
-        return Mixed(plans, Recipe(weights), _UNTIL[node.stopping_strategy])
+        return Mixed(plans, Recipe(weights, staggered=True), _UNTIL[node.stopping_strategy])
 
     def _whole_stream(self, node: Node, above: _Above, cause: str, remedy: str) -> Plan:
         inside = list(nodes.walk(node))

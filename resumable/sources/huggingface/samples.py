@@ -1,15 +1,64 @@
-"""A few rows as a dataset, for a library that insists on the types of `datasets`."""
+"""What a library needs that insists on the types of `datasets`."""
 
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from datasets.iterable_dataset import ExamplesIterable
 
 
-class _Sample(IterableDataset):
+class NotedStage(NamedTuple):
+    function: Callable[[Any], Any]  # of one row
+    filters: bool
+
+
+class Sample(IterableDataset):
+    """A few rows as a dataset. It notes the stages that are added, so that they can be run on another source."""
+
+    stands_for: Any = None
+
+    def __init__(self, rows: list[Any], stages: tuple[NotedStage, ...] = ()) -> None:
+        super().__init__(ExamplesIterable(lambda: enumerate(rows), {}))
+        self._rows, self.stages = rows, stages
+
     def __len__(self) -> int:
         return 1
 
+    def map(
+        self, function: Callable[..., Any], *, fn_kwargs: Any = None, remove_columns: Any = None, batched: bool = False
+    ) -> Any:
+        if batched:
+            return None
+        removed = [remove_columns] if isinstance(remove_columns, str) else remove_columns or []
+        stage = NotedStage(_Updating(partial(function, **fn_kwargs or {}), removed), False)
+        return Sample(list(map(stage.function, self._rows)), (*self.stages, stage))
 
-def sample_dataset(rows: list[Any]) -> Any:
-    return _Sample(ExamplesIterable(lambda: enumerate(rows), {}))
+    def filter(self, function: Callable[..., Any], *, fn_kwargs: Any = None) -> "Sample":
+        return Sample(self._rows, (*self.stages, NotedStage(partial(function, **fn_kwargs or {}), True)))
+
+
+class _Updating:
+    """A function as `datasets` maps it: its columns are added to the row's."""
+
+    def __init__(self, function: "partial[Any]", removed: Iterable[str]) -> None:
+        self._function, self._removed = function, set(removed)
+        self.__name__ = getattr(function.func, "__name__", "map")
+
+    def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        row = dict(row)
+        added = self._function(row) or {}
+        kept = {name: value for name, value in row.items() if name not in self._removed}
+        return kept if added is row else kept | dict(added)
+
+
+def is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset)
+
+
+def is_table(dataset: Any) -> bool:
+    return isinstance(dataset, Dataset)
+
+
+def table_of(rows: Iterable[Any]) -> Any:
+    return Dataset.from_list(list(rows))

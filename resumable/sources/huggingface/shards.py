@@ -10,6 +10,7 @@ from typing import IO, Any, Self
 from datasets import Dataset
 from datasets.formatting import query_table
 
+from resumable.order.assignment import Piece
 from resumable.sources import generated
 from resumable.sources.huggingface import names
 from resumable.sources.huggingface.nodes import Node
@@ -102,6 +103,14 @@ class FileShard(LeafShard):
             if isinstance(self.stored, RemoteFile):
                 self.stored.require_unchanged()
             yield chunk
+
+    def span_of(self, start: int, stop: int, piece: Piece) -> tuple[float, float]:
+        """For `Chunk.span`, just after the contents between these two bytes were read."""
+        if self.location.compression:  # the contents' size is not known, so the stored bytes stand for it
+            through = self.stored.tell() / max(1, self.stored_size)
+            return through * start / max(1, stop), through
+        size = max(1, (self.stored_size if piece.stop_byte is None else piece.stop_byte) - piece.first_byte)
+        return (start - piece.first_byte) / size, (stop - piece.first_byte) / size
 
     def contents_from(self, offset: int) -> IO[bytes]:
         """A compressed file gets there by unpacking what lies before, without parsing it."""

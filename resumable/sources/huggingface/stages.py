@@ -2,16 +2,20 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from resumable import diagnostics
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Feed, Node, Traits, kind
-from resumable.streams.rows.origins import LABEL, ROW, merged, object_array
+from resumable.streams.profile import name_of_function
+from resumable.streams.rows.origins import EXCLUDED, LABEL, ROW, merged, object_array
 from resumable.streams.rows.views import Data, Rows, detached
+from resumable.streams.stages.randomness import seeded
 
 # Part of the state format: they fix where cursors point and how draws are seeded.
 BLOCK_ROWS = 64
@@ -45,6 +49,7 @@ class NodeStage:
         self._kind = kind(top)
         self._first_index: int | None = None
         self.uses_rng = self._kind != "SelectColumns"
+        self.name = _function_name(top) if self.uses_rng else "selecting columns"
         batched = self.uses_rng and top.batched
         by_row = not batched and not (self.uses_rng and nodes.is_table_format(top.formatting))
         self._keys_are_positions = by_row and self._kind == "FilteredExamples"
@@ -119,7 +124,39 @@ class NodeStage:
         origins[:, :3] = candidates[0]
         if count != len(rows):
             origins[:, LABEL] = rows.origins[-1, LABEL]
+        origins[:, EXCLUDED] = self._excluded_among(made, rows)
         return Rows.of(made, origins, object_array([candidates] * count) if len(candidates) > 1 else None)
+
+    def _excluded_among(self, made: list[Data], rows: Rows) -> Any:
+        """Which rows of a batch's result come from excluded rows: those that the same stage makes of these alone."""
+        excluded = rows.origins[:, EXCLUDED] > 0
+        if excluded.all() or not excluded.any():
+            return excluded[0]
+        with seeded(("excluded",)):  # so that the other batches keep their draws
+            unwanted = Counter(_values(self._run(rows[np.flatnonzero(excluded)]).runs()))
+        found = []
+        for value in _values(made):
+            found.append(unwanted[value] > 0)
+            unwanted[value] -= 1
+        if +unwanted:
+            diagnostics.warn(
+                f"The batched stage {self.name} makes rows that cannot be traced to single raw rows, so a batch that "
+                "holds an excluded row is left out whole. Let a column of ids pass through it."
+            )
+        return True if +unwanted else found
+
+
+def _values(runs: list[Data]) -> Iterator[str]:
+    for data in runs:
+        rows = data if isinstance(data, list) else data.to_pylist()
+        yield from (repr([each.tolist() if hasattr(each, "tolist") else each for each in row.values()]) for row in rows)
+
+
+def _function_name(node: Node) -> str:
+    """A filter's own function is the first argument of the one that `datasets` puts around it."""
+    function = node.function
+    is_wrapped = kind(node) == "FilteredExamples" and getattr(function, "args", None)
+    return name_of_function(function.args[0] if is_wrapped else function)
 
 
 def _made_from(made: list[Data], rows: Rows) -> Rows:

@@ -30,12 +30,15 @@ class TarShard(FileShard):
             examples = self.leaf.generate_examples_fn(**{**self.arguments(), "tar_iterators": [members]})
             rows: list[Any] = []
             row, offset = request.row if request.offset else 0, request.offset
+            before = request.offset / max(1, self.stored_size)
             for _, example in examples:
                 rows.append(example)
                 if len(rows) == CHUNK_ROWS or members.bytes >= CHUNK_BYTES:
-                    yield Chunk(rows, row, members.take_digest(), offset)
+                    through = self.stored.tell() / self.stored_size
+                    yield Chunk(rows, row, members.take_digest(), offset, span=(before, through))
                     rows, row, offset = [], row + len(rows), members.offset if archive.fileobj is file else 0
-            yield Chunk(rows, row, members.take_digest(), offset)
+                    before = through
+            yield Chunk(rows, row, members.take_digest(), offset, span=(before, 1.0))
 
 
 class _Members:

@@ -8,6 +8,7 @@ from typing import Any
 import litdata
 
 from resumable.errors import UnsupportedSourceError
+from resumable.order.recipes import fixed_recipe
 from resumable.sources import upstream_options
 from resumable.sources.base import Options, Source, mixed_source
 from resumable.sources.chunked.source import cache_for, chunked_source
@@ -116,7 +117,7 @@ def _combined(dataset: Any, options: Options) -> Source:
                 settings = source.settings._replace(passes=passes[place] or 0)
                 source = replace(source, plan=Repeated(source.plan, passes[place]), settings=settings)
             members[name], weights[name] = source, weight
-    mixed = mixed_source(members, weights, until, options.seed_or(dataset._seed))
+    mixed = mixed_source(members, fixed_recipe(weights), until, options.seed_or(dataset._seed))
     differs = named or getattr(dataset, "_explicit_exhaustion_policy", False) or not by_length
     depends_on = frozenset(["follows_exhaustion_policy"] if differs else [])
     return replace(mixed, watches=(*mixed.watches, watch), depends_on=depends_on)

@@ -9,6 +9,7 @@ import numpy as np
 import streaming
 
 from resumable.errors import UnsupportedSourceError
+from resumable.order.recipes import fixed_recipe
 from resumable.sources import upstream_options
 from resumable.sources.base import Options, Source, mixed_source
 from resumable.sources.chunked.source import EpochSize, cache_for, chunked_source
@@ -91,4 +92,4 @@ def _streams(dataset: Any, options: Options, overrides: bool) -> Source:
             members[f"{place:02}"], weights[f"{place:02}"] = source, rows
     if len(members) == 1:
         return members.popitem()[1]
-    return mixed_source(members, weights, "each", options.seed_or(dataset.shuffle_seed))
+    return mixed_source(members, fixed_recipe(weights), "each", options.seed_or(dataset.shuffle_seed))

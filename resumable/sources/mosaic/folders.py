@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from resumable.sources.base import Options, Source, SourceSpec
 from resumable.sources.chunked.source import cache_for, chunked_source
 from resumable.sources.mosaic.shards import Downloaders, Folder, MosaicShards
 from resumable.storage.retry import Retrier
+from resumable.streams.shards.file_tables import without_query
 
 
 @dataclass(frozen=True)
@@ -28,26 +30,13 @@ class MDSFolder(SourceSpec):
         cache = cache_for(shards, options, None, None)
         return chunked_source(shards, range(len(self.shards)), cache, options, self.shuffle, self.seed)
 
+    def describe(self) -> tuple[str, Mapping[str, Any]]:
+        return f"open_mds({without_query(self.folder.path)!r})", {}
 
-def open_mds(
-    path: str | os.PathLike[str],
-    *,
-    shuffle: bool = False,
-    seed: int = 0,
-    validate_hash: str | None = None,
-    allow_unsafe_types: bool = False,
+
+def read_index(
+    path: str | os.PathLike[str], shuffle: bool, seed: int, validate_hash: str | None, allow_unsafe_types: bool
 ) -> MDSFolder:
-    """An MDS folder as a source, as in `ResumableDataset(open_mds("s3://bucket/train", shuffle=True))`.
-
-    It does without Mosaic's constructor, whose shared memory outlives a killed job and blocks the next.
-
-    Args:
-        path: The folder that holds `index.json`: a local path, or any URL that Mosaic downloads from.
-        shuffle: Whether to shuffle the shards and their rows.
-        seed: Seeds the shuffle.
-        validate_hash: The name of a hash in the index, against which each shard is checked.
-        allow_unsafe_types: Whether to read pickled columns, which can run code.
-    """
     try:
         from streaming.base.format import reader_from_json
     except ImportError as error:

@@ -43,6 +43,7 @@ class TokenFile(NamedTuple):
     tokens: int
     digest: int  # of its size and first bytes
     doubt: str | None = None  # why its first tokens do not look like a vocabulary's
+    documents: int | None = None  # None unless an index lies beside it
 
 
 def inspect_file(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
@@ -70,14 +71,16 @@ def inspect_file(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> Tok
             f"{url} has {size:,} bytes, which does not fit tokens of type {own}. Check dtype=, or copy it again."
         )
     sample = np.frombuffer(head[offset:], own, max(0, len(head) - offset) // own.itemsize)
-    return TokenFile(location, own, offset, tokens, bytes_digest(head, size), None if statements else _doubt(sample))
+    documents = next((each.documents for each in statements if each.documents is not None), None)
+    doubt = None if statements else _doubt(sample)
+    return TokenFile(location, own, offset, tokens, bytes_digest(head, size), doubt, documents)
 
 
 def _type_of_tokens(url: str, size: int, statements: list[Stated], dtype: np.dtype[Any] | None) -> np.dtype[Any]:
     stated = next((each for each in statements if each.dtype is not None), None)
     own = stated.dtype if stated else dtype
     if own is None:
-        widths = [size / each.tokens for each in statements if each.tokens]
+        widths = [size / each.tokens if each.tokens else 2 for each in statements if each.tokens or not size]
         own = np.dtype(f"<u{widths[0]:.0f}") if widths and widths[0] in (2, 4) else None
     if own is None:
         raise OptionError(f'{url} has no header that gives the type of its tokens. Pass it, as in dtype="uint16".')

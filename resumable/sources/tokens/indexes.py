@@ -2,8 +2,9 @@
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ class Stated(NamedTuple):
     dtype: np.dtype[Any] | None
     tokens: int | None
     offset: int = 0  # of the first token, in bytes
+    documents: int | None = None
 
 
 class Sidecar:
@@ -61,11 +63,11 @@ def sidecar(url: str, ending: str, own_ending: str, retrier: Retrier) -> Iterato
 class _MegatronIndex:
     def __init__(self, index: Sidecar) -> None:
         self._index = index
-        _, _, code, self._sequences, self._bounds = _MEGATRON_HEADER.unpack(index.read(0, _MEGATRON_HEADER.size))
+        _, _, code, self._sequences, self.bounds = _MEGATRON_HEADER.unpack(index.read(0, _MEGATRON_HEADER.size))
         self.dtype = np.dtype(_MEGATRON_TYPES.get(code, "f4"))
         self._pointers = _MEGATRON_HEADER.size + 4 * self._sequences
         self._documents = self._pointers + 8 * self._sequences
-        index.read(self._documents + 8 * self._bounds - 1, 1)
+        index.read(self._documents + 8 * self.bounds - 1, 1)
 
     @classmethod
     def of(cls, index: Sidecar | None) -> Self | None:
@@ -79,20 +81,50 @@ class _MegatronIndex:
         (pointer,) = self._index.numbers(self._documents - 8, 1, "<i8")
         return int(pointer // self.dtype.itemsize + length)
 
+    def document_bounds(self, start: int, stop: int) -> np.ndarray:
+        """A document is one or more of its sequences."""
+        sequences = self._index.numbers(self._documents + 8 * start, stop - start + 1, "<i8")
+        first, last = int(sequences[0]), int(sequences[-1])
+        if not 0 <= first <= last <= self._sequences or (np.diff(sequences) < 0).any():
+            return np.array([-1])
+        pointers = self._index.numbers(self._pointers + 8 * first, min(last + 1, self._sequences) - first, "<i8")
+        starts = pointers // self.dtype.itemsize
+        return (starts if last < self._sequences else np.append(starts, self.tokens()))[sequences - first]
+
+
+@contextmanager
+def document_bounds(url: str, retrier: Retrier) -> Iterator[Callable[[int, int], np.ndarray]]:
+    """Gives a function that finds the first token of documents `start` to `stop`, and the token after their last."""
+    with sidecar(url, ".bin", ".idx", retrier) as megatron, sidecar(url, ".ds", ".ds.index", retrier) as datatrove:
+        if megatron:
+            yield _MegatronIndex(megatron).document_bounds
+        elif datatrove:
+            yield partial(_datatrove_bounds, datatrove)
+        else:
+            raise FileNotFoundError(f"The index beside {url} is gone.")
+
+
+def _datatrove_bounds(index: Sidecar, start: int, stop: int) -> np.ndarray:
+    if start:
+        return index.numbers(8 * (start - 1), stop - start + 1, "<u8")
+    return np.append(0, index.numbers(0, stop, "<u8"))
+
 
 def stated_beside(url: str, retrier: Retrier) -> Iterator[Stated]:
     """What each file beside this one says of its tokens."""
     with sidecar(url, ".bin", ".idx", retrier) as index:
         if index and (megatron := _MegatronIndex.of(index)):
-            yield Stated(index.url, megatron.dtype, megatron.tokens())
+            yield Stated(index.url, megatron.dtype, megatron.tokens(), documents=max(0, megatron.bounds - 1))
     with sidecar(url, ".ds", ".ds.metadata", retrier) as metadata:
         if metadata:
             yield _datatrove_metadata(metadata)
     with sidecar(url, ".ds", ".ds.index", retrier) as index:
-        if index and index.size:
+        if index and not index.size:
+            yield Stated(index.url, None, None, documents=0)
+        elif index:
             # It holds the end of each document. Rounding up finds a file that was cut within a number.
             (end,) = index.numbers((index.size - 1) // 8 * 8, 1, "<u8")
-            yield Stated(index.url, None, int(end))
+            yield Stated(index.url, None, int(end), documents=index.size // 8)
 
 
 def _datatrove_metadata(metadata: Sidecar) -> Stated:

@@ -52,7 +52,11 @@ def migrate(lines: list[str], buffers: list[Buffers]) -> tuple[list[str], list[B
             key: stated.get(key, [until, by, [weights]]) for key, (until, by, weights) in (mixtures or {}).items()
         }
     dropped = dropped and {key: _dropped(each) for key, each in dropped.items()}
-    layout = [_settings(flat), shards, rules, sources, mixtures or None, changes, generation, dropped, totals]
+    layout = [_settings(flat), shards, rules, sources, mixtures or None, changes, generation, dropped]
+    if totals:
+        figures = {step_into("", name): total for name, total in totals.items()}
+        position = sum(total[bool(flat.get("by"))] for total in totals.values())
+        layout += [[figures], False, {"": [position]}]
     cursors = lines[2:] if sources is None else [with_source_cursors(line, mixtures) for line in lines[2:]]
     return [json.dumps(layout), lines[1], *cursors], buffers
 

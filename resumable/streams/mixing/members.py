@@ -1,16 +1,18 @@
 """One source of a mixture, within one lane."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from resumable.cursors import Cursor, rewind
 from resumable.errors import require
 from resumable.order.steps import BadRow
 from resumable.streams.base import Plan, Reach, Stream, restored
 from resumable.streams.context import Context
-from resumable.streams.mixing.sequence import repetition_at
 from resumable.streams.rows import checks
-from resumable.streams.rows.columns import measured
+from resumable.streams.rows.costs import Cost, measured
+from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, TRIM
 from resumable.streams.rows.views import NO_ROWS, Rows
 
 MEASURED_AT_ONCE = 64  # part of the state format
@@ -30,30 +32,61 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
     rows: int = 0
     at: Cursor | None = None
     exhausted: bool = False  # if the member repeats, `at` is then the cursor of its repeats
-    tokens: int | None = None  # None unless the mixture counts them
+    tokens: int | None = None  # the whole part of its cost so far; None unless the mixture counts costs
     skip: int = 0  # rows given past `at`
-    kept: int = 0  # a digest of which rows follow `at`, where the mixture counts tokens
-    short: int = 0  # how many those are, if they do not fill a block; an inner mixture may give more of them later
+    kept: int = 0  # if a block of rows past `at` has been measured: a digest of which they are
+    through: int = 0  # with `skip`, the number of its source's next row
+    first_pass_rows: int = 0  # the source's rows in its first pass, once that is over
+    has_left: bool = False  # whether its repeats have run out too
+    short: int = 0  # the rows in the block, if they do not fill it; an inner mixture may give more of them later
     idle_since: int | None = None  # the repetition from which on all its rows have been empty
+    token_parts: int = 0  # the rest of its cost, in `COST_STEPS`
+
+    @property
+    def cost(self) -> float:
+        return (self.tokens or 0) + self.token_parts / COST_STEPS if self.token_parts else self.tokens or 0
 
     def rewound(self) -> tuple[Cursor, int]:
         at, rows = rewind(self.at)
-        return self.replace(at=at, skip=0), rows + self.skip
+        return self.replace(at=at, skip=0, kept=0, through=0), rows + self.skip
+
+
+class _Draw(NamedTuple):
+    rows: Rows = NO_ROWS
+    ran_out: int | None = None  # after how many of them the first pass ended
+    repeats_start: Cursor | None = None
+    fell_short: bool = False
 
 
 class Member(Stream):
-    """It is `exhausted` once its first pass has run out, and `empty` once it can give nothing more."""
+    """It is `exhausted` once its first pass has run out, and `empty` once it can give nothing more.
 
-    def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor) -> None:
+    `may_be_cut` says that the mixture may end while this member has rows that must not be lost.
+    """
+
+    def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, may_be_cut: bool = False) -> None:
+        self._may_be_cut = may_be_cut
         require(at.skip <= MOST_SKIPPED, "the rows that a mixture has used")
         self._first, self._repeats = first, repeats
         self.picks, self.rows, self.exhausted = at.picks, at.rows, at.exhausted
-        self.empty = at.exhausted and not repeats
-        self._start, self._skip = at.at, at.skip  # its position, while that is not the stream's own
+        self.empty = at.exhausted and (at.has_left or not repeats)
+        # Its position, while that is not the stream's own.
+        self._start, self._skip, self._through = at.at, at.skip, at.through
+        self._first_pass_rows = at.first_pass_rows
         self._finished: list[Stream] = []
         self._is_overdrawn = False  # whether the stream stands past that position
-        self._taken, self._ran_out = 0, False  # in the last `draw`
+        self._drawn = _Draw()
         self.inner = self._open(at.at)
+
+    @property
+    def given(self) -> float:
+        """What it has given, as its mixture counts."""
+        return self.rows
+
+    @property
+    def turns(self) -> float:
+        """The same, with the turns that it got after it had run out."""
+        return self.picks
 
     def children(self) -> list[Stream]:
         return [*self._finished, self.inner]
@@ -66,35 +99,42 @@ class Member(Stream):
     def draw(self, count: int, bad_rows: list[BadRow]) -> tuple[Rows, int | None]:
         """The rows, and after how many of them the first pass ran out, if that happened now."""
         self.picks += count
-        self._taken, self._ran_out = 0, False
-        if self.empty or not count:
+        self._drawn = _Draw()
+        if self.empty:
             return NO_ROWS, None
-        if not self._repeats:
+        if self._may_be_cut:
             self._start = self.inner.cursor()
-        rows, ran_out = self.inner.take(count, bad_rows), None
+        rows, ran_out, repeats_start = self.inner.take(count, bad_rows), None, None
         if len(rows) < count and not self.exhausted:
             ran_out = len(rows)
             if self._run_out():
+                repeats_start = self.inner.cursor()
                 rows = Rows.join([rows, self.inner.take(count - len(rows), bad_rows)])
         self.empty = len(rows) < count
         self.rows += len(rows)
-        self._taken, self._ran_out = len(rows), ran_out is not None
+        self._drawn = _Draw(rows, ran_out, repeats_start, self.empty)
         return rows, ran_out
 
-    def keep_only(self, rows: int, ran_out: bool) -> None:
+    def keep_only(self, picks: int, ends_mixture: bool) -> None:
         """The mixture ended within the last `draw`. Whoever reads on from here must find the other rows again."""
-        unused = max(0, self._taken - rows)
-        self.rows -= unused
-        if self._repeats or ran_out or not (unused or self._ran_out):
+        rows, ran_out, repeats_start, fell_short = self._drawn
+        kept = min(picks, len(rows))
+        self.rows -= len(rows) - kept
+        if not self._may_be_cut or ends_mixture or (kept == len(rows) and not fell_short):
             return
-        self.exhausted = self.empty = False
-        self._skip, self._is_overdrawn = min(rows, self._taken), True
+        self.empty, self._skip, self._is_overdrawn = False, kept, True
+        if ran_out is not None and self._repeats and picks > ran_out:
+            self._start, self._skip = repeats_start, kept - ran_out
+        elif ran_out is not None:
+            self.exhausted, self._first_pass_rows = False, 0
+        self._through = int(rows.origins[kept - 1, LABEL]) + 1 if self._skip else 0
         if self._start and self._start.has_members:  # a count of rows cannot be divided among those
             self._go_back()
 
     def cursor(self, by_value: bool = False) -> MemberCursor:
-        at = self._start if self._skip or self._is_overdrawn else self.inner.cursor(by_value)
-        return MemberCursor(self.picks, self.rows, at, self.exhausted, None, self._skip)
+        if self._skip or self._is_overdrawn:
+            return self._cursor(self._start, skip=self._skip, through=self._through)
+        return self._cursor(self.inner.cursor(by_value))
 
     def report(self, reach: Reach) -> None:
         if self._is_overdrawn:
@@ -102,6 +142,11 @@ class Member(Stream):
         super().report(reach)
         if self.exhausted:
             reach.exhausted.add(self._first.context.reading.address)
+
+    def _cursor(self, at: Cursor | None, **more: Any) -> MemberCursor:
+        has_left = self.empty and self._repeats is not None
+        rows = self._first_pass_rows if self._repeats else 0
+        return MemberCursor(self.picks, self.rows, at, self.exhausted, first_pass_rows=rows, has_left=has_left, **more)
 
     def _open(self, cursor: Cursor | None) -> Stream:
         plan, context = self._repeats if self._repeats and self.exhausted else self._first
@@ -122,47 +167,60 @@ class Member(Stream):
         """Returns whether it starts again."""
         self.exhausted = True
         if self._repeats:
+            last = self.inner.cursor()
+            self._first_pass_rows = last.rows_before if last else 0
             self._reopen(None)
         return self._repeats is not None
 
 
-class TokenMember(Member):
-    """Reads a block ahead, to know each row's length before it is picked."""
+class MeasuredMember(Member):
+    """Reads a block ahead, to know each row's cost before it is picked."""
 
-    def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, column: str) -> None:
+    def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, cost: Cost, frees_rests: bool) -> None:
         super().__init__(first, repeats, at)
-        self.tokens, self._column, self._kept = at.tokens or 0, column, 0
-        self._saved, self._idle_since = at, at.idle_since
-        self._block, self._lengths = NO_ROWS, list[int]()
+        self._cost, self._frees_rests, self._saved = cost, frees_rests, at
+        self._given, self._idle_since, self._kept = at.cost, at.idle_since, 0
+        self._block, self._costs = NO_ROWS, list[float]()
         self._picked: list[Rows] = []
         self._handed = 0  # rows of the block that `picked` has returned
 
+    @property
+    def given(self) -> float:
+        return self._given
+
+    turns = given
+
+    @property
+    def next_cost(self) -> float | None:
+        """None until `look_ahead` has found its next row."""
+        return self._costs[self._skip] if self._skip < len(self._costs) else None
+
     def restore(self) -> None:
-        if self._skip:
+        if self._saved.kept:
             self._load([])  # its bad rows were reported when it was first read
             if self._saved.kept != _digest(self._block[: self._saved.short or None]):
                 checks.warn_of_other_rows()
-            self._handed = self._skip = min(self._skip, len(self._lengths))
+            self._handed = self._skip = min(self._skip, len(self._costs))
 
-    def pick(self, bad_rows: list[BadRow]) -> bool:
-        """Pick the next row. Returns False if there is none in this pass."""
-        if self._skip >= len(self._lengths):
-            self._picked.append(self._block[self._handed :])
-            self._start, self._skip = self.inner.cursor(), 0
-            self._load(bad_rows)
-            if not self._lengths or self._has_only_empty_rows():
-                self._block, self._lengths = NO_ROWS, []
-                self._ran_out = not self.exhausted
-                self.empty = not (self._ran_out and self._run_out())
-                return False
-        self.tokens += self._lengths[self._skip]
+    def look_ahead(self, bad_rows: list[BadRow]) -> bool:
+        """Read the next block. Returns whether the first pass has run out just now."""
+        self._picked.append(self._block[self._handed :])
+        self._start, self._skip = self.inner.cursor(), 0
+        self._load(bad_rows)
+        if self._costs and not self._has_only_empty_rows():
+            return False
+        self._block, self._costs = NO_ROWS, []
+        ran_out = not self.exhausted
+        self.empty = not (ran_out and self._run_out())
+        return ran_out
+
+    def pick(self) -> float:
+        """Pick the next row. Returns its cost."""
+        cost = self._costs[self._skip]
+        self._given += cost
         self._skip += 1
         self.rows += 1
-        return True
-
-    def just_ran_out(self) -> bool:
-        ran_out, self._ran_out = self._ran_out, False
-        return ran_out
+        return cost
 
     def picked(self) -> Rows:
         """The rows picked since the last call."""
@@ -171,26 +229,30 @@ class TokenMember(Member):
         return Rows.join(picked)
 
     def cursor(self, by_value: bool = False) -> MemberCursor:
-        cursor = MemberCursor(0, self.rows, None, self.exhausted, self.tokens, idle_since=self._idle_since)
-        if self._skip and self._skip != len(self._lengths):
-            cursor.at, cursor.skip, cursor.kept = self._start, self._skip, self._kept
-            cursor.short = len(self._lengths) % MEASURED_AT_ONCE
-        else:
-            cursor.at = self.inner.cursor()
-        return cursor
+        tokens, parts = divmod(int(self._given * COST_STEPS), COST_STEPS)
+        counts = {"tokens": tokens, "token_parts": parts, "idle_since": self._idle_since}
+        if self.next_cost is None:
+            return self._cursor(self.inner.cursor(), **counts)
+        through = int(self._block.origins[self._skip - 1, LABEL]) + 1 if self._skip else 0
+        short = len(self._costs) % MEASURED_AT_ONCE
+        return self._cursor(self._start, skip=self._skip, kept=self._kept, through=through, short=short, **counts)
 
     def _load(self, bad_rows: list[BadRow]) -> None:
         context = self._first.context
         key = (context.seed, *context.key("measure", self.rows - self._skip))
-        self._block, self._lengths = measured(self.inner.take(MEASURED_AT_ONCE, bad_rows), self._column, context, key)
-        self._handed, self._kept = 0, _digest(self._block)
+        rows, self._costs = measured(self.inner.take(MEASURED_AT_ONCE, bad_rows), self._cost, context, key)
+        # The rest of a document that a packer had begun before a change was counted then, and comes first now.
+        for row in np.flatnonzero(rows.origins[:, TRIM]).tolist() if self._frees_rests else ():
+            self._costs[row] = 0
+        self._block = rows.with_column(COST, np.array(self._costs) * COST_STEPS)
+        self._handed, self._kept = 0, _digest(rows)
 
     def _has_only_empty_rows(self) -> bool:
         """Whether it has been repeated so often without one token that the mixture would wait for it for ever."""
-        if not self.exhausted or any(self._lengths):
+        if not self.exhausted or any(self._costs):
             self._idle_since = None
             return False
-        repetition = repetition_at(self._start)
+        repetition = self._start.repetition() if self._start else 0
         self._idle_since = repetition if self._idle_since is None else self._idle_since
         return repetition - self._idle_since > 2 * self._first.context.lanes
 

@@ -1,26 +1,29 @@
-"""Rows from several plans, in fixed proportions of rows or of tokens."""
+"""Rows from several plans, in given proportions of rows or of cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from resumable import diagnostics
 from resumable.cursors import Cursor
 from resumable.errors import require
-from resumable.order.quota import furthest_behind, next_picks
+from resumable.order.recipes import Recipe
 from resumable.order.rules import Rules
 from resumable.order.steps import BadRow
+from resumable.state.figures import Tally
 from resumable.state.lanes import stops_beneath
-from resumable.state.layout import LaneStop, MixtureLayout, Recipe, repeats_of, step_into
-from resumable.state.progress import Tally
+from resumable.state.layout import LaneStop, MixtureLayout, repeats_of, step_into
 from resumable.streams.base import Divider, Plan, Reach, Reader, Stream, Unread
 from resumable.streams.context import Context
-from resumable.streams.mixing.members import Member, MemberCursor, Pass, TokenMember
-from resumable.streams.mixing.sequence import Repeated, SequenceCursor, total
+from resumable.streams.mixing.members import MeasuredMember, Member, MemberCursor, Pass
+from resumable.streams.mixing.sequence import Repeated, total
+from resumable.streams.mixing.turns import Stretch, turns_for
+from resumable.streams.rows.costs import Cost, cost_name
 from resumable.streams.rows.origins import ShardNames
-from resumable.streams.rows.views import Rows
+from resumable.streams.rows.views import NO_ROWS, Rows
 
 # "each" gives every row once, and goes on without the sources that have run out.
 Until = Literal["first", "all", "each"]
@@ -29,29 +32,52 @@ PICKS_AT_ONCE = 4096
 
 @dataclass
 class Mixed(Plan):
-    plans: Mapping[str, Plan]  # without the members whose weight is 0
+    plans: Mapping[str, Plan]  # without the members that never have any weight
     recipe: Recipe  # it goes into the layout, where the streams find it
     until: Until
-    by: str | None = None  # the column whose length counts
-    repeats: Mapping[str, Plan] | None = None  # for "all", where they are not simply the plans again and again
+    by: Cost | None = None
+    repeats: Mapping[str, Plan] | None = None  # where they are not simply the plans again and again
     number: int = 0  # among the mixtures of its source, if it lies inside one
 
     @property
+    def layout(self) -> MixtureLayout:
+        return MixtureLayout(self.until, cost_name(self.by) if self.by else None, self.recipe)
+
+    @cached_property
+    def enders(self) -> set[str]:
+        """The members that end the mixture when they run out."""
+        return {name for name in self.plans if self.until == "first" and self.recipe.cap(name) is None}
+
+    @property
     def maybe_endless(self) -> bool:
-        return (all if self.until == "first" else any)(plan.maybe_endless for plan in self.plans.values())
+        if self.enders:
+            return all(self.plans[name].maybe_endless for name in self.enders)
+        return super().maybe_endless
 
     @property
     def ends_with_first_source(self) -> bool:
-        return self.until == "first"
+        return bool(self.enders)
+
+    is_bare_mixture = ends_with_first_source
 
     @property
-    def is_bare_mixture(self) -> bool:
-        return self.until == "first"
+    def gives_lists(self) -> bool:
+        return all(plan.gives_lists for plan in self.plans.values())
+
+    @property
+    def loads_late(self) -> bool:
+        return not self.by and any(plan.loads_late for plan in self.plans.values())
+
+    @property
+    def keeps_for_lane(self) -> str | None:
+        return "a Schedule beneath another stage or mixture" if self.recipe.later else None
 
     def extends(self, name: str, rules: Rules) -> bool:
         """Whether this member is a mixture that goes on past its own end when this one does."""
         plan = self.plans[name]
-        return plan.is_bare_mixture if rules.extends_only_bare_mixtures else plan.ends_with_first_source
+        return name in self.enders and (
+            plan.is_bare_mixture if rules.extends_only_bare_mixtures else plan.ends_with_first_source
+        )
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return total([plan.count(assignment, lanes) for plan in self.plans.values()]) if self.until == "each" else None
@@ -60,17 +86,18 @@ class Mixed(Plan):
         return list(self.plans.values())
 
     def outline(self) -> list[Any]:
-        return ["mixture", list(self.plans), self.until, self.by]
+        caps = [self.recipe.max_passes] if self.recipe.max_passes else []
+        return ["mixture", list(self.plans), self.until, self.layout.by, *caps]
 
     def passes(self, name: str, context: Context) -> tuple[Pass, Pass | None]:
         """A member's first pass, and its repeats if it has any."""
         context = context.inside("source", name).at(name).consumed(in_mixture=True)
         ends_alone = self.plans[name].ends_with_first_source and not self.extends(name, context.rules)
-        first = Pass(self.plans[name], context.nested() if self.until != "first" or ends_alone else context)
-        if self.until != "all":
+        first = Pass(self.plans[name], context.nested() if name not in self.enders or ends_alone else context)
+        if not self.layout.repeats(name):
             return first, None
-        again = first.context.repeated(1)._replace(reading=context.reading.for_repeats())
-        return first, Pass(self.repeats[name] if self.repeats else Repeated(first.plan, None), again)
+        again, cap = first.context.repeated(1)._replace(reading=context.reading.for_repeats()), self.recipe.cap(name)
+        return first, Pass(self.repeats[name] if self.repeats else Repeated(first.plan, cap and cap - 1), again)
 
     def branches(self, context: Context) -> list[tuple[Plan, Context]]:
         return [each for name in self.plans for each in self.passes(name, context) if each]
@@ -82,15 +109,18 @@ class Mixed(Plan):
     def divided(self, divider: Divider) -> Plan:
         if not divider.divides_mixtures:
             return divider.source(self)
-        layout = MixtureLayout(self.until, self.by, self.recipe)
+        layout, plans = self.layout, self.plans.items()
+        firsts = {name: plan.divided(divider.member(name, layout, False)) for name, plan in plans}
+        repeats = {
+            name: plan.divided(divider.member(name, layout, True)) for name, plan in plans if layout.repeats(name)
+        }
+        return replace(self, plans=firsts, repeats=repeats)
 
-        def members(repeats: bool) -> dict[str, Plan]:
-            return {name: plan.divided(divider.member(name, layout, repeats)) for name, plan in self.plans.items()}
-
-        return replace(self, plans=members(False), repeats=members(True) if self.until == "all" else None)
+    def expected(self, estimator: Any, context: Context) -> Any:
+        return estimator.of_mixture(self, context)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
-        return _MixtureStream(self, context, MixtureCursor.expect(cursor) or MixtureCursor({}))
+        return _MixtureStream(self, context, MixtureCursor.expect(cursor))
 
     def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
         for name in self.plans:
@@ -114,8 +144,17 @@ class MixtureCursor(Cursor, tag="m"):
     members: dict[str, MemberCursor]
     ended: bool = False
     exhausted: tuple[str, ...] = ()  # the sources, nested ones too, that may end the job's epoch
+    stretch: Stretch | None = None  # None in the first
+    outlasts_first: bool = False  # whether it goes on when a member runs out, which `fraction` needs to know
+    # These two are for a mixture with a schedule that lies inside a source.
+    key: str = ""  # its `inner_key`
+    earlier: float = 0  # what the lane had given of it before this stream began
 
     has_members = True
+
+    @property
+    def given(self) -> float:
+        return sum(member.rows if member.tokens is None else member.cost for member in self.members.values())
 
     def children(self) -> list[Cursor]:
         return list(self.members.values())
@@ -125,120 +164,168 @@ class MixtureCursor(Cursor, tag="m"):
         members = {name: member for name, (member, _) in rewound.items()}
         return self.replace(members=members), sum(rows for _, rows in rewound.values())
 
+    def fraction(self) -> float:
+        fractions = (1.0 if member.exhausted else member.fraction() for member in self.members.values())
+        return (min if self.outlasts_first else max)(fractions, default=0.0)
+
     def stops(self, key: str, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop]:
-        stops = {}
+        require(key in mixtures, "a mixture's key")
+        stops = {key: LaneStop(self)}
         for name, member in self.members.items():
             inner = step_into(key, name)
-            if member.exhausted and mixtures[key].until == "all":
-                stops[inner], inner = LaneStop(done=True), repeats_of(inner)
-            stops |= stops_beneath(member.at, inner, mixtures, member.skip)
+            if member.exhausted and mixtures[key].repeats(name):
+                stops[inner], inner = LaneStop(done=True, used=member.first_pass_rows), repeats_of(inner)
+            stops |= stops_beneath(member.at, inner, mixtures, member.skip, member.through)
+            if inner not in mixtures:
+                stop = stops.get(inner, LaneStop())
+                stops[inner] = stop._replace(rows=member.rows, cost=member.cost, tokens=member.cost)
         return stops
 
     def exhausted_sources(self) -> tuple[str, ...]:
         return self.exhausted
 
     def tally(self, tally: Tally) -> None:
-        if tally.repeats is not None:  # an outer mixture came first
-            return
-        tally.repeats = {}
-        for name, member in self.members.items():
-            tally.rows[name] += member.rows
-            tally.tokens[name] += member.tokens or 0
-            if member.exhausted:
-                tally.repeats[name] = 1 + (SequenceCursor.find(member.at) or SequenceCursor()).part
+        if self.key:
+            tally.scheduled[self.key] = max(tally.scheduled.get(self.key, 0), self.earlier + self.given)
 
 
 class _MixtureStream(Stream):
-    def __init__(self, plan: Mixed, context: Context, at: MixtureCursor) -> None:
-        self._plan, self._context = plan, context
-        weights = {name: weight for name, weight in context.reading.recipe(plan.number).weights.items() if weight}
-        require(set(at.members) <= set(weights) == set(plan.plans), "a mixture's source")
-        self._names, self._weights = list(weights), list(weights.values())
-        ending = context.consumer.ending
-        self._reports = plan.until == "first" and ending in ("job", "extended")
-        self._drains = context.reading.drains(self._reports and ending == "extended")
+    def __init__(self, plan: Mixed, context: Context, at: MixtureCursor | None) -> None:
+        self._plan, self._context, reading = plan, context, context.reading
+        self._recipe = recipe = reading.recipe(plan.number)
+        self._key = reading.mixture_key(plan.number) if reading.source and recipe.later else ""
+        at = at or MixtureCursor.expect(reading.handed_to("mixture")) or MixtureCursor({})
+        self._names, self._earlier, ending = recipe.names, at.earlier, context.consumer.ending
+        require(set(at.members) <= set(self._names) == set(plan.plans), "a mixture's source")
+        self._reports = bool(plan.enders) and ending in ("job", "extended")
+        self._drains = reading.drains(self._reports and ending == "extended")
         self._ended = at.ended and not self._drains
-        self._members = [self._member(name, at.members.get(name, MemberCursor())) for name in weights]
-        uncounted = any(member.count(0, 1) is None for member in plan.plans.values())
-        if plan.until == "first" and ending == "warn" and uncounted and context.services.reads:
-            diagnostics.warn(
-                'A mixture with until="first" ends in each lane when that lane\'s share of a source does, so with '
-                "uneven shards no source may have been given whole. Only a ResumableDataLoader can agree on the end, "
-                'and only where it is the epoch\'s end. Use that, or until="all", or one lane.'
-            )
+        self._members = [self._member(name, at.members.get(name, MemberCursor())) for name in self._names]
+        balance = reading.balance(plan.number)
+        balance = balance._replace(position=balance.position + at.earlier * context.lanes)
+        self._turns = turns_for(recipe, self._members, context, balance, at.stretch)
+        # With many members, few of them move in one batch. The others keep their cursors.
+        self._cursors = dict.fromkeys(self._names, MemberCursor())
+        self._exhausted: dict[str, tuple[str, ...]] = {}
+        self._moved = set(range(len(self._members)))
+        if plan.enders and ending == "warn" and context.services.reads:
+            self._warn_of_lone_end()
 
     def children(self) -> list[Stream]:
         return list(self._members)
+
+    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        taken = []
+        draw = self._draw_by_cost if self._plan.by else self._draw_rows
+        with self._context.services.profile.of("mixing"):
+            while count and not self._ended:
+                taken.append(rows := draw(min(count, PICKS_AT_ONCE), bad_rows))
+                count -= len(rows)
+            return Rows.join(taken)
+
+    def cursor(self, by_value: bool = False) -> MixtureCursor:
+        for source in range(len(self._members)) if by_value else self._moved:
+            name = self._names[source]
+            self._cursors[name] = cursor = self._members[source].cursor(by_value)
+            if self._reports and (keys := self._exhausted_keys(name, cursor)) != self._exhausted.get(name, ()):
+                self._exhausted[name] = keys
+        self._moved = set(range(len(self._members))) if by_value else set()
+        exhausted = tuple(key for name in sorted(self._exhausted) for key in self._exhausted[name])
+        stretch, outlasts_first = self._turns.stretch, bool(self._context.reading.source) and not self._plan.enders
+        return MixtureCursor(
+            dict(self._cursors), self._ended, exhausted, stretch, outlasts_first, self._key, self._earlier
+        )
+
+    def hand_over(self) -> dict[str, Cursor]:
+        own = MixtureCursor({}, key=self._key, earlier=self._earlier + self.cursor().given)
+        return super().hand_over() | ({self._context.reading.name("mixture"): own} if self._key else {})
 
     def report(self, reach: Reach) -> None:
         reach.exhausted -= {self._context.reading.at(name).address for name in self._names}  # of an earlier opening
         super().report(reach)
         reach.ended[self._context.reading.address] = self._ended and not self._drains
 
-    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        taken = []
-        draw = self._draw_tokens if self._plan.by else self._draw_rows
-        while count and not self._ended:
-            taken.append(rows := draw(min(count, PICKS_AT_ONCE), bad_rows))
-            count -= len(rows)
-            self._ended = self._ended or all(member.empty for member in self._members)
-        return Rows.join(taken)
-
-    def cursor(self, by_value: bool = False) -> Cursor:
-        members = {name: member.cursor(by_value) for name, member in zip(self._names, self._members, strict=True)}
-        return MixtureCursor(members, self._ended, self._exhausted(members) if self._reports else ())
-
     def _member(self, name: str, at: MemberCursor) -> Member:
-        first, repeats = self._plan.passes(name, self._context)
-        if self._drains and not repeats and self._plan.extends(name, self._context.rules):
+        plan, (first, repeats) = self._plan, self._plan.passes(name, self._context)
+        if self._drains and plan.extends(name, self._context.rules):
             at = at.replace(exhausted=False)  # it only seemed so, and goes on now
-        return TokenMember(first, repeats, at, self._plan.by) if self._plan.by else Member(first, repeats, at)
+        return (
+            MeasuredMember(first, repeats, at, plan.by, self._recipe.staggered)
+            if plan.by
+            else Member(first, repeats, at, may_be_cut=bool(plan.enders) or not repeats)
+        )
 
-    def _exhausted(self, members: dict[str, MemberCursor]) -> tuple[str, ...]:
-        names: list[str] = []
-        for name, member in members.items():
-            if self._plan.extends(name, self._context.rules):
-                names += (step_into("", name) + each for each in member.exhausted_sources())
-            elif member.exhausted:
-                names.append(step_into("", name))
-        return tuple(names)
+    def _exhausted_keys(self, name: str, member: MemberCursor) -> tuple[str, ...]:
+        if self._plan.extends(name, self._context.rules):
+            return tuple(step_into("", name) + key for key in member.exhausted_sources())
+        return (step_into("", name),) if member.exhausted and name in self._plan.enders else ()
 
-    def _ends_now(self) -> bool:
+    def _warn_of_lone_end(self) -> None:
+        if any(member.count(0, 1) is None for member in self._plan.plans.values()):
+            diagnostics.warn(
+                'A mixture with until="first" ends in each lane when that lane\'s share of a source does, so with '
+                "uneven shards no source may have been given whole. Only a ResumableDataLoader can agree on the end, "
+                'and only where it is the epoch\'s end. Use that, or until="all", or one lane.'
+            )
+
+    def _all_are_whole(self) -> bool:
+        """For until="all". A member whose weight stays 0 from here on is not waited for."""
+        waits = (not each.exhausted and self._turns.is_awaited(source) for source, each in enumerate(self._members))
+        return self._plan.until != "first" and not self._drains and not any(waits)
+
+    def _ends_with(self, source: int) -> bool:
         """Whether a member that has just run out ends the mixture."""
-        return not self._drains and (self._plan.until == "first" or all(each.exhausted for each in self._members))
+        return not self._drains if self._names[source] in self._plan.enders else self._all_are_whole()
+
+    def _log_if_it_left(self, source: int) -> None:
+        name = self._names[source]
+        if self._members[source].empty and (cap := self._recipe.cap(name)) and self._context.services.purpose == "read":
+            diagnostics.log_once(
+                f"Source {name!r} has reached max_passes={cap} in epoch {self._context.epoch}. It leaves each lane as "
+                "that lane's last pass ends, and the other sources share its weight."
+            )
 
     def _draw_rows(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        members = self._members
-        live = [source for source, member in enumerate(members) if not member.empty]
-        if len(live) == 1:
-            picks = np.full(count, live[0])
-        else:
-            picks = np.array(next_picks(self._weights, [member.picks for member in members], count))
-        places = [np.flatnonzero(picks == source) for source in range(len(members))]
-        drawn = [member.draw(len(own), bad_rows) for member, own in zip(members, places, strict=True)]
-        ran_out_at = [own[given] for own, (_, given) in zip(places, drawn, strict=True) if given is not None]
-        if ran_out_at and self._ends_now():
-            self._ended, count = True, (min if self._plan.until == "first" else max)(ran_out_at)
-            for member, own in zip(members, places, strict=True):
-                member.keep_only(int(np.count_nonzero(own < count)), ran_out=count in own)
-        place_of_row = np.concatenate([own[: len(rows)] for own, (rows, _) in zip(places, drawn, strict=True)])
-        order = np.argsort(place_of_row)[: np.count_nonzero(place_of_row < count)]
-        return Rows.join([rows for rows, _ in drawn])[order]
+        stretch = self._turns.stretch
+        picks = np.array(self._turns.of_rows(count), int)
+        if not len(picks) or (stretch is not self._turns.stretch and self._all_are_whole()):
+            self._ended = True
+            return NO_ROWS
+        by_source = np.argsort(picks, kind="stable")
+        sources, starts = np.unique(picks[by_source], return_index=True)
+        places = dict(zip(sources.tolist(), np.split(by_source, starts[1:]), strict=True))
+        self._moved.update(places)
+        drawn, ran_out_at, end = {}, {}, len(picks)
+        for source, own in places.items():
+            was_empty = self._members[source].empty
+            drawn[source], given = self._members[source].draw(len(own), bad_rows)
+            if given is not None:
+                ran_out_at[source] = int(own[given])
+            if not was_empty:
+                self._log_if_it_left(source)
+        if ends := [place for source, place in ran_out_at.items() if self._ends_with(source)]:
+            self._ended, end = True, min(ends) if self._plan.enders else max(ends)
+            for source, own in places.items():
+                self._members[source].keep_only(int(np.count_nonzero(own < end)), ends_mixture=end in own)
+        place_of_row = np.concatenate([places[source][: len(rows)] for source, rows in drawn.items()])
+        order = np.argsort(place_of_row)[: np.count_nonzero(place_of_row < end)]
+        return Rows.join(list(drawn.values()))[order]
 
-    def _draw_tokens(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        members = [member for member in self._members if isinstance(member, TokenMember)]
-        tokens = [member.tokens for member in members]
-        live = [source for source, member in enumerate(members) if not member.empty]
+    def _draw_by_cost(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        members, turns = cast(list[MeasuredMember], self._members), self._turns
         picks: list[int] = []
-        while live and len(picks) < count:
-            member = members[source := furthest_behind(self._weights, tokens, live)]
-            if member.pick(bad_rows):
-                picks.append(source)
-                tokens[source] = member.tokens
-            elif member.empty:
-                live.remove(source)
-            if member.just_ran_out() and self._ends_now():
+        while len(picks) < count and not self._ended:
+            stretch, source = turns.stretch, turns.next_member()
+            if source is None or (stretch is not turns.stretch and self._all_are_whole()):
                 self._ended = True
                 break
-        rows = Rows.join([member.picked() for member in members])
+            self._moved.add(source)
+            if members[source].next_cost is None:
+                self._ended = members[source].look_ahead(bad_rows) and self._ends_with(source)
+                self._log_if_it_left(source)
+                turns.note(source)
+            else:
+                turns.note(source, members[source].pick())
+                picks.append(source)
+        rows = Rows.join([members[source].picked() for source in sorted(set(picks))])
         return rows[np.argsort(np.argsort(picks, kind="stable"))]

@@ -37,6 +37,9 @@ class Sequential(Plan):
         """The part at which lanes go on, given those in which the earlier lanes stood."""
         return 0
 
+    def expected(self, estimator: Any, context: Context) -> Any:
+        return estimator.of_sequence(self, context)
+
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _SequenceStream(self, context, SequenceCursor.expect(cursor))
 
@@ -49,13 +52,13 @@ class Sequential(Plan):
         standing: list[tuple[Reader, int]] = []
         for reader in readers:
             first, stop, _ = reader.context.reading.parts(self.parts)
-            if stop != 0:
+            if stop is None or first < stop:
                 part = reader.reach.parts[address][1] if reader.reach else first
                 standing.append((reader, part))
                 last = max(last, part if reader.context.reading.is_share else (stop or 0) - 1)
         some_lane_is_past_all = sum(reader.context.reading.is_share for reader, _ in standing) < whole.lanes
         if self.parts and some_lane_is_past_all:
-            last = self.parts - 1
+            last = max(last, self.parts - 1)
         first = unread.first_parts[address] = self.first_unread([part for _, part in standing], last)
         for part in range(first, last + 1):
             inside = [
@@ -133,12 +136,13 @@ class SequenceCursor(Cursor, tag="q"):
     part: int = 0
     at: Cursor | None = None
     empty_parts: int = 0  # in a row, just before this one
+    parts: int = 0  # 0 where they have no end
 
+    def repetition(self) -> int:
+        return self.part
 
-def repetition_at(cursor: Cursor | None) -> int:
-    """The part of the outermost sequence in a cursor, or 0 if there is none."""
-    sequence = SequenceCursor.find(cursor)
-    return sequence.part if sequence else 0
+    def fraction(self) -> float:
+        return (self.part + super().fraction()) / self.parts if self.parts else 0.0
 
 
 class _SequenceStream(Stream):
@@ -146,10 +150,10 @@ class _SequenceStream(Stream):
         self._plan, self._context = plan, context
         self._first, self._stop, known_empty = context.reading.parts(plan.parts)
         at = at or SequenceCursor(self._first)
-        require(self._stop is None or at.part < max(1, self._stop), "the part of a sequence")
+        require(self._stop is None or at.part < self._stop or at.part == self._first, "the part of a sequence")
         self._part, self._empty = at.part, at.empty_parts
         self._patience = math.inf if known_empty is None else plan.patience(context.lanes) + known_empty
-        self._stream = self._open(at.at) if self._stop != 0 else None
+        self._stream = self._open(at.at) if self._stop is None or at.part < self._stop else None
         self._finished: list[Stream] = []
 
     def children(self) -> list[Stream]:
@@ -171,7 +175,9 @@ class _SequenceStream(Stream):
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        return SequenceCursor(self._part, self._stream.cursor(by_value) if self._stream else None, self._empty)
+        return SequenceCursor(
+            self._part, self._stream.cursor(by_value) if self._stream else None, self._empty, self._plan.parts or 0
+        )
 
     def report(self, reach: Reach) -> None:
         super().report(reach)

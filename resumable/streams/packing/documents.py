@@ -2,22 +2,29 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from contextlib import suppress
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from resumable import diagnostics
 from resumable.errors import InvalidRowError, OptionError, require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.streams.context import Context
 from resumable.streams.packing.pool import Block, PackedType, PoolCursor
-from resumable.streams.rows.columns import value_in, values_of
-from resumable.streams.rows.origins import LABEL, TRIM, Group, groups_of
+from resumable.streams.rows.columns import decoded_singly, value_in, values_of
+from resumable.streams.rows.origins import LABEL, SOURCE, TRIM, Group, groups_of
 from resumable.streams.rows.views import Rows
+from resumable.streams.stages.randomness import seeded
 
 # `attention_mask` would hide the bounds of the documents, and the other two are made anew.
 NOT_CARRIED = ("attention_mask", "position_ids", "input_ids")
 ROWS_TO_SHOW_A_COLUMN = 4
+LONGEST_TRIFLE = 16  # a list of no more integers, such as tags, is dropped without a word
+
+Overlong = Literal["split", "truncate", "drop"]
 
 
 class Document(NamedTuple):
@@ -25,6 +32,24 @@ class Document(NamedTuple):
     others: dict[str, np.ndarray]  # "labels", and the other columns with a value for each token
     first: int  # the first token that is still to be given
     origin: Group
+    kept: tuple[Any, ...]  # its values of the columns that are kept
+    stays_whole: bool
+
+
+class DocumentShape(NamedTuple):
+    """The arguments of `pack` that bear on a single document."""
+
+    column: str
+    length: int
+    has_eos: bool
+    keep: tuple[str, ...]
+    overlong: Overlong
+
+
+class _Arrays(NamedTuple):
+    tokens: np.ndarray
+    others: dict[str, np.ndarray]
+    kept: tuple[Any, ...]
 
 
 def _as_array(value: Any) -> np.ndarray | None:
@@ -48,6 +73,15 @@ def _tokens(row: Any, column: str) -> np.ndarray:
     raise InvalidRowError(f"Column {column!r} holds {held}, not a flat list of token ids. Tokenize it in a map.")
 
 
+def _is_of_substance(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_is_of_substance, value.values()))
+    if isinstance(value, list | tuple):
+        is_array = len(value) > LONGEST_TRIFLE and isinstance(value[0], Real)
+        return is_array or any(isinstance(each, float | list) or _is_of_substance(each) for each in value[:1])
+    return isinstance(value, bytes | bytearray) or getattr(value, "ndim", 0) > 0 or hasattr(value, "getpixel")
+
+
 def _packed_type(arrays: list[np.ndarray]) -> PackedType:
     kinds = {array.dtype.kind for array in arrays}
     return "float32" if "f" in kinds else "bool" if kinds == {"b"} else "int64"
@@ -56,8 +90,9 @@ def _packed_type(arrays: list[np.ndarray]) -> PackedType:
 class DocumentReader:
     """`columns` are the others that are packed, and `types` are theirs. The first documents decide both."""
 
-    def __init__(self, context: Context, column: str, has_eos: bool, at: PoolCursor) -> None:
-        self._policy, self._column, self._has_eos = context.services.bad_rows, column, has_eos
+    def __init__(self, context: Context, shape: DocumentShape, at: PoolCursor) -> None:
+        self._policy, self._shape, self._column = context.services.bad_rows, shape, shape.column
+        self._sampled: set[tuple[int, int]] = set()  # the sources of which a row has been looked at for dropped columns
         self.columns, self.types = at.columns, at.types
         require(self.types is None or len(self.types) == len(self.columns or ()), "the types of the packed columns")
 
@@ -66,35 +101,75 @@ class DocumentReader:
         found, _ = self._policy.run(self._arrays, numbered, key if rows.uses_rng else None, bad_rows)
         arrays = {place: each for place, each in (found or {}).items() if len(each[0])}
         self._choose_columns(list(arrays.values()))
-        if self.columns or any("labels" in others for _, others in arrays.values()):
+        if self.columns or any("labels" in each.others for each in arrays.values()):
             checked, _ = self._policy.run(
                 lambda some: self._checked(some, arrays), numbered[np.array(list(arrays), int)], None, bad_rows
             )
             arrays = checked or {}
         else:
-            arrays = {place: (tokens, {}) for place, (tokens, _) in arrays.items()}
-        documents: list[Document | None] = [None] * len(rows)
-        lengths = [0] * len(rows)
-        origins, trims = groups_of(rows.origins[:, :3].tolist(), rows.groups), rows.origins[:, TRIM].tolist()
-        for place, (tokens, others) in arrays.items():
-            documents[place] = Document(tokens, others, trims[place], origins[place])
-            lengths[place] = max(0, len(tokens) + self._has_eos - trims[place])
-        return Block(rows, documents, lengths)
+            arrays = {place: each._replace(others={}) if each.others else each for place, each in arrays.items()}
+        self._warn_of_dropped_columns(numbered[np.array(list(arrays), int)], key)
+        return self._block(rows, arrays)
 
-    def _arrays(self, rows: Rows) -> dict[int, tuple[np.ndarray, dict[str, np.ndarray]]]:
-        arrays = {}
-        for place, row in zip(rows.origins[:, LABEL].tolist(), values_of(rows, self._column), strict=True):
+    def _block(self, rows: Rows, arrays: dict[int, _Arrays]) -> Block:
+        _, length, has_eos, _, overlong = self._shape
+        documents: list[Document | None] = [None] * len(rows)
+        lengths, sizes, cuts = ([0] * len(rows) for _ in range(3))
+        origins, trims = groups_of(rows.origins[:, :3].tolist(), rows.groups), rows.origins[:, TRIM].tolist()
+        for place, (tokens, others, kept) in arrays.items():
+            stays_whole = overlong != "split" or any(value is not None for value in kept)
+            documents[place] = Document(tokens, others, trims[place], origins[place], kept, stays_whole)
+            sizes[place], whole = len(tokens), max(0, len(tokens) + has_eos - trims[place])
+            lengths[place] = whole
+            if overlong != "split" and whole > length:
+                lengths[place] = length if overlong == "truncate" else 0
+                cuts[place] = whole - lengths[place]
+        return Block(rows, documents, lengths, sizes, cuts)
+
+    def _arrays(self, rows: Rows) -> dict[int, _Arrays]:
+        keep, arrays = self._shape.keep, {}
+        values = decoded_singly(rows) if keep else values_of(rows, self._column)
+        for place, row in zip(rows.origins[:, LABEL].tolist(), values, strict=True):
             tokens, others = _tokens(row, self._column), {}
             for name in row if len(row) > 1 else ():
-                if name != self._column and name not in NOT_CARRIED and (array := _as_array(row[name])) is not None:
+                is_candidate = name != self._column and name not in NOT_CARRIED and name not in keep
+                if is_candidate and (array := _as_array(row[name])) is not None:
                     others[name] = array
-            arrays[place] = tokens, others
+            arrays[place] = _Arrays(tokens, others, self._kept(row, tokens) if keep else ())
         return arrays
 
-    def _choose_columns(self, arrays: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
+    def _kept(self, row: Mapping[str, Any], tokens: np.ndarray) -> tuple[Any, ...]:
+        _, length, has_eos, keep, overlong = self._shape
+        kept = tuple(row.get(name) for name in keep)
+        if len(tokens) + has_eos > length and overlong != "drop" and any(value is not None for value in kept):
+            raise InvalidRowError(
+                f"A document of {len(tokens) + has_eos} tokens does not fit a row of {length}, and keep= forbids "
+                'cutting it. Pass overlong="drop", or a larger length.'
+            )
+        return kept
+
+    def _warn_of_dropped_columns(self, rows: Rows, key: Key) -> None:
+        """It looks at one row of each source."""
+        packed = {self._column, "labels", *NOT_CARRIED, *(self.columns or ()), *self._shape.keep}
+        for (_, decoder), positions, _ in rows.by_part():
+            source = (id(decoder), int(rows.origins[positions[0], SOURCE]))
+            if source in self._sampled:
+                continue
+            self._sampled.add(source)
+            dropped = []
+            with suppress(Exception), seeded(key):  # a column that is dropped need not be readable
+                (row,) = rows[positions[:1]].decode()
+                dropped = [name for name in row if name not in packed and _is_of_substance(row[name])]
+            for column in dropped:
+                diagnostics.warn(
+                    f"pack drops the column {column!r}, which holds arrays, bytes or images. Pass keep=[{column!r}] to "
+                    "get its values with each packed row, or remove the column."
+                )
+
+    def _choose_columns(self, arrays: list[_Arrays]) -> None:
         """A column counts as one with a value for each token if it is that in at least half the rows that have it."""
         present, matching = Counter[str](), Counter[str]()
-        for tokens, others in arrays:
+        for tokens, others, _ in arrays:
             for name, array in others.items():
                 present[name] += 1
                 matching[name] += len(array) == len(tokens) and array.dtype.kind in "biufO"
@@ -103,7 +178,7 @@ class DocumentReader:
             self.columns = tuple(sorted(found))
         if self.types is None and self.columns and arrays:
             self.types = tuple(
-                _packed_type([others[name] for _, others in arrays if name in others]) for name in self.columns
+                _packed_type([others[name] for _, others, _ in arrays if name in others]) for name in self.columns
             )
         for name in found:
             if name not in (self.columns or ()) and matching[name] == present[name] >= ROWS_TO_SHOW_A_COLUMN:
@@ -115,7 +190,7 @@ class DocumentReader:
     def _checked(self, rows: Rows, arrays: dict[int, Any]) -> dict[int, Any]:
         checked = {}
         for place in rows.origins[:, LABEL].tolist():
-            tokens, others = arrays[place]
+            tokens, others, kept = arrays[place]
             names = [*(self.columns or ()), *(["labels"] if "labels" in others else [])]
             for name in names:
                 if name not in others:
@@ -133,5 +208,5 @@ class DocumentReader:
                         f"Column {name!r} is packed as {dtype}, which its first documents held, and this one's values "
                         "do not fit that. Give the column one type in every row and source."
                     )
-            checked[place] = tokens, {name: others[name] for name in names}
+            checked[place] = _Arrays(tokens, {name: others[name] for name in names}, kept)
         return checked

@@ -1,6 +1,10 @@
-"""The documents that a packer has read and not yet given. Its cursor holds their positions, never their tokens."""
+"""The one way to read ahead and regroup: blocks of rows are read, and given out in another order or shape.
 
-from collections.abc import Callable, Mapping
+The cursor holds the inner cursor at the first block that is still needed, and never the rows. A resume reads those
+blocks again, and checks them.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -10,15 +14,17 @@ from resumable.cursors import Cursor, rewind
 from resumable.errors import require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
-from resumable.state.given import Given, combine, given_from
+from resumable.state.figures import Tally
+from resumable.state.given import Given
 from resumable.state.lanes import stops_beneath
 from resumable.state.layout import LaneStop, MixtureLayout
-from resumable.state.progress import Tally
-from resumable.streams.base import Divider, Plan, Wrapping
+from resumable.streams.base import Divider, Plan, Stream, Wrapping
 from resumable.streams.context import Context
+from resumable.streams.packing.ledger import Ledger, SourceUse
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check, FirstChunks
-from resumable.streams.rows.origins import SOURCE, TRIM
+from resumable.streams.rows.columns import ALREADY_DECODED
+from resumable.streams.rows.origins import EXCLUDED, Members, groups_of, object_array
 from resumable.streams.rows.views import NO_ROWS, Rows
 
 # All are part of the state format.
@@ -27,15 +33,17 @@ POOL_DOCUMENTS = 1024
 MOST_POOL_TOKENS = 1 << 24
 MOST_BLOCKS = 1 << 20
 
+PackedType = Literal["int64", "float32", "bool"]
+
 
 class Block(NamedTuple):
+    """The rows of one block, which are called documents here, as a `PoolStream` has read them."""
+
     rows: Rows
     documents: list[Any]
-    lengths: list[int]  # the tokens that each has to give: 0 if it is empty or skipped
-
-
-PackedType = Literal["int64", "float32", "bool"]
-BlockReader = Callable[[Rows, Key, list[BadRow]], Block]
+    lengths: Sequence[float]  # what each has to give: 0 if it is empty or skipped
+    sizes: Sequence[int] | None = None  # for a packer: each one's own tokens, before any were added or cut
+    cuts: Sequence[int] | None = None  # for a packer: the tokens that are left out of each
 
 
 @dataclass
@@ -44,6 +52,9 @@ class Pooling(Wrapping):
 
     # The outermost one stands above the sources, so its cursor says what it has given of each.
     is_outermost: bool = field(default=False, kw_only=True)
+
+    merges_rows = True
+    gives_lists = False
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None
@@ -54,26 +65,19 @@ class Pooling(Wrapping):
         return replace(self, inner=self.inner.divided(divider.beneath_pool()), is_outermost=True)
 
 
-class SourceUse(NamedTuple):
-    """What a packer has given of one source since its cursor's `start`."""
-
-    source: str
-    rows: int
-    tokens: int
-    given: Given
-
-
 @dataclass
 class PoolCursor(Cursor, tag="o"):
     block: int = 0  # the number of the first block of documents that is still needed
     start: Cursor | None = None  # the inner stream's, at that block's start
     loaded: int = 0  # blocks from there on
     finished: int = 0  # documents from there on that lie before the pool
-    given: int = 0  # rows of the pool, or tokens of the document that is being cut
+    given: int = 0  # how far the stream has come after those, in its own terms
     check: Check | None = None
     use: tuple[SourceUse, ...] = ()
     columns: tuple[str, ...] | None = None  # the others that are packed; None until the first block shows them
     types: tuple[PackedType, ...] | None = None
+    overlong: tuple[int, int] = (0, 0)  # the documents that were cut or dropped, and their tokens that were left out
+    listed: Given | None = None  # for buckets: which documents after the finished ones have been given
 
     def rewound(self) -> tuple[Cursor, int]:
         start, rows = rewind(self.start)
@@ -82,66 +86,86 @@ class PoolCursor(Cursor, tag="o"):
     def stops(self, key: str, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop]:
         stops = stops_beneath(self.start, key, mixtures)
         for use in self.use:
-            stop = stops.get(use.source, LaneStop())
-            stops[use.source] = stop._replace(given=combine(stop.given, use.given))
+            stops[use.source] = use.added_to(stops.get(use.source, LaneStop()))
         return stops
 
     def tally(self, tally: Tally) -> None:
-        tally.packed += ((use.source, use.rows, use.tokens) for use in self.use)
+        tally.overlong_rows += self.overlong[0]
+        tally.overlong_tokens += self.overlong[1]
 
 
-class Pool:
-    """Documents are numbered from the start of the first block that is still needed."""
+class PoolStream(Stream):
+    """A subclass reads each block in `read_block`, and says what it has given in `note_given` and `finish`.
 
-    def __init__(self, plan: Pooling, context: Context, at: PoolCursor, read: BlockReader) -> None:
+    Documents are numbered from the start of the first block that is still needed.
+    """
+
+    def __init__(self, plan: Pooling, context: Context, at: PoolCursor) -> None:
         require(at.loaded <= MOST_BLOCKS and at.finished <= at.loaded * BLOCK_DOCUMENTS, "a packer's position")
-        self._at, self._context, self._read = at, context, read
-        self._records_use = plan.is_outermost
+        self.context, self.opened_at = context, at
         self.inner = plan.inner.open(context, at.start)
-        self._number, self.finished = at.block, at.finished
+        self.finished, self.given = at.finished, at.given
+        self.rows, self.documents, self.lengths = NO_ROWS, list[Any](), list[float]()
+        self._ledger = Ledger(context.services.names.passes if plan.is_outermost else None, at.use)
+        self._number, self._ended, self._is_restored = at.block, False, not at.loaded
         self._starts: list[Cursor | None] = []
         self._sizes: list[int] = []
         self._check: Check | None = None
         self._first_chunks: FirstChunks = {}
-        self.rows, self.documents, self.lengths = NO_ROWS, list[Any](), list[int]()
-        self.ended = False
-        self._is_restored = not at.loaded
+        self._overlong = at.overlong
+        self._activity = "batching" if plan.gives_lists else "packing"
+
+    def read_block(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
+        raise NotImplementedError
+
+    def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        """As `take`."""
+        raise NotImplementedError
 
     @property
     def place(self) -> tuple[int, int]:
         """Tells this pool from the lane's others."""
         return self._number, self.finished
 
+    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        with self.context.services.profile.of(self._activity):
+            return self.regroup(count, bad_rows)
+
     def restore(self) -> None:
         if self._is_restored:
             return
-        while len(self._starts) < self._at.loaded and self.load([]):  # their bad rows were reported before
+        while len(self._starts) < self.opened_at.loaded and self.load([]):  # their bad rows were reported before
             pass
         self.finished, self._is_restored = min(self.finished, len(self.lengths)), True
-        checks.verify(
-            self._at.check, self._current_check(), self.rows.origins, self._first_chunks, self._context.services.names
-        )
+        self._ledger.finish(0, self.finished)
+        names = self.context.services.names
+        checks.verify(self.opened_at.check, self._current_check(), self.rows.origins, self._first_chunks, names)
 
     def load(self, bad_rows: list[BadRow]) -> bool:
-        if self.ended:
+        """Read one more block. Returns False if there is none."""
+        if self._ended:
             return False
-        start, context = self.inner.cursor(), self._context
+        start, context = self.inner.cursor(), self.context
         rows = self.inner.take(BLOCK_DOCUMENTS, bad_rows)
-        self.ended = len(rows) < BLOCK_DOCUMENTS
+        self._ended = len(rows) < BLOCK_DOCUMENTS
         if not len(rows):
             return False
-        block = self._read(rows, (context.seed, *context.key("pool", self._number + len(self._starts))), bad_rows)
+        block = self.read_block(rows, (context.seed, *context.key("pool", self._number + len(self._starts))), bad_rows)
+        lengths = list(block.lengths)
+        for row in np.flatnonzero(rows.origins[:, EXCLUDED]).tolist():
+            lengths[row] = 0
         self._first_chunks |= self.inner.pop_first_chunks()
         self._starts.append(start)
         self._sizes.append(len(rows))
         self.rows, self._check = Rows.join([self.rows, block.rows]), None
         self.documents += block.documents
-        self.lengths += block.lengths
+        self.lengths += lengths
+        self._ledger.add(rows.origins, lengths, block.sizes, block.cuts)
         return True
 
-    def fill(self, least_tokens: int, bad_rows: list[BadRow]) -> tuple[list[int], bool]:
+    def fill(self, least_tokens: float, bad_rows: list[BadRow]) -> tuple[list[Any], bool]:
         """The lengths of the next pool's documents, and whether they are the last."""
-        end, tokens = self.finished, 0
+        end, tokens = self.finished, 0.0
         while tokens < least_tokens or (end - self.finished < POOL_DOCUMENTS and tokens < MOST_POOL_TOKENS):
             if end == len(self.lengths) and not self.load(bad_rows):
                 return self.lengths[self.finished : end], True
@@ -149,8 +173,13 @@ class Pool:
             end += 1
         return self.lengths[self.finished : end], False
 
-    def finish(self, count: int) -> None:
-        """The next so many documents have been given. This numbers the documents anew."""
+    def note_given(self, documents: Sequence[int], tokens: Sequence[float] | None = None) -> None:
+        """These documents have been given: up to so many tokens each, or else whole."""
+        self._ledger.give(documents, tokens)
+
+    def finish(self, count: int) -> int:
+        """The next so many documents have been given. Returns by how much this lowers the documents' numbers."""
+        self._overlong = self._ledger.finish(self.finished, self.finished + count, self._overlong)
         self.finished += count
         dropped = 0
         while self._sizes and self._sizes[0] <= self.finished - dropped:
@@ -160,32 +189,64 @@ class Pool:
         if dropped:
             self.finished -= dropped
             del self.documents[:dropped], self.lengths[:dropped]
-            self.rows, self._check = self.rows[dropped:].without_unused_parts(), None
-            self._first_chunks = {}
+            self.rows, self._check, self._first_chunks = self.rows[dropped:].without_unused_parts(), None, {}
+            self._ledger.drop(dropped)
+        return dropped
 
-    def cursor(self, given: int, tokens: np.ndarray) -> PoolCursor:
-        """`tokens` are those given of each document after the finished ones."""
+    def cursor(self, by_value: bool = False) -> PoolCursor:
         if not self._is_restored:
-            return self._at
+            return self.opened_at.replace()
         if not self._starts:
-            return PoolCursor(self._number, self.inner.cursor())
-        use = self._use(tokens) if self._records_use else ()
-        start, loaded = self._starts[0], len(self._starts)
-        return PoolCursor(self._number, start, loaded, self.finished, given, self._current_check(), use)
+            return PoolCursor(self._number, self.inner.cursor(), use=self._ledger.uses(), overlong=self._overlong)
+        position = self._number, self._starts[0], len(self._starts), self.finished, self.given
+        return PoolCursor(*position, self._current_check(), self._ledger.uses(), overlong=self._overlong)
 
     def _current_check(self) -> Check:
         self._check = self._check or checks.check_of(self.rows.origins, self._first_chunks, self.lengths)
         return self._check
 
-    def _use(self, tokens: np.ndarray) -> tuple[SourceUse, ...]:
-        """By source, so that a change can tell what was given of each, whichever others it drops."""
-        lengths = np.array(self.lengths[: self.finished + len(tokens)], np.int64)
-        tokens = np.concatenate([lengths[: self.finished], tokens])[: len(lengths)]
-        origins, uses = self.rows.origins[: len(lengths)], []
-        for label, source in enumerate(self._context.services.names.passes):
-            if len(own := np.flatnonzero(origins[:, SOURCE] == label)):
-                given, trims = tokens[own], origins[own, TRIM]
-                whole = given == lengths[own]
-                partly = {row: int(given[row] + trims[row]) for row in np.flatnonzero(~whole & (given > 0)).tolist()}
-                uses.append(SourceUse(source, int(whole.sum()), int(given.sum()), given_from(whole, partly)))
-        return tuple(sorted(uses))
+
+class PlannedStream(PoolStream):
+    """Plans the rows of one pool of documents after another. `given` counts the rows of the current pool."""
+
+    _planned: list[Any] | None = None
+    _size = 0
+
+    def plan_pool(self, bad_rows: list[BadRow]) -> tuple[int, list[Any]]:
+        """The number of documents in the next pool, and its rows."""
+        raise NotImplementedError
+
+    def note_planned_given(self, planned: list[Any]) -> None:
+        raise NotImplementedError
+
+    def make(self, planned: list[Any], bad_rows: list[BadRow]) -> Rows:
+        raise NotImplementedError
+
+    def restore(self) -> None:
+        super().restore()
+        if self.given:
+            self._size, self._planned = self.plan_pool([])
+            self.note_planned_given(self._planned[: self.given])
+
+    def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        taken = []
+        while count:
+            if self._planned is None:
+                self._size, self._planned = self.plan_pool(bad_rows)
+            if not self._size:
+                break
+            chosen = self._planned[self.given : self.given + count]
+            taken.append(self.make(chosen, bad_rows))
+            self.note_planned_given(chosen)
+            self.given += len(chosen)
+            count -= len(taken[-1])
+            if self.given >= len(self._planned):
+                self.finish(self._size)
+                self._planned, self.given = None, 0
+        return Rows.join(taken)
+
+
+def list_row(values: list[Any], rows: Rows) -> Rows:
+    """One row that is the list of these values, which are those of `rows`."""
+    members = Members(groups_of(rows.origins[:, :3].tolist(), rows.groups))
+    return Rows.of([[values]], rows.origins[:1], object_array([members])).decoded_by(ALREADY_DECODED)

@@ -9,11 +9,17 @@ from torch.utils.data import default_collate
 from resumable.torch_internals import NO_SHARED_MEMORY, swap_worker_info
 
 
+class Uncollated(list[Any]):
+    """A row's list of values that the default collation leaves as a list."""
+
+
 def collate(rows: list[Any]) -> Any:
     first = rows[0]
     kind = type(first)
     if kind is dict:
         return {name: collate([row[name] for row in rows]) for name in first}
+    if kind is Uncollated:
+        return [list(row) for row in rows]
     if kind is int and _alike(rows):
         return torch.from_numpy(np.array(rows, np.int64))
     if kind is torch.Tensor and first.layout == torch.strided and first.nbytes * len(rows) < 1 << 20:

@@ -1,7 +1,6 @@
 """Reading tokens and lengths out of rows. Arrow columns are viewed in place, and never turned into Python values."""
 
-from collections.abc import Mapping, Sized
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,10 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from resumable.errors import InvalidRowError
-from resumable.order.rng import Key
-from resumable.streams.context import Context
 from resumable.streams.rows.views import Data, RowDecoder, Rows, select
-from resumable.streams.stages.bad_rows import blames_row
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
@@ -109,40 +105,17 @@ class _Failed:
 ALREADY_DECODED = AlreadyDecoded()
 
 
-def _measure(column: str, counts_text: bool, rows: Rows) -> tuple[Rows, list[int]]:
-    values = values_of(rows, column)
-    lengths = []
-    for row in values:
-        value = value_in(row, column)
-        if (
-            not isinstance(value, Sized)
-            or getattr(value, "ndim", 1) == 0
-            or (isinstance(value, str) and not counts_text)
-        ):
-            raise InvalidRowError(
-                f"Column {column!r} holds a {type(value).__name__}, not tokens. Tokenize it in a map."
-            )
-        lengths.append(len(value))
-    stored = np.zeros(len(rows), bool)
-    for (_, decoder), positions, _ in rows.by_part():
-        stored[positions] = bool(decoder and decoder.keeps_values)
-    if stored.all():
-        return rows, lengths
-    decoded = Rows.of([values], rows.origins, rows.groups).decoded_by(ALREADY_DECODED)
-    return Rows.join([rows, decoded])[np.arange(len(rows)) + len(rows) * ~stored], lengths
+def decoded_rows(values: list[Any], like: Rows) -> Rows:
+    """These values as rows, with the origins of as many others."""
+    return Rows.of([values], like.origins, like.groups).decoded_by(ALREADY_DECODED)
 
 
-def measured(rows: Rows, column: str, context: Context, key: Key, counts_text: bool = True) -> tuple[Rows, list[int]]:
-    """The same rows, none decoded twice, and their lengths. A bad one has length 1, and raises when it is given."""
-    if not len(rows):
-        return rows, []
-    measure, policy = partial(_measure, column, counts_text), context.services.bad_rows
-    try:
-        return policy.attempt(measure, rows, key if rows.uses_rng else None)
-    except Exception as error:
-        if not blames_row(error):
-            raise
-        if len(rows) == 1:
-            return Rows.of([[_Failed(error)]], rows.origins, rows.groups).decoded_by(ALREADY_DECODED), [1]
-    singles = [measured(rows[row : row + 1], column, context, (*key, row), counts_text) for row in range(len(rows))]
-    return Rows.join([each for each, _ in singles]), [lengths[0] for _, lengths in singles]
+def failed_row(error: Exception, like: Rows) -> Rows:
+    return decoded_rows([_Failed(error)], like)
+
+
+def decoded_singly(rows: Rows) -> list[Any]:
+    """As `Rows.decode`, but the user's code gets one row at a time, so that no batch size changes its result."""
+    if not any(decoder and decoder.takes_whole_batch for _, decoder in rows.parts):
+        return rows.decode()
+    return [rows[row : row + 1].decode()[0] for row in range(len(rows))]

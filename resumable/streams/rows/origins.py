@@ -9,10 +9,14 @@ SHARD = 0  # its number in the dataset's `ShardNames`
 ROW = 1  # its raw row's number; or, in a file that is split by bytes, `~offset`
 SPAN = 2  # how many raw rows from there on it may have been made from
 DIGEST = 3  # of the chunk that it was read from: in the low half if a change is refused, else in the high half
-LABEL = 4  # scratch: its place in a stage's input
+LABEL = 4  # its place in a stage's input; above its source, its number among the rows that the lane took from that
 TRIM = 5  # its leading tokens that were trained on before a change
 SOURCE = 6  # the number of its source's key in `ShardNames.passes`
-COLUMNS = 7
+COST = 7  # what its mixture has counted it as, in `COST_STEPS`
+EXCLUDED = 8  # 1 if the user excludes it; it keeps its place in every buffer, so that the order of the others stays
+COLUMNS = 9
+
+COST_STEPS = 1 << 16  # costs are rounded to such parts of 1, so that sums of them are exact in any order
 
 # Where one line is not enough: a [SHARD, ROW, SPAN] list, an array of those, or a tuple of groups.
 Group = Any
@@ -21,16 +25,22 @@ Group = Any
 class Origin(NamedTuple):
     """A raw row of the data.
 
-    Attributes:
+    Args:
         source: Its name in the mixture, with "/" between the names of nested ones. None outside a mixture.
         shard: The file's name below the folder that all share, or another name for the shard.
         row: Its number in the shard, from 0. None where the file was split by bytes.
         offset: The byte at which its line starts, where `row` is None.
+
+    In `exclude=`, one with neither `row` nor `offset` names its whole shard.
+
+    >>> from resumable import ResumableDataset
+    >>> list(ResumableDataset("a b c".split(), exclude=[Origin(None, "dataset", 1)]))
+    ['a', 'c']
     """
 
     source: str | None
     shard: str
-    row: int | None
+    row: int | None = None
     offset: int | None = None
 
 
@@ -67,6 +77,9 @@ class ShardNames:
 
     def __iter__(self) -> Iterator[tuple[str | None, str]]:
         return iter(self._names)
+
+    def source_of(self, shard: int) -> str | None:
+        return self._names[shard][0]
 
     def describe_shard(self, shard: int) -> str:
         source, name = self._names[shard]
@@ -119,3 +132,8 @@ def merged(origins: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     follows = (lines[1:, SHARD] == lines[:-1, SHARD]) & (lines[1:, ROW] == lines[:-1, ROW] + lines[:-1, SPAN])
     starts = np.flatnonzero(np.append(True, ~follows | (lines[1:, ROW] < 0)))
     return np.column_stack([lines[starts, :SPAN], np.add.reduceat(lines[:, SPAN], starts)])
+
+
+def listed_rows(groups: Any) -> int:
+    """How many rows there are inside those of these rows that are lists."""
+    return 0 if groups is None else sum(len(group) for group in groups if type(group) is Members)

@@ -1,4 +1,4 @@
-"""Buffered rows as bytes, for `snapshot="rows"`.
+"""Plain values as bytes: buffered rows for `snapshot="rows"`, and the states of stateful stages.
 
 The bytes are a pickle that may name only the builders in `_BUILDERS`, so decoding runs no code from it.
 """
@@ -8,6 +8,7 @@ import decimal
 import io
 import pickle
 import zoneinfo
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, cast
@@ -29,7 +30,7 @@ def encode(held: object) -> bytes:
     encoder = _Encoder(buffer)
     try:
         encoder.dump(held)
-    except _Refused as refused:
+    except NotPlainError as refused:
         rows = (row for data in encoder.latest if isinstance(data, list) for row in data)
         column = next(name for row in rows for name, value in row.items() if not _can_store(value))
         raise ResumableError(
@@ -39,10 +40,16 @@ def encode(held: object) -> bytes:
     return buffer.getvalue()
 
 
+def encode_value(value: object) -> bytes:
+    buffer = io.BytesIO()
+    _Encoder(buffer).dump(value)
+    return buffer.getvalue()
+
+
 def _can_store(value: object) -> bool:
     try:
-        _Encoder(io.BytesIO()).dump(value)
-    except _Refused:
+        encode_value(value)
+    except NotPlainError:
         return False
     return True
 
@@ -62,7 +69,10 @@ def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, 
 
 
 def _record(name: str, *values: Any) -> Any:
-    return TAGGED[TAGS_BY_CLASS.get(name, name)](*values)
+    kind = TAGGED[TAGS_BY_CLASS.get(name, name)]
+    if fields(cast(Any, kind))[-1].name == "held":  # it stays last, whichever fields have been added before it
+        return kind(*values[:-1], held=values[-1])  # type: ignore[call-arg]
+    return kind(*values)
 
 
 def _table(stream: bytes) -> pa.Table:
@@ -89,14 +99,23 @@ def _failure(text: str) -> Failure:
     return Failure(ResumableError(text))
 
 
-_VALUES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone)
+_VALUES = (
+    datetime.date,
+    datetime.datetime,
+    datetime.time,
+    datetime.timedelta,
+    datetime.timezone,
+    decimal.Decimal,
+    complex,
+)
+_CONTAINERS = (Counter, OrderedDict, deque)
 _OWN = (_rows_with_origins, _record, _table, _array, _tensor, _zone, _failure)
 # The names are part of the state format.
-_BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, decimal.Decimal, complex)}
+_BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, *_CONTAINERS)}
 
 
-class _Refused(Exception):
-    pass
+class NotPlainError(Exception):
+    """Its text is the name of a type that cannot be stored."""
 
 
 class _Encoder(pickle.Pickler):
@@ -106,7 +125,7 @@ class _Encoder(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if any(value is builder or kind is builder for builder in _BUILDERS.values()):
+        if any(value is builder for builder in _BUILDERS.values()) or kind in _VALUES:
             return NotImplemented
         if kind is Rows:
             rows = value.compact() if len(value) else value
@@ -126,11 +145,15 @@ class _Encoder(pickle.Pickler):
             flat = value.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
             name = str(value.dtype).removeprefix("torch.")
             return _tensor, (flat.view(torch.uint8).numpy(), name, tuple(value.shape))
+        if kind in (Counter, OrderedDict):
+            return kind, (dict(value),)
+        if kind is deque:
+            return deque, (list(value), value.maxlen)
         if kind is zoneinfo.ZoneInfo:
             return _zone, (value.key,)
         if kind is Failure:
             return _failure, (f"{type(value.error).__name__}: {value.error}",)
-        raise _Refused(kind.__name__)
+        raise NotPlainError(kind.__name__)
 
 
 class _Decoder(pickle.Unpickler):

@@ -20,7 +20,7 @@ from resumable.streams.base import Stream
 from resumable.streams.context import Context, LaneServices
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import FirstChunks
-from resumable.streams.rows.origins import COLUMNS, DIGEST, ROW, SHARD, SPAN
+from resumable.streams.rows.origins import COLUMNS, DIGEST, EXCLUDED, ROW, SHARD, SPAN
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
 from resumable.streams.shards.shard import Chunk, Request, Shard
@@ -44,7 +44,8 @@ class PieceStream(Stream):
 
     def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
         self._shard, self._number, self._piece, self._key = shard, number, piece, key
-        self.percent = percent  # of the piece, for progress bars; it stays 0 where the size is unknown
+        self.fraction = percent / 100  # of the piece, for progress bars; it stays 0 where the size is unknown
+        self._span: tuple[float, float] | None = None
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
         self._chunk = (0, 0, 0)  # the first row, digest and offset of the one in hand
@@ -96,9 +97,8 @@ class PieceStream(Stream):
                 self._rest_rows = self._rest_rows[count:]
                 taken.append(rows)
                 count -= len(rows)
-        if taken and self._at and self._shard.seekable:
-            start, stop = self._piece.start, self._piece.stop or self._shard.count()
-            self.percent = min(100, 100 * (self._at.row - start) // max(1, stop - start))
+        if taken and self._at:
+            self.fraction = min(1.0, self._fraction_at(self._at.row))
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor | None:
@@ -117,6 +117,19 @@ class PieceStream(Stream):
             return Piece(piece.shard, stop=0), piece
         return piece._replace(stop=at.row), piece._replace(start=at.row, resume=at)
 
+    def _fraction_at(self, row: int) -> float:
+        if self._shard.seekable:
+            start, stop = self._piece.start, self._piece.stop or self._shard.count()
+            return (row - start) / max(1, stop - start)
+        if not self._span:
+            return self.fraction
+        before, through = self._span
+        return before + (through - before) * (row - self._chunk[0]) / (self._read_to - self._chunk[0])
+
+    def _other_spellings(self, rows: np.ndarray) -> np.ndarray:
+        with self._shard.opened(self._context.services.retrier) as shard:
+            return shard.other_spellings(rows)
+
     def _load(self) -> bool:
         if self._ended:
             return False
@@ -130,7 +143,7 @@ class PieceStream(Stream):
         if not self._at and self._chunk == (0, 0, 0) and not self._shard.may_vary:
             name = checks.short_hash(self._key, self._piece.start, self._piece.first_byte)
             self._first_chunk = {name: (chunk.digest, self._number)}
-        self._chunk = (chunk.row, chunk.digest, chunk.offset)
+        self._chunk, self._span = (chunk.row, chunk.digest, chunk.offset), chunk.span
         self._rest, self._rest_rows = self._own_rows(chunk)
         self._read_to = chunk.row + len(chunk.data)
         return True
@@ -138,7 +151,9 @@ class PieceStream(Stream):
     def _next_chunk(self, chunks: Iterator[tuple[Piece, Chunk]]) -> tuple[Piece, Chunk] | None:
         services = self._context.services
         try:
-            return next(chunks, None)
+            source = services.names.source_of(self._number)
+            with services.profile.of("reading" if source is None else f"reading {source}"):
+                return next(chunks, None)
         except OtherData:
             raise DataChangedError(services.names.describe_shard(self._number)) from None
         except Exception as error:
@@ -174,6 +189,8 @@ class PieceStream(Stream):
         origins[:, ROW] = numbers + self._shard.first_row if chunk.origins is None else chunk.origins[index, ROW]
         if chunk.origins is not None and chunk.origins[0, SHARD] >= 0:
             origins[:, SHARD] = chunk.origins[index, SHARD]
+        if exclusions := self._context.services.exclusions:
+            origins[:, EXCLUDED] = exclusions.flags(origins, self._other_spellings)
         rows = Rows.of([chunk.data], origins)
         rows.index = index
         return rows, numbers

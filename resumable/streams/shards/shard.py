@@ -25,6 +25,9 @@ class Chunk(NamedTuple):
     offset: int = 0  # the byte at which it starts, where a shard can go straight there
     origins: np.ndarray | None = None  # each row's SHARD and ROW, where they are not simply counted; SHARD may be -1
     present: np.ndarray | None = None  # False for rows that are to be left out
+    span: tuple[float, float] | None = (
+        None  # the shares of its piece's bytes before and through it, where it cannot seek
+    )
 
 
 class Request(NamedTuple):
@@ -87,6 +90,10 @@ class Shard:
     def read(self, request: Request) -> Iterator[Chunk]:
         """The chunks from the one that holds the wanted row, or from an earlier one."""
         raise NotImplementedError
+
+    def other_spellings(self, rows: np.ndarray) -> np.ndarray:
+        """For each row number its line's `~offset`, and the reverse, if this is a file of lines."""
+        return rows
 
     def size_stamp(self) -> int:
         """A few bits that follow from its files' sizes, or 0. They check a cursor that has no digest of raw data."""

@@ -12,8 +12,8 @@ from resumable.errors import DataChangedError, require
 from resumable.order.assignment import Piece, share
 from resumable.order.rng import digest
 from resumable.order.steps import BadRow
+from resumable.state.figures import Tally
 from resumable.state.layout import ReadPieces
-from resumable.state.progress import Tally
 from resumable.streams.base import Plan, Reach, Reader, Stream, Unread
 from resumable.streams.context import Context
 from resumable.streams.rows.checks import FirstChunks
@@ -54,6 +54,9 @@ class Sharded(ShardList, Plan):
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _OpenPieces(self.view(context.reading), context, ShardsCursor.expect(cursor))
+
+    def expected(self, estimator: Any, context: Context) -> Any:
+        return estimator.of_shards(self.view(context.reading), context)
 
     def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
         address = whole.reading.address
@@ -107,7 +110,10 @@ class ShardsCursor(Cursor, tag="a"):
 
     def tally(self, tally: Tally) -> None:
         tally.shards.update(done=self.started - len(self.open), open=len(self.open), waiting=self.pieces - self.started)
-        tally.begun += sum(piece.percent for piece in self.open) / 100
+
+    def fraction(self) -> float:
+        begun = sum(piece.percent for piece in self.open) / 100
+        return (self.started - len(self.open) + begun) / self.pieces if self.pieces else 1.0
 
 
 class _Open(NamedTuple):
@@ -173,7 +179,8 @@ class _OpenPieces(Stream):
 
     def cursor(self, by_value: bool = False) -> Cursor:
         opened = tuple(
-            OpenPiece(place, raw.percent, stream.cursor(by_value), raw.stamp) for place, stream, raw in self._open
+            OpenPiece(place, int(100 * raw.fraction), stream.cursor(by_value), raw.stamp)
+            for place, stream, raw in self._open
         )
         return ShardsCursor(
             len(self._pieces), self._started, opened, self._current, self._in_run, self._full_runs, self._shard_rows

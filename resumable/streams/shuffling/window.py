@@ -16,6 +16,7 @@ from resumable.streams.rows.views import NO_ROWS, RowDecoder, Rows
 from resumable.streams.shuffling.format1 import decode_window
 
 LEAST_READS_A_WINDOW = 16
+FRACTION_STEPS = 10_000
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Shuffled(Wrapping):
     def inner_context(self, context: Context) -> Context:
         return context.inside("window").consumed(runs=(1, False), in_window=True)
 
+    def expected(self, estimator: Any, context: Context) -> Any:
+        return estimator.of(self.inner, self.inner_context(context))
+
     def outline(self) -> list[Any]:
         return ["window", 0 if self.derives_size else self.size, self.seed]
 
@@ -42,7 +46,11 @@ class WindowCursor(Cursor, tag="w"):
     start: Cursor | None = None  # the inner stream's, at the window's start
     check: Check | None = None
     saved: SavedRows | None = None
+    ahead: int = 0  # how far the rows given lie past `start`, in `FRACTION_STEPS` of the lane's share
     held: Any = field(default=None, metadata=codec.UNWRITTEN)  # a `HeldWindow`
+
+    def fraction(self) -> float:
+        return super().fraction() + self.ahead / FRACTION_STEPS
 
     def rewound(self) -> tuple[Cursor, int]:
         start, rows = rewind(self.start)
@@ -89,12 +97,14 @@ class _WindowStream(Stream):
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         if (due := int(self._owed)) >= min(self._context.services.rows_at_once, self._size / LEAST_READS_A_WINDOW):
-            self._read_ahead(due)
+            with self._context.services.profile.of("shuffling"):
+                self._read_ahead(due)
         taken = []
         while count:
             if self._window is None or (left := len(self._window) - self._given) <= 0:
-                if not self._next_window(bad_rows):
-                    break
+                with self._context.services.profile.of("shuffling"):
+                    if not self._next_window(bad_rows):
+                        break
                 continue
             size = min(count, left)
             taken.append(self._window[self._given : self._given + size])
@@ -112,7 +122,12 @@ class _WindowStream(Stream):
             return WindowCursor(number, given, self._start, self._check, held=tuple(self._held()))
         if window is not None and given >= len(window) and not self._saved:
             return WindowCursor(number + 1, 0, self._next_start)
-        return WindowCursor(number, given, self._start, self._check if given else None, self._saved)
+        ahead = int(self._span * given / len(window)) if window else 0
+        return WindowCursor(number, given, self._start, self._check if given else None, self._saved, ahead)
+
+    def _measure_span(self) -> None:
+        before, through = (cursor.fraction() if cursor else 0.0 for cursor in (self._start, self._next_start))
+        self._span = max(0.0, through - before) * FRACTION_STEPS
 
     def _held(self) -> HeldWindow:
         bad_rows = [tuple(bad) for bad in self._ahead_bad]
@@ -122,6 +137,7 @@ class _WindowStream(Stream):
     def _hold(self, held: HeldWindow) -> None:
         self.inner = self._plan.inner.open(self._plan.inner_context(self._context), held.inner)
         self._window, self._next_start = held.window or None, held.next_start
+        self._measure_span()
         self._ahead: list[Rows] = [held.ahead]
         self._ahead_bad = [BadRow(*bad) for bad in held.bad_rows]
         self._missing = self._size - len(held.ahead)
@@ -162,6 +178,7 @@ class _WindowStream(Stream):
         rows = Rows.join(self._ahead)
         self._ahead, self._ahead_bad, self._missing, self._owed = [], [], self._size, 0.0
         self._next_start = self.inner.cursor()
+        self._measure_span()
         first_chunks = self.inner.pop_first_chunks()
         saved, self._check = self._check, checks.check_of(rows.origins, first_chunks)
         checks.verify(saved, self._check, rows.origins, first_chunks, self._context.services.names)

@@ -16,7 +16,7 @@ from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.saved import Position
 from resumable.storage.retry import Retrier, is_transient
-from resumable.streams.rows.origins import ShardNames
+from resumable.streams.rows.origins import EXCLUDED, ShardNames
 from resumable.streams.rows.views import Rows
 from resumable.streams.stages.randomness import seeded
 
@@ -59,15 +59,23 @@ class BadRowPolicy:
             if not found:
                 raise locate(error, f"in {rows.place(self._names)}")
             for position, error in found:
-                place = rows[position : position + 1].place(self._names)
-                locate(error, f"in {place}")
-                if not self._left:
-                    raise _over_limit(error, self.limit)
-                self._left -= 1
-                bad_rows.append(BadRow(place, Failure(error)))
+                self.skip(rows[position : position + 1], error, bad_rows)
             others = np.delete(np.arange(len(rows)), [position for position, _ in found])
             rows, kept = rows[others], others if kept is None else kept[others]
         return None, kept
+
+    def skip(self, row: Rows, error: Exception, bad_rows: list[BadRow]) -> None:
+        """Leave out one row that has raised this, or raise if that is not allowed."""
+        place = row.place(self._names)
+        if not blames_row(error):
+            raise error if isinstance(error, ResumableError) else locate(error, f"in {place}")
+        if row.origins[0, EXCLUDED]:
+            return
+        locate(error, f"in {place}")
+        if not self._left:
+            raise _over_limit(error, self.limit)
+        self._left -= 1
+        bad_rows.append(BadRow(place, Failure(error)))
 
     def attempt(self, work: Callable[[Rows], Result], rows: Rows, key: Key | None) -> Result:
         def once() -> Result:

@@ -27,6 +27,7 @@ class Stage(Protocol):
     It gives each row the origins of the row that it was made from, or else of its batch's last row.
     """
 
+    name: str  # of the user's function, for `profile()`
     block_rows: int  # a multiple of `batch_rows`
     batch_rows: int  # 1 for a stage that works row by row
     drops_short_batch: bool
@@ -181,7 +182,8 @@ class BlockStream(Stream):
         rows = rows.with_column(LABEL, np.arange(len(rows)))
         for number, stage in enumerate(self._stages):
             key = (context.seed, *context.key(self._number, number)) if stage.uses_rng else None
-            rows = context.services.bad_rows.run(stage, rows, key, bad_rows)[0] or NO_ROWS
+            with context.services.profile.of(stage.name):
+                rows = context.services.bad_rows.run(stage, rows, key, bad_rows)[0] or NO_ROWS
         if not context.consumer.in_window:
             first_chunks = self.inner.pop_first_chunks()
             self._check = checks.check_of(raw.origins, first_chunks, () if self._by_input else [len(rows)])

@@ -1,0 +1,56 @@
+"""A mixture's weights, and how they move over a run."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from resumable.order.quota import whole_weights
+
+STEPS_A_RAMP = 4096  # part of the state format: moving weights are held for this share of the way between two points
+
+Weights = dict[str, int]  # they add up to about `WEIGHT_STEPS`
+
+
+class Recipe(NamedTuple):
+    """How a mixture chooses among its members. A *position* is what the whole job has given, in rows or in cost."""
+
+    weights: Weights  # at position 0
+    staggered: bool = False  # whether the lanes follow `order.shares`, and not `order.quota`
+    later: tuple[tuple[float, Weights], ...] = ()  # a schedule's other points
+    interpolates: bool = False
+    max_passes: dict[str, int] | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The members that have any weight at any time."""
+        return [name for name, weight in self.weights.items() if weight or any(each[name] for _, each in self.later)]
+
+    def cap(self, name: str) -> int | None:
+        return (self.max_passes or {}).get(name)
+
+    def stretch(self, position: float, least: float, steps: int = STEPS_A_RAMP) -> tuple[Mapping[str, float], float]:
+        """The weights that hold from this position, and until which. Moving ones are held for `least` or longer."""
+        points = [(0.0, self.weights), *self.later]
+        place = bisect_right([start for start, _ in points], position)
+        if place == len(points):
+            return points[-1][1], math.inf
+        (start, before), (stop, after) = points[place - 1], points[place]
+        if not self.interpolates or before == after:
+            return before, stop
+        end = min(stop, position + max(least, (stop - start) / steps))
+        middle = ((position + end) / 2 - start) / (stop - start)
+        return {name: weight + middle * (after[name] - weight) for name, weight in before.items()}, end
+
+    def coming(self, position: float) -> list[Weights]:
+        """The weights of the points after this position."""
+        return [weights for start, weights in self.later if start > position]
+
+
+def scaled(weights: Mapping[str, float]) -> Weights:
+    """In the order of their names, with those that are 0."""
+    return dict.fromkeys(sorted(weights), 0) | whole_weights(weights)
+
+
+def fixed_recipe(weights: Mapping[str, float]) -> Recipe:
+    return Recipe(scaled(weights), staggered=True)

@@ -1,0 +1,122 @@
+"""The steps of an epoch and the passes over each source, before any is taken."""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from torch.utils.data import default_collate, default_convert
+
+from resumable import diagnostics
+from resumable.diagnostics import Announcer, Notice
+from resumable.order.rules import BY_VERSION
+from resumable.order.steps import LastStep, count_steps
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.lane_group import LaneGroup, Seconds
+from resumable.runtime.steps import EpochPass
+from resumable.state.lanes import read_lane
+from resumable.state.layout import Balance
+from resumable.state.saved import Position
+from resumable.streams.context import Context
+from resumable.streams.estimating.estimator import Estimator
+from resumable.streams.estimating.expected import PASS_POINTS
+from resumable.streams.lane import Batching, PipelineSpec
+from resumable.streams.mixing.mixture import Mixed, MixtureCursor
+from resumable.streams.mixing.sequence import total
+from resumable.streams.reading_list import ReadingList
+
+MOST_REHEARSED_BATCHES = 50_000
+MOST_SCHEDULED_EPOCHS = 200  # later ones are taken to be like the last of these
+LONE_SOURCE = "dataset"
+
+
+class Estimate(NamedTuple):
+    steps: int
+    exact: bool
+    passes: dict[str, np.ndarray]  # by source, at `PASS_POINTS`
+    amount: float  # what the outermost mixture gives
+
+
+class StepShape(NamedTuple):
+    """How the lanes' rows become this rank's steps."""
+
+    lanes: int
+    batching: Batching
+    last_step: LastStep
+    group: DataParallelGroup
+
+
+def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None) -> dict[str, Any]:
+    """`start` is the start of an epoch, from which `steps` count."""
+    layout = start.layout.value
+    estimator = Estimator(len(layout.sources or {}))
+    # Bad rows in a sample are left out, however many there are.
+    sampling = replace(spec, max_bad_rows=spec.max_bad_rows and MOST_REHEARSED_BATCHES, saves_rows=False)
+    context = sampling.context(layout, start.epoch, 0, shape.lanes, "job")
+    with context.services.resources, diagnostics.Collector():  # the run itself gives any warnings
+        first = epoch = _epoch(estimator, sampling, context, start, shape)
+        passes, left, epochs = Counter[str](), first.steps if steps is None else steps, 0
+        is_scheduled = any(recipe.later for recipe in layout.recipes.values())
+        while epoch.steps and left > epoch.steps:
+            alike = 1 if is_scheduled and epochs < MOST_SCHEDULED_EPOCHS else (left - 1) // epoch.steps
+            passes.update({name: alike * own[-1] for name, own in epoch.passes.items()})
+            left, epochs = left - alike * epoch.steps, epochs + alike
+            if is_scheduled and epochs <= MOST_SCHEDULED_EPOCHS:
+                context = _after(context, epoch.amount)
+                epoch = _epoch(estimator, sampling, context, None, shape)
+    passes.update({name: np.interp(left / max(1, epoch.steps), PASS_POINTS, own) for name, own in epoch.passes.items()})
+    idle = (layout.mixtures or {})[""].recipe.weights if "" in (layout.mixtures or {}) else ()
+    sources = {name: {"passes": float(passes[name])} for name in (*idle, *passes)}
+    return {"steps": first.steps, "exact": first.exact and not spec.max_bad_rows, "sources": sources}
+
+
+def _after(context: Context, amount: float) -> Context:
+    """For the next epoch, in which a schedule has moved on."""
+    layout = context.reading.layout
+    scheduled = [key for key, recipe in layout.recipes.items() if recipe.later]
+    balances = {key: Balance((layout.balances or {}).get(key, Balance()).position + amount) for key in scheduled}
+    return context._replace(reading=ReadingList(layout._replace(balances=balances)))
+
+
+def _epoch(
+    estimator: Estimator, spec: PipelineSpec, context: Context, start: Position | None, shape: StepShape
+) -> Estimate:
+    expected = estimator.of(spec.plan, context)
+    passes = expected.passes or {LONE_SOURCE: PASS_POINTS}
+    size, group = shape.batching.size or 1, shape.group
+    rows = np.round(expected.rows).astype(np.int64)
+    batches = rows // size if shape.batching.drop_last else -(-rows // size)
+    if start and not expected.exact and expected.stand_in and batches.sum() <= MOST_REHEARSED_BATCHES:
+        steps, given = _rehearse(replace(spec, plan=expected.stand_in), start, shape)
+        return Estimate(
+            steps, True, _ending_at(passes, given, cast(Mixed, expected.stand_in), shape.lanes), expected.amount
+        )
+    steps = count_steps(batches.tolist(), group.world_size, group.rank, shape.last_step)
+    return Estimate(steps, expected.exact, passes, expected.amount)
+
+
+def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[int, Counter[str]]:
+    """Run a mixture's epoch on blank rows. Returns this rank's steps, and the rows of each member."""
+    batching = replace(shape.batching, collate=default_collate if shape.batching.size else default_convert)
+    start_lanes = partial(LaneGroup, dict.fromkeys(BY_VERSION, spec), batching)
+    epoch = EpochPass(start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds())
+    steps, given = sum(1 for _ in iter(epoch.next_step, None)), Counter[str]()
+    for text in epoch.position.cursors:
+        mixture = MixtureCursor.expect(read_lane(text).at) or MixtureCursor({})
+        given.update({name: member.rows for name, member in mixture.members.items()})
+    return steps, given
+
+
+def _ending_at(passes: dict[str, np.ndarray], given: Counter[str], mixture: Mixed, lanes: int) -> dict[str, np.ndarray]:
+    """The same curves, scaled to end on the rows that were counted."""
+    scaled = dict(passes)
+    for name, plan in mixture.plans.items():
+        if (size := total([plan.count(lane, lanes) for lane in range(lanes)])) and passes[name][-1]:
+            scaled[name] = passes[name] / passes[name][-1] * (given[name] / size)
+    return scaled
+
+
+class _Silent(Announcer):
+    def show(self, notices: list[Notice]) -> None:
+        pass

@@ -1,0 +1,49 @@
+"""Sending the user's functions to workers that are not forked."""
+
+import os
+import pickle
+import sys
+from collections import ChainMap
+from io import BytesIO
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+
+def portable(value: Any) -> Any:
+    """For a `__getstate__`. It unpickles as the value itself, and that may hold lambdas and local functions."""
+    return _Pickled(value) if get_spawning_popen() else value
+
+
+class _Pickled:
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = BytesIO()
+        _Pickler(file).dump(self._value)
+        return pickle.loads, (file.getvalue(),)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: BytesIO) -> None:
+        # With multiprocessing's own reducers, shared tensors and pipes stay shared.
+        self.dispatch_table = ChainMap(ForkingPickler(BytesIO()).dispatch_table, cloudpickle.Pickler.dispatch_table)
+        super().__init__(file)
+
+    def reducer_override(self, value: Any) -> Any:
+        return NotImplemented if _is_defined_by_script(value) else super().reducer_override(value)
+
+
+def _is_defined_by_script(value: Any) -> bool:
+    """A worker imports the script again. So such a function goes by its name, and its globals need not be sent."""
+    script = sys.modules["__main__"]
+    return (
+        isinstance(value, type | FunctionType)
+        and os.path.isfile(getattr(script, "__file__", ""))
+        and value.__module__ == "__main__"
+        and getattr(script, value.__qualname__, None) is value
+    )

@@ -1,0 +1,142 @@
+"""Walks a plan from its shards up. Each plan's `expected` calls the method here that suits it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from resumable.errors import ResumableError
+from resumable.streams.base import Plan, Wrapping
+from resumable.streams.context import Context
+from resumable.streams.estimating.expected import PASS_POINTS, Counted, Expected, Portion, Sampled
+from resumable.streams.estimating.mixtures import Flow
+from resumable.streams.estimating.shards import lane_rows, sample_of, shard_sizes, take_all
+from resumable.streams.mixing.mixture import Mixed
+from resumable.streams.mixing.sequence import Sequential
+from resumable.streams.rows.costs import Cost, measured
+from resumable.streams.rows.views import NO_ROWS, Rows
+from resumable.streams.shards.shard_list import ShardList
+
+SAMPLED_ROWS = 16_384  # of one source
+SAMPLED_ROWS_IN_ALL, LEAST_SAMPLED_ROWS = 131_072, 512
+
+
+class Estimator:
+    """It keeps what it has read, so that asking for a later epoch of the same run reads nothing again."""
+
+    def __init__(self, sources: int) -> None:
+        self._sampled_rows = max(LEAST_SAMPLED_ROWS, min(SAMPLED_ROWS, SAMPLED_ROWS_IN_ALL // max(1, sources)))
+        self._known: dict[Any, Any] = {}
+
+    def of(self, plan: Plan, context: Context) -> Expected:
+        return plan.expected(self, context)
+
+    def of_source(self, key: str, body: Plan, context: Context) -> Expected:
+        if key not in self._known:
+            expected = self.of(body, context)
+            stand_in = Counted(expected.rows) if expected.exact else None
+            self._known[key] = Expected(expected.portions, expected.exact, stand_in)
+        return self._known[key]
+
+    def of_shards(self, shards: ShardList, context: Context) -> Expected:
+        sizes, is_exact = shard_sizes(shards, context)
+        rows = lane_rows(shards, sizes, context)
+        sample = cache(partial(sample_of, shards, self._sampled_rows, context))
+        if not shards.keeps_count:
+            made, taken = sample()
+            rows = rows * len(made) / max(1, taken)
+        # How a file that cannot seek is divided among lanes shows only when it is read.
+        is_exact = is_exact and shards.keeps_count and (shards.seekable or context.lanes == 1)
+        return Expected([Portion(rows, lambda: sample()[0])], is_exact and not context.services.exclusions)
+
+    def of_sequence(self, plan: Sequential, context: Context) -> Expected:
+        if plan.parts is None:
+            raise ResumableError("This data repeats without end, so an epoch has no length. Give the run's in steps.")
+        portions, is_exact = [Portion(np.zeros(context.lanes), lambda: NO_ROWS)], True
+        known: dict[int, Expected] = {}
+        for number in range(plan.parts):
+            part, inside = plan.part(number, context)
+            expected = known[id(part)] = known.get(id(part)) or self.of(
+                part, inside._replace(repetitions=context.repetitions)
+            )
+            turned = inside.assignment - context.assignment
+            portions += (each._replace(rows=np.roll(each.rows, -turned)) for each in expected.portions)
+            is_exact = is_exact and expected.exact
+        return Expected(_merged(portions), is_exact)
+
+    def by_sample(self, plan: Wrapping, context: Context) -> Expected:
+        """For a plan over one other. It runs on a sample of that one's rows, unless it gives as many."""
+        inner = self.of(plan.inner, plan.inner_context(context))
+        keeps_count = replace(plan, inner=Counted(np.ones(1))).count(0, 1) is not None
+        portions = []
+        for rows, sample in inner.portions:
+            made = self._once(plan, sample, partial(_run, plan, sample, context))
+            portions.append(
+                Portion(rows if keeps_count or not rows.any() else rows * len(made()) / max(1, len(sample())), made)
+            )
+        return (
+            inner._replace(portions=portions)
+            if keeps_count
+            else inner._replace(portions=portions, exact=False, stand_in=None)
+        )
+
+    def of_mixture(self, plan: Mixed, context: Context) -> Expected:
+        firsts = [plan.passes(name, context)[0] for name in plan.plans]
+        members = [self.of(*first) for first in firsts]
+        first_pass = np.column_stack([self._amounts(plan, each, context) for each in members])
+        position = context.reading.balance(plan.number).position
+        flow = Flow(plan.layout, first_pass, position, extends=context.consumer.ending == "job")
+        sizes = first_pass.sum(axis=0).clip(1e-300)
+        portions = [
+            Portion(flow.given[:, place] / sizes[place] * portion.rows.sum(), portion.sample)
+            for place, member in enumerate(members)
+            for portion in member.portions
+        ]
+        history = np.array(flow.history)
+        amounts = history.sum(axis=1)
+        passes = {
+            name: np.interp(PASS_POINTS * amounts[-1], amounts, history[:, place] / sizes[place])
+            for place, name in enumerate(plan.plans)
+        }
+        stand_ins = {name: member.stand_in for name, member in zip(plan.plans, members, strict=True) if member.stand_in}
+        stand_in = (
+            replace(plan, plans=stand_ins, repeats=None) if len(stand_ins) == len(members) and not plan.by else None
+        )
+        gives_each_once = plan.until == "each" or all(plan.recipe.cap(name) == 1 for name in plan.plans)
+        if is_exact := gives_each_once and not plan.recipe.later and all(member.exact for member in members):
+            portions = [portion for member in members for portion in member.portions]
+        return Expected(portions, is_exact, stand_in, passes, float(amounts[-1]))
+
+    def _amounts(self, plan: Mixed, member: Expected, context: Context) -> np.ndarray:
+        """A member's first pass in each lane, as its mixture counts."""
+        if not plan.by:
+            return member.rows
+        amounts = np.zeros(context.lanes)
+        for rows, sample in member.portions:
+            if rows.any():
+                mean = self._once(plan, sample, partial(_mean_cost, plan.by, sample, context))
+                amounts += rows * mean()
+        return amounts
+
+    def _once(self, plan: Plan, sample: object, work: Callable[[], Any]) -> Callable[[], Any]:
+        # The plan and the sample are kept, so that nothing else gets their ids.
+        return self._known.setdefault((id(plan), id(sample)), (plan, sample, cache(work)))[-1]
+
+
+def _run(plan: Wrapping, sample: Callable[[], Rows], context: Context) -> Rows:
+    return take_all(replace(plan, inner=Sampled(sample())).open(context, None))
+
+
+def _mean_cost(cost: Cost, sample: Callable[[], Rows], context: Context) -> float:
+    _, costs = measured(sample(), cost, context, (context.seed, "estimate"))
+    return sum(costs) / max(1, len(costs))
+
+
+def _merged(portions: Sequence[Portion]) -> list[Portion]:
+    """Those that share a sample, as one."""
+    rows: dict[Callable[[], Rows], np.ndarray] = {}
+    for portion in portions:
+        rows[portion.sample] = rows.get(portion.sample, 0) + portion.rows
+    return [Portion(own, sample) for sample, own in rows.items()]

@@ -1,0 +1,113 @@
+"""How many rows a list of shards holds."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+
+from resumable.errors import ResumableError
+from resumable.order.assignment import Piece
+from resumable.storage.files import listed_sizes
+from resumable.streams.base import Stream, restored
+from resumable.streams.context import Context
+from resumable.streams.estimating.expected import Sampled
+from resumable.streams.rows.origins import EXCLUDED
+from resumable.streams.rows.views import Rows
+from resumable.streams.shards.chunks import bytes_in, read_piece
+from resumable.streams.shards.piece import PieceStream
+from resumable.streams.shards.shard import Shard
+from resumable.streams.shards.shard_list import ShardList
+from resumable.streams.stages.blocks import through
+
+SHARDS_SAMPLED = 8
+LEAST_BYTES_MEASURED = 4 << 20  # of each sampled file, for its rows a byte
+MOST_ROWS_COUNTED = 200_000  # of the sampled shards together, where those have no size in bytes
+LARGEST_SAMPLE = 256 << 20  # bytes
+FOOTERS_AT_ONCE = 16
+
+
+def sampled_shards(shards: ShardList) -> list[int]:
+    """A few, spread over the list."""
+    count = min(SHARDS_SAMPLED, len(shards.entries))
+    return [(2 * place + 1) * len(shards.entries) // (2 * count) for place in range(count)]
+
+
+def shard_sizes(shards: ShardList, context: Context) -> tuple[list[float], bool]:
+    """The raw rows of each shard, and whether those are exact."""
+    retrier = context.services.retrier
+    if shards.seekable:
+        with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
+            each = map if shards.counted else threads.map
+            return list(each(lambda entry: entry.shard.count(), shards.entries)), True
+    found = {place: _measure(shards.entries[place].shard, context) for place in sampled_shards(shards)}
+    rows = {place: size for place, (size, _) in found.items()}
+    locations = [entry.shard.location for entry in shards.entries if entry.shard.location]
+    stored = listed_sizes(locations, retrier) if len(locations) == len(shards.entries) else None
+    weights = stored or [1] * len(shards.entries)
+    rate = sum(rows.values()) / max(1, sum(weights[place] for place in rows))
+    is_exact = len(found) == len(shards.entries) and all(is_whole for _, is_whole in found.values())
+    return [rows.get(place, rate * weight) for place, weight in enumerate(weights)], is_exact
+
+
+def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
+    """The rows of a shard that cannot seek, and whether it was read to its end."""
+    chunks = read_piece(shard, Piece(0), None, (context.seed, "estimate"), context.rules, context.services.retrier)
+    rows = size = 0
+    with closing(chunks):
+        for item in chunks:
+            chunk = item[1]
+            rows = chunk.row + len(chunk.data)
+            size += bytes_in(item) if chunk.span else 0
+            if chunk.span and size >= LEAST_BYTES_MEASURED and 0 < chunk.span[1] < 1:
+                return rows / chunk.span[1], False
+            if not chunk.span and rows > MOST_ROWS_COUNTED:
+                raise ResumableError(
+                    f"The rows of shard {shard.name!r} cannot be estimated: it has no size in bytes, and has not ended "
+                    f"after {MOST_ROWS_COUNTED:,} rows. Give the length of the run in steps."
+                )
+    return rows, True
+
+
+def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np.ndarray:
+    """The raw rows of each lane's pieces, less those that are excluded."""
+    rows, exclusions = np.zeros(context.lanes), context.services.exclusions
+    for lane in range(context.lanes):
+        for piece in shards.pieces_of(context._replace(lane=lane))[0]:
+            entry, size = shards.entries[piece.shard], sizes[piece.shard]
+            own = size / piece.parts
+            if shards.seekable:
+                piece = entry.shard.resolve(piece)
+                own = (size if piece.stop is None else piece.stop) - piece.start
+            rows[lane] += own * (1 - exclusions.count(entry.number, size) / size) if size else 0
+    return rows
+
+
+def sample_of(shards: ShardList, rows: int, context: Context) -> tuple[Rows, int]:
+    """What the stages make of the first rows of some shards, and how many raw rows those were."""
+    made, taken, places = [], 0, sampled_shards(shards)
+    for place in places:
+        shard, stages, number = shards.entries[place]
+        stream = PieceStream(shard, number, Piece(place), (context.seed, context.epoch, "shard", place), 0)
+        raw = _bounded(stream.open(context, None), -(-rows // len(places)), LARGEST_SAMPLE // len(places))
+        taken += len(raw)
+        made.append(take_all(through(stages, context, Sampled(raw.with_column(EXCLUDED, 0)).open)(None)))
+    return Rows.join(made), taken
+
+
+def _bounded(stream: Stream, rows: int, most_bytes: int) -> Rows:
+    taken: list[Rows] = []
+    held: dict[int, int] = {}
+    while rows > 0 and sum(held.values()) < most_bytes and len(more := stream.take(min(rows, 64), [])):
+        taken.append(more)
+        rows -= len(more)
+        held |= {id(part.data): getattr(part.data, "nbytes", 0) for part in more.parts}
+    return Rows.join(taken)
+
+
+def take_all(stream: Stream) -> Rows:
+    restored(stream)
+    taken = [stream.take(1024, [])]
+    while len(taken[-1]) == 1024:
+        taken.append(stream.take(1024, []))
+    return Rows.join(taken)

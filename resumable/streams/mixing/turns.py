@@ -1,0 +1,182 @@
+"""Whose turn it is in one lane's mixture."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from resumable.cursors import Record
+from resumable.errors import require
+from resumable.order.quota import furthest_behind, next_picks
+from resumable.order.recipes import Recipe
+from resumable.order.rng import entropy
+from resumable.order.shares import ShareTree
+from resumable.state.layout import Balance
+from resumable.streams.context import Context
+from resumable.streams.mixing.members import MeasuredMember, Member
+
+MOST_MEMBERS_IN_PLAIN_TURNS = 16  # part of the state format; each plain turn looks at every member
+
+
+@dataclass
+class Stretch(Record, tag="stretch", writes_tag=False):
+    """A part of a lane's run in which the weights and the members stay the same."""
+
+    start: float  # what the lane had given by then
+    turns: float  # the same, with the turns of members that had run out
+    dues: tuple[float, ...]  # each member's share of those turns
+    out: tuple[int, ...] = ()  # the members that had left by then
+
+    compresses = True
+
+
+class Turns:
+    """Every lane takes its members in the same order. That suits one lane, and runs from older states."""
+
+    stretch: Stretch | None = None
+
+    def __init__(self, recipe: Recipe, members: Sequence[Member]) -> None:
+        self._members, self._names = members, recipe.names
+        self._weights = [recipe.weights[name] for name in self._names]
+
+    def of_rows(self, count: int) -> list[int]:
+        """The members that give the next rows: at most so many, and none if no member will."""
+        live = self._live()
+        if len(live) < 2:
+            return live * count
+        return next_picks(self._weights, [member.picks for member in self._members], count)
+
+    def next_member(self) -> int | None:
+        """Where costs count: a member whose next row must be looked at first, or else the one that gives it."""
+        live = self._live()
+        return furthest_behind(self._weights, [member.given for member in self._members], live) if live else None
+
+    def note(self, source: int, cost: float = 0) -> None:
+        """That member has given a row of this cost, or has looked ahead."""
+
+    def is_awaited(self, source: int) -> bool:
+        """Whether a member has any weight, now or later."""
+        return True
+
+    def _live(self) -> list[int]:
+        return [source for source, member in enumerate(self._members) if not member.empty]
+
+
+class StaggeredTurns(Turns):
+    """Each lane takes its members at its own phase, so that the shares hold over the job: see `order.shares`."""
+
+    def __init__(
+        self, recipe: Recipe, members: Sequence[Member], context: Context, balance: Balance, stretch: Stretch | None
+    ) -> None:
+        super().__init__(recipe, members)
+        self._recipe, self._balance, self._lanes = recipe, balance, context.lanes
+        self._is_share = context.reading.is_share
+        draw = context.reading.key if context.reading.source else (balance.phases,)
+        key = (context.seed, context.epoch, *draw, *context.path, *context.repetitions, "phases")
+        # A mixture inside a source starts afresh at each change. A drawn offset keeps that fair on few lanes too.
+        offset = entropy((*key, "offset")) % 1000 / 1000 if context.reading.source and draw else 0.5
+        self._tree = ShareTree(len(members), context.lane, context.lanes, key, offset)
+        self._given = sum(member.given for member in members)
+        self.stretch = stretch
+        self._begin(stretch or first_stretch(recipe, balance, context.lane))
+
+    def of_rows(self, count: int) -> list[int]:
+        self._given = sum(member.given for member in self._members) if self._recipe.later else self._given
+        self._catch_up()
+        if all(self._members[source].empty for source in self._active) and self._active:
+            self._turn(self._given)
+        if len(self._active) < 2:
+            return self._active * int(min(count, self._end - self._given))
+        tree, sources = self._tree, []
+        for _ in range(int(min(count, self._end - self._given))):
+            sources.append(source := tree.next_source)
+            tree.update(source, 1, 1)
+        return sources
+
+    def next_member(self) -> int | None:
+        self._catch_up()
+        while self._unseen:
+            source = self._unseen[-1]
+            if (cost := cast(MeasuredMember, self._members[source]).next_cost) is None:
+                return source
+            self._tree.update(self._unseen.pop(), 0, cost)
+        return self._tree.next_source if self._active else None
+
+    def note(self, source: int, cost: float = 0) -> None:
+        member = cast(MeasuredMember, self._members[source])
+        self._given += cost
+        if member.empty:
+            self._turn(self._given)
+        elif source not in self._unseen[-1:]:
+            self._tree.update(source, cost, member.next_cost or 0)
+            self._unseen += [source] if member.next_cost is None else []
+
+    def is_awaited(self, source: int) -> bool:
+        coming = self._recipe.coming(self._position(self._current.start))
+        return bool(self._shares[source]) or any(weights[self._names[source]] for weights in coming)
+
+    def _position(self, given: float) -> float:
+        """The job's, if every lane has given as much as this one."""
+        return self._balance.position + given * self._lanes
+
+    def _catch_up(self) -> None:
+        while self._given >= self._end:
+            self._turn(self._end)
+
+    def _turn(self, start: float) -> None:
+        """Begin another stretch where the lane had given so much."""
+        turns = sum(member.turns for member in self._members) - (self._given - start)
+        dues = dues_after(self._current, self._shares, turns)
+        out = tuple(source for source, member in enumerate(self._members) if member.empty)
+        self.stretch = Stretch(start, turns, dues, out)
+        self._begin(self.stretch)
+
+    def _begin(self, stretch: Stretch) -> None:
+        require(len(stretch.dues) == len(self._members), "the dues of a mixture's members")
+        self._current, position = stretch, self._position(stretch.start)
+        self._shares, end = shares_in(stretch, self._recipe, position, self._lanes)
+        if not self._is_share and not any(self._shares):  # rows that were read for it are given, whatever their weight
+            self._shares = [float(source not in stretch.out) for source in range(len(self._members))]
+        self._end = (
+            end
+            if end == math.inf
+            else max(math.floor(stretch.start) + 1, math.ceil((end - self._balance.position) / self._lanes))
+        )
+        self._active = [source for source, share in enumerate(self._shares) if share]
+        self._unseen = self._active[::-1]
+        self._tree.start(self._shares, stretch.dues, [member.turns for member in self._members])
+
+
+def turns_for(
+    recipe: Recipe, members: Sequence[Member], context: Context, balance: Balance, stretch: Stretch | None
+) -> Turns:
+    has_nothing_to_stagger = context.lanes == 1 and not context.reading.key and not recipe.later
+    if not recipe.staggered or (has_nothing_to_stagger and len(members) <= MOST_MEMBERS_IN_PLAIN_TURNS):
+        return Turns(recipe, members)
+    return StaggeredTurns(recipe, members, context, balance, stretch)
+
+
+def first_stretch(recipe: Recipe, balance: Balance, lane: int) -> Stretch:
+    owed = balance.owed[lane % len(balance.owed)] if balance.owed else {}
+    return Stretch(0, 0, tuple(owed.get(name, 0) for name in recipe.names))
+
+
+def shares_in(stretch: Stretch, recipe: Recipe, position: float, lanes: int) -> tuple[list[float], float]:
+    """Each member's weight in a stretch that begins at this position of the job, and the position at which it ends.
+
+    If all members that have any weight have left, the schedule's next weights for the others apply early.
+    """
+    weights, end = recipe.stretch(position, lanes)
+    out = set(stretch.out)
+    shares: list[float] = []
+    for each in (weights, *recipe.coming(position)):
+        shares = [0 if source in out else each[name] for source, name in enumerate(recipe.names)]
+        if any(shares):
+            break
+    return shares, end
+
+
+def dues_after(stretch: Stretch, shares: Sequence[float], turns: float) -> tuple[float, ...]:
+    """Each member's due, once the lane has had so many turns in all."""
+    rate = (turns - stretch.turns) / (sum(shares) or 1)
+    return tuple(due + share * rate for due, share in zip(stretch.dues, shares, strict=True))

@@ -1,0 +1,86 @@
+"""What a row costs, for a mixture's shares or a batch's budget."""
+
+import math
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from resumable import diagnostics
+from resumable.errors import InvalidRowError
+from resumable.order.rng import Key
+from resumable.streams.context import Context
+from resumable.streams.profile import Profile, name_of_function
+from resumable.streams.rows.columns import decoded_rows, decoded_singly, failed_row, value_in, values_of
+from resumable.streams.rows.origins import COST_STEPS
+from resumable.streams.rows.views import Rows
+from resumable.streams.stages.bad_rows import blames_row
+
+Cost = str | Callable[[Any], float]  # a column, or the user's function of a row
+
+LARGEST_COST = 1 << 40
+
+
+def cost_name(cost: Cost) -> str:
+    """How a state names it. A state holds no function, so all of those are alike."""
+    return cost if isinstance(cost, str) else "a function"
+
+
+def measured(rows: Rows, cost: Cost, context: Context, key: Key, counts_text: bool = True) -> tuple[Rows, list[float]]:
+    """The same rows, none decoded twice, and their costs. A bad one costs 1, and raises when it is given."""
+    if not len(rows):
+        return rows, []
+    measure = partial(_measure, cost, counts_text, context.services.profile)
+    try:
+        return context.services.bad_rows.attempt(measure, rows, key if rows.uses_rng or callable(cost) else None)
+    except Exception as error:
+        if not blames_row(error):
+            raise
+        if len(rows) == 1:
+            return failed_row(error, rows), [1]
+    singles = [measured(rows[row : row + 1], cost, context, (*key, row), counts_text) for row in range(len(rows))]
+    return Rows.join([each for each, _ in singles]), [costs[0] for _, costs in singles]
+
+
+def _measure(cost: Cost, counts_text: bool, profile: Profile, rows: Rows) -> tuple[Rows, list[float]]:
+    if isinstance(cost, str):
+        values = values_of(rows, cost)
+        costs = [_column_cost(value_in(row, cost), cost, counts_text) for row in values]
+    else:
+        values, name = decoded_singly(rows), name_of_function(cost)
+        with profile.of(name):
+            costs = [_checked_number(cost(row), f"{name} returned") for row in values]
+    # Rows that cost little to decode again stay as they are stored, which takes less memory.
+    stored = np.zeros(len(rows), bool)
+    for (_, decoder), positions, _ in rows.by_part():
+        stored[positions] = bool(decoder and decoder.keeps_values)
+    if stored.all():
+        return rows, costs
+    return Rows.join([rows, decoded_rows(values, rows)])[np.arange(len(rows)) + len(rows) * ~stored], costs
+
+
+def _column_cost(value: Any, column: str, counts_text: bool) -> float:
+    dimensions = getattr(value, "ndim", None)
+    if isinstance(value, Real) or dimensions == 0:
+        return _checked_number(value, f"Column {column!r} holds")
+    if not isinstance(value, Sized) or (isinstance(value, str) and not counts_text):
+        raise InvalidRowError(f"Column {column!r} holds a {type(value).__name__}, not tokens. Tokenize it in a map.")
+    is_nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | np.ndarray)
+    if is_nested or (dimensions or 1) > 1:
+        diagnostics.warn(
+            f"Column {column!r} holds arrays of several dimensions, and only the first is counted, which may be their "
+            "channels. Say what a row costs with a function: cost= in batch_by_length, or by= in mix."
+        )
+    elif isinstance(value, Mapping):
+        raise InvalidRowError(f"Column {column!r} holds a dict. Say what a row costs with a function, as cost= or by=.")
+    return len(value)
+
+
+def _checked_number(value: Any, whence: str) -> float:
+    """A number above 0. Only a row that is empty costs nothing."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, Real) or isinstance(number, bool) or not 0 <= float(number) <= LARGEST_COST:
+        raise InvalidRowError(f"{whence} {value!r:.40}, and a cost must be a number from 0 to {LARGEST_COST:,}.")
+    return max(1, math.ceil(float(number) * COST_STEPS)) / COST_STEPS

@@ -1,0 +1,121 @@
+"""The raw rows that the user excludes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from resumable.errors import OptionError
+from resumable.order.rng import digest
+from resumable.state.fingerprints import bytes_digest
+from resumable.state.layout import is_within
+from resumable.streams.rows.origins import ROW, SHARD, Origin, ShardNames
+
+MOST_NAMED = 3
+
+
+class Exclusions:
+    """By the number of each shard in the dataset's `ShardNames`. A row is its number, or `~offset`."""
+
+    def __init__(self, origins: Iterable[Origin], names: ShardNames) -> None:
+        by_name: dict[tuple[str | None, str], list[int | None]] = defaultdict(list)
+        for source, shard, row, offset in origins:
+            by_name[source, shard].append(row if row is not None or offset is None else ~offset)
+        self._rows: dict[int, np.ndarray] = {}
+        self._whole: set[int] = set()
+        self._spelled_both_ways: set[int] = set()
+        self.unknown: list[tuple[str | None, str]] = []
+        numbers = _numbers_by_name(names) if by_name else {}
+        for name, rows in by_name.items():
+            found = numbers.get(name, [])
+            if len(found) > 1:
+                raise OptionError(f"exclude= names the shard {name[1]!r}, which several sources have. Name its source.")
+            if not found:
+                self.unknown.append(name)
+            elif None in rows:
+                self._whole.add(found[0])
+            else:
+                self._rows[found[0]] = np.union1d(self._rows.get(found[0], np.arange(0)), np.array(rows, np.int64))
+        digests = {shard: bytes_digest(rows) for shard, rows in self._rows.items()} | dict.fromkeys(self._whole, 0)
+        self._by_source: dict[str, list[tuple[str, int]]] = defaultdict(list)
+        for number, (source, shard) in enumerate(names if digests else ()):
+            if number in digests:
+                self._by_source[source or ""].append((shard, digests[number]))
+
+    def __bool__(self) -> bool:
+        return bool(self._by_source)
+
+    def bears_on(self, source: str | None) -> bool:
+        return self.digest(source) is not None
+
+    def digest(self, source: str | None = None) -> str | None:
+        """Of all that is excluded, or of what is in one source and those inside it."""
+        own = {
+            name: sorted(shards) for name, shards in self._by_source.items() if not source or is_within(name, source)
+        }
+        return digest([[name.removeprefix(source or ""), own[name]] for name in sorted(own)]) if own else None
+
+    def warning(self) -> str | None:
+        if not self.unknown:
+            return None
+        named = ", ".join(
+            repr(shard) + (f" of {source!r}" if source else "") for source, shard in self.unknown[:MOST_NAMED]
+        )
+        return (
+            f"exclude= names {len(self.unknown)} shard(s) that this dataset does not read, such as {named}. A shard's "
+            "name is its path below the folder that all files of its source share."
+        )
+
+    def count(self, shard: int, rows: float) -> float:
+        """How many of a shard's rows are excluded, given that it has so many."""
+        return rows if shard in self._whole else min(rows, len(self._rows.get(shard, ())))
+
+    def flags(self, origins: np.ndarray, other_spellings: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Whether each of these raw rows is excluded.
+
+        A line has an offset where its file is split by bytes, and else a number. `other_spellings` finds the one from
+        the other, which reads the file, and so is called only where the list has the wrong kind.
+        """
+        excluded = np.zeros(len(origins), bool)
+        for shard in np.unique(origins[:, SHARD]).tolist():
+            own = origins[:, SHARD] == shard
+            if shard in self._whole:
+                excluded[own] = True
+            elif (listed := self._rows.get(shard)) is not None:
+                rows = origins[own, ROW]
+                if shard not in self._spelled_both_ways and (listed[-1] >= 0 if rows[0] < 0 else listed[0] < 0):
+                    listed = self._rows[shard] = np.union1d(listed, other_spellings(listed))
+                    self._spelled_both_ways.add(shard)
+                excluded[own] = listed[np.searchsorted(listed, rows).clip(max=len(listed) - 1)] == rows
+        return excluded
+
+
+def _numbers_by_name(names: ShardNames) -> dict[tuple[str | None, str], list[int]]:
+    """An origin with no source, from before its dataset became part of a mixture, may be of any."""
+    numbers: dict[tuple[str | None, str], list[int]] = defaultdict(list)
+    for number, (source, shard) in enumerate(names):
+        for name in {(source, shard), (None, shard)}:
+            numbers[name].append(number)
+    return numbers
+
+
+def flattened(exclude: Any) -> Iterator[Origin]:
+    """The origins in a list of them, or in lists of such lists, as `origins()` returns."""
+    if isinstance(exclude, Origin) or not isinstance(exclude, Iterable) or isinstance(exclude, str | bytes):
+        exclude = [exclude]
+    for each in exclude:
+        if isinstance(each, Origin):
+            yield _checked(each)
+        elif isinstance(each, Iterable) and not isinstance(each, str | bytes):
+            yield from flattened(each)
+        else:
+            raise OptionError(f"exclude= takes Origins, as loader.origins() gives them, and not {each!r:.60}.")
+
+
+def _checked(origin: Origin) -> Origin:
+    for number in (origin.row, origin.offset):
+        if number is not None and not ((type(number) is int or isinstance(number, Integral)) and number >= 0):
+            raise OptionError(f"The row and the offset of an Origin must be None or at least 0, unlike in {origin!r}.")
+    return origin

@@ -1,0 +1,37 @@
+"""Taking rows from a stream of which some are dropped."""
+
+from collections.abc import Callable
+
+from resumable.cursors import Cursor
+from resumable.streams.base import Stream
+from resumable.streams.mixing.sequence import EMPTY_CYCLES, SequenceCursor
+from resumable.streams.rows.views import Rows
+
+
+def take_kept(take: Callable[[int], tuple[Rows, int]], count: int, stream: Stream, lanes: int) -> Rows:
+    """Call `take` until `count` rows are kept. It returns those that it keeps, and how many it looked at.
+
+    A source that repeats without end counts as ended once every lane's share of it has been dropped several times.
+    """
+    kept: list[Rows] = []
+    idle: set[tuple[int, ...]] = set()  # the repetitions that were reached since a row was last kept
+    while count and len(idle) <= EMPTY_CYCLES * lanes + 1:
+        rows, seen = take(count)
+        kept.append(rows)
+        if seen < count:
+            break
+        count -= len(rows)
+        if len(rows):
+            idle.clear()
+        else:
+            idle.add(_repetitions(stream.cursor()))
+    return Rows.join(kept)
+
+
+def _repetitions(cursor: Cursor | None) -> tuple[int, ...]:
+    """The part in which each endless sequence stands."""
+    parts = []
+    while sequence := SequenceCursor.find(cursor):
+        parts += [] if sequence.parts else [sequence.part]
+        cursor = sequence.inner
+    return tuple(parts)

@@ -1,0 +1,197 @@
+"""A stage of the user's that keeps state. Its state is copied before each block, and a resume runs that again."""
+
+import base64
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from resumable.cursors import Cursor, Record, rewind
+from resumable.errors import OptionError, ResumableError
+from resumable.order.steps import BadRow
+from resumable.streams.base import Reach, Stream, Wrapping
+from resumable.streams.context import Context
+from resumable.streams.profile import name_of_function
+from resumable.streams.rows import checks, snapshot
+from resumable.streams.rows.checks import Check
+from resumable.streams.rows.columns import ALREADY_DECODED, decoded_rows
+from resumable.streams.rows.origins import COLUMNS, EXCLUDED, ROW, SHARD
+from resumable.streams.rows.snapshot import NotPlainError
+from resumable.streams.rows.views import NO_ROWS, Rows, detached
+from resumable.streams.stages.randomness import seeded
+from resumable.streams.stages.rowwise import each_decoded
+
+STATEFUL_BLOCK_ROWS = 256  # part of the state format
+LARGEST_STATE = 4 << 20  # bytes, for each lane
+
+_METHODS = ("__call__", "state_dict", "load_state_dict")
+
+
+@dataclass
+class Stateful(Wrapping):
+    make_stage: Callable[[], Any]
+    number: int  # as in `RowByRow`
+
+    merges_rows = True
+    gives_lists = False
+
+    @property
+    def keeps_for_lane(self) -> str:
+        return f"the stateful stage {name_of_function(self.make_stage)}"
+
+    def count(self, assignment: int, lanes: int) -> int | None:
+        return None
+
+    def outline(self) -> list[Any]:
+        return ["stateful"]
+
+    def open(self, context: Context, cursor: Cursor | None) -> Stream:
+        return _StatefulStream(self, context, StatefulCursor.expect(cursor))
+
+
+@dataclass
+class StageState(Record, tag="stage", writes_tag=False):
+    encoded: str = ""  # see `rows.snapshot`, in base64; empty for a stage that has not been called
+    last_origin: tuple[int, ...] = ()  # the SHARD and ROW of its last input, for the rows of a `flush`
+    is_flushed: bool = False
+
+
+@dataclass
+class StatefulCursor(Cursor, tag="u"):
+    state: StageState  # at the block's start
+    number: int = 0
+    start: Cursor | None = None  # the inner stream's, at the block's start
+    taken: int = 0  # rows of the block's result
+    check: Check | None = None
+
+    def rewound(self) -> tuple[Cursor, int]:
+        start, rows = rewind(self.start)
+        return StatefulCursor(self.state, self.number, start), rows + self.taken
+
+
+class _StatefulStream(Stream):
+    def __init__(self, plan: Stateful, context: Context, at: StatefulCursor | None) -> None:
+        self._plan, self._context, self._role = plan, context, f"stateful {plan.number}"
+        self._name = name_of_function(plan.make_stage)
+        self._at = at or StatefulCursor.expect(context.reading.handed_to(self._role)) or StatefulCursor(StageState())
+        self._state = self._at.state  # after the block in hand
+        self._stage: Any = None
+        self._rest, self._input_ended = NO_ROWS, False
+        self.inner = plan.inner.open(context, self._at.start)
+
+    def restore(self) -> None:
+        if taken := self._at.taken:
+            self._run_block([], self._at.check)  # its bad rows were reported when it was first read
+            self._give(taken)
+
+    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        taken = []
+        while count and (len(self._rest) or not self._input_ended):
+            if not len(self._rest):
+                self._run_block(bad_rows)
+            taken.append(self._give(count))
+            count -= len(taken[-1])
+        return Rows.join(taken)
+
+    def cursor(self, by_value: bool = False) -> Cursor:
+        return self._at if len(self._rest) else StatefulCursor(self._state, self._at.number, self.inner.cursor())
+
+    def hand_over(self) -> dict[str, Cursor]:
+        return {**super().hand_over(), self._context.reading.name(self._role): StatefulCursor(self._state)}
+
+    def report(self, reach: Reach) -> None:
+        super().report(reach)
+        if not self._state.is_flushed:
+            reach.unfinished.add(self._context.reading.name(self._role))
+
+    def _give(self, count: int) -> Rows:
+        rows, self._rest = self._rest[:count], self._rest[count:]
+        at = self._at
+        self._at = at.replace(taken=at.taken + len(rows)) if len(self._rest) else at.replace(number=at.number + 1)
+        return rows
+
+    def _run_block(self, bad_rows: list[BadRow], saved: Check | None = None) -> None:
+        context, number, start = self._context, self._at.number, self.inner.cursor()
+        rows = self.inner.take(STATEFUL_BLOCK_ROWS, bad_rows)
+        self._input_ended = len(rows) < STATEFUL_BLOCK_ROWS
+        key = (context.seed, *context.key(self._role, number))
+        wanted = rows[np.flatnonzero(rows.origins[:, EXCLUDED] == 0)]
+        inputs = list(each_decoded(wanted, context, lambda place: (*key, place), bad_rows))
+        before = self._state
+        with context.services.profile.of(self._name), seeded(key):
+            self._rest = self._results(wanted, inputs, bad_rows)
+        first_chunks = self.inner.pop_first_chunks()
+        check = checks.check_of(rows.origins, first_chunks, [len(self._rest)])
+        checks.verify(saved, check, rows.origins, first_chunks, context.services.names)
+        self._at = StatefulCursor(before, number, start, 0, check)
+
+    def _results(self, rows: Rows, inputs: list[tuple[int, Any]], bad_rows: list[BadRow]) -> Rows:
+        """Call the stage on one block, and take its state after that."""
+        stage, state = self._current_stage(), self._state
+        places, values = [], []
+        for place, row in inputs:
+            try:
+                results = self._as_rows(stage(row))
+            except Exception as error:
+                self._context.services.bad_rows.skip(rows[place : place + 1], error, bad_rows)
+                continue
+            places += [place] * len(results)
+            values += results
+        made = decoded_rows(values, rows[np.array(places, int)])
+        last_origin = (
+            (int(rows.origins[-1, SHARD]), _unsigned(rows.origins[-1, ROW])) if len(rows) else state.last_origin
+        )
+        is_flushed = state.is_flushed and not len(rows)
+        if self._input_ended and not is_flushed and not self._context.reading.goes_on(self._role):
+            made, is_flushed = Rows.join([made, self._flushed(stage, last_origin)]), True
+        self._state = StageState(self._encoded(stage), last_origin, is_flushed)
+        return made
+
+    def _flushed(self, stage: Any, last_origin: tuple[int, ...]) -> Rows:
+        values = self._as_rows(stage.flush()) if hasattr(stage, "flush") else []
+        origins = np.zeros((len(values), COLUMNS), np.int64)
+        shard, row = last_origin or (0, 0)
+        origins[:, :3] = shard, _signed(row), 1
+        return Rows.of([values], origins).decoded_by(ALREADY_DECODED)
+
+    def _as_rows(self, results: Any) -> list[Any]:
+        if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable | None):
+            raise OptionError(
+                f"The stateful stage {self._name} returned a {type(results).__name__}. It must return or yield rows: "
+                "[row] for one, and [] for none."
+            )
+        return [detached(row) for row in (() if results is None else results)]
+
+    def _current_stage(self) -> Any:
+        if self._stage is None:
+            self._stage = stage = self._plan.make_stage()
+            if lacking := [name for name in _METHODS if not hasattr(stage, name)]:
+                raise OptionError(f"The stateful stage {self._name} needs the method(s) {', '.join(lacking)}.")
+            if self._state.encoded:
+                stage.load_state_dict(snapshot.decode(base64.b64decode(self._state.encoded), {}))
+        return self._stage
+
+    def _encoded(self, stage: Any) -> str:
+        try:
+            encoded = snapshot.encode_value(stage.state_dict())
+        except NotPlainError as error:
+            raise ResumableError(
+                f"The state of the stateful stage {self._name} holds a {error}, which is not plain data. Return only "
+                "numbers, strings, bytes, lists, tuples, sets, dicts, arrays and tensors from its state_dict()."
+            ) from None
+        if len(encoded) > LARGEST_STATE:
+            raise ResumableError(
+                f"The state of the stateful stage {self._name} takes {len(encoded):,} bytes, and the limit is "
+                f"{LARGEST_STATE:,} for each lane. Bound it, as by keeping only recent rows or a Bloom filter."
+            )
+        return base64.b64encode(encoded).decode()
+
+
+def _unsigned(row: Any) -> int:
+    """A state's integers are counts, and a row that is named by its offset is negative."""
+    return int(2 * row if row >= 0 else 2 * ~row + 1)
+
+
+def _signed(row: int) -> int:
+    return ~(row // 2) if row % 2 else row // 2

@@ -1,0 +1,178 @@
+"""A source, and the user's own stages over it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from resumable import sources
+from resumable.arguments import require_count, require_function
+from resumable.changes.pipeline import build
+from resumable.errors import OptionError
+from resumable.sources.base import Options, Source, SourceSpec
+from resumable.state.settings import Transform
+from resumable.streams.base import Plan
+from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.profile import name_of_function
+from resumable.streams.stages.rowwise import RowByRow
+from resumable.streams.stages.stateful import Stateful
+from resumable.streams.stages.threaded import Threaded
+
+LONGEST_LINE = 100
+MOST_BRANCHES_SHOWN = 12
+MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class OwnStep(SourceSpec):
+    """One of our own steps over one source."""
+
+    source: Any
+    plan_over: Callable[[Plan, int], Plan]  # from the plan beneath, and the number of our steps beneath
+    text: str
+
+    def adapt(self, options: Options) -> Source:
+        inner = sources.adapt(self.source, options)
+        plan = self.plan_over(inner.plan, len(inner.settings.transforms))
+        kind, *arguments = plan.outline()
+        transforms = (*inner.settings.transforms, Transform(kind, tuple(arguments)))
+        return replace(inner, plan=plan, settings=inner.settings._replace(transforms=transforms))
+
+    def describe(self) -> tuple[str, Mapping[str, Any]]:
+        return self.text, {"": self.source}
+
+
+class Pipeline(SourceSpec):
+    """A source, to which you can add stages of your own. Wrap the last one in a `ResumableDataset`.
+
+    `mix`, `pack` and our other functions take one and return one. Its stages run in each lane, on rows that are
+    already shuffled. Each method but `head` returns a new `Pipeline`, and leaves this one as it is.
+
+    Args:
+        source: Anything that a `ResumableDataset` takes.
+
+    >>> numbers = Pipeline(range(10)).filter(lambda n: n % 2).map(str)
+    >>> numbers.head(3)
+    ['1', '3', '5']
+    """
+
+    def __init__(self, source: Any) -> None:
+        sources.require_unwrapped(source)
+        self._source: Any = source._source if isinstance(source, Pipeline) else source
+
+    def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> "Pipeline":
+        """Replace each row by what `fn` returns for it. At the end of a pipeline it runs only on rows that are given.
+
+        Args:
+            fn: Takes a row, and returns the new one. Its draws from `random`, NumPy and torch repeat after a resume.
+            threads: Run `fn` on so many threads, for one that waits or that releases the GIL. The rows keep their
+                order. Draws on those threads are not seeded, so make them in another `map`.
+
+        >>> Pipeline([{"x": 1}]).map(lambda row: {"y": row["x"] + 1}).head()
+        [{'y': 2}]
+        """
+        require_function("fn", fn)
+        if (threads := require_count("threads", threads, 1)) > MOST_THREADS:
+            raise OptionError(f"threads must be at most {MOST_THREADS}, not {threads}.")
+        if threads > 1:
+            return self._then(partial(_threaded, fn, threads), f"map({name_of_function(fn)}, threads={threads})")
+        return self._then(partial(_row_by_row, fn, False), f"map({name_of_function(fn)})")
+
+    def filter(self, fn: Callable[[Any], Any]) -> "Pipeline":
+        """Keep the rows for which `fn` is true.
+
+        Args:
+            fn: Takes a row. Its draws repeat after a resume.
+
+        >>> Pipeline("a bb ccc".split()).filter(lambda word: len(word) > 1).head()
+        ['bb', 'ccc']
+        """
+        require_function("fn", fn)
+        return self._then(partial(_row_by_row, fn, True), f"filter({name_of_function(fn)})")
+
+    def stateful(self, make_stage: Callable[[], Any]) -> "Pipeline":
+        """Add a stage that keeps state from row to row. Each lane gets its own, anew each epoch.
+
+        Args:
+            make_stage: Returns an object that is called with a row, and returns or yields any number of rows. It has
+                `state_dict()` and `load_state_dict(state)`. If it has `flush()`, that gives the lane's last rows. The
+                state must be plain data of at most 4 MiB.
+
+        >>> class Distinct:
+        ...     def __init__(self):
+        ...         self.seen = set()
+        ...     def __call__(self, row):
+        ...         if row not in self.seen:
+        ...             self.seen.add(row)
+        ...             yield row
+        ...     def state_dict(self):
+        ...         return {"seen": self.seen}
+        ...     def load_state_dict(self, state):
+        ...         self.seen = state["seen"]
+        >>> Pipeline([1, 2, 1, 3, 2]).stateful(Distinct).head()
+        [1, 2, 3]
+        """
+        require_function("make_stage", make_stage)
+        if not isinstance(make_stage, type) and hasattr(make_stage, "state_dict"):
+            raise OptionError(
+                "stateful takes what makes the stage, so that each lane gets its own. Pass "
+                f"{type(make_stage).__name__}, or a function that returns one."
+            )
+        return self._then(partial(_stateful, make_stage), f"stateful({name_of_function(make_stage)})")
+
+    def head(self, n: int = 5) -> list[Any]:
+        """The first rows of one lane that reads everything. It moves no loader, and talks to no other rank.
+
+        Args:
+            n: How many rows.
+
+        >>> Pipeline(range(100)).head(2)
+        [0, 1]
+        """
+        n, options = require_count("n", n, 0), Options()
+        source = self.adapt(options)
+        plan, names, exclusions, layout = build(source, options.rules.version, ())
+        spec = PipelineSpec(plan, names, source.seed, 0, False, options.retry_timeout, exclusions)
+        lane = Lane(plan, spec.context(layout, 0, 0, 1, "lane"), "", ())
+        with closing(lane.single_rows(lambda _: None)) as rows:
+            return list(islice(rows, n))
+
+    def adapt(self, options: Options) -> Source:
+        return sources.adapt(self._source, options)
+
+    def __getattr__(self, name: str) -> Any:
+        """The arguments and figures of what it was made from, such as the `tokens_left` of `open_tokens`."""
+        if name.startswith("_") or not isinstance(self._source, SourceSpec):
+            raise AttributeError(f"A Pipeline has no {name!r}. Its methods are map, filter, stateful and head.")
+        return getattr(self._source, name)
+
+    def __repr__(self) -> str:
+        return "\n".join(_tree(self._source, "", ""))
+
+    def _then(self, plan_over: Callable[[Plan, int], Plan], text: str) -> "Pipeline":
+        return Pipeline(OwnStep(self._source, plan_over, text))
+
+
+def _row_by_row(function: Callable[[Any], Any], filters: bool, inner: Plan, number: int) -> Plan:
+    return RowByRow(inner, function, filters, number)
+
+
+def _threaded(function: Callable[[Any], Any], threads: int, inner: Plan, number: int) -> Plan:
+    return Threaded(inner, function, threads, number)
+
+
+def _stateful(make_stage: Callable[[], Any], inner: Plan, number: int) -> Plan:
+    return Stateful(inner, make_stage, number)
+
+
+def _tree(source: Any, label: str, indent: str) -> Iterator[str]:
+    source = source._source if isinstance(source, Pipeline) else source
+    text, branches = source.describe() if isinstance(source, SourceSpec) else (type(source).__name__, {})
+    line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in (f"{label}: {text}" if label else text))
+    yield indent + (line if len(line) <= LONGEST_LINE else f"{line[: LONGEST_LINE - 3]}...")
+    for name, branch in islice(branches.items(), MOST_BRANCHES_SHOWN):
+        yield from _tree(branch, name, f"{indent}  ")
+    if len(branches) > MOST_BRANCHES_SHOWN:
+        yield f"{indent}  ... and {len(branches) - MOST_BRANCHES_SHOWN} more"

@@ -4,7 +4,7 @@ import tempfile
 import warnings
 from functools import partial
 
-from benchmarks import defaults, latency, mixing, packing, remote, scale, stalls, throughput
+from benchmarks import defaults, large_jobs, latency, mixing, packing, remote, scale, stalls, throughput
 from benchmarks.files import Files
 
 PARTS = {
@@ -21,6 +21,7 @@ PARTS = {
     "stalls": stalls.stalls,
     "exchange": latency.exchange,
     "memory": scale.memory,
+    "large-jobs": large_jobs.starts,
     "planning": scale.planning,
     "shuffle": mixing.shuffle,
     "defaults": defaults.defaults,

@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from benchmarks.bare_readers import bare_rows
 from benchmarks.contenders import BATCH
 from benchmarks.files import import_mosaic
 from benchmarks.measuring import alone, measurements, ratio, verdict
@@ -15,12 +16,12 @@ from resumable import ResumableDataLoader, ResumableDataset, open_mds
 
 LATENCY, SPEED = 0.06, 40e6
 FILES, ROWS, BUFFER = 10, 60_000, 1000
-# By suffix: the builder, and how many times as fast an epoch and a resume are to be.
+# By suffix: the builder, and how many times as fast an epoch, the first batch and a resume are to be.
 FORMATS = {
-    "parquet": ("parquet", 1.5, 3),
-    "jsonl": ("json", 1.5, 0.9),
-    "jsonl.gz": ("json", 1.2, 0.9),
-    "tar": ("webdataset", 1.2, 3),
+    "parquet": ("parquet", 1.5, 1, 3),
+    "jsonl": ("json", 1.5, 2, 0.9),
+    "jsonl.gz": ("json", 1.2, 1, 0.9),
+    "tar": ("webdataset", 1.2, 1, 3),
 }
 
 
@@ -63,17 +64,35 @@ def epoch(make, store, workers, *where):
     return first, seconds, *traffic, first_batch(make, source, state)[0] if state else 0
 
 
+def peer_epoch(store, names):
+    """The seconds of the bare reader, or for tars those of the webdataset library. In the shape of `epoch`."""
+    urls = [f"{store.url}/remote/{name}" for name in names]
+    if names[0].endswith(".tar"):
+        import webdataset
+
+        source = webdataset.WebDataset(urls, shardshuffle=len(urls)).shuffle(BUFFER).decode()
+        started = time.perf_counter()
+        rows = sum(len(batch["txt"]) for batch in stock(source))
+    else:
+        started = time.perf_counter()
+        rows = sum(1 for _ in bare_rows(urls))
+    assert rows == ROWS
+    return 0, time.perf_counter() - started, 0, 0, 0
+
+
 def formats(files, rounds, protocol):
     alone(files.write, "remote")
     with serving(files.root, LATENCY, SPEED) as store:
-        for suffix, (builder, epoch_factor, resume_factor) in FORMATS.items():
+        for suffix, (builder, epoch_factor, first_factor, resume_factor) in FORMATS.items():
             if protocol == "s3" and suffix in ("jsonl.gz", "tar"):
                 continue  # `datasets` hands its HTTP options to the S3 client, and fails
             where = protocol, builder, [f"{number}.{suffix}" for number in range(FILES)]
             works = {
                 (make, workers): (epoch, make, store, workers, *where) for workers in (0, 2) for make in (ours, stock)
             }
+            works["peer"] = peer_epoch, store, where[2]
             results = {key: values.T for key, values in measurements(rounds, works).items()}
+            peer = results.pop("peer")[1]
             print(f"{suffix} over {protocol}: seconds to a first batch and an epoch, requests, MB, seconds to resume")
             for (make, workers), values in results.items():
                 figures = np.median(values, axis=1) / [1, 1, 1, 1e6, 1]
@@ -81,13 +100,15 @@ def formats(files, rounds, protocol):
             own, theirs = results[ours, 0], results[stock, 0]
             ratio("an epoch, times as fast", theirs[1], own[1], at_least=epoch_factor)
             ratio("with 2 workers", results[stock, 2][1], results[ours, 2][1], at_least=1)
-            ratio("the first batch", theirs[0], own[0], at_least=0.9)
+            if suffix == "tar":
+                ratio("against webdataset", peer, own[1], at_least=1)
+            else:
+                ratio("against the bare reader", peer, own[1], at_least=0.75)
+            ratio("the first batch", theirs[0], own[0], at_least=first_factor)
+            ratio("with 2 workers", results[stock, 2][0], results[ours, 2][0], at_least=1)
             ratio("a resume", theirs[4], own[4], at_least=resume_factor)
             ratio("requests", own[2], theirs[2], at_most=3)
             ratio("bytes", own[3], theirs[3], at_most=1.1)
-            print(
-                f"  share of the store's limit on {FILES} connections: {np.median(own[3] / own[1]) / FILES / SPEED:.0%}"
-            )
 
 
 def bytes_to_a_batch(store):

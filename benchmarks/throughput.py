@@ -2,9 +2,12 @@
 
 import time
 
+import numpy as np
+
 from benchmarks import contenders
-from benchmarks.measuring import alone, cpu_seconds, measurements, medians, ratio, verdict
+from benchmarks.measuring import alone, cpu_seconds, measurements, ratio
 from resumable.sources.huggingface import parquet as parquet_shards
+from resumable.streams.profile import Profile
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check
 from resumable.streams.rows.views import Rows
@@ -37,21 +40,22 @@ def rate(contender, files, workload, workers):
 
 
 def race(files, rounds, workload, workers, entrants):
-    rates = medians(rounds, {name: (rate, each, files, workload, workers) for name, each in entrants.items()})
+    rates = measurements(rounds, {name: (rate, each, files, workload, workers) for name, each in entrants.items()})
     print(f"{workload}, {f'{workers} workers, rows a second' if workers else 'one process, rows a CPU-second'}")
-    for name, value in rates.items():
-        print(f"  {name:<32}{value:>10,.0f}")
+    for name, values in rates.items():
+        print(f"  {name:<32}{np.median(values):>10,.0f}   ({values.min():,.0f} to {values.max():,.0f})")
     return rates
 
 
 def parquet(files, rounds, chart=None):
     alone(files.write, "tokens", "text")
     results = {}
-    for workload, factor in (("tokens", 2), ("text", 1.5)):
-        rates = results[workload] = race(files, rounds, workload, 0, PARQUET)
-        peer = max(value for name, value in rates.items() if not name.startswith(("resumable", "bare")))
-        verdict("against the fastest peer", rates["resumable"] / peer, at_least=factor)
-        verdict("against bare pyarrow", rates["resumable"] / rates["bare pyarrow"], at_least=0.7)
+    for workload, factor, share in (("tokens", 2, 0.9), ("text", 1.5, 0.85)):
+        rates = race(files, rounds, workload, 0, PARQUET)
+        results[workload] = {name: np.median(values) for name, values in rates.items()}
+        peer = max((name for name in rates if not name.startswith(("resumable", "bare"))), key=results[workload].get)
+        ratio(f"against the fastest peer, {peer}", rates["resumable"], rates[peer], at_least=factor)
+        ratio("against bare pyarrow", rates["resumable"], rates["bare pyarrow"], at_least=share)
     if chart:
         draw(results, chart)
 
@@ -63,7 +67,7 @@ def pipelines(files, rounds):
         peer = contenders.stock_batched if workload in ("tokens", "text") else peer
         for workers in (2,) if workload in ("tokens", "text") else (0, 2):
             rates = race(files, rounds, workload, workers, {"resumable": contenders.ours, "peer": peer})
-            verdict("against its usual loader", rates["resumable"] / rates["peer"], at_least=1)
+            ratio("against its usual loader", rates["resumable"], rates["peer"], at_least=1)
 
 
 def rate_without(files, workload, switches):
@@ -77,13 +81,14 @@ def overheads(files, rounds):
     alone(files.write, "tokens", "text")
     digests = [(parquet_shards, "table_digest", lambda *_: 1), (checks, "check_of", lambda *_: Check(1, 1))]
     switches = {"all": [], "self-check": digests, "origins": [(Rows, "batch_origins", lambda _: None)]}
+    switches["profile"] = [(Profile, "of", lambda self, _: self), (Profile, "__exit__", lambda *_: None)]
     print("speed with a feature, against the speed without it")
     for workload in ("tokens", "text"):
         rates = measurements(
             3 * rounds, {name: (rate_without, files, workload, each) for name, each in switches.items()}
         )
-        for name in ("self-check", "origins"):
-            ratio(f"{workload}, {name}", rates["all"], rates[name], at_least=0.97)
+        for name, least in (("self-check", 0.97), ("origins", 0.97), ("profile", 0.98)):
+            ratio(f"{workload}, {name}", rates["all"], rates[name], at_least=least)
 
 
 def draw(results, path):

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from typing import Any
 import torch.distributed as dist
 
 from resumable.errors import ResumableWarning
+
+SLOW_SECONDS = 10
 
 logger = logging.getLogger("resumable")
 logger.setLevel(logging.INFO)
@@ -56,6 +59,19 @@ def log(text: str) -> None:
         logger.info("%s", text)
     elif logger.isEnabledFor(logging.INFO):
         print(text, file=sys.stderr)
+
+
+@contextmanager
+def telling_if_slow(doing: str) -> Iterator[None]:
+    """Log what a start is busy with, once it has taken long. No process may be forked inside it."""
+    timer = threading.Timer(SLOW_SECONDS, log, [f"Still {doing}, after {SLOW_SECONDS:g} s."])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 def log_once(text: str) -> None:

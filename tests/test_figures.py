@@ -124,3 +124,9 @@ def test_the_profile_names_each_stage(workers):
     assert profile["slow_decode"] >= 0.2
     assert profile["waiting"] >= 0.05
     assert {"reading web", "reading code", "with_tokens", "shuffling", "packing", "collating"} <= set(profile)
+
+
+def test_a_slow_start_says_what_it_is_doing(caplog, monkeypatch):
+    monkeypatch.setattr("resumable.diagnostics.SLOW_SECONDS", 0.01)
+    advanced(loader_over(data.numbers(100).map(slow_decode).shuffle(seed=0, buffer_size=100)), 1)
+    assert "Still opening shards and filling the buffers for the first batch" in caplog.text

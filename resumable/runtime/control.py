@@ -60,6 +60,7 @@ class LoaderControl:
         self._choices_seen = 0
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
+        self._is_starting = False  # whether the pass has yet to make its first batch
         self._may_restart = False  # whether the open pass began at a loaded position, and has given nothing
         self._channel: Channel | None = None
         self._running: LaneGroup | WorkerPool | None = None
@@ -202,12 +203,15 @@ class LoaderControl:
             diagnostics.log(_resume_line(self.state(position), group.world_size))
         with runtime.announcer.collecting():
             if runtime.needs_change(position, lanes):
-                position = runtime.apply_change(position, lanes, share)
-            position = self._position = runtime.with_sizes(position, lanes, share)
+                with diagnostics.telling_if_slow("reading the old lanes' buffers, to carry them over the change"):
+                    position = runtime.apply_change(position, lanes, share)
+            with diagnostics.telling_if_slow("asking for the sizes of the files"):
+                position = self._position = runtime.with_sizes(position, lanes, share)
         if self.advises_on_lanes:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, group, workers, bool(channel))
         spec, start = runtime.spec_at(position), self._start_lanes
+        self._is_starting = True
         self._pass = EpochPass(
             position, lanes, spec, start, group, channel, settings.last_step, runtime.announcer, self.seconds
         )
@@ -229,6 +233,10 @@ class LoaderControl:
         self._pass.position = self._position  # with any steps to skip
         began = perf_counter()
         try:
+            if self._is_starting:
+                self._is_starting = False
+                with diagnostics.telling_if_slow("opening shards and filling the buffers for the first batch"):
+                    self._pass.has_next()
             result = move(self._pass)
         except BaseException as error:
             self.close()

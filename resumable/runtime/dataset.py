@@ -55,8 +55,9 @@ class DatasetRuntime:
         for rules in BY_VERSION.values():
             if not adapted or rules.differ_in(options.rules, adapted.depends_on):
                 options = replace(options, rules=rules)
-                adapted = sources.adapt(source, options)
-                plan, names, exclusions, layout = pipeline.build(adapted, rules.version, exclude)
+                with diagnostics.telling_if_slow("listing the shards of the sources"):
+                    adapted = sources.adapt(source, options)
+                    plan, names, exclusions, layout = pipeline.build(adapted, rules.version, exclude)
                 spec = PipelineSpec(
                     plan, names, adapted.seed, max_bad_rows, snapshot == "rows", options.retry_timeout, exclusions
                 )

@@ -10,7 +10,7 @@ from resumable.storage.retry import Retrier
 from resumable.storage.stores import stored_file
 
 SMALLEST_BLOCK = 1 << 16  # also read past the wanted bytes, where the rest of a line usually lies
-FIRST_BLOCK = 1 << 20
+FIRST_BLOCK = (1 << 20) + SMALLEST_BLOCK  # a first chunk of lines, to its last line's end
 LARGEST_BLOCK = 16 << 20
 
 

@@ -8,11 +8,16 @@ import random
 import re
 import resource
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import datasets
 import fsspec
 import huggingface_hub
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import zstandard
@@ -22,6 +27,7 @@ from resumable import ResumableError, mix, open_tokens
 from resumable.storage.retry import is_transient
 from tests.support import data, servers
 from tests.support.data import advanced, flat, ids, loader_over
+from tests.support.hub import hub
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
@@ -156,3 +162,33 @@ def test_full_shared_memory_is_named(size):
     with pytest.raises(RuntimeError, match="/dev/shm") as caught:
         list(loader_over(rows, num_workers=1, worker_init_fn=fill))
     assert "stacked" not in f"{caught.value} {getattr(caught.value, '__notes__', '')}"
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "rows.parquet"])
+def test_the_hub_sends_no_more_than_is_needed(name, tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    tokens, sent = np.random.default_rng(0).integers(0, 50_000, 12 << 20, np.uint16), []
+    if name == "tokens.bin":
+        tokens.tofile(folder / name)
+    else:
+        pq.write_table(pa.table({"text": tokens.view("S4096")}), folder / name, row_group_size=500)
+
+    source = {
+        "tokens.bin": "open_tokens(url, 2048, dtype='uint16')",
+        "rows.parquet": "datasets.load_dataset('parquet', data_files=url, features=features, streaming=True)['train']",
+    }[name]
+    program = f"import datasets; from resumable import *; url = 'hf://datasets/owner/name/{name}'\n"
+    program += "features = datasets.Features(text=datasets.Value('binary'))\n"
+    program += f"assert sum(1 for _ in ResumableDataset({source})) == 6144"
+    with hub("owner/name", folder, sent) as endpoint:
+        # The Hub's library reads its endpoint when it is imported, so only a new process stays on loopback.
+        environment = {
+            **os.environ,
+            "HF_ENDPOINT": endpoint,
+            "HF_HOME": str(tmp_path),
+            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        }
+        subprocess.run(
+            [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2], check=True, timeout=100
+        )
+    assert sum(sent) <= 1.1 * (folder / name).stat().st_size

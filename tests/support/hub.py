@@ -13,8 +13,8 @@ COMMIT = "c" * 40
 
 
 @contextmanager
-def hub(name, folder):
-    """Serves the files of a flat folder as the dataset `name`, and gives the endpoint."""
+def hub(name, folder, sent=None):
+    """Serves the files of a flat folder as the dataset `name`, and gives the endpoint. `sent` gets each size."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     tree = [
         {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -49,6 +49,7 @@ def hub(name, folder):
             self.end_headers()
             if self.command != "HEAD":
                 self.wfile.write(body)
+                ([] if sent is None else sent).append(len(body))
 
         do_HEAD = do_GET
         protocol_version = "HTTP/1.1"  # connections stay open, so a forked worker inherits some

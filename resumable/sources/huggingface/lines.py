@@ -44,6 +44,7 @@ class LineShard(FileShard):
     """
 
     _last_parsed: tuple[int, bytes, Any] = (-1, b"", None)  # one of the builder's chunks: its start, bytes and table
+    _probed: tuple[PlainJson | None] | None = None
 
     @property
     def _is_json(self) -> bool:
@@ -98,8 +99,13 @@ class LineShard(FileShard):
             yield chunk
             row += len(table)
 
-    @cached_property
+    @property
     def _plain_parser(self) -> PlainJson | None:
+        # Before Python 3.12, `cached_property` would make the threads of all shards take turns here.
+        self._probed = self._probed or (self._probe(),)
+        return self._probed[0]
+
+    def _probe(self) -> PlainJson | None:
         """A small file is left to the builder, which costs little there."""
         if not self._is_json or (self.stored_size <= SMALL_CHUNK and not self.location.compression):
             return None

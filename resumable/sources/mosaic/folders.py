@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from resumable import diagnostics
 from resumable.errors import UnsupportedSourceError
 from resumable.sources.base import Options, Source, SourceSpec
 from resumable.sources.chunked.source import cache_for, chunked_source
@@ -45,10 +46,10 @@ def read_index(
     remote = "://" in path or urlsplit(path).scheme == "dbfs"
     folder = Folder(path if remote else os.path.abspath(path), remote, validate_hash)
     try:
-        with tempfile.TemporaryDirectory() as scratch:
+        with diagnostics.telling_if_slow("reading the MDS index"), tempfile.TemporaryDirectory() as scratch:
             download = partial(Downloaders().download, os.path.join(folder.path, "index.json"), folder, Path(scratch))
             index = json.loads(Retrier(logs=True).call(download, path))
-        shards = [reader_from_json(folder.path, None, entry) for entry in index["shards"]]
+            shards = [reader_from_json(folder.path, None, entry) for entry in index["shards"]]
     except Exception as error:
         raise UnsupportedSourceError(
             f"{folder.path} has no readable MDS index ({error!r}). Pass the folder that holds MDSWriter's index.json."

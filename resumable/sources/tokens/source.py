@@ -90,7 +90,10 @@ def inspected(
     if not urls:
         raise OptionError("No file of tokens was given. Check the pattern or folder that they were listed from.")
     retrier = Retrier(logs=True)
-    with ThreadPoolExecutor(HEADERS_AT_ONCE) as threads:
+    with (
+        diagnostics.telling_if_slow("reading the headers of the token files"),
+        ThreadPoolExecutor(HEADERS_AT_ONCE) as threads,
+    ):
         files = list(threads.map(lambda url: inspect(url, dtype, retrier), urls))
     if doubtful := next((file for file in files if file.doubt), None):
         diagnostics.Announcer().warn(

@@ -1,0 +1,91 @@
+"""The CPU time of a start, with many sources or many shards."""
+
+import json
+import shutil
+import time
+from itertools import islice
+
+import datasets
+import numpy as np
+
+from benchmarks.contenders import BATCH
+from benchmarks.files import import_mosaic
+from benchmarks.measuring import alone, measurements, ratio
+from resumable import ResumableDataLoader, ResumableDataset, mix, open_mds
+
+STEPS = 1000
+
+
+def many_sources(count):
+    """Seconds for a resume, and for a row."""
+
+    def make():
+        sources = {f"source {number}": range(10**6) for number in range(count)}
+        weights = {name: 1 + number % 7 for number, name in enumerate(sources)}
+        return ResumableDataLoader(ResumableDataset(mix(sources, weights)), BATCH)
+
+    batches = iter(loader := make())
+    list(islice(batches, 200))
+    started = time.process_time()
+    list(islice(batches, STEPS))
+    a_row, state = (time.process_time() - started) / STEPS / BATCH, loader.state_dict()
+    started = time.process_time()
+    (resumed := make()).load_state_dict(state)
+    next(iter(resumed))
+    return time.process_time() - started, a_row
+
+
+def generator_start(shards):
+    def rows(numbers):
+        yield from ({"id": row} for row in range(1000))
+
+    source = datasets.IterableDataset.from_generator(rows, gen_kwargs={"numbers": list(range(shards))})
+    source, started = source.shuffle(seed=0, buffer_size=1000), time.process_time()
+    next(iter(ResumableDataLoader(ResumableDataset(source), BATCH)))
+    return time.process_time() - started
+
+
+def write_mds_index(folder, shards):
+    """One real shard, under so many names. Only the first few are files."""
+    with import_mosaic().MDSWriter(out=folder, columns={"id": "int"}, size_limit=None) as writer:
+        for number in range(1000):
+            writer.write({"id": number})
+    with open(f"{folder}/index.json") as file:
+        (entry,) = json.load(file)["shards"]
+    names = [f"shard.{number:05}.mds" for number in range(shards)]
+    entries = [{**entry, "raw_data": {**entry["raw_data"], "basename": name}} for name in names]
+    with open(f"{folder}/index.json", "w") as file:
+        json.dump({"version": 2, "shards": entries}, file)
+    for name in names[1:20]:
+        shutil.copy(f"{folder}/{names[0]}", f"{folder}/{name}")
+
+
+def mds_start(folder):
+    started = time.process_time()
+    next(iter(ResumableDataLoader(ResumableDataset(open_mds(folder)), BATCH)))
+    return time.process_time() - started
+
+
+def mds_parsing(folder):
+    from streaming.base.format import reader_from_json
+
+    started = time.process_time()
+    with open(f"{folder}/index.json") as file:
+        readers = [reader_from_json(folder, None, entry) for entry in json.load(file)["shards"]]
+    assert readers
+    return time.process_time() - started
+
+
+def starts(files, rounds):
+    print("large jobs, in CPU time")
+    few, many = measurements(rounds, {count: (many_sources, count) for count in (100, 1000)}).values()
+    ratio(
+        f"a resume with 1,000 sources ({np.median(many[:, 0]):.2f} s), against 100", many[:, 0], few[:, 0], at_most=10
+    )
+    ratio("a row", many[:, 1], few[:, 1], at_most=2)
+    (seconds,) = measurements(rounds, {"start": (generator_start, 100_000)}).values()
+    ratio("seconds to the first batch of 100,000 generator shards", seconds, np.ones(rounds), at_most=1)
+    import_mosaic()
+    alone(write_mds_index, folder := files.scratch(), 300_000)
+    start, parsing = measurements(rounds, {work: (work, folder) for work in (mds_start, mds_parsing)}).values()
+    ratio(f"300,000 MDS shards ({np.median(start):.1f} s), against parsing their index", start, parsing, at_most=2)

@@ -1,4 +1,4 @@
-"""Pre-training on three kinds of source, mixed by tokens and packed. Kill it, and start it again on any ranks.
+"""Pre-training on three kinds of source, annealed by a schedule. Kill it, and start it again on any ranks.
 
 torchrun --nproc-per-node 2 examples/pretraining_mixture.py --die-at 30
 python examples/pretraining_mixture.py
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from resumable import ResumableDataLoader, ResumableDataset, mix, open_tokens, pack
+from resumable import ResumableDataLoader, ResumableDataset, Schedule, mix, open_tokens, pack
 
 PAD, EOS, VOCABULARY, LENGTH = 0, 1, 258, 256
 LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -43,7 +43,9 @@ def sources():
 
 
 def make_loader():
-    mixture = mix(sources(), {"code": 6, "prose": 3, "email": 1}, until="all", by="input_ids")
+    early, late = {"code": 8, "prose": 1, "email": 1}, {"code": 3, "prose": 6, "email": 1}
+    schedule = Schedule({0: early, 100_000: early, 300_000: late}, interpolate=True)  # by the tokens of the whole job
+    mixture = mix(sources(), schedule, until="all", by="input_ids", max_passes={"email": 2})
     dataset = ResumableDataset(pack(mixture, LENGTH, eos=EOS), shuffle_buffer=200)
     return ResumableDataLoader(dataset, batch_size=8, lanes=2, last_step="uneven", num_workers=1, seed_steps=True)
 
@@ -53,6 +55,10 @@ def train(rank, die_at):
     model = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, 16), torch.nn.Dropout(), torch.nn.Linear(16, VOCABULARY))
     loader, parts = make_loader(), {"model": model, "optimizer": torch.optim.Adam(model.parameters(), lr=0.01)}
     parts["data"] = loader
+    if rank == 0:
+        estimate = loader.estimate()
+        passes = ", ".join(f"{name} {each['passes']:.2f}" for name, each in estimate["sources"].items())
+        print(f"expecting {estimate['steps']} steps, and these passes: {passes}", flush=True)
     for name, state in torch.load(CHECKPOINT).items() if CHECKPOINT.exists() else ():
         parts[name].load_state_dict(state)
     for path in Path("batches").iterdir() if rank == 0 else ():
@@ -80,14 +86,14 @@ def account():
     for batch in loader:
         unbroken.append(batch["input_ids"].tolist())
         shown = loader.progress()["sources"]
-    tokens = Counter(token for batch in trained for row in batch for token in row if token > EOS)
+    tokens = Counter(token for batch in trained for row in batch for token in row if token != PAD)
     rows = (row for source in sources().values() for row in ResumableDataset(source))
     missing = Counter(token for row in rows for token in np.asarray(row["input_ids"]).tolist()) - tokens
     print("same batches as an unbroken run:", "yes" if trained == unbroken else "no")
     print(f"tokens trained on: {tokens.total()}, drawn: {sum(each['tokens'] for each in shown.values())}")
     print("tokens of the sources that were never trained on:", missing.total())
     for name, each in shown.items():
-        print(f"  {name}: {each['share']:.1%} of the tokens, repeated {each['repeats']:g} times")
+        print(f"  {name}: {each['share']:.1%} of the tokens, {each['passes']:.2f} passes")
 
 
 def main():

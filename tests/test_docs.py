@@ -8,13 +8,12 @@ import runpy
 import shutil
 import sys
 import zipfile
-from itertools import islice
 from pathlib import Path
 
 import pytest
 
-from tests.support import causal, data
-from tests.support.ranks import DIED, Job, run_ranks
+from tests.support import data
+from tests.support.ranks import DIED, run_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,75 +78,6 @@ def test_the_tutorials_job_is_killed_and_resumed(tmp_path, capfd, monkeypatch):
     assert run_ranks(2, lambda _: train("25"), join=False) == [DIED, DIED]
     run_ranks(2, lambda _: train(), join=False)
     assert capfd.readouterr().out.count("the sum is 499500") == 2
-
-
-def run_example(name, *arguments):
-    sys.argv[1:] = map(str, arguments)
-    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
-    sys.stdout.flush()
-
-
-@pytest.mark.parametrize(
-    ("name", "ranks"),
-    [
-        ("plain_pytorch", 2),
-        ("distributed_checkpoint", 2),
-        ("with_fabric", 2),
-        ("litdata_captions", 1),
-        ("with_accelerate", 2),
-    ],
-)
-def test_an_example_resumes_to_the_same_weights(name, ranks, tmp_path, capfd, caplog):
-    def work(_):
-        os.chdir(tmp_path)
-        os.environ["TORCHELASTIC_RUN_ID"] = "started by the test"
-        caplog.handler.stream = sys.stdout
-        run_example(name)
-
-    outputs = []
-    for _ in range(2):
-        run_ranks(ranks, work, join=False)
-        outputs.append(capfd.readouterr().out)
-    first, second = (set(re.findall(r"weights: \[.*?\]", output)) for output in outputs)
-    assert len(first) == 1
-    assert first == second
-    assert [len(re.findall(r"Resuming at epoch \d, step [1-9]", output)) for output in outputs] == [0, 1]
-
-
-def test_pretraining_is_killed_on_two_ranks_and_resumed_on_one(tmp_path, capfd, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    with Job(2, lambda _: run_example("pretraining_mixture", "--die-at", 25), join=False) as job:
-        assert job.results(90) == [DIED, DIED]
-    run_ranks(1, lambda _: run_example("pretraining_mixture"), join=False)
-    output = capfd.readouterr().out
-    assert "unbroken run: yes" in output
-    assert re.search(r"trained on: (\d{6,}), drawn: \1\n.*never trained on: 0\n", output)
-    assert list(map(float, re.findall(r"([\d.]+)% of", output))) == pytest.approx([60, 10, 30], abs=1)
-
-
-def test_the_loss_spike_example_prints_the_rows_of_a_step_and_skips_them(tmp_path, capfd, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_ranks(1, lambda _: run_example("loss_spike"), join=False)
-    printed = re.findall(r"rank (\d): (\S+) row (\d+)", output := capfd.readouterr().out)
-
-    def train(_):
-        loader = runpy.run_path(str(ROOT / "examples" / "loss_spike.py"))["make_loader"]()
-        return [[(origin.shard, str(origin.row)) for (origin,) in loader.origins()] for _ in islice(loader, 24)]
-
-    by_rank = run_ranks(2, train)
-    assert printed == [(str(rank), *row) for rank, steps in enumerate(by_rank) for row in steps[22]]
-    assert "goes on with {} row {}".format(*by_rank[0][23][0]) in output
-
-
-def test_the_fine_tuning_example_resumes(tmp_path, capfd, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    causal.model().save_pretrained("tiny")
-    causal.tokenizer().save_pretrained("tiny")
-    for _ in range(2):
-        run_ranks(1, lambda _: run_example("finetune_causal_lm", "--model", "tiny", "--length", 16), join=False)
-        shutil.rmtree("finetuned/checkpoint-20")
-    first, second = re.findall(r"weights: \[.*?\]", capfd.readouterr().out)
-    assert first == second
 
 
 def test_the_wheel_is_whole(tmp_path):

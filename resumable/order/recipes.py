@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
     def cap(self, name: str) -> int | None:
         return (self.max_passes or {}).get(name)
 
-    def stretch(self, position: float, least: float, steps: int = STEPS_A_RAMP) -> tuple[Mapping[str, float], float]:
+    def stretch(self, position: float, least: float, steps: int | None = None) -> tuple[Mapping[str, float], float]:
         """The weights that hold from this position, and until which. Moving ones are held for `least` or longer."""
         points = [(0.0, self.weights), *self.later]
         place = bisect_right([start for start, _ in points], position)
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
         (start, before), (stop, after) = points[place - 1], points[place]
         if not self.interpolates or before == after:
             return before, stop
-        end = min(stop, position + max(least, (stop - start) / steps))
+        end = min(stop, position + max(least, (stop - start) / (steps or STEPS_A_RAMP)))
         middle = ((position + end) / 2 - start) / (stop - start)
         return {name: weight + middle * (after[name] - weight) for name, weight in before.items()}, end
 

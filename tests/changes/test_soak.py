@@ -3,6 +3,6 @@ from tests.support.soak import soak
 
 def test_a_short_soak(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
-    changes, steps, tokens = soak(tmp_path, kills=15)
+    changes, steps, tokens = soak(tmp_path, kills=15, stateful=True)
     assert changes >= 5
     assert tokens > steps > 100

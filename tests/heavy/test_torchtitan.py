@@ -13,6 +13,9 @@ pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("tor
 
 
 def train(ranks, folder, **options):
+    (folder / "data").mkdir(exist_ok=True)
+    for part in range(5):
+        (folder / "data" / f"{part}.txt").write_text("".join(f"w{9 * part + n} " * (2 + n) + "\n" for n in range(9)))
     return run_ranks(ranks, lambda _: titan.train(folder, **options), limit=200, join=False)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.data import advanced, ids, resumed
-from tests.support.golden import LOADERS, LOADERS_2, VERSION_1, VERSION_2, following
+from tests.support.golden import LOADERS, LOADERS_2, LOADERS_3, VERSION_1, VERSION_2, VERSION_3, following
 from tests.support.training import fit
 
 MOSAIC = pytest.mark.xdist_group("mosaic")
@@ -28,6 +28,13 @@ def test_version_1_resumes_on_the_same_batches_also_after_it_is_saved_again(name
 def test_version_2_resumes_on_the_same_batches(name):
     loader = resumed(LOADERS_2[name](), torch.load(VERSION_2 / f"{name}.pt", weights_only=True))
     assert following(loader) == json.loads((VERSION_2 / f"{name}.json").read_text())
+
+
+@pytest.mark.filterwarnings("error:.*other rows")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MOSAIC if "mosaic" in name else ()) for name in LOADERS_3])
+def test_version_3_resumes_on_the_same_batches(name):
+    loader = resumed(LOADERS_3[name](), torch.load(VERSION_3 / f"{name}.pt", weights_only=True))
+    assert following(loader) == json.loads((VERSION_3 / f"{name}.json").read_text())
 
 
 # Format 2 splits line files by bytes where they are fewer than the lanes. Format 3 staggers mixtures.

@@ -54,6 +54,18 @@ CONSTANTS = [
     ("reader", "SAMPLE_BYTES", 1 << 12, "chunks"),
     ("fingerprints", "DIGEST_BITS", 29, "table_chunks"),
     ("fingerprints", "SAMPLED_VALUES", 17, "generator_draws"),
+    ("stateful", "STATEFUL_BLOCK_ROWS", 257, "stateful"),
+    ("buckets", "LONGEST_WAIT_IN_ROWS", 4200, "buckets"),
+    ("buckets", "LONGEST_WAIT_IN_LISTS", 131, "large_buckets"),
+    ("recipes", "STEPS_A_RAMP", 1000, "schedule"),
+    ("turns", "MOST_MEMBERS_IN_PLAIN_TURNS", 17, "many_members"),
+    ("lines", "SMALL_CHUNK", 1 << 19, "json_chunks"),
+    ("plain_json", "PROBED_BYTES", 1 << 17, "json_probe"),
+    ("documents", "DOCUMENT_BUFFER", 10_001, "document_bounds"),
+    ("documents", "DOCUMENTS_AT_ONCE", 4097, "document_bounds"),
+    ("documents", "DOCUMENT_CHUNK_BYTES", 1 << 19, "document_bytes"),
+    ("mapped", "PLACES_AT_ONCE", 4097, "local_tokens"),
+    ("mapped", "PLACES_A_SAMPLE", 17, "local_tokens"),
 ]
 OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
 REORDERED_IN_3 = {
@@ -62,15 +74,21 @@ REORDERED_IN_3 = {
 }
 
 
+def frozen_run(version, name):
+    return torch.load(FOLDER / f"v{version}" / "long" / f"{name}.pt", weights_only=True)
+
+
 def holds(version, name, folder):
     """Whether a frozen state resumes on its batches, and a fresh run still leads to them."""
-    case, frozen = RUNS[version][name], torch.load(FOLDER / f"v{version}" / "long" / f"{name}.pt", weights_only=True)
+    case, frozen = RUNS[version][name], frozen_run(version, name)
     if resume(case, folder, frozen["state"]) != frozen["after"]:
         return False
-    if version != FORMAT_VERSION and name in REORDERED_IN_3:
-        return True
-    given, _, following = begin(case, folder)
-    return (digest_of(given), digest_of(following)) == (frozen["before"], frozen["after"])
+    if version == FORMAT_VERSION:
+        given, _, following = begin(case, folder)
+        fresh = {"before": digest_of(given), "after": digest_of(following)}
+    else:  # the fresh run is made in the test of today's format
+        fresh = frozen if name in REORDERED_IN_3 else frozen_run(FORMAT_VERSION, name)
+    return (fresh["before"], fresh["after"]) == (frozen["before"], frozen["after"])
 
 
 @pytest.mark.parametrize(("version", "name"), [(version, name) for version in RUNS for name in RUNS[version]])

@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableDataset, batch_by_length, from_shards, mix, open_mds, open_tokens, pack
+from resumable import ResumableDataset, batch_by_length, from_shards, mix, open_documents, open_mds, open_tokens, pack
 from tests.support import data
 from tests.support.data import loader_over
 
 FOLDER = Path(__file__).parents[1] / "golden"
-FILES, VERSION_1, VERSION_2 = FOLDER / "files", FOLDER / "v1", FOLDER / "v2"
+FILES, VERSION_1, VERSION_2, VERSION_3 = (FOLDER / name for name in ("files", "v1", "v2", "v3"))
 SIZES = [150, 7, 90]
 
 
@@ -153,6 +153,10 @@ LOADERS_2 = {
     "by_length": lambda: id_loader(batch_by_length(documents(shuffled(parquet())), 16), batch_size=None, lanes=2),
     "changed": changed,
 }
+LOADERS_3 = {
+    **LOADERS_2,
+    "documents": lambda: id_loader(open_documents(FILES / "documents" / "a.ds", shuffle=True), "input_ids", lanes=2),
+}
 BEFORE = {"changed": LOADERS_2["split"]}
 
 
@@ -178,17 +182,21 @@ def write_formats(folder):
 def write_missing():
     if not (FILES / "formats").exists():
         write_formats(FILES / "formats")
-    VERSION_2.mkdir(exist_ok=True)
-    for name, make in LOADERS_2.items():
-        if not (VERSION_2 / f"{name}.pt").exists():
+    if not (FILES / "documents").exists():
+        (FILES / "documents").mkdir()
+        np.arange(600, dtype="<u2").tofile(FILES / "documents" / "a.ds")
+        np.arange(3, 601, 3, dtype="<u8").tofile(FILES / "documents" / "a.ds.index")
+    VERSION_3.mkdir(exist_ok=True)
+    for name, make in LOADERS_3.items():
+        if not (VERSION_3 / f"{name}.pt").exists():
             loader = make()
             if name in BEFORE:
                 loader.load_state_dict(data.advanced(BEFORE[name](), 9).state_dict())
             batches = iter(loader)
             list(islice(batches, 17))
-            torch.save(loader.state_dict(), VERSION_2 / f"{name}.pt")
+            torch.save(loader.state_dict(), VERSION_3 / f"{name}.pt")
             rest = data.ids(batches) + data.ids(islice(loader, 5))
-            (VERSION_2 / f"{name}.json").write_text(json.dumps(rest) + "\n")
+            (VERSION_3 / f"{name}.json").write_text(json.dumps(rest) + "\n")
 
 
 if __name__ == "__main__":

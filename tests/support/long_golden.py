@@ -25,7 +25,20 @@ import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableDataset, batch_by_length, from_shards, mix, open_mds, open_tokens, pack
+from resumable import (
+    Origin,
+    Pipeline,
+    ResumableDataset,
+    Schedule,
+    batch_by_length,
+    bucket,
+    from_shards,
+    mix,
+    open_documents,
+    open_mds,
+    open_tokens,
+    pack,
+)
 from tests.support import data, golden
 from tests.support.data import loader_over
 
@@ -250,7 +263,101 @@ CHANGES = {
         steps=31,
     ),
 }
-RUNS = {2: BOUNDARIES | CHANGES}
+
+
+class Thinning:
+    """Its state and its draws both decide its rows."""
+
+    count = 0
+
+    def __call__(self, row):
+        self.count += 1
+        return [drawn({"id": self.count}), row][: self.count % 3]
+
+    def flush(self):
+        return [{"id": self.count}]
+
+    def state_dict(self):
+        return self.count
+
+    def load_state_dict(self, state):
+        self.count = state
+
+
+def ramp(end=30_000, by=None, **options):
+    schedule = Schedule({0: {"a": 9, "b": 0}, end: {"a": 1, "b": 9}}, interpolate=True)
+    return mix({"a": range(3000), "b": range(10**4, 13_000)}, schedule, by=by, **options)
+
+
+def json_lines(folder, odd_line=None):
+    """Above 1 MB. An integer that is written as a float makes a file not plain, if the probe reaches it."""
+    lines = [{"id": number, "filler": "x" * 1000} for number in range(1500)]
+    if odd_line:
+        lines[odd_line]["id"] = 1.0
+    (folder / "a.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    features = datasets.Features(id=datasets.Value("int64"), filler=datasets.Value("string"))
+    return data.stream("json", [folder / "a.jsonl"], features=features)
+
+
+def indexed(folder, count, length):
+    (np.arange(count * length) // length % 60_000).astype("<u2").tofile(folder / "a.ds")
+    np.arange(length, (count + 1) * length, length, dtype="<u8").tofile(folder / "a.ds.index")
+    return open_documents(folder / "a.ds", shuffle=True)
+
+
+def rare_key(size):
+    return lambda _: over(bucket(range(12_000), lambda row: row == 5, size), None, 1)
+
+
+def excluding(step):
+    return [Origin("web", "part 0", row) for row in range(0, 100, step)]
+
+
+NEW_IN_3 = {
+    "own_stages": run(lambda _: over(Pipeline(web()).filter(lambda _: random.random() < 0.8).map(drawn))),
+    "threads": run(lambda _: over(Pipeline(web()).map(dict, threads=3))),
+    "stateful": run(lambda _: over(Pipeline(shuffled(table(1500, 3))).stateful(Thinning))),
+    "buckets": run(rare_key(16)),
+    "large_buckets": run(rare_key(64)),
+    "costs": run(lambda _: over(batch_by_length(range(3000), 30.5, cost=lambda row: row % 13 / 4 + 1), None)),
+    "kept": run(lambda _: over(pack(web(), 16, keep=["id"]), 8)),
+    "truncated": run(lambda _: over(pack(documents(2000, 30), 20, overlong="truncate"), 8)),
+    "dropped": run(lambda _: over(pack(documents(2000, 30), 20, method="fit", overlong="drop"), 8)),
+    "schedule": run(lambda _: over(ramp())),
+    "schedule_by_cost": run(lambda _: over(ramp(by=lambda row: 1 + row % 7 / 2))),
+    "many_lanes": run(lambda _: over(mix({f"{n}": range(n * 999, n * 999 + 999) for n in range(5)}), 3, 32)),
+    "caps": run(lambda _: over(mix(sources("web", "wiki"), max_passes={"wiki": 3}))),
+    "many_members": run(lambda _: over(mix({f"{n:02}": range(n * 99, n * 99 + 99) for n in range(17)}), lanes=1)),
+    "json_chunks": run(lambda folder: over(json_lines(folder), lanes=1)),
+    "json_probe": run(lambda folder: over(json_lines(folder, odd_line=100), lanes=1)),
+    "document_bounds": run(lambda folder: over(indexed(folder, 12_000, 2), 256, 1)),
+    "document_bytes": run(lambda folder: over(indexed(folder, 300, 4000), 8, 1)),
+    "other_schedule": run(lambda _: over(ramp()), lambda _: changed(ramp(2000), lanes=3)),
+    "other_caps": run(
+        lambda _: over(mix(sources("web", "wiki"), max_passes={"wiki": 9})),
+        lambda _: changed(mix(sources("web", "wiki"), max_passes={"wiki": 6})),
+        steps=9,
+    ),
+    "other_exclusions": run(
+        lambda _: over(pack(recipe(web=3, code=1), 16, method="fit"), 4, exclude=excluding(6)),
+        lambda _: changed(pack(recipe(web=3, code=1), 16, method="fit"), 4, exclude=excluding(2)),
+    ),
+    "became_a_member": run(
+        lambda folder: over(shuffled(text(folder, [300] * 4))),
+        lambda folder: changed(mix({"old": shuffled(text(folder, [300] * 4)), "new": range(900)})),
+    ),
+    "weights_beneath_stateful": run(
+        lambda _: over(recipe("all", web=3, code=1).stateful(Thinning)),
+        lambda _: changed(recipe("all", web=1, code=1).stateful(Thinning)),
+        steps=9,
+    ),
+    "other_own_stages": run(
+        lambda _: over(Pipeline(web()).map(dict)),
+        lambda _: changed(Pipeline(web()).filter(is_odd).map(drawn), lanes=3),
+        steps=9,
+    ),
+}
+RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3}
 
 
 class Drawing:

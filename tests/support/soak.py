@@ -25,10 +25,10 @@ from fsspec.implementations.http import HTTPFileSystem
 from litdata import StreamingDataset
 
 from benchmarks.store import serving
-from resumable import ResumableDataLoader, ResumableDataset, mix, pack
+from resumable import Origin, Pipeline, ResumableDataLoader, ResumableDataset, Schedule, mix, pack
 from tests.support import data
 from tests.support.chunks import write_litdata
-from tests.support.pipelines import SCHEMA, TOKENS_AN_ID, document, ids_of, tokens_of, write
+from tests.support.pipelines import SCHEMA, TOKENS_AN_ID, Delay, document, ids_of, tokens_of, write
 from tests.support.ranks import Job
 
 FAILING_SHARE, HANG_SECONDS = 0.05, 120
@@ -43,8 +43,12 @@ class Setup:
     ranks: int = 2
     workers: int = 1
     lanes: int = 2
+    schedule: int = 0  # the tokens after which the weights have become equal; 0 keeps them as they are
+    capped: tuple[str, ...] = ()
+    excluded: tuple[Origin, ...] = ()
+    stateful: bool = False  # it stays for the whole run, and so do its lanes
 
-    def changed(self, chance):
+    def changed(self, chance, unwanted):
         name = chance.choice(["parquet", "jsonl", "litdata"])
         weights = {**self.weights, name: chance.choice([0, 1, 2, 5])}
         grown = {**self.files, name: min(FILES, self.files[name] + 1)} if name in self.files else self.files
@@ -52,7 +56,10 @@ class Setup:
             [
                 replace(self, ranks=chance.choice([1, 2, 2, 2, 3])),
                 replace(self, workers=chance.choice([0, 1, 1, 2])),
-                replace(self, lanes=chance.randint(1, 5)),
+                replace(self, lanes=self.lanes if self.stateful else chance.randint(1, 5)),
+                replace(self, schedule=chance.choice([0, 10**4, 10**6])),
+                replace(self, capped=tuple(sorted({*self.capped} ^ {name}))),
+                replace(self, excluded=(*self.excluded, *chance.sample(unwanted, 20))),
                 replace(self, weights=weights if any(weights.values()) else self.weights),
                 replace(self, method=chance.choice(["split", "fit"])),
                 replace(self, files=grown),
@@ -87,11 +94,20 @@ class Soak:
 
     def loader(self, setup):
         sources = {
-            "litdata": self._chunked,
+            "litdata": Pipeline(self._chunked).stateful(Delay) if setup.stateful else self._chunked,
             **{kind: self._streams[kind, count] for kind, count in setup.files.items()},
         }
-        packed = pack(mix(sources, setup.weights, by="input_ids"), 32, method=setup.method)
-        dataset = ResumableDataset(packed, shuffle_buffer=BUFFER, on_change="continue", cache_dir=self.folder / "cache")
+        weights = setup.weights
+        if setup.schedule:
+            weights = Schedule({0: weights, setup.schedule: dict.fromkeys(weights, 1)}, interpolate=True)
+        mixture = mix(sources, weights, by="input_ids", max_passes=dict.fromkeys(setup.capped, 1))
+        dataset = ResumableDataset(
+            pack(mixture, 32, method=setup.method),
+            shuffle_buffer=BUFFER,
+            on_change="continue",
+            exclude=setup.excluded,
+            cache_dir=self.folder / "cache",
+        )
         options = {"lanes": setup.lanes, "num_workers": setup.workers, "last_step": "uneven", "sync_timeout": 90}
         return ResumableDataLoader(dataset, 2, **options)
 
@@ -121,13 +137,13 @@ class Soak:
             time.sleep(pause)
 
     def ledger(self):
-        """A step that was written and not saved was trained again, so its last entry counts."""
+        """Each step's tokens. A step that was written and not saved was trained again, so its last entry counts."""
         lines = (self.folder / "ledger").read_text().splitlines()
         steps = dict(json.loads(line) for line in lines if re.fullmatch(r"\[.*\]\]", line))
-        return Counter(token for step in range(1, self.saved()["steps"] + 1) for token in steps[step] if token)
+        return {step: list(filter(None, steps[step])) for step in range(1, self.saved()["steps"] + 1)}
 
 
-def soak(folder, kills, seed=0):
+def soak(folder, kills, seed=0, stateful=False):
     """Returns the number of changes, of steps and of tokens."""
     failing, chance, faults = (
         multiprocessing.get_context("fork").Value("b", 0, lock=False),
@@ -145,9 +161,18 @@ def soak(folder, kills, seed=0):
     with serving(folder, fault=fault) as store:
         os.environ["AWS_ALLOW_HTTP"] = "true"
         job = Soak(folder, store.url, rows=20 + 4 * kills)
-        setup, changes = Setup({"parquet": 2, "jsonl": 1, "litdata": 1}, {"parquet": 4, "jsonl": 1}), 0
+        setup, changes = (
+            Setup({"parquet": 2, "jsonl": 1, "litdata": 1}, {"parquet": 4, "jsonl": 1}, stateful=stateful),
+            0,
+        )
+        first_files = [(kind, name) for kind in job.names for name in job.names[kind][: setup.files[kind]]]
+        unwanted = [Origin(kind, name, row) for kind, name in first_files for row in range(0, len(ids_of(name)), 4)]
+        excluded_after = {}  # by a row's id: the last step that may hold it
 
         def start(setup, pause=0.0):
+            steps_saved = job.saved()["steps"]
+            for origin in setup.excluded:
+                excluded_after.setdefault(ids_of(origin.shard)[origin.row], steps_saved)
             failing.value = 0
             job.prepare(setup)
             failing.value = 1
@@ -169,27 +194,34 @@ def soak(folder, kills, seed=0):
                     killed += 1
                 else:  # a source has run out, so go on with others
                     ranks.results(HANG_SECONDS)
-                    setup = replace(setup, files=dict.fromkeys(setup.files, FILES)).changed(chance)
+                    setup = replace(setup, files=dict.fromkeys(setup.files, FILES)).changed(chance, unwanted)
             if chance.random() < 0.5:
-                setup, changes = setup.changed(chance), changes + 1
+                setup, changes = setup.changed(chance, unwanted), changes + 1
         for name in setup.weights:  # read each source to its end
             last = replace(
-                setup, weights={each: int(each == name) for each in setup.weights}, ranks=2, workers=1, lanes=2
+                setup,
+                weights={each: int(each == name) for each in setup.weights},
+                schedule=0,
+                ranks=2,
+                workers=1,
+                lanes=2,
             )
             with start(replace(last, files=dict.fromkeys(setup.files, FILES))) as ranks:
                 ranks.results(HANG_SECONDS + kills)
 
     ids = [*data.flat(map(ids_of, data.flat(job.names.values()))), *job.chunked_ids]
-    expected, ledger = Counter(tokens_of(ids)), job.ledger()
-    lost, repeated = (
-        sorted({token // TOKENS_AN_ID for token in each}) for each in (expected - ledger, ledger - expected)
-    )
+    by_step = job.ledger()
+    expected, ledger = Counter(tokens_of(ids)), Counter(data.flat(by_step.values()))
+    assert all(step <= excluded_after.get(token // TOKENS_AN_ID, step) for step in by_step for token in by_step[step])
+    lost = sorted({token // TOKENS_AN_ID for token in expected - ledger} - set(excluded_after))
+    repeated = sorted({token // TOKENS_AN_ID for token in ledger - expected})
     assert (lost, repeated) == ([], [])
     return changes, job.saved()["steps"], ledger.total()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        count = int(sys.argv[1])
-        changes, steps, tokens = soak(Path(scratch), count)
-    print(f"{count:,} kills, {changes:,} changes, {steps:,} steps, {tokens:,} tokens: none lost, none repeated")
+    count = int(sys.argv[1]) // 2
+    for stateful in (False, True):
+        with tempfile.TemporaryDirectory() as scratch:
+            changes, steps, tokens = soak(Path(scratch), count, stateful=stateful)
+        print(f"{count:,} kills, {changes:,} changes, {steps:,} steps, {tokens:,} tokens: none lost, none repeated")

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,20 +12,12 @@ import torch.distributed as dist
 import torch.distributed.tensor
 from torch.distributed.fsdp import FSDPModule
 
-from resumable import from_shards
 from tests.support import llama
 
 
-def documents(tokenizer):
-    def read(shard, start):
-        for number in range(shard * 9 + start, shard * 9 + 9):
-            yield {"input_ids": tokenizer.encode(f"w{number} " * (2 + number % 7), add_bos=False, add_eos=False)}
-
-    return from_shards(range(5), read)
-
-
-def _attention(self, query, key, value, *, attention_masks, scale=None, enable_gqa=False, **_):
-    heads_first = (each.transpose(1, 2) for each in (query, key, value))
+def _attention(self, q_BLNH, k_BLNH, v_BLNH, *, attention_masks, scale=None, enable_gqa=False, **_):
+    """Tensor parallelism finds the arguments by their names."""
+    heads_first = (each.transpose(1, 2) for each in (q_BLNH, k_BLNH, v_BLNH))
     attend = torch.nn.functional.scaled_dot_product_attention
     return attend(*heads_first, attention_masks, scale=scale, enable_gqa=enable_gqa).transpose(1, 2)
 
@@ -66,23 +59,23 @@ def import_for_cpu():
     FSDPModule.set_gradient_divide_factor = divide_by_sum
 
 
-def train(folder, steps=8, die_at=None, tensor_parallel=1, async_mode="disabled", **options):
-    """The batches of this run, and the weights after it."""
+def train(folder, steps=8, die_at=None, tensor_parallel=1, async_mode="disabled"):
+    """Runs the example. Returns the batches of this run, and the weights after it."""
     import_for_cpu()
-    from torchtitan.models.llama3.config_registry import llama3_debugmodel
+    from torchtitan.config import ConfigManager
 
-    from resumable.torchtitan import ResumableTitanLoader
-
-    config, assets = llama3_debugmodel(), folder / f"tokenizer-{os.environ['RANK']}"
+    os.chdir(folder)
+    sys.path.append(str(Path(__file__).parents[2] / "examples"))
+    config = ConfigManager().parse_args(["--module", "with_torchtitan", "--config", "llama3_on_text"])
+    assets = folder / f"tokenizer-{os.environ['RANK']}"
     assets.mkdir(exist_ok=True)
     llama.tokenizer().backend_tokenizer.save(str(assets / "tokenizer.json"))
     config.hf_assets_path, config.dump_folder = str(assets), str(folder)
     config.model_spec.model.layers = config.model_spec.model.layers[:1]
-    config.dataloader = ResumableTitanLoader.Config(source=documents, shuffle_buffer=8, **options)
     config.training.steps, config.training.seq_len, config.training.local_batch_size = steps, 16, 2
     config.training.disable_cuda_graphs, config.training.mixed_precision_param = True, "float32"
     config.parallelism.spmd_backend, config.parallelism.tensor_parallel_degree = "partial_dtensor", tensor_parallel
-    config.checkpoint.enable, config.checkpoint.interval, config.checkpoint.async_mode = True, 2, async_mode
+    config.checkpoint.interval, config.checkpoint.async_mode = 2, async_mode
     config.activation_checkpoint, config.optimizer.implementation, config.debug.seed = None, "for-loop", 0
     trainer, batches = config.build(), []
     generate = trainer.batch_generator

@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 
 import datasets
 import pytest
@@ -13,6 +14,8 @@ settings.load_profile("seeded")
 
 # The oracle would otherwise sleep for five seconds after each pass over shuffled Parquet.
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+
+multiprocessing.set_forkserver_preload(["tests.support.forkserver"])
 
 
 def pytest_collection_finish():

@@ -1,4 +1,4 @@
-"""The code in the manual, the docstrings and the examples runs."""
+"""The code in the manual and in the docstrings runs, and prints what they show."""
 
 import doctest
 import importlib
@@ -8,32 +8,20 @@ import runpy
 import shutil
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 
-from tests.support import data
+from tests.support.pages import PAGES, ROOT, TORCHTITAN, blocks, outputs
 from tests.support.ranks import DIED, run_ranks
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != TORCHTITAN], ids=lambda page: page.name
+)
 def test_a_pages_code_runs(page, tmp_path):
-    def work(_):
-        os.chdir(tmp_path)
-        names = {"__name__": "page"}
-        exec("\n".join(blocks(page)), names)
-        return sum(len(batch["id"]) for batch in names["Data"]().train_dataloader()) if "Data" in names else 200
-
-    data.write_jsonl(tmp_path / "data", [120, 80])
-    assert run_ranks(1, work, join=False) == [200]
+    assert outputs(page, tmp_path) == [shown for _, shown in blocks(page)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -43,7 +31,7 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize(
@@ -66,6 +54,16 @@ def test_docstrings(module):
     assert attempted and not failed
 
 
+@pytest.mark.parametrize("package", ["", ".accelerate", ".lightning", ".testing", ".transformers", ".trl"])
+def test_each_public_name_has_its_arguments_and_an_example(package):
+    module = importlib.import_module(f"resumable{package}")
+    for name in module.__all__:
+        value = getattr(module, name)
+        if not (isinstance(value, type) and issubclass(value, Exception)):
+            assert re.search(">>>|Example::", value.__doc__), name
+            assert re.search("Args:|takes no arguments", value.__doc__), name
+
+
 def test_the_tutorials_job_is_killed_and_resumed(tmp_path, capfd, monkeypatch):
     def train(*arguments):
         sys.argv[1:] = arguments
@@ -73,7 +71,7 @@ def test_the_tutorials_job_is_killed_and_resumed(tmp_path, capfd, monkeypatch):
         sys.stdout.flush()
 
     monkeypatch.chdir(tmp_path)
-    make_data, *_, write_script = blocks(ROOT / "docs" / "tutorial.md")
+    make_data, *_, write_script = (code for code, _ in blocks(ROOT / "docs" / "tutorial" / "first-resume.md"))
     exec(make_data + write_script, {})
     assert run_ranks(2, lambda _: train("25"), join=False) == [DIED, DIED]
     run_ranks(2, lambda _: train(), join=False)

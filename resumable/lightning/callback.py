@@ -25,8 +25,10 @@ _Callback: Any = type(
 class ResumeCallback(_Callback):
     """Makes every checkpoint of a Trainer resume on the next batch that was not trained.
 
-    Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`. It takes
-    no arguments::
+    Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`.
+    It takes no arguments.
+
+    Example::
 
         Trainer(callbacks=[ResumeCallback()]).fit(model, DataLoader(ResumableDataset(source), 32), ckpt_path="last")
     """

@@ -9,7 +9,9 @@ class ResumableDataModuleMixin:
     """Add it to a LightningDataModule's bases, and `trainer.fit(ckpt_path=...)` resumes on the next batch.
 
     It adds a `ResumeCallback` when a Trainer attaches itself. It overrides no hook, so the datamodule's own
-    `setup`, `state_dict` and `load_state_dict` need not call `super()`::
+    `setup`, `state_dict` and `load_state_dict` need not call `super()`. It takes no arguments.
+
+    Example::
 
         class Data(ResumableDataModuleMixin, LightningDataModule):
             def train_dataloader(self):

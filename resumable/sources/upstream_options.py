@@ -1,6 +1,6 @@
 """Making sure that no option of a wrapped source is dropped without a word.
 
-Each adapter lists the arguments that it knows. `docs/sources.md` says what becomes of each.
+Each adapter lists the arguments that it knows. `docs/reference/sources.md` says what becomes of each.
 """
 
 import inspect

@@ -7,15 +7,16 @@ from typing import Any
 from weakref import WeakSet
 
 from resumable.errors import replaced
+from resumable.storage.seeking import Seeking
 
 MOST_DESCRIPTORS = 128  # that a process keeps; the other files are opened anew for each read
 
 _holding: "WeakSet[LocalFile]" = WeakSet()
 
 
-class LocalFile(io.RawIOBase):
+class LocalFile(Seeking, io.RawIOBase):
     def __init__(self, path: str) -> None:
-        self._path, self._position = path, 0
+        self._path = path
         self._kept: io.FileIO | None = None
         file = io.FileIO(path)
         self._status = os.fstat(file.fileno())
@@ -25,19 +26,6 @@ class LocalFile(io.RawIOBase):
             _holding.add(self)
         else:
             file.close()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, (0, self._position, self.size)[whence] + offset)
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         with nullcontext(self._kept) if self._kept else self._reopened() as file:

@@ -7,6 +7,7 @@ from typing import Any
 
 from resumable.errors import ResumableError, replaced
 from resumable.storage.retry import Retrier
+from resumable.storage.seeking import Seeking
 from resumable.storage.stores import stored_file
 
 SMALLEST_BLOCK = 1 << 16  # also read past the wanted bytes, where the rest of a line usually lies
@@ -23,7 +24,7 @@ def next_block(size: int) -> int:
     return min(LARGEST_BLOCK, 4 * size)
 
 
-class RemoteFile(io.BufferedIOBase):
+class RemoteFile(Seeking, io.BufferedIOBase):
     """Reads ahead in growing blocks, up to `limit`."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None, retrier: Retrier) -> None:
@@ -33,21 +34,8 @@ class RemoteFile(io.BufferedIOBase):
         if size is None:
             raise UnknownSizeError(f"The store does not give the size of {self._url}. Serve it with a Content-Length.")
         self.size = self.limit = int(size)
-        self._position = self._block_start = 0
+        self._block_start = 0
         self._block, self._next_block = b"", FIRST_BLOCK
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, (0, self._position, self.size)[whence] + offset)
-        return self._position
 
     def read(self, size: int | None = -1) -> bytes:
         start = min(self._position, self.size)

@@ -24,7 +24,9 @@ class ResumableTrainerMixin(_Base):
     """Put it before a Trainer class, and `train(resume_from_checkpoint=...)` resumes on exactly the next batch.
 
     Pass a `ResumableDataset` as `train_dataset`, and as any dataset to evaluate or predict on. Other datasets are
-    left to the Trainer::
+    left to the Trainer.
+
+    Example::
 
         class MyTrainer(ResumableTrainerMixin, Seq2SeqTrainer):
             pass

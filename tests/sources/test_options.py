@@ -18,7 +18,7 @@ from tests.support.chunks import import_mosaic, write_litdata
 from tests.support.data import flat, ids, loader_over
 
 streaming = import_mosaic()
-MANUAL = (Path(__file__).parents[2] / "docs" / "sources.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "reference" / "sources.md").read_text()
 STAGE = {"function", "with_indices", "input_columns", "batched", "batch_size", "fn_kwargs"}
 
 

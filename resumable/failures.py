@@ -49,7 +49,12 @@ class _ClassName(NamedTuple):
         """A class that was defined inside a function cannot be pickled, but a forked worker's parent has it too."""
         if self.pickled:
             return _unpickled(self.pickled)
-        known = [kind for kind in _subclasses(Exception) if (kind.__module__, kind.__qualname__) == self[:2]]
+        # A class that was sent to a worker by value has only the last part of its name there.
+        known = [
+            kind
+            for kind in _subclasses(Exception)
+            if kind.__module__ == self.module and self.name in (kind.__qualname__, kind.__name__)
+        ]
         return known[-1] if known else None
 
 

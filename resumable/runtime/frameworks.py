@@ -18,7 +18,8 @@ _ACCELERATE = (
 
 def inspect_callers(world_size: int) -> str | None:
     """Raises if rows would be lost. Returns a warning if only a resume would be wrong."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    # Without this function's own frame, which would form a cycle and keep its callers' variables alive.
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     if loaders := [frame.f_locals.get("self") for frame in frames if _module(frame) == "accelerate.data_loader"]:
         if world_size > 1:
             raise ResumableError(

@@ -225,6 +225,7 @@ def test_each_warning_is_shown_once_by_rank_0(capfd):
         logging.getLogger("datasets").addHandler(handler)
         with warnings.catch_warnings(record=True) as shown:
             warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Python's, since these ranks fork
             for workers in (1, 0):
                 loader = loader_over(data.numbers(200).map(noisy), num_workers=workers)
                 ids(loader), ids(loader)

@@ -76,7 +76,8 @@ def test_weighted_streams(weights, tmp_path):
 
 def test_s3(tmp_path, s3):
     folder = write_mds(tmp_path / "data", 40, compression="zstd")
-    loader = loader_over(open_mds(s3.upload(folder, tmp_path.name), shuffle=True), num_workers=2)
+    workers = {"num_workers": 2, "multiprocessing_context": "fork"}  # a fork server would not know this test's endpoint
+    loader = loader_over(open_mds(s3.upload(folder, tmp_path.name), shuffle=True), **workers)
     assert sorted(flat(ids(loader) + ids(loader))) == sorted([*range(40)] * 2)
     assert s3.downloads() == Counter(path.name for path in folder.glob("shard*"))
 

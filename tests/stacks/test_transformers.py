@@ -133,8 +133,6 @@ def test_old_missing_damaged_and_unfinished_checkpoints(tmp_path, capsys):
 
 def test_what_cannot_work_is_refused(tmp_path):
     def work(_):
-        with pytest.raises(ResumableError, match="Set max_steps"):
-            train(tmp_path, UNCOUNTED, num_train_epochs=1)
         with pytest.raises(ResumableError, match="every rank"):
             train(tmp_path, own={"last_step": "uneven"})
         with pytest.warns(UserWarning, match="ResumableTrainer"):

@@ -1,6 +1,7 @@
 """Real processes over gloo, forked so that they need not import anything again."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import random
@@ -33,6 +34,7 @@ def join_group():
 
 def _rank(work, rank, world_size, port, join, folder):
     os.setpgid(0, 0)
+    multiprocessing.forkserver._forkserver.__init__()  # that of the test's process is no child of this one
     size, number = str(world_size), str(rank)
     os.environ.update(MASTER_PORT=str(port), RANK=number, LOCAL_RANK=number, WORLD_SIZE=size)
     os.environ.update(LOCAL_WORLD_SIZE=size, GROUP_RANK="0")

@@ -106,4 +106,6 @@ def test_a_source_is_compared_with_any_loader():
 
     source = datasets.IterableDataset.from_generator(generate)
     with pytest.raises(AssertionError, match="20 rows lost"):
-        assert_resumes_exactly(lambda: StatefulDataLoader(source, 4, num_workers=2), source=source)
+        assert_resumes_exactly(
+            lambda: StatefulDataLoader(source, 4, num_workers=2, multiprocessing_context="fork"), source=source
+        )

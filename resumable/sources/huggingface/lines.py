@@ -83,7 +83,8 @@ class LineShard(FileShard):
     def read(self, request: Request) -> Iterator[Chunk]:
         piece, size = request.piece, self.builder.config.chunksize
         split, row = piece.stop_byte is not None, request.row if request.offset else 0
-        if isinstance(self.stored, RemoteFile) and self._is_json and (request.offset or piece.first_byte):
+        seeks = (request.offset or piece.first_byte) and not self.location.compression
+        if isinstance(self.stored, RemoteFile) and self._is_json and seeks:
             self.stored.fetch(0, PROBED_BYTES + SMALLEST_BLOCK)  # and no more, as the reading begins elsewhere
         if request.rules.reads_small_chunks and self._parses_by_line:
             size = min(size, SMALL_CHUNK)

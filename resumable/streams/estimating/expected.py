@@ -56,7 +56,7 @@ class _SampledStream(Stream):
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         rows, self.rest = self.rest[:count], self.rest[count:]
-        return rows
+        return rows.without_unused_parts()
 
     def cursor(self, by_value: bool = False) -> None:
         return None

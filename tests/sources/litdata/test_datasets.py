@@ -109,7 +109,8 @@ def test_items_equal_litdatas_own(kind, tmp_path):
         dataset = {"shuffle_buffer": 16, "cache_dir": tmp_path / "cache"}
         return loader_over(open_it(str(tmp_path / "source")), 4, dataset, lanes=3, collate_fn=list, **options)
 
-    batches = list(make(num_workers=2))
+    context = "fork" if "encrypted" in kind else None  # litdata's ciphers cannot be pickled
+    batches = list(make(num_workers=2, multiprocessing_context=context))
     assert bag(flat(batches)) == expected
     assert len(make()) == len(batches)
     assert_resumes_exactly(make, cuts=2)

@@ -104,12 +104,6 @@ class PreparedLoader:
             accelerator.gradient_state._remove_dataloader(self)
             batches.close()
 
-    @property
-    def own_rows(self) -> int:
-        """Those of this rank's latest batch; 0 if that only pads a step."""
-        control = control_of(self.loader)
-        return control.last.rows[control.group.rank] if control.last else 0
-
     def state_dict(self) -> dict[str, Any]:
         """Accelerate calls it on every rank, so it can gather the rows of `snapshot="rows"`."""
         control = control_of(self.loader)
@@ -127,7 +121,7 @@ def _gather_rows(
     control = control_of(active.loader) if isinstance(active, PreparedLoader) else None
     if not control or not control.last or all(rows == active.batch_size for rows in control.last.rows):
         return original(input_data, use_gather_object)
-    rows = active.own_rows
+    rows = control.own_rows
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)

@@ -15,11 +15,11 @@ from resumable.errors import OptionError, ResumableError
 from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
 from resumable.runtime.distributed.group import gathered_group
 from resumable.storage.retry import RETRY_TIMEOUT
+from resumable.streams.packing.packers import IGNORED_LABEL
 from resumable.transforms.packing import pack
 
 __all__ = ["ResumableTitanLoader"]
 
-IGNORED = -100
 Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
 
 _PACK_OPTIONS = ("method", "column", "eos", "pad", "overlong")
@@ -122,8 +122,7 @@ class ResumableTitanLoader(BaseDataLoader):
             is_empty = not self.loader.step
             for inputs, labels in self.loader:
                 is_empty = False
-                only_pads = control.last and not control.last.rows[control.group.rank]
-                yield inputs, torch.full_like(labels, IGNORED) if only_pads else labels
+                yield inputs, labels if control.own_rows else torch.full_like(labels, IGNORED_LABEL)
             if not self._is_infinite:
                 return
             if is_empty:
@@ -152,4 +151,4 @@ def _shifted(batch_size: int, pad: int, rows: list[dict[str, torch.Tensor]]) -> 
         "input": functional.pad(tokens, (0, 0, 0, lacking), value=pad),
         "positions": torch.cat([positions, torch.arange(positions.shape[1]).expand(lacking, -1)]),
     }
-    return inputs, functional.pad(labels[:, 1:], (0, 1, 0, lacking), value=IGNORED)
+    return inputs, functional.pad(labels[:, 1:], (0, 1, 0, lacking), value=IGNORED_LABEL)

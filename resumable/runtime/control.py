@@ -168,6 +168,11 @@ class LoaderControl:
         """Tells one pass from the next."""
         return self._pass and self._settings
 
+    @property
+    def own_rows(self) -> int:
+        """Those of this rank's latest batch; 0 if that only pads a step."""
+        return self.last.rows[self.group.rank] if self.last else 0
+
     def has_next(self) -> bool:
         return self._advance(EpochPass.has_next)
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from resumable import diagnostics
+from resumable.streams.packing.packers import IGNORED_LABEL
 from resumable.streams.rows.collation import collate
 
-IGNORED = -100
 Collator = Callable[[list[Any]], Any]
 
 _PADDING_COLLATORS = ("DataCollatorWithPadding", "DataCollatorForLanguageModeling", "DataCollatorWithFlattening")
@@ -65,7 +65,9 @@ class PackedCollator:
         if "labels" in own and "shift_labels" not in batch:
             labels = own["labels"].view(shape)
             given = batch.get("labels", labels)
-            batch["labels"] = given.masked_fill(labels == IGNORED, IGNORED) if given.shape == shape else given
+            batch["labels"] = (
+                given.masked_fill(labels == IGNORED_LABEL, IGNORED_LABEL) if given.shape == shape else given
+            )
         if self.flattens and "attention_mask" not in batch:
             batch |= {name: each.reshape(1, -1) for name, each in batch.items() if getattr(each, "shape", 0) == shape}
         return batch | ({"use_cache": False} if self.has_cache else {})

@@ -133,7 +133,7 @@ class ResumableTrainerMixin(_Base):
     def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
         """The Trainer gathers a step's loss first, repeated for a batch of its own size. A list may have any size."""
         if self._has_loss_to_gather and loader.batch_size is None:
-            data = data[:1].repeat(loader.own_rows)
+            data = data[:1].repeat(control_of(loader.loader).own_rows)
         self._has_loss_to_gather = False
         return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
 

@@ -200,3 +200,33 @@ def test_the_bare_mixin_refuses_grpo(tmp_path):
             grpo(tmp_path, ResumableDataset(PROMPTS), kind, num_generations=2, max_steps=1)
 
     on(1, work)
+
+
+def test_dataset_options_reach_a_raw_stream(tmp_path):
+    def work(_):
+        trainer = sft(tmp_path, stream(CHATS), own={"dataset_options": {"shuffle_buffer": 9}}, max_steps=1)
+        firsts = [row["input_ids"][1] - llama.WORDS.index("w0") for row in trainer.train_dataset]
+        assert firsts != sorted(firsts) == [*range(12)]
+
+    on(1, work)
+
+
+def test_grpo_evaluates_each_prompt_as_a_group(tmp_path):
+    def work(_):
+        for make in (stream, ResumableDataset):
+            seen = []
+
+            def reward(prompts, seen=seen, **_):
+                seen += [int(prompt[1:]) for prompt in prompts]
+                return [0.0] * len(prompts)
+
+            options = {"num_generations": 2, "per_device_eval_batch_size": 4, "max_completion_length": 2}
+            arguments = config(tmp_path, trl.GRPOConfig, max_steps=1, shuffle_dataset=False, **options)
+            data = {"train_dataset": stream(PROMPTS), "eval_dataset": make(PROMPTS)}
+            ResumableGRPOTrainer(
+                llama.model(), reward, arguments, processing_class=llama.tokenizer(), **data
+            ).evaluate()
+            assert seen[::2] == seen[1::2]
+            assert sorted(seen[::2]) == [*range(8)]
+
+    on(1, work)

@@ -131,3 +131,8 @@ def test_epochs_with_a_decaying_schedule_use_the_estimate_and_keep_it(estimate, 
             assert resumed == (steps[step:], weights)
 
     on(1, work)
+
+
+def test_a_model_that_takes_no_positions_is_reported():
+    with pytest.warns(Warning, match="takes no position_ids"):
+        PackedCollator.for_model(own_collator, MeanOfScores())(pack(DOCUMENTS, 8).head())

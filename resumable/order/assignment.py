@@ -99,6 +99,8 @@ def parts_for(place: int, shards: int, lanes: int, seekable: bool) -> int:
 
 def assign_in_order(order: Sequence[int], lanes: int, seekable: bool) -> list[list[Piece]]:
     """Give shards of unknown size, or their parts, to one lane after another."""
+    if len(order) >= PIECES_PER_LANE * lanes:  # none is split
+        return [list(map(Piece, order[lane::lanes])) for lane in range(lanes)]
     pieces: list[Piece] = []
     for place, shard in enumerate(order):
         parts = parts_for(place, len(order), lanes, seekable)

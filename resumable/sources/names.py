@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from resumable.order.rules import Rules
 from resumable.streams.shards.file_tables import common_root, without_query
 
 LONGEST_NAME = 120
+_SEQUENCES = (list, tuple)
+_BUILT_IN = {int, str, list, tuple, dict}
 
 
 def location(value: Any) -> str | None:
@@ -41,20 +43,32 @@ def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Callabl
 
     `plain` turns a library's objects into plain ones, and `shorten` takes off what may differ when a folder has moved.
     """
-    value = plain(value)
-    if path := location(value):
+    if type(value) not in _BUILT_IN:
+        value = plain(value)
+    if type(value) is int:
+        text = str(value)
+    elif isinstance(value, _SEQUENCES):
+        text = f"[{', '.join([describe(each, plain, shorten) for each in value])}]"
+    elif isinstance(value, dict):
+        pairs = sorted([(str(key), describe(each, plain, shorten)) for key, each in value.items()])
+        text = f"[{', '.join([_bounded(f'[{_as_text(key)}, {_as_text(each)}]') for key, each in pairs])}]"
+    elif path := location(value):
         text = shorten(path)
     elif value is None or isinstance(value, str | int | float | range | np.generic):
         text = str(value)
-    elif isinstance(value, list | tuple):
-        text = f"[{', '.join(describe(each, plain, shorten) for each in value)}]"
-    elif isinstance(value, dict):
-        pairs = sorted((str(key), describe(each, plain, shorten)) for key, each in value.items())
-        text = describe(pairs, shorten=str)
     elif isinstance(value, np.ndarray) and value.dtype != object:
         text = f"array {xxhash.xxh32_hexdigest(value.tobytes())}"
     else:
         text = type(value).__name__
+    return _bounded(text)
+
+
+def _as_text(text: str) -> str:
+    """As `describe` gives a string that is not to be shortened."""
+    return _bounded(text.rpartition("::")[2] or text)
+
+
+def _bounded(text: str) -> str:
     return text if len(text) <= LONGEST_NAME else f"{text[:40]}... {xxhash.xxh32_hexdigest(text.encode())}"
 
 
@@ -63,18 +77,19 @@ def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any
 
     A path inside a value loses the folder that it shares with the paths in the same place of all other values.
     """
-    paths: list[list[str]] = [[] for _ in values]
+    noted: list[str] = []
 
-    def noting(own: list[str]) -> Callable[[str], str]:
-        def shorten(path: str) -> str:
-            own.append(without_query(path).rstrip("/"))
-            return _last_part(path)
+    def noting(path: str) -> str:
+        noted.append(without_query(path).rstrip("/"))
+        return _last_part(path)
 
-        return shorten
-
-    short = [describe(value, plain, noting(own)) for value, own in zip(values, paths, strict=True)]
-    if not any("/" in path for own in paths for path in own):
+    short, ends = [], [0]
+    for value in values:
+        short.append(describe(value, plain, noting))
+        ends.append(len(noted))
+    if not any("/" in path for path in noted):
         return short, False
+    paths = [noted[start:stop] for start, stop in pairwise(ends)]
     roots = [common_root([path for path in column if path is not None]) for column in zip_longest(*paths)]
     below = [[path[len(root) :] for path, root in zip(own, roots, strict=False)] for own in paths]
     if not any("/" in path for own in below for path in own):

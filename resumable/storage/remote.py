@@ -1,72 +1,78 @@
 """A remote file that can seek. It is read in checked and retried ranges, all of one version."""
 
 import io
+from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from resumable.errors import ResumableError, replaced
+from resumable.storage.download import Download, Part
 from resumable.storage.retry import Retrier
 from resumable.storage.seeking import Seeking
 from resumable.storage.stores import stored_file
 
 SMALLEST_BLOCK = 1 << 16  # also read past the wanted bytes, where the rest of a line usually lies
 FIRST_BLOCK = (1 << 20) + SMALLEST_BLOCK  # a first chunk of lines, to its last line's end
-LARGEST_BLOCK = 16 << 20
+LARGEST_BLOCK = 12 << 20
+LEAST_LEAD = 3 << 20  # with no more than this asked for and unread, the next block is asked for
+KEPT_BEHIND = 1 << 20  # a reader that has looked at a file's first bytes goes back to them
 
 
 class UnknownSizeError(ResumableError):
     """The store does not say how long a file is, so it cannot be read in ranges."""
 
 
-def next_block(size: int) -> int:
-    """A short look fetches little, and a long read soon needs few requests."""
-    return min(LARGEST_BLOCK, 4 * size)
-
-
 class RemoteFile(Seeking, io.BufferedIOBase):
-    """Reads ahead in growing blocks, up to `limit`."""
+    """Reads ahead in growing blocks, up to `limit`, so that a short look fetches little and a long read asks seldom.
+
+    The next block is on its way before the last one runs out, which hides the store's latency.
+    Invariant: the parts in hand and the downloads cover one unbroken range, in that order.
+    """
 
     def __init__(self, url: str, options: Mapping[str, Any] | None, retrier: Retrier) -> None:
+        self._downloads: deque[Download] = deque()
+        self._parts: deque[bytes] = deque()
+        self._held_start = self._held_stop = self._asked_stop = 0
+        self._last_start, self._last = 0, b""  # the part in which the last read ended
         self._url, self._retrier = url, retrier
         self._stored = retrier.call(partial(stored_file, url, options, retrier), url)
         size, self._version = retrier.call(self._stored.describe, url)
         if size is None:
             raise UnknownSizeError(f"The store does not give the size of {self._url}. Serve it with a Content-Length.")
-        self.size = self.limit = int(size)
-        self._block_start = 0
-        self._block, self._next_block = b"", FIRST_BLOCK
+        self.size = self.limit = self._ask_again_at = int(size)
+        self._block = FIRST_BLOCK
 
     def read(self, size: int | None = -1) -> bytes:
         start = min(self._position, self.size)
-        stop = self._position = self.size if size is None or size < 0 else min(start + size, self.size)
-        first = self._block_start
-        kept = self._block[start - first : stop - first] if start >= first else b""
-        if len(kept) == stop - start:
-            return kept
-        start += len(kept)
-        self.fetch(start, max(stop + SMALLEST_BLOCK, min(start + self._next_block, self.limit)))
-        self._next_block = next_block(self._next_block)
-        return kept + self._block[start - self._block_start : stop - self._block_start]
+        stop = self.size if size is None or size < 0 else min(start + size, self.size)
+        first = self._last_start
+        if first <= start and stop <= min(first + len(self._last), self._ask_again_at):
+            self._position = stop
+            return self._last[start - first : stop - first]
+        self._hold(start, stop, self.limit, beyond=SMALLEST_BLOCK)
+        self._position = stop
+        return self._joined(start, stop)
 
     read1 = read
 
     def readline(self, size: int | None = -1) -> bytes:
-        parts: list[bytes] = []
-        while self._position < self.size and not (parts and parts[-1].endswith(b"\n")):
-            at = self._position - self._block_start
-            if 0 <= at < len(self._block):
-                parts.append(self.read((self._block.find(b"\n", at) + 1 or len(self._block)) - at))
+        found: list[bytes] = []
+        while self._position < self.size and not (found and found[-1].endswith(b"\n")):
+            at = self._position - self._last_start
+            if 0 <= at < len(self._last):
+                found.append(self.read((self._last.find(b"\n", at) + 1 or len(self._last)) - at))
             else:
-                parts.append(self.read(1))
-        return b"".join(parts)
+                found.append(self.read(1))
+        return b"".join(found)
 
-    def fetch(self, start: int, stop: int) -> None:
-        """Hold these bytes for the reads that follow."""
-        stop = min(stop, self.size)
-        if not self._block_start <= start <= stop <= self._block_start + len(self._block):
-            self._block = b""
-            self._block_start, self._block = self._retrier.call(partial(self._ask_range, start, stop), self._url)
+    def fetch(self, start: int, stop: int, limit: int = 0) -> None:
+        """Hold these bytes for the reads that follow. It reads ahead only up to this `limit`."""
+        self._hold(start, min(stop, self.size), limit)
+
+    def close(self) -> None:
+        self._start_over(0)
+        super().close()
 
     def require_unchanged(self) -> None:
         """For a file that another library reads by its URL."""
@@ -80,13 +86,71 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         if version not in (None, self._version):
             raise replaced(self._url)
 
-    def _ask_range(self, start: int, stop: int) -> tuple[int, bytes]:
-        data, version = self._stored.read(start, stop)
-        self._hold_version(version)
-        if len(data) == self.size:  # the server ignores `Range`, so keep it all
-            return 0, data
-        if len(data) != stop - start:
+    def _hold(self, start: int, stop: int, limit: int, beyond: int = 0) -> None:
+        if start >= stop:
+            return
+        if not self._held_start <= start <= self._asked_stop:
+            self._start_over(start)
+        if self._asked_stop < stop:
+            self._ask(stop + beyond, limit)
+        while stop > self._ask_again_at:
+            self._ask(self._asked_stop, limit)
+        while self._held_stop < stop:
+            while self._parts and self._held_start + len(self._parts[0]) < start - KEPT_BEHIND:
+                self._held_start += len(self._parts.popleft())
+            self._retrier.call(self._receive, self._url)
+
+    def _ask(self, least_stop: int, limit: int) -> None:
+        start = self._asked_stop
+        stop = min(self.size, max(least_stop, min(start + self._block, limit)))
+        self._ask_again_at = self.size
+        if start < stop:
+            self._downloads.append(self._stored.download(start, stop))
+            self._asked_stop = stop
+        if start < min(stop, limit):
+            self._ask_again_at = stop - max(LEAST_LEAD, (stop - start) // 2)
+            self._block = min(LARGEST_BLOCK, 4 * self._block)
+
+    def _receive(self) -> None:
+        """Take the next part. After a failure, the rest of its range is asked for again."""
+        if self._downloads[0].cancelled:
+            self._downloads[0] = self._stored.download(self._held_stop, self._downloads[0].stop)
+        download = self._downloads[0]
+        try:
+            part = self._stored.next_part(download)
+            self._check(part, download)
+        except BaseException:
+            download.cancel()
+            raise
+        if part.answer_size != download.size:  # the server ignores `Range`, so keep it all
+            self._start_over(0)
+            self._asked_stop = self.size
+        elif download.start == download.stop:
+            self._downloads.popleft()
+        self._parts.append(part.data)
+        self._held_stop += len(part.data)
+
+    def _check(self, part: Part, download: Download) -> None:
+        self._hold_version(part.version)
+        if part.answer_size not in (download.size, self.size):
             if self._stored.describe()[0] != self.size:
                 raise ResumableError(f"{self._url} changed its size while it was being read. Restore it, and resume.")
-            raise ConnectionError(f"asked for {stop - start:,} bytes and got {len(data):,}")
-        return start, data
+            raise ConnectionError(f"asked for {download.size:,} bytes and got {part.answer_size:,}")
+
+    def _start_over(self, start: int) -> None:
+        while self._downloads:
+            self._downloads.pop().cancel()
+        self._parts.clear()
+        self._held_start = self._held_stop = self._asked_stop = start
+        self._last_start, self._last = start, b""
+
+    def _joined(self, start: int, stop: int) -> bytes:
+        views, first = [], self._held_start
+        for part in self._parts:
+            if first >= stop:
+                break
+            if first + len(part) > start:
+                views.append(memoryview(part)[max(0, start - first) : stop - first])
+                self._last_start, self._last = first, part
+            first += len(part)
+        return b"".join(views)

@@ -3,16 +3,20 @@
 import asyncio
 import concurrent.futures
 import os
-from collections.abc import Mapping
+import threading
+import time
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import fsspec
 import fsspec.asyn
 
+from resumable.storage.download import Download, Part
 from resumable.storage.retry import Retrier, Stopped
 
-LONGEST_FIRST_WAIT = 15.0  # seconds for one request; it doubles with each stall
+LONGEST_FIRST_WAIT = 15.0  # seconds for an answer, or for its next part; it doubles with each stall
+_POLL_SECONDS = 0.05  # how soon a wait notices that its lane has closed
 
 _FIRST_PROCESS = os.getpid()
 # fsspec drops its instances in a forked child. Collecting one there takes its sockets off the epoll set that the
@@ -20,11 +24,6 @@ _FIRST_PROCESS = os.getpid()
 _file_systems: set[Any] = set()
 # What stores call a file's version in their listings, from the most telling.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "last_modified", "mtime", "created")
-
-
-class Answer(NamedTuple):
-    data: bytes
-    version: str | None  # None where the store does not say
 
 
 @cache
@@ -52,27 +51,68 @@ class StoredFile:
     def describe(self) -> tuple[int | None, str | None]:
         """Its size and version as they are now."""
         self._system.invalidate_cache(self._path)
-        info = self._call("info")
+        info = self._info()
         return info.get("size"), _version_in(info)
 
-    def read(self, start: int, stop: int) -> Answer:
-        return Answer(self._call("cat_file", start=start, end=stop), self.describe()[1])
+    def download(self, start: int, stop: int) -> Download:
+        """Ask for a range, and return at once."""
+        download = Download(start, stop)
+        if self._system.async_impl:
+            download.follow(asyncio.run_coroutine_threadsafe(self._get(download, start, stop), self._system.loop))
+        else:
+            download.follow(_on_a_thread(lambda: download.add_whole(*self._read(start, stop))))
+        return download
 
-    def _call(self, method: str, **arguments: Any) -> Any:
+    def next_part(self, download: Download) -> Part:
+        """A stall or a closed lane ends the wait. A store that cannot be interrupted has its own time limits."""
+        deadline = time.monotonic() + self._wait
+        while (part := download.take(_POLL_SECONDS)) is None:
+            if self._retrier.stopped.is_set():
+                raise Stopped
+            if self._system.async_impl and time.monotonic() > deadline:
+                self._note_stall()
+                raise TimeoutError
+        return part
+
+    def _read(self, start: int, stop: int) -> tuple[bytes, str | None]:
+        return self._system.cat_file(self._path, start=start, end=stop), self.describe()[1]
+
+    async def _get(self, download: Download, start: int, stop: int) -> None:
+        data = await self._system._cat_file(self._path, start=start, end=stop)
+        self._system.invalidate_cache(self._path)
+        download.add_whole(data, _version_in(await self._system._info(self._path)))
+
+    def _info(self, **arguments: Any) -> Any:
         if not self._system.async_impl:
-            return getattr(self._system, method)(self._path, **arguments)
-        return self._run(getattr(self._system, f"_{method}")(self._path, **arguments))
-
-    def _run(self, work: Any) -> Any:
-        """On fsspec's event loop, where a stall or a closed lane can end it."""
-        future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, self._wait), self._system.loop)
-        while not concurrent.futures.wait([future], 0.05).done:
+            return self._system.info(self._path, **arguments)
+        work = asyncio.wait_for(self._system._info(self._path, **arguments), self._wait)
+        future = asyncio.run_coroutine_threadsafe(work, self._system.loop)
+        while not concurrent.futures.wait([future], _POLL_SECONDS).done:
             if self._retrier.stopped.is_set():
                 future.cancel()
                 raise Stopped
         if isinstance(future.exception(), TimeoutError):
-            self._wait = min(2 * self._wait, max(self._wait, self._retrier.timeout))
+            self._note_stall()
         return future.result()
+
+    def _note_stall(self) -> None:
+        self._wait = min(2 * self._wait, max(self._wait, self._retrier.timeout))
+
+
+def _on_a_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
+    """Unlike an executor's thread, this one does not hold up the end of the process."""
+    future: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, name="resumable-download", daemon=True).start()
+    return future
 
 
 def _version_in(fields: Mapping[str, Any]) -> str | None:
@@ -85,33 +125,29 @@ def _range_headers(start: int, stop: int) -> dict[str, str]:
 
 
 class _HttpFile(StoredFile):
-    def read(self, start: int, stop: int) -> Answer:
-        return self._run(self._get(start, stop))
-
-    async def _get(self, start: int, stop: int) -> Answer:
+    async def _get(self, download: Download, start: int, stop: int) -> None:
         system = self._system
         options = {**system.kwargs, "headers": {**system.kwargs.get("headers", {}), **_range_headers(start, stop)}}
         async with (await system.set_session()).get(system.encode_url(self._path), **options) as response:
             if response.status == 416:  # it has become shorter
-                return Answer(b"", None)
+                download.add_whole(b"", None)
+                return
             system._raise_not_found_for_status(response, self._path)
-            return Answer(await response.read(), _version_in(response.headers))
+            size = None if "Content-Encoding" in response.headers else response.content_length
+            await download.add_body(response.content.read, size, _version_in(response.headers))
 
 
 class _S3File(StoredFile):
     def describe(self) -> tuple[int | None, str | None]:
-        info = self._call("info", refresh=True)
+        info = self._info(refresh=True)
         return info.get("size"), _version_in(info)
 
-    def read(self, start: int, stop: int) -> Answer:
-        return self._run(self._get(start, stop))
-
-    async def _get(self, start: int, stop: int) -> Answer:
+    async def _get(self, download: Download, start: int, stop: int) -> None:
         bucket, key, version = self._system.split_path(self._path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **self._system.req_kw}
         response = await self._system._call_s3("get_object", **request, **({"VersionId": version} if version else {}))
         try:
-            return Answer(await response["Body"].read(), _version_in(response))
+            await download.add_body(response["Body"].read, response.get("ContentLength"), _version_in(response))
         finally:
             response["Body"].close()
 
@@ -122,7 +158,7 @@ class _HubFile(StoredFile):
     def describe(self) -> tuple[int | None, str | None]:
         return self._system.info(self._path).get("size"), None
 
-    def read(self, start: int, stop: int) -> Answer:
+    def _read(self, start: int, stop: int) -> tuple[bytes, str | None]:
         from huggingface_hub import constants, get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
@@ -130,7 +166,7 @@ class _HubFile(StoredFile):
         url, timeout = self._system.url(self._path), constants.HF_HUB_DOWNLOAD_TIMEOUT
         response = get_session().get(url, headers=headers, timeout=timeout)
         hf_raise_for_status(response)
-        return Answer(response.content, _version_in(response.headers))
+        return response.content, _version_in(response.headers)
 
 
 _BY_CLASS = {"HTTPFileSystem": _HttpFile, "S3FileSystem": _S3File, "HfFileSystem": _HubFile}

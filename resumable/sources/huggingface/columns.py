@@ -56,12 +56,13 @@ def _holds_number_lists(column: pa.ChunkedArray) -> bool:
 
 def _spans(bounds: list[np.ndarray]) -> np.ndarray:
     """Each row's piece, start and stop, from the offsets of each piece."""
-    pieces = [np.stack([np.full(len(each) - 1, piece), each[:-1], each[1:]]) for piece, each in enumerate(bounds)]
-    return np.concatenate(pieces, axis=1)
+    pieces = np.repeat(np.arange(len(bounds)), [len(each) - 1 for each in bounds])
+    starts, stops = np.concatenate([each[:-1] for each in bounds]), np.concatenate([each[1:] for each in bounds])
+    return np.column_stack([pieces, starts, stops])
 
 
 def _cut(pieces: list[memoryview], spans: np.ndarray, index: np.ndarray) -> list[memoryview]:
-    return [pieces[piece][start:stop] for piece, start, stop in zip(*spans.take(index, axis=1).tolist(), strict=True)]
+    return [pieces[piece][start:stop] for piece, start, stop in spans[index].tolist()]
 
 
 def _widened(values: np.ndarray, format: str) -> np.ndarray:
@@ -91,7 +92,8 @@ class _Strings(Column):
         self._spans = _spans(bounds)
 
     def rows(self, index: np.ndarray) -> list[Any]:
-        texts = [str(each, "utf-8") for each in _cut(self._data, self._spans, index)]
+        data = self._data
+        texts = [str(data[piece][start:stop], "utf-8") for piece, start, stop in self._spans[index].tolist()]
         # On its way through NumPy to the torch format, a string loses its trailing NULs.
         return [text.rstrip("\0") for text in texts] if self._format == "torch" else texts
 
@@ -122,7 +124,7 @@ class _NumberLists(Column):
         values = [chunk.flatten().to_numpy() for chunk in chunks]
         self._pieces, self._dtype = [each.data for each in values], values[0].dtype
         self._spans = _spans([np.append(0, chunk.value_lengths().to_numpy().cumsum()) for chunk in chunks])
-        lengths = self._spans[2] - self._spans[1]
+        lengths = self._spans[:, 2] - self._spans[:, 1]
         self._even = bool(lengths[0] and (lengths == lengths[0]).all())
         self._matrix = values[0].reshape(len(column), -1) if self._even and len(chunks) == 1 else None
 

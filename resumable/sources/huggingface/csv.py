@@ -7,6 +7,7 @@ from typing import IO, Any
 
 from resumable.sources.huggingface.shards import FileShard
 from resumable.state.fingerprints import table_digest
+from resumable.storage.remote import SMALLEST_BLOCK
 from resumable.streams.shards.shard import Chunk, Request
 
 LINES_AT_ONCE = 256
@@ -27,7 +28,10 @@ class CsvShard(FileShard):
     def read(self, request: Request) -> Iterator[Chunk]:
         config, offset = self.builder.config, request.offset
         has_header = config.header == 0 or config.names is None
-        header = self.contents_from(0).readline() if offset and has_header else b""
+        header = b""
+        if offset and has_header:
+            self.fetch_only(0, SMALLEST_BLOCK)
+            header = self.contents_from(0).readline()
         lines = _Lines(header, self.contents_from(offset), offset, config.encoding_errors or "strict")
         row, lines.due = request.row if offset else 0, config.chunksize
         for table in self.tables(lines):

@@ -27,24 +27,26 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> tuple[list[Shard]
         return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)], False
     lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
     lists = lists or [[value] for value in leaf.kwargs.values()]
-    located = ([names.location(values[each]) for each in order] for values in lists)
-    paths: list[Any] = next((paths for paths in located if all(paths)), [None] * len(order))
+    located = next((values for values in lists if all(names.location(values[each]) for each in order)), None)
+    paths: list[Any] = [names.location(located[each]) for each in order] if located else [None] * len(order)
     labels = relative(paths) if all(paths) else [f"part {place}" for place in range(len(order))]
     builder, described, varies = builder_of(leaf), [""] * len(order), False
     if not all(paths) or is_generator(builder):
         own = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
         arguments = [{name: values[each : each + 1] for name, values in own.items()} for each in order]
         described, varies = describe_all(arguments, rules, names.plain)
-    return [_shard(leaf, builder, *each) for each in zip(order, labels, paths, described, strict=True)], varies
-
-
-def _shard(leaf: Node, builder: Any, index: int, name: str, path: str | None, described: str) -> Shard:
-    arguments = (leaf, builder, index, name, path)
-    plain = LeafShard(*arguments, described)
+    shards = [LeafShard(leaf, builder, *each) for each in zip(order, labels, paths, described, strict=True)]
     listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
-    if not path or not listed or plain.maybe_endless:
-        return plain
-    url = str(names.plain(listed[index]))
+    if not listed or not all(paths) or is_generator(builder):
+        return list(shards), varies
+    files = zip(shards, order, paths, strict=True)
+    return [_file_shard(shard, index, path, listed[index]) for shard, index, path in files], varies
+
+
+def _file_shard(plain: LeafShard, index: int, path: str, listed: Any) -> Shard:
+    """The kind of shard that reads this file best."""
+    url, builder = str(names.plain(listed)), plain.builder
+    arguments = (plain.leaf, builder, index, plain.name, path)
     location = _location(url, builder)
     if parquet.is_plain_parquet(builder):
         return parquet.ParquetShard(*arguments).at(

@@ -84,8 +84,8 @@ class LineShard(FileShard):
         piece, size = request.piece, self.builder.config.chunksize
         split, row = piece.stop_byte is not None, request.row if request.offset else 0
         seeks = (request.offset or piece.first_byte) and not self.location.compression
-        if isinstance(self.stored, RemoteFile) and self._is_json and seeks:
-            self.stored.fetch(0, PROBED_BYTES + SMALLEST_BLOCK)  # and no more, as the reading begins elsewhere
+        if self._is_json and seeks:
+            self.fetch_only(0, PROBED_BYTES + SMALLEST_BLOCK)
         if request.rules.reads_small_chunks and self._parses_by_line:
             size = min(size, SMALL_CHUNK)
         for offset, data in self._byte_chunks(request.offset, piece, size):
@@ -150,8 +150,7 @@ class LineShard(FileShard):
     def _holds_lines(self) -> bool:
         if not self._is_json:
             return True
-        if isinstance(self.stored, RemoteFile):
-            self.stored.fetch(0, PROBED_BYTES + SMALLEST_BLOCK)
+        self.fetch_only(0, PROBED_BYTES + SMALLEST_BLOCK)
         file = self.contents_from(0)
         start = file.read(4).removeprefix(codecs.BOM_UTF8)
         return not start.startswith(b"[") and self._is_line(
@@ -205,8 +204,7 @@ class LineShard(FileShard):
         bounds = self._builders_bounds
         while bounds[-1] <= offset:
             inside = min(self.stored_size, bounds[-1] + self.builder.config.chunksize)
-            if isinstance(self.stored, RemoteFile):
-                self.stored.fetch(inside, inside + SMALLEST_BLOCK)
+            self.fetch_only(inside, inside + SMALLEST_BLOCK)
             bounds.append(inside + len(self.contents_from(inside).readline()))
         return bisect_right(bounds, offset) - 1
 

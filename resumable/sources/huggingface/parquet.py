@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
 from resumable.state.fingerprints import table_digest
-from resumable.storage.remote import FIRST_BLOCK, RemoteFile, next_block
+from resumable.storage.remote import RemoteFile
 from resumable.storage.retry import Retrier
 from resumable.streams.shards.shard import Chunk, Request, Shard
 
@@ -63,28 +63,23 @@ class ParquetShard(FileShard):
             if rows and request.row < row + rows and (request.piece.stop is None or row < request.piece.stop):
                 wanted.append((group, row))
             row += rows
-        fetched, block = 0, FIRST_BLOCK
+        end = self._bytes_of(wanted[-1][0])[1] if wanted else 0
         for place, (group, row) in enumerate(wanted):
-            if place >= fetched and isinstance(self._file, RemoteFile):
-                fetched, block = place + self._fetch(wanted, place, block), next_block(block)
+            if isinstance(self._file, RemoteFile):
+                self._fetch(group, wanted[min(place + 1, len(wanted) - 1)][0], end)
             for table in self._tables(group):
                 if row + len(table) > request.row:
                     yield Chunk(self.builder._cast_table(table), row, table_digest(table, self.stored_size))
                 row += len(table)
 
-    def _fetch(self, wanted: list[tuple[int, int]], first: int, block: int) -> int:
-        """Fetch some small row groups in one request. Returns how many are dealt with."""
-        start, stop, useful = self._bytes_of(wanted[first][0])
+    def _fetch(self, group: int, following: int, end: int) -> None:
+        """Fetch a small row group whole. If little lies between it and the next, read ahead up to `end`."""
+        start, stop, useful = self._bytes_of(group)
         if stop - start > 4 * READ_BYTES or useful < LEAST_WANTED_SHARE * (stop - start):
-            return 1  # Arrow asks for each column, in pieces
-        count = 1
-        while first + count < len(wanted):
-            begin, end, more = self._bytes_of(wanted[first + count][0])
-            if begin < stop or end - start > block or useful + more < LEAST_WANTED_SHARE * (end - start):
-                break
-            stop, useful, count = end, useful + more, count + 1
-        self._file.fetch(start, stop)
-        return count
+            return  # Arrow asks for each column, in pieces
+        next_start = self._bytes_of(following)[0]
+        goes_on = stop <= next_start and useful >= LEAST_WANTED_SHARE * (next_start - start)
+        self._file.fetch(start, stop, limit=end if goes_on else 0)
 
     def _bytes_of(self, group: int) -> tuple[int, int, int]:
         """Where the wanted columns of a row group start and stop, and how many bytes they take."""

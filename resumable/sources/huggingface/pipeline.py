@@ -5,6 +5,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
+import numpy as np
+
 from resumable.cursors import Cursor
 from resumable.errors import UnsupportedSourceError
 from resumable.order.quota import whole_weights
@@ -270,9 +272,9 @@ def _in_source_order(plan: Plan, node: Node) -> TypeGuard[Sharded]:
 
 def _original_order(size: int, above: _Above) -> list[int]:
     """Undo the shard order that `.shuffle()` fixed, which is random in each process if it had no seed."""
-    origins = list(range(size))
+    origins = np.arange(size)
     for generator in above.reorderings:
         moves = list(range(size))
         copy.deepcopy(generator).shuffle(moves)
-        origins = [origins[move] for move in moves]
-    return sorted(range(size), key=origins.__getitem__)
+        origins = origins[moves]
+    return origins.argsort().tolist()

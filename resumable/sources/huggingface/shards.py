@@ -38,11 +38,13 @@ class LeafShard(Shard):
         self.url = path if path and "://" in path else ""
         self.maybe_endless = is_generator(builder)
         self.may_vary = not leaf.iter_arrow
-        packaged = type(builder).__module__.startswith("datasets.packaged_modules.")
-        self.runs_no_user_code = packaged and not getattr(builder.config, "converters", None)
         self.reads_ahead = bool(self.url and leaf.iter_arrow and self.runs_no_user_code)
-        _, details = self.identity()
-        self.file = (path, str(details)) if path else ("", str(details)) if self.maybe_endless else None
+        self.file = (path or "", str(self.identity()[1])) if path or self.maybe_endless else None
+
+    @property
+    def runs_no_user_code(self) -> bool:
+        packaged = type(self.builder).__module__.startswith("datasets.packaged_modules.")
+        return packaged and not getattr(self.builder.config, "converters", None)
 
     def identity(self) -> Any:
         if self._path and not self.maybe_endless:
@@ -103,6 +105,11 @@ class FileShard(LeafShard):
             if isinstance(self.stored, RemoteFile):
                 self.stored.require_unchanged()
             yield chunk
+
+    def fetch_only(self, start: int, stop: int) -> None:
+        """Say that the next reads are a short look at these bytes, so that a remote file does not read ahead."""
+        if isinstance(self.stored, RemoteFile):
+            self.stored.fetch(start, stop)
 
     def span_of(self, start: int, stop: int, piece: Piece) -> tuple[float, float]:
         """For `Chunk.span`, just after the contents between these two bytes were read."""

@@ -69,11 +69,12 @@ class ShardNames:
 
     def register(self, source: str | None, shard: Any) -> int:
         """The shard's number. A name that a source has twice gets a suffix."""
-        if id(shard) not in self._registered:
-            uses = self._uses[source, shard.name] = self._uses.get((source, shard.name), 0) + 1
-            self._registered[id(shard)] = len(self._names)
-            self._names.append((source, shard.name if uses == 1 else f"{shard.name} ({uses})"))
-        return self._registered[id(shard)]
+        number = self._registered.setdefault(id(shard), len(self._names))
+        if number == len(self._names):
+            name = source, shard.name
+            uses = self._uses[name] = self._uses.get(name, 0) + 1
+            self._names.append(name if uses == 1 else (source, f"{shard.name} ({uses})"))
+        return number
 
     def __iter__(self) -> Iterator[tuple[str | None, str]]:
         return iter(self._names)

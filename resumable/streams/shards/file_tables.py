@@ -39,12 +39,12 @@ def files_of(shards: Sequence[Shard]) -> list[File] | None:
 
 def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
     """A file that is listed twice gets two ids."""
-    listed: Counter[File] = Counter()
-    ids = []
-    for path, tag in files:
-        name = f"{path[len(root) :]}\n{tag}\n{listed[path, tag]}"
+    listed: dict[File, int] = {}
+    ids, start = [], len(root)
+    for file in files:
+        before = listed[file] = listed.get(file, -1) + 1
+        name = f"{file[0][start:]}\n{file[1]}\n{before}"
         ids.append(xxhash.xxh3_64_digest(name.encode("utf-8", "backslashreplace"))[:width])
-        listed[path, tag] += 1
     return ids
 
 
@@ -53,9 +53,10 @@ def distinct_ids(root: str, files: Sequence[File], least_width: int = SHORT_ID_B
     ids = ids_below(root, files, LONG_ID_BYTES)
     if len(set(ids)) < len(ids):
         raise UnsupportedSourceError(f"Two file names below {root} have the same hash. Rename any one that was added.")
+    if least_width > SHORT_ID_BYTES or len(files) > MOST_SHORT_IDS:
+        return ids
     short = [each[:SHORT_ID_BYTES] for each in ids]
-    suffice = least_width <= SHORT_ID_BYTES and len(files) <= MOST_SHORT_IDS and len(set(short)) == len(short)
-    return short if suffice else ids
+    return short if len(set(short)) == len(short) else ids
 
 
 def ids_in(table: FileTable) -> list[bytes]:

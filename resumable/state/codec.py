@@ -94,7 +94,8 @@ class _Writer:
         values, size = values_of(record), len(names)
         while size and (values[size - 1] is defaults[size - 1] or values[size - 1] == defaults[size - 1]):
             size -= 1
-        text = f"[{','.join([*opening, *map(self.text, values[:size])])}]"
+        fields = [f"{value}" if type(value) is int else self.text(value) for value in values[:size]]
+        text = f"[{','.join(opening + fields)}]"
         return _shortened(text) if compresses else text
 
     def _refer(self, saved: SavedRows | None) -> str:

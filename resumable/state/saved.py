@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from resumable.errors import DamagedStateError, damaged, require
@@ -83,6 +84,11 @@ class _Head(NamedTuple):
     snapshot: Snapshot
 
 
+@lru_cache
+def _end_of_head(*values: object) -> str:
+    return _as_json(values).removeprefix("[")
+
+
 class State(NamedTuple):
     position: Position
     lanes: int
@@ -91,8 +97,10 @@ class State(NamedTuple):
 
     def dump(self) -> dict[str, Any]:
         """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
-        layout, *counters, cursors, buffers = self.position
-        text = "\n".join((_as_json([*counters, self.lanes, self.lane, self.snapshot]), *cursors))
+        layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers = self.position
+        # A loop may ask at every step, and the JSON encoder is slow to start.
+        rest = _end_of_head(bad_places, self.lanes, self.lane, self.snapshot)
+        text = "\n".join((f"[{epoch},{step},{rows},{next_lane},{to_skip},{bad_rows},{rest}", *cursors))
         checksum = zlib.crc32(text.encode(), layout.checksum)
         # The text vouches for itself, since a distributed checkpoint may take each key from another rank.
         last_line = f"\n{checksum}"

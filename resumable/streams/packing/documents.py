@@ -46,10 +46,8 @@ class DocumentShape(NamedTuple):
     overlong: Overlong
 
 
-class _Arrays(NamedTuple):
-    tokens: np.ndarray
-    others: dict[str, np.ndarray]
-    kept: tuple[Any, ...]
+# A row's tokens, its other flat arrays by name, and its values of the columns that are kept.
+_Arrays = tuple[np.ndarray, dict[str, np.ndarray], tuple[Any, ...]]
 
 
 def _as_array(value: Any) -> np.ndarray | None:
@@ -100,31 +98,32 @@ class DocumentReader:
         numbered = rows.with_column(LABEL, np.arange(len(rows)))
         found, _ = self._policy.run(self._arrays, numbered, key if rows.uses_rng else None, bad_rows)
         arrays = {place: each for place, each in (found or {}).items() if len(each[0])}
-        self._choose_columns(list(arrays.values()))
-        if self.columns or any("labels" in each.others for each in arrays.values()):
+        with_others = [each for each in arrays.values() if each[1]]
+        self._choose_columns(with_others, has_documents=bool(arrays))
+        if self.columns or any("labels" in others for _, others, _ in with_others):
             checked, _ = self._policy.run(
                 lambda some: self._checked(some, arrays), numbered[np.array(list(arrays), int)], None, bad_rows
             )
             arrays = checked or {}
         else:
-            arrays = {place: each._replace(others={}) if each.others else each for place, each in arrays.items()}
+            for _, others, _ in with_others:
+                others.clear()
         self._warn_of_dropped_columns(numbered[np.array(list(arrays), int)], key)
         return self._block(rows, arrays)
 
     def _block(self, rows: Rows, arrays: dict[int, _Arrays]) -> Block:
-        _, length, has_eos, _, overlong = self._shape
+        _, length, has_eos, keep, overlong = self._shape
         documents: list[Document | None] = [None] * len(rows)
-        lengths, sizes, cuts = ([0] * len(rows) for _ in range(3))
         origins, trims = groups_of(rows.origins[:, :3].tolist(), rows.groups), rows.origins[:, TRIM].tolist()
         for place, (tokens, others, kept) in arrays.items():
-            stays_whole = overlong != "split" or any(value is not None for value in kept)
+            stays_whole = overlong != "split" or (bool(keep) and any(value is not None for value in kept))
             documents[place] = Document(tokens, others, trims[place], origins[place], kept, stays_whole)
-            sizes[place], whole = len(tokens), max(0, len(tokens) + has_eos - trims[place])
-            lengths[place] = whole
-            if overlong != "split" and whole > length:
-                lengths[place] = length if overlong == "truncate" else 0
-                cuts[place] = whole - lengths[place]
-        return Block(rows, documents, lengths, sizes, cuts)
+        sizes = np.array([len(document.tokens) if document else 0 for document in documents])
+        whole = np.maximum(0, sizes + has_eos - rows.origins[:, TRIM]) * (sizes > 0)
+        lengths = whole
+        if overlong != "split":
+            lengths = np.where(whole > length, length if overlong == "truncate" else 0, whole)
+        return Block(rows, documents, lengths.tolist(), sizes.tolist(), (whole - lengths).tolist())
 
     def _arrays(self, rows: Rows) -> dict[int, _Arrays]:
         keep, arrays = self._shape.keep, {}
@@ -135,7 +134,7 @@ class DocumentReader:
                 is_candidate = name != self._column and name not in NOT_CARRIED and name not in keep
                 if is_candidate and (array := _as_array(row[name])) is not None:
                     others[name] = array
-            arrays[place] = _Arrays(tokens, others, self._kept(row, tokens) if keep else ())
+            arrays[place] = tokens, others, self._kept(row, tokens) if keep else ()
         return arrays
 
     def _kept(self, row: Mapping[str, Any], tokens: np.ndarray) -> tuple[Any, ...]:
@@ -166,7 +165,7 @@ class DocumentReader:
                     "get its values with each packed row, or remove the column."
                 )
 
-    def _choose_columns(self, arrays: list[_Arrays]) -> None:
+    def _choose_columns(self, arrays: list[_Arrays], has_documents: bool) -> None:
         """A column counts as one with a value for each token if it is that in at least half the rows that have it."""
         present, matching = Counter[str](), Counter[str]()
         for tokens, others, _ in arrays:
@@ -174,9 +173,9 @@ class DocumentReader:
                 present[name] += 1
                 matching[name] += len(array) == len(tokens) and array.dtype.kind in "biufO"
         found = [name for name in present if name != "labels" and 2 * matching[name] >= present[name]]
-        if self.columns is None and arrays:
+        if self.columns is None and has_documents:
             self.columns = tuple(sorted(found))
-        if self.types is None and self.columns and arrays:
+        if self.types is None and self.columns and has_documents:
             self.types = tuple(
                 _packed_type([others[name] for _, others, _ in arrays if name in others]) for name in self.columns
             )
@@ -187,7 +186,7 @@ class DocumentReader:
                     "would differ in their columns. Give it to every source, or remove it."
                 )
 
-    def _checked(self, rows: Rows, arrays: dict[int, Any]) -> dict[int, Any]:
+    def _checked(self, rows: Rows, arrays: dict[int, _Arrays]) -> dict[int, _Arrays]:
         checked = {}
         for place in rows.origins[:, LABEL].tolist():
             tokens, others, kept = arrays[place]
@@ -208,5 +207,5 @@ class DocumentReader:
                         f"Column {name!r} is packed as {dtype}, which its first documents held, and this one's values "
                         "do not fit that. Give the column one type in every row and source."
                     )
-            checked[place] = _Arrays(tokens, {name: others[name] for name in names}, kept)
+            checked[place] = tokens, {name: others[name] for name in names}, kept
         return checked

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
@@ -11,8 +10,11 @@ from resumable.state.given import Given, combine, given_from
 from resumable.state.layout import LaneStop
 from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, SOURCE, TRIM
 
-# The columns of a ledger's table, which has a line for each document in the pool.
-_SOURCE, _NUMBER, _TRIM, _COST, _LENGTH, _SIZE, _CUT, _GIVEN = range(8)
+# The lines of a ledger's table, which has a column for each document in the pool.
+_SOURCE, _NUMBER, _TRIM, _COST, _LENGTH, _CUT = range(6)
+_PER_TOKEN, _AT_ONCE = 6, 7  # what `SourceUse.tokens` gains: by each token that is given, and when it is begun
+_BEGUN, _GIVEN = 8, 9  # 0 or 1; its tokens so far
+_LINES = 10
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Ledger:
 
     def __init__(self, passes: Sequence[str] | None, uses: Sequence[SourceUse]) -> None:
         self._passes = passes
-        self._table = np.zeros((0, 8))
+        self._table = np.zeros((_LINES, 0))
         self._added = {use.source: use.added for use in uses if use.added}
         self._uses = {source: SourceUse(source, 0, 0, Given(), True, 0, added) for source, added in self._added.items()}
         self._stale: set[float] = set()  # the sources whose use must be worked out again
@@ -50,73 +52,79 @@ class Ledger:
     def add(
         self, origins: np.ndarray, lengths: Sequence[float], sizes: Sequence[int] | None, cuts: Sequence[int] | None
     ) -> None:
-        lines = np.zeros((len(origins), 8))
-        lines[:, :_LENGTH] = origins[:, [SOURCE, LABEL, TRIM, COST]]
-        lines[:, _COST] /= COST_STEPS
-        lines[:, _LENGTH] = lengths
-        lines[:, _SIZE] = -1 if sizes is None else sizes
-        lines[:, _CUT] = 0 if cuts is None else cuts
-        lines[:, _GIVEN] = -1  # not even begun
-        self._table = np.concatenate([self._table, lines])
+        new = np.zeros((_LINES, len(origins)))
+        new[:_LENGTH] = origins[:, [SOURCE, LABEL, TRIM, COST]].T
+        new[_COST] /= COST_STEPS
+        new[_LENGTH] = lengths
+        new[_CUT] = 0 if cuts is None else cuts
+        # A document's cost is its tokens if the two are equal, or if it is the rest of one.
+        new[_PER_TOKEN] = (new[_COST] == (-1 if sizes is None else sizes)) | (new[_TRIM] > 0)
+        new[_AT_ONCE] = new[_COST] * (1 - new[_PER_TOKEN])
+        self._table = np.concatenate([self._table, new], axis=1)
 
     def give(self, documents: Sequence[int], tokens: Sequence[float] | None) -> None:
-        places = np.array(documents, int)
-        self._table[places, _GIVEN] = self._table[places, _LENGTH] if tokens is None else tokens
-        self._stale.update(self._table[places, _SOURCE].tolist())
+        table, places = self._table, np.array(documents, int)
+        table[_BEGUN][places] = 1
+        table[_GIVEN][places] = table[_LENGTH][places] if tokens is None else tokens
+        self._stale.update(table[_SOURCE][places].tolist())
 
     def finish(self, start: int, stop: int, overlong: tuple[int, int] = (0, 0)) -> tuple[int, int]:
         """These documents are given whole. Returns the count of overlong ones and of their lost tokens, with theirs."""
-        lines = self._table[start:stop]
-        self._stale.update(lines[lines[:, _GIVEN] != lines[:, _LENGTH], _SOURCE].tolist())
-        lines[:, _GIVEN] = lines[:, _LENGTH]
-        cuts = lines[:, _CUT]
-        return (overlong[0] + int(np.count_nonzero(cuts)), overlong[1] + int(cuts.sum())) if cuts.any() else overlong
+        table = self._table[:, start:stop]
+        self._stale.update(table[_SOURCE].tolist())
+        table[_BEGUN], table[_GIVEN] = 1, table[_LENGTH]
+        cuts = list(filter(None, table[_CUT].tolist()))
+        return overlong[0] + len(cuts), overlong[1] + int(sum(cuts))
 
     def drop(self, count: int) -> None:
         """The first so many documents lie before the cursor's `start` from now on."""
-        lines, self._table = self._table[:count], self._table[count:]
-        self._stale.update(lines[:, _SOURCE].tolist())
-        beyond = _tokens_given(lines) - lines[:, _COST]
-        for source, tokens in zip(*(each[beyond != 0].tolist() for each in (lines[:, _SOURCE], beyond)), strict=True):
+        table, self._table = self._table[:, :count], self._table[:, count:]
+        self._stale.update(table[_SOURCE].tolist())
+        beyond = _tokens_given(table) - table[_COST]
+        for source, tokens in zip(*(each[beyond != 0].tolist() for each in (table[_SOURCE], beyond)), strict=True):
             if self._passes:
                 key = self._passes[int(source)]
                 self._added[key] = self._added.get(key, 0) + _plain(tokens)
 
     def uses(self) -> tuple[SourceUse, ...]:
-        for source in self._stale if self._passes else ():
-            key = cast(Sequence[str], self._passes)[int(source)]
-            lines = self._table[self._table[:, _SOURCE] == source]
-            self._uses[key] = _use(key, lines, self._added.get(key, 0))
-            if self._uses[key] == SourceUse(key, 0, 0, Given(), True):
+        passes = self._passes or ()
+        for source in self._stale if passes else ():
+            key = passes[int(source)]
+            table = self._table if len(passes) == 1 else self._table[:, self._table[_SOURCE] == source]
+            use = self._uses[key] = _use(key, table, self._added.get(key, 0))
+            if not use.given.leading and use == SourceUse(key, 0, 0, Given(), True):
                 del self._uses[key]
         self._stale.clear()
         return tuple(self._uses[key] for key in sorted(self._uses))
 
 
-def _tokens_given(lines: np.ndarray) -> np.ndarray:
-    """For `SourceUse.tokens`. A document's cost is its tokens if the two are equal, or if it is the rest of one."""
-    given = lines[:, _GIVEN].clip(0)
-    counts_tokens = (lines[:, _COST] == lines[:, _SIZE]) | (lines[:, _TRIM] > 0)
-    return np.where(counts_tokens, given, lines[:, _COST] * (lines[:, _GIVEN] >= 0))
+def _tokens_given(table: np.ndarray) -> np.ndarray:
+    """For `SourceUse.tokens`."""
+    return table[_GIVEN] * table[_PER_TOKEN] + table[_BEGUN] * table[_AT_ONCE]
 
 
-def _use(key: str, lines: np.ndarray, added: float) -> SourceUse:
-    begun = np.flatnonzero(lines[:, _GIVEN] >= 0)
+def _use(key: str, table: np.ndarray, added: float) -> SourceUse:
+    (begun,) = table[_BEGUN].nonzero()
     if not len(begun):
         return SourceUse(key, 0, 0, Given(), True, 0, added)
-    lines = lines[: begun[-1] + 1]
-    numbers, is_whole = lines[:, _NUMBER].astype(np.int64), lines[:, _GIVEN] == lines[:, _LENGTH]
-    waiting = numbers[~is_whole]
-    # A row that never reached the pool was dropped on its way, and so counts as given.
-    given = Given(int(numbers[-1]) + 1)
-    if len(waiting):
-        whole = np.ones(given.leading - waiting[0], bool)
-        whole[waiting - waiting[0]] = False
-        cut = lines[~is_whole & (lines[:, _GIVEN] > 0)]
-        partly = tuple((int(number), int(trim + tokens)) for number, trim, tokens in cut[:, [_NUMBER, _TRIM, _GIVEN]])
-        given = Given(int(waiting[0]), given_from(whole, {}).bits, partly)
-    tokens, cost = _plain(_tokens_given(lines).sum()), _plain(lines[begun, _COST].sum())
-    return SourceUse(key, int(is_whole.sum()), tokens, given, True, cost, added)
+    table = table[:, : begun[-1] + 1]
+    (waiting,) = ((table[_GIVEN] != table[_LENGTH]) | (table[_BEGUN] == 0)).nonzero()
+    tokens, cost = _plain(_tokens_given(table).sum()), _plain((table[_BEGUN] * table[_COST]).sum())
+    given = _given(table[:, waiting], int(table[_NUMBER, -1]) + 1)
+    return SourceUse(key, table.shape[1] - len(waiting), tokens, given, True, cost, added)
+
+
+def _given(waiting: np.ndarray, stop: int) -> Given:
+    """All rows before `stop` but these documents. One that never reached the pool was dropped, and counts as given."""
+    if not waiting.shape[1]:
+        return Given(stop)
+    first, bits = int(waiting[_NUMBER, 0]), b""
+    if first + 1 < stop:
+        whole = np.ones(stop - first, bool)
+        whole[waiting[_NUMBER].astype(np.int64) - first] = False
+        bits = given_from(whole, {}).bits
+    cut = waiting[:, waiting[_GIVEN] > 0].T.tolist()
+    return Given(first, bits, tuple((int(each[_NUMBER]), int(each[_TRIM] + each[_GIVEN])) for each in cut))
 
 
 def _plain(number: float) -> float:

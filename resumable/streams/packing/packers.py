@@ -17,7 +17,7 @@ from resumable.streams.packing.documents import DocumentReader, DocumentShape, O
 from resumable.streams.packing.pool import Block, PlannedStream, PoolCursor, Pooling, PoolStream
 from resumable.streams.rows.collation import Uncollated
 from resumable.streams.rows.origins import TRIM, object_array
-from resumable.streams.rows.views import NO_ROWS, Data, RowDecoder, Rows
+from resumable.streams.rows.views import NO_ROWS, Data, Part, RowDecoder, Rows
 
 IGNORED_LABEL = -100
 FIT_POOL_ROWS = 4  # part of the state format: a pool holds at least the tokens of so many rows
@@ -63,7 +63,7 @@ class _MatrixDecoder(RowDecoder):
         ]
 
     def batch(self, data: Data, index: np.ndarray) -> Any:
-        whole = len(index) == len(data) and (index[1:] > index[:-1]).all()
+        whole = index.tolist() == list(range(len(data)))
         batch = {name: torch.from_numpy(matrix if whole else matrix[index]) for name, matrix in data.columns.items()}
         return batch | {name: [values[row] for row in index.tolist()] for name, values in data.kept.items()}
 
@@ -78,6 +78,7 @@ class _PackingStream(PoolStream):
         shape = DocumentShape(plan.column, plan.length, plan.eos is not None, plan.keep, plan.overlong)
         self._reader = DocumentReader(context, shape, at)
         self._positions = np.arange(plan.length)
+        self._eos, self._padding = np.array([plan.eos or 0]), np.full(plan.length, plan.pad)
 
     def read_block(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
         return self._reader(rows, key, bad_rows)
@@ -91,25 +92,31 @@ class _PackingStream(PoolStream):
         if not rows:
             return NO_ROWS
         plan, documents = self._plan, self.documents
-        ids, positions = np.empty((2, len(rows), plan.length), np.int64)
-        placed, paddings, firsts = [], [], []
+        pieces: list[np.ndarray] = []  # all the tokens, in the order in which they are written
+        counts, placed, paddings, firsts, groups = [], [], [], [], []
         for row, spans in enumerate(rows):
-            at = 0
+            at, origins = 0, []
             for number, start, stop in spans:
-                document, end = documents[number], at + stop - start
-                part = slice(document.first + start, document.first + stop)
-                tokens = document.tokens[part]
-                ids[row, at : at + len(tokens)] = tokens
-                if plan.eos is not None and at + len(tokens) < end:
-                    ids[row, end - 1] = plan.eos
-                positions[row, at:end] = self._positions[: end - at]
+                tokens, others, first, origin, _, _ = documents[number]
+                size = stop - start
+                if first or start or stop < len(tokens):
+                    tokens = tokens[first + start : first + stop]
+                pieces.append(tokens)
+                if len(tokens) < size:
+                    pieces.append(self._eos)
+                if others:
+                    placed.append((row, at, at + size, others, slice(first + start, first + stop)))
+                counts.append(self._positions[:size])
                 firsts.append(row * plan.length + at)
-                if document.others:
-                    placed.append((row, at, end, document.others, part))
-                at = end
+                origins.append(origin)
+                at += size
             if at < plan.length:
-                ids[row, at:], positions[row, at:] = plan.pad, self._positions[: plan.length - at]
+                pieces.append(self._padding[at:])
+                counts.append(self._positions[: plan.length - at])
                 paddings.append((row, at))
+            groups.append(tuple(origins))
+        ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe").reshape(len(rows), plan.length)
+        positions = np.concatenate(counts).reshape(ids.shape)
         columns = {"input_ids": ids, "labels": ids.copy(), "position_ids": positions}
         self._write_others(columns, placed)
         columns["labels"].put(firsts, IGNORED_LABEL)
@@ -119,9 +126,10 @@ class _PackingStream(PoolStream):
             name: [[documents[span[0]].kept[place] for span in spans] for spans in rows]
             for place, name in enumerate(plan.keep)
         }
-        groups = object_array([tuple(documents[span[0]].origin for span in spans) for spans in rows])
-        origins = self.rows.origins[[spans[0][0] for spans in rows]]
-        return Rows.of([_Matrices(columns, kept)], origins, groups).decoded_by(_MATRIX_DECODER).with_column(TRIM, 0)
+        leading = self.rows.origins[[spans[0][0] for spans in rows]]
+        leading[:, TRIM] = 0
+        part = Part(_Matrices(columns, kept), _MATRIX_DECODER)
+        return Rows([part], np.arange(len(rows)), leading, object_array(groups))
 
     def _write_others(self, columns: dict[str, np.ndarray], placed: list[Any]) -> None:
         for name, dtype in zip(self._reader.columns or (), self._reader.types or (), strict=False):
@@ -143,9 +151,9 @@ class _SplitStream(_PackingStream):
 
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
         rows: list[list[Span]] = []
-        document, free = self.finished, 0
-        while (free or len(rows) < count) and (document < len(self.lengths) or self.load(bad_rows)):
-            left = int(self.lengths[document]) - self.given
+        lengths, document, given, free = self.lengths, self.finished, self.given, 0
+        while (free or len(rows) < count) and (document < len(lengths) or self.load(bad_rows)):
+            left = int(lengths[document]) - given
             if 0 < free < left and self.documents[document].stays_whole:
                 free = 0  # the rest of the row is padding
                 continue
@@ -153,11 +161,12 @@ class _SplitStream(_PackingStream):
                 if not free:
                     rows.append([])
                     free = self._plan.length
-                size = min(left, free)
-                rows[-1].append((document, self.given, self.given + size))
-                self.given, free, left = self.given + size, free - size, left - size
+                size = left if left < free else free
+                rows[-1].append((document, given, given + size))
+                given, free, left = given + size, free - size, left - size
             if left <= 0:
-                document, self.given = document + 1, 0
+                document, given = document + 1, 0
+        self.given = given
         written = self._write(rows)
         self.finish(document - self.finished)
         self._note_begun()

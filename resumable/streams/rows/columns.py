@@ -11,6 +11,7 @@ from resumable.errors import InvalidRowError
 from resumable.streams.rows.views import Data, RowDecoder, Rows, select
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_MAPPINGS = (dict, Mapping)  # a dict is told far sooner than a Mapping
 
 
 class _NumberLists:
@@ -56,8 +57,11 @@ def _stored_values(data: Data, decoder: RowDecoder, index: np.ndarray, column: s
         views = _views[decoder] = _TableViews(data)
     if column not in views.lists:
         return select(data, index).to_pylist()
-    columns = [view.rows(index) for view in views.lists.values()]
-    return [dict(zip(views.lists, row, strict=True)) for row in zip(*columns, strict=True)]
+    values: list[dict[str, np.ndarray]] = [{} for _ in range(len(index))]
+    for name, view in views.lists.items():
+        for row, array in zip(values, view.rows(index), strict=True):
+            row[name] = array
+    return values
 
 
 def values_of(rows: Rows, column: str) -> list[Any]:
@@ -77,7 +81,7 @@ def values_of(rows: Rows, column: str) -> list[Any]:
 
 
 def value_in(row: Any, column: str) -> Any:
-    if not isinstance(row, Mapping):
+    if not isinstance(row, _MAPPINGS):
         raise InvalidRowError(f"A row must be a dict with the column {column!r}, and this is a {type(row).__name__}.")
     if column not in row:
         raise InvalidRowError(f"Column {column!r} is missing; the row has {list(row)}. Tokenize it, or name another.")

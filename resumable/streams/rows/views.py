@@ -64,6 +64,9 @@ class Rows:
         indices = []
         size, groups = 0, None
         for rows in many:
+            if parts and len(rows.parts) == 1 and rows.parts[0] is parts[-1]:  # more rows of the same chunk
+                indices.append(rows.index + (size - len(parts[-1].data)))
+                continue
             parts += rows.parts
             indices.append(rows.index + size)
             size += sum(len(part.data) for part in rows.parts)
@@ -114,9 +117,12 @@ class Rows:
     def compact(self, decoder: RowDecoder | None = None) -> "Rows":
         """The same undecoded rows in one contiguous part for each schema, so that picking from them is cheap."""
         groups: list[_SameSchema] = []
+        # The exact size of a slice is slow to work out, and matters only near the limit.
+        tables = (data for data, _ in self.parts if isinstance(data, pa.Table))
+        is_large = sum(table.get_total_buffer_size() for table in tables) > LARGEST_TABLE // 4
         for part, positions, index in self.by_part():
             data = select(part.data, index)
-            schema, size = _schema_of(data), data.nbytes if isinstance(data, pa.Table) else 0
+            schema, size = _schema_of(data), data.nbytes if is_large and isinstance(data, pa.Table) else 0
             fitting = (group for group in groups if group.schema == schema and group.size + size <= LARGEST_TABLE)
             if not (group := next(fitting, None)):
                 groups.append(group := _SameSchema(schema))

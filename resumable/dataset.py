@@ -2,9 +2,9 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -12,14 +12,14 @@ from resumable import diagnostics
 from resumable.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
 from resumable.errors import DataChangedError, OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import BadRow
-from resumable.runtime.dataset import DatasetRuntime, OnChange
-from resumable.runtime.distributed.group import DataParallelGroup, group_of
+from resumable.runtime.dataset import DatasetArguments, DatasetRuntime, OnChange
+from resumable.runtime.distributed.group import group_of
+from resumable.runtime.loading import accept
 from resumable.sources.base import Options
 from resumable.state.saved import Snapshot, State
 from resumable.storage.retry import RETRY_TIMEOUT
 from resumable.streams.lane import Lane, PipelineSpec
 from resumable.streams.rows.exclusions import flattened
-from resumable.streams.rows.origins import Origin
 from resumable.streams.stages.bad_rows import admit
 
 
@@ -94,13 +94,13 @@ class ResumableDataset(IterableDataset[Any]):
         stated = (rank, world_size) if rank is not None and world_size else None
         ranks = None if group is None else group_of(group)
         origins = list(flattened(exclude))
-        self._arguments: _Arguments | None = _Arguments(
+        self._arguments: DatasetArguments | None = DatasetArguments(
             source, options, snapshot, max_bad_rows, on_change, origins, ranks, stated
         )
         self._begin(self._arguments)
 
-    def _begin(self, arguments: "_Arguments") -> None:
-        self._runtime = DatasetRuntime(*arguments)
+    def _begin(self, arguments: DatasetArguments) -> None:
+        self._runtime = DatasetRuntime(arguments)
         self._loaded: State | None = None
         self._run = self._runtime.start_of(0)  # any position of this run, for the order rules that it follows
         self._reading: _Reading | None = None
@@ -108,14 +108,14 @@ class ResumableDataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
         self._runtime.check_callers()
-        self._runtime.choose_epoch(require_count("epoch", epoch, 0))
+        self._runtime.choices.choose_epoch(require_count("epoch", epoch, 0))
         if self._reading and self._reading.pid == os.getpid():
             self._run = self._reading.state().position
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
         """The position of this process's one lane. `ResumableDataLoader.state_dict` has the whole job's."""
-        if self._runtime.is_read_elsewhere:
+        if self._runtime.choices.is_read_elsewhere:
             self._runtime.announcer.warn(
                 "A loader has been reading this dataset, and the dataset's own state_dict() does not follow that. A "
                 "resume from it would start the epoch again. Save the loader's: loader.state_dict()."
@@ -129,7 +129,7 @@ class ResumableDataset(IterableDataset[Any]):
         runtime, state = self._runtime, State.parse(state_dict)
         if state.lane is None:
             raise StateMismatchError("This is the state of a whole job. Load it into a ResumableDataLoader.")
-        position = runtime.accept(state)
+        position = accept(runtime, state)
         self._check_lane(state)
         if runtime.needs_change(position, 1):
             if state.lanes > 1:
@@ -139,15 +139,15 @@ class ResumableDataset(IterableDataset[Any]):
                 )
             position = runtime.apply_change(position, 1)
         self._loaded, self._run, self._reading = state._replace(position=position), position, None
-        runtime.set_loaded_epoch(position.epoch)
-        if state.lane == 0 and position.epoch == runtime.epoch:
+        runtime.choices.set_loaded_epoch(position.epoch)
+        if state.lane == 0 and position.epoch == runtime.choices.epoch:
             diagnostics.log(
                 f"Resuming at epoch {position.epoch}: lane 0 of {state.lanes} has given {position.rows} rows."
             )
 
     def __iter__(self) -> Iterator[Any]:
-        self._runtime.check_before_pass(self._runtime.epoch)
-        self._runtime.note_reader(is_elsewhere=get_worker_info() is not None)
+        self._runtime.check_before_pass(self._runtime.choices.epoch)
+        self._runtime.choices.note_reader(is_elsewhere=get_worker_info() is not None)
         start, self._loaded = self._start(), None
         is_scheduled = any(recipe.later for recipe in start.position.layout.value.recipes.values())
         if is_scheduled and start.position.epoch and (start.lanes > 1 or get_worker_info()):
@@ -164,7 +164,7 @@ class ResumableDataset(IterableDataset[Any]):
 
     def _rows(self, reading: "_Reading") -> Iterator[Any]:
         runtime, start = self._runtime, reading.state()
-        runtime.note_pass_began()
+        runtime.choices.note_pass_began()
         try:
             with closing(reading.lane.single_rows(reading.report)) as rows:
                 yield from rows
@@ -192,11 +192,11 @@ class ResumableDataset(IterableDataset[Any]):
 
     def _start(self) -> State:
         runtime = self._runtime
-        if self._loaded and self._loaded.position.epoch == runtime.epoch:
+        if self._loaded and self._loaded.position.epoch == runtime.choices.epoch:
             self._check_lane(self._loaded)
             return self._loaded._replace(snapshot=runtime.snapshot)
         lane, lanes = self._own_lane()
-        return State(runtime.start_of(runtime.epoch, self._run), lanes, lane, runtime.snapshot)
+        return State(runtime.start_of(runtime.choices.epoch, self._run), lanes, lane, runtime.snapshot)
 
 
 def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
@@ -214,19 +214,6 @@ def rebuilt(
     other._arguments = arguments._replace(group=None, stated_ranks=(0, 1)) if undivided else arguments
     other._begin(other._arguments)
     return other
-
-
-class _Arguments(NamedTuple):
-    """Those of a `DatasetRuntime`."""
-
-    source: Any
-    options: Options
-    snapshot: Snapshot
-    max_bad_rows: int
-    on_change: OnChange
-    exclude: Sequence[Origin]
-    group: DataParallelGroup | None
-    stated_ranks: tuple[int, int] | None
 
 
 class _Reading:

@@ -11,7 +11,8 @@ from resumable.arguments import optional_count, require_choice, require_count, r
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
-from resumable.runtime.control import GATHER_BYTES, Batches, LoaderControl, PassSettings
+from resumable.runtime.batches import Batches
+from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.state.lanes import read_lane
 from resumable.state.progress import progress_of
@@ -189,7 +190,8 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         options["generator"] = self.generator or torch.Generator()
         retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
         options["timeout"] = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
-        return self._control.start(PassSettings(self._batching(), self.last_step, options))
+        self._control.start(PassSettings(self._batching(), self.last_step, options))
+        return Batches(self._control, pins=self.pin_memory and torch.accelerator.is_available())
 
     def _batching(self) -> Batching:
         return Batching(self.batch_size, self.drop_last, self.collate_fn)

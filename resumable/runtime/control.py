@@ -1,16 +1,14 @@
 """Where a loader stands, and the one open pass that moves it on. It is all that a training stack needs of us."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-
 from resumable import diagnostics
 from resumable.changes.apply import run_here
-from resumable.errors import DataChangedError, ResumableError
+from resumable.errors import DataChangedError
 from resumable.order.rng import Key, digest
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
@@ -21,13 +19,12 @@ from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 from resumable.runtime.estimate import StepShape, estimate
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
+from resumable.runtime.loading import accept
 from resumable.runtime.steps import EpochPass, Step
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
 from resumable.streams.lane import Batching
-from resumable.streams.stages.randomness import seed_training
-from resumable.torch_internals import pinned
 
 GATHER_BYTES = 1 << 30
 
@@ -78,8 +75,8 @@ class LoaderControl:
     @property
     def position(self) -> Position:
         """A `set_epoch` on the dataset takes effect here."""
-        if self.runtime.choices != self._choices_seen:
-            self.set_epoch(self.runtime.epoch)
+        if self.runtime.choices.count != self._choices_seen:
+            self.set_epoch(self.runtime.choices.epoch)
         return self._position
 
     @property
@@ -89,7 +86,7 @@ class LoaderControl:
     def move_to(self, position: Position) -> None:
         """It ends the open pass, and overrules any earlier `set_epoch` on the dataset."""
         self.end_pass()
-        self._position, self._choices_seen = position, self.runtime.choices
+        self._position, self._choices_seen = position, self.runtime.choices.count
 
     def start_of(self, epoch: int) -> Position:
         return self.runtime.start_of(epoch, self._position)
@@ -104,7 +101,7 @@ class LoaderControl:
             self._loaded = self._position
 
     def load(self, state: State, may_lack_rows: bool = False) -> None:
-        self._loaded, self._loaded_lanes = self.runtime.accept(state, may_lack_rows), state.lanes
+        self._loaded, self._loaded_lanes = accept(self.runtime, state, may_lack_rows), state.lanes
         self.move_to(self._loaded)
 
     def go_on_from(self, other: "LoaderControl") -> None:
@@ -150,10 +147,10 @@ class LoaderControl:
 
     # A pass
 
-    def start(self, settings: PassSettings) -> "Batches":
+    def start(self, settings: PassSettings) -> None:
         position = self.position
         self.runtime.check_before_pass(position.epoch)
-        self.runtime.note_reader(is_elsewhere=True)
+        self.runtime.choices.note_reader(is_elsewhere=True)
         if self._may_idle():
             note_iterating(digest(self.runtime.settings))
         self.move_to(position)
@@ -161,7 +158,6 @@ class LoaderControl:
         self._may_restart = self._loaded is not None and self.runtime.on_change == "restart"
         self._begin_pass(settings)
         self._loaded = None
-        return Batches(self, settings.worker_options["pin_memory"] and torch.accelerator.is_available())
 
     @property
     def open_pass(self) -> object:
@@ -262,44 +258,6 @@ class LoaderControl:
         if not self._channel or self._channel.broken or self._channel.group != group:
             self._channel = Channel(group, self._timeout, "loader")
         return self._channel
-
-
-class Batches(Iterator[Any]):
-    """One pass of a loader. Dropping it stops the workers, as when a loop breaks."""
-
-    def __init__(self, control: LoaderControl, pins: bool) -> None:
-        self._control, self._pins, self._pass = control, pins, control.open_pass
-        self._ended = False
-
-    @property
-    def is_open(self) -> bool:
-        return self._control.open_pass is self._pass
-
-    def has_next(self) -> bool:
-        return not self._ended and self._open_control().has_next()
-
-    def __next__(self) -> Any:
-        step = None if self._ended else self._open_control().next_step()
-        if step is None:
-            self._ended = True
-            raise StopIteration
-        if self._control.seeds_steps:
-            seed_training(self._control.step_key())
-        return pinned(step.batch) if self._pins else step.batch
-
-    def close(self) -> None:
-        if self.is_open:
-            self._control.end_pass()
-
-    __del__ = close
-
-    def _open_control(self) -> LoaderControl:
-        if not self.is_open:
-            raise ResumableError(
-                "This iterator is spent: the loader has since failed, been iterated again, or been moved by "
-                "set_epoch or load_state_dict. Call iter(loader) for a new one."
-            )
-        return self._control
 
 
 def _resume_line(state: State, world_size: int) -> str:

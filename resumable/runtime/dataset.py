@@ -1,50 +1,51 @@
-"""What a dataset shares with its loaders and their workers: its pipeline, the ranks and the chosen epoch."""
+"""What a dataset shares with its loaders and their workers: its pipeline, its positions and the ranks."""
 
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import torch
 from torch.utils.data import get_worker_info
 
 from resumable import diagnostics, sources
 from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, run_here
-from resumable.changes.compare import Comparison, compare, described, difference, fixed_difference
-from resumable.errors import StateMismatchError
+from resumable.changes.compare import Comparison, compare, described, difference
 from resumable.order.rules import BY_VERSION, CURRENT
+from resumable.runtime.choices import SharedChoices
 from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
 from resumable.runtime.frameworks import inspect_callers
 from resumable.runtime.workers.portable import portable
 from resumable.sources.base import Options, Source
-from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
 from resumable.state.progress import carried_over
-from resumable.state.saved import Position, Snapshot, State, WrittenLayout
+from resumable.state.saved import Position, Snapshot, WrittenLayout
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
-from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.origins import Origin
 
 OnChange = Literal["refuse", "continue", "restart"]
 
-# Slots of the shared memory through which persistent workers see the main process's choices.
-_EPOCH, _CHOICES, _CHOICES_USED, _WARNED, _READ_ELSEWHERE = range(5)
+
+class DatasetArguments(NamedTuple):
+    """Those of a `ResumableDataset`, once they are checked."""
+
+    source: Any
+    options: Options
+    snapshot: Snapshot
+    max_bad_rows: int
+    on_change: OnChange
+    exclude: Sequence[Origin]
+    group: DataParallelGroup | None
+    stated_ranks: tuple[int, int] | None
 
 
 class DatasetRuntime:
-    def __init__(
-        self,
-        source: Any,
-        options: Options,
-        snapshot: Snapshot,
-        max_bad_rows: int,
-        on_change: OnChange,
-        exclude: Sequence[Origin],
-        group: DataParallelGroup | None,
-        stated_ranks: tuple[int, int] | None,
-    ) -> None:
+    def __init__(self, arguments: DatasetArguments) -> None:
+        source, options, snapshot, max_bad_rows, on_change, exclude, group, stated_ranks = arguments
         self.snapshot, self.on_change = snapshot, on_change
         self.announcer = diagnostics.Announcer()
         # Each of these three is by the version of the order rules.
@@ -55,7 +56,7 @@ class DatasetRuntime:
         for rules in BY_VERSION.values():
             if not adapted or rules.differ_in(options.rules, adapted.depends_on):
                 options = replace(options, rules=rules)
-                with diagnostics.telling_if_slow("listing the shards of the sources"):
+                with diagnostics.telling_if_slow("listing the shards of the sources"), _without_garbage_collection():
                     adapted = sources.adapt(source, options)
                     plan, names, exclusions, layout = pipeline.build(adapted, rules.version, exclude)
                 spec = PipelineSpec(
@@ -67,18 +68,13 @@ class DatasetRuntime:
         self._sizes: Any = None
         self._group, self._stated = group, stated_ranks or self._sources[CURRENT.version].stated_ranks
         self._job_at_pickling = DataParallelGroup()
-        self._shared = torch.zeros(5, dtype=torch.int64, device="cpu").share_memory_()
-        self._slots = self._shared.numpy().data
+        self.choices = SharedChoices()
 
     def __getstate__(self) -> Any:
         # A spawned worker has neither its parent's stack nor its process group, so both are looked at now.
         self.check_callers()
         sources = {rules: _without_watches(source) for rules, source in self._sources.items()}
-        return portable({**vars(self), "_job_at_pickling": whole_job(), "_slots": None, "_sources": sources})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._slots = self._shared.share_memory_().numpy().data
+        return portable({**vars(self), "_job_at_pickling": whole_job(), "_sources": sources})
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -94,37 +90,6 @@ class DatasetRuntime:
         """Whether its rows are lists of rows, which a loader must not batch again."""
         return self.plan.gives_lists
 
-    # The epoch that `ResumableDataset.set_epoch` chose
-
-    @property
-    def epoch(self) -> int:
-        return self._slots[_EPOCH]
-
-    @property
-    def choices(self) -> int:
-        """How often an epoch was chosen."""
-        return self._slots[_CHOICES]
-
-    def choose_epoch(self, epoch: int) -> None:
-        self._slots[_EPOCH] = epoch
-        self._slots[_CHOICES] += 1
-
-    def set_loaded_epoch(self, epoch: int) -> None:
-        """Take the epoch of a loaded state, unless the user has chosen one since the last pass began."""
-        if self._slots[_CHOICES] == self._slots[_CHOICES_USED]:
-            self._slots[_EPOCH] = epoch
-
-    def note_pass_began(self) -> None:
-        self._slots[_CHOICES_USED] = self._slots[_CHOICES]
-
-    @property
-    def is_read_elsewhere(self) -> bool:
-        """Whether the latest pass is a loader's or a worker's, of which the dataset in this process knows nothing."""
-        return bool(self._slots[_READ_ELSEWHERE]) and not get_worker_info()
-
-    def note_reader(self, is_elsewhere: bool) -> None:
-        self._slots[_READ_ELSEWHERE] = is_elsewhere
-
     # Positions
 
     def spec_at(self, position: Position) -> PipelineSpec:
@@ -135,7 +100,7 @@ class DatasetRuntime:
         if not run:
             return Position(self._written, epoch)
         old = run.layout.value
-        layout = self._layout_for(old)._replace(changes=old.changes)
+        layout = self.layout_for(old)._replace(changes=old.changes)
         if epoch > run.epoch:
             layout = carried_over(run, layout)
         elif epoch:  # what was given of an epoch that starts again does not count
@@ -143,7 +108,7 @@ class DatasetRuntime:
             layout = layout._replace(balances=old.balances_at_start if old.generation else layout.balances)
         return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)
 
-    def _layout_for(self, run: Layout) -> Layout:
+    def layout_for(self, run: Layout) -> Layout:
         """The dataset's layout, under the order rules that this run follows."""
         return self._layouts[run.rules] if run.staggers else self._layouts[run.rules].unstaggered()
 
@@ -163,7 +128,7 @@ class DatasetRuntime:
                     for table, sizes in zip(each.tables, self._sizes[key], strict=True)
                 )
             )
-            for key, each in (self._layout_for(layout).sources or {}).items()
+            for key, each in (self.layout_for(layout).sources or {}).items()
         }
         return position._replace(layout=WrittenLayout(layout._replace(sources=sources)))
 
@@ -174,52 +139,11 @@ class DatasetRuntime:
             node.key: [leaf.size_classes(retrier) for leaf in pipeline.shard_lists(node)] for node in nodes
         }
 
-    def accept(self, state: State, may_lack_rows: bool = False) -> Position:
-        """The position to go on from. Under "continue" it may still need `apply_change`."""
-        rules = state.position.layout.value.rules
-        current, continues = self._layout_for(state.position.layout.value), self.on_change == "continue"
-        position = format1.completed(state.position, current, self._sources[rules], self.specs[rules].plan, continues)
-        saved = position.layout.value
-        if found := difference(saved, current):
-            if self.on_change == "restart":
-                return self.restart(position, f"The state does not fit this dataset: {found}.")
-            if self.on_change == "refuse":
-                raise StateMismatchError(f"The state does not fit this dataset: {found}. {self._remedy(state)}")
-            self._compare(saved)
-            return position._replace(buffers=((),) * len(position.cursors))
-        if self.snapshot != "rows":
-            position = position._replace(buffers=((),) * len(position.cursors))
-        elif (lacking := _lanes_without_rows(state)) and may_lack_rows:
-            self.announcer.warn(
-                "A distributed checkpoint keeps the buffered rows of one rank only, so the other lanes rebuild theirs "
-                "from their positions. To keep all, save gather_state_dict() in place of the loader."
-            )
-        elif lacking:
-            raise StateMismatchError(
-                f'The state lacks the buffered rows of lane(s) {lacking[:8]}. Load it with snapshot="positions", '
-                "which rebuilds the buffer from the cursors. To keep every rank's rows, save gather_state_dict()."
-            )
-        spec = self.spec_at(position)
-        for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True), state.lane or 0):
-            context = spec.context(position.layout.value, position.epoch, lane, state.lanes, "job")
-            Lane(spec.plan, context, cursor, buffers).validate()
-        return position
-
-    def _remedy(self, state: State) -> str:
-        """It names "continue" only where that would work."""
-        rules = state.position.layout.value.rules
-        current = self._layout_for(state.position.layout.value)
-        try:
-            position = format1.completed(state.position, current, self._sources[rules], self.specs[rules].plan, True)
-            self._compare(position.layout.value)
-        except StateMismatchError:
-            if fixed_difference(state.position.layout.value, current):
-                return 'Build the dataset as it was, or pass on_change="restart" to start the data afresh.'
-            return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" starts afresh.'
-        return (
-            'Build the dataset as it was, or pass on_change="continue" to go on from there with the change, or '
-            '"restart" to start the data afresh.'
-        )
+    def completed(self, position: Position, continues: bool) -> Position:
+        """The same position, with what format 1 did not record."""
+        layout = position.layout.value
+        source, plan = self._sources[layout.rules], self.specs[layout.rules].plan
+        return format1.completed(position, self.layout_for(layout), source, plan, continues)
 
     def restart(self, position: Position, cause: str) -> Position:
         self.announcer.warn(
@@ -239,10 +163,11 @@ class DatasetRuntime:
     def apply_change(self, position: Position, lanes: int, share: Share = run_here) -> Position:
         rules = position.layout.value.rules
         return apply(
-            self._compare(position.layout.value), position, lanes, self._layouts[rules], self.specs[rules], share
+            self.compare(position.layout.value), position, lanes, self._layouts[rules], self.specs[rules], share
         )
 
-    def _compare(self, saved: Layout) -> Comparison:
+    def compare(self, saved: Layout) -> Comparison:
+        """Raises unless on_change="continue" can follow the differences."""
         return compare(saved, self._layouts[saved.rules], self.specs[saved.rules].plan)
 
     # Ranks and callers
@@ -276,9 +201,20 @@ class DatasetRuntime:
                 watch(epoch)
 
     def _warn_once(self, text: str) -> None:
-        if not self._slots[_WARNED] and _is_first_worker():
-            self._slots[_WARNED] = 1
+        if _is_first_worker() and self.choices.claim_warning():
             self.announcer.warn(text)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """With many shards, collections would take half of the time and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_first_worker() -> bool:
@@ -290,14 +226,3 @@ def _without_watches(source: Source) -> Source:
     """They hold the user's own dataset, which only this process can steer."""
     members = {key: _without_watches(member) for key, member in source.members.items()}
     return replace(source, watches=(), appended_since=None, members=members)
-
-
-def _lanes_without_rows(state: State) -> list[int]:
-    lacking = []
-    for lane, (cursor, buffers) in enumerate(zip(state.position.cursors, state.position.buffers, strict=True)):
-        at = read_lane(cursor).at
-        windows = at.saved_buffers() if at else []
-        refers = any(saved and saved.expected for saved in windows)
-        if (refers and not buffers) or (windows and state.snapshot != "rows"):
-            lacking.append(lane)
-    return lacking

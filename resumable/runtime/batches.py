@@ -1,0 +1,47 @@
+"""The iterator that a loader gives."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from resumable.errors import ResumableError
+from resumable.runtime.control import LoaderControl
+from resumable.streams.stages.randomness import seed_training
+from resumable.torch_internals import pinned
+
+
+class Batches(Iterator[Any]):
+    """One pass of a loader. Dropping it stops the workers, as when a loop breaks."""
+
+    def __init__(self, control: LoaderControl, pins: bool) -> None:
+        self._control, self._pins, self._pass = control, pins, control.open_pass
+        self._ended = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._control.open_pass is self._pass
+
+    def has_next(self) -> bool:
+        return not self._ended and self._open_control().has_next()
+
+    def __next__(self) -> Any:
+        step = None if self._ended else self._open_control().next_step()
+        if step is None:
+            self._ended = True
+            raise StopIteration
+        if self._control.seeds_steps:
+            seed_training(self._control.step_key())
+        return pinned(step.batch) if self._pins else step.batch
+
+    def close(self) -> None:
+        if self.is_open:
+            self._control.end_pass()
+
+    __del__ = close
+
+    def _open_control(self) -> LoaderControl:
+        if not self.is_open:
+            raise ResumableError(
+                "This iterator is spent: the loader has since failed, been iterated again, or been moved by "
+                "set_epoch or load_state_dict. Call iter(loader) for a new one."
+            )
+        return self._control

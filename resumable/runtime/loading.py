@@ -1,0 +1,73 @@
+"""Whether a loaded state fits a dataset, and what `on_change` makes of one that does not."""
+
+from resumable.changes.compare import difference, fixed_difference
+from resumable.errors import StateMismatchError
+from resumable.runtime.dataset import DatasetRuntime
+from resumable.state.lanes import read_lane
+from resumable.state.saved import Position, State
+from resumable.streams.lane import Lane
+
+
+def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -> Position:
+    """The position to go on from. Under "continue" it may still need `apply_change`."""
+    position = runtime.completed(state.position, continues=runtime.on_change == "continue")
+    saved = position.layout.value
+    if found := difference(saved, runtime.layout_for(state.position.layout.value)):
+        if runtime.on_change == "restart":
+            return runtime.restart(position, f"The state does not fit this dataset: {found}.")
+        if runtime.on_change == "refuse":
+            raise StateMismatchError(f"The state does not fit this dataset: {found}. {_remedy(runtime, state)}")
+        runtime.compare(saved)
+        return _without_rows(position)
+    if runtime.snapshot == "rows":
+        _require_rows(runtime, state, may_lack_rows)
+    else:
+        position = _without_rows(position)
+    spec = runtime.spec_at(position)
+    for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True), state.lane or 0):
+        Lane(spec.plan, spec.context(saved, position.epoch, lane, state.lanes, "job"), cursor, buffers).validate()
+    return position
+
+
+def _without_rows(position: Position) -> Position:
+    return position._replace(buffers=((),) * len(position.cursors))
+
+
+def _remedy(runtime: DatasetRuntime, state: State) -> str:
+    """It names "continue" only where that would work."""
+    saved = state.position.layout.value
+    try:
+        runtime.compare(runtime.completed(state.position, continues=True).layout.value)
+    except StateMismatchError:
+        if fixed_difference(saved, runtime.layout_for(saved)):
+            return 'Build the dataset as it was, or pass on_change="restart" to start the data afresh.'
+        return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" starts afresh.'
+    return (
+        'Build the dataset as it was, or pass on_change="continue" to go on from there with the change, or '
+        '"restart" to start the data afresh.'
+    )
+
+
+def _require_rows(runtime: DatasetRuntime, state: State, may_lack_rows: bool) -> None:
+    lacking = _lanes_without_rows(state)
+    if lacking and may_lack_rows:
+        runtime.announcer.warn(
+            "A distributed checkpoint keeps the buffered rows of one rank only, so the other lanes rebuild theirs "
+            "from their positions. To keep all, save gather_state_dict() in place of the loader."
+        )
+    elif lacking:
+        raise StateMismatchError(
+            f'The state lacks the buffered rows of lane(s) {lacking[:8]}. Load it with snapshot="positions", '
+            "which rebuilds the buffer from the cursors. To keep every rank's rows, save gather_state_dict()."
+        )
+
+
+def _lanes_without_rows(state: State) -> list[int]:
+    lacking = []
+    for lane, (cursor, buffers) in enumerate(zip(state.position.cursors, state.position.buffers, strict=True)):
+        at = read_lane(cursor).at
+        windows = at.saved_buffers() if at else []
+        refers = any(saved and saved.expected for saved in windows)
+        if (refers and not buffers) or (windows and state.snapshot != "rows"):
+            lacking.append(lane)
+    return lacking

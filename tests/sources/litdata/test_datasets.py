@@ -282,7 +282,9 @@ def test_chunks_can_be_added_in_mid_epoch(tmp_path):
     assert sorted(given + flat(ids(resumed(make(243, 3), loader.state_dict())))) == list(range(243))
 
 
-def test_a_dataset_on_the_hub(tmp_path):
+def test_a_dataset_on_the_hub(tmp_path, monkeypatch):
+    # The Hub's library pauses for 23 s in its own retries.
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
     folder = write_litdata(tmp_path / "data", 25)
 
     def loader(endpoint, cache):

@@ -1,6 +1,8 @@
 """`estimate()`, `progress()` and `profile()`, against what the loader really gives."""
 
+import io
 import json
+import tarfile
 import time
 from itertools import islice
 
@@ -66,10 +68,25 @@ def test_passes_in_more_steps_than_an_epoch_has():
     assert passes(loader_over(range(40)).estimate(steps=25)) == {"dataset": 2.5}
 
 
-def test_the_fraction_of_large_files_is_true_after_a_resume(tmp_path):
+def write_lines(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def write_tar(path, texts):
+    with tarfile.open(path, "w") as tar:
+        for number, text in enumerate(texts):
+            member = tarfile.TarInfo(f"{number}.txt")
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+
+
+@pytest.mark.parametrize(
+    ("builder", "suffix", "write"), [("json", "jsonl", write_lines), ("webdataset", "tar", write_tar)]
+)
+def test_the_fraction_of_large_files_is_true_after_a_resume(builder, suffix, write, tmp_path):
     for part in range(4):
-        (tmp_path / f"{part}.jsonl").write_text((json.dumps({"text": "x" * 4000}) + "\n") * 3000)
-    source = data.stream("json", sorted(tmp_path.glob("*.jsonl"))).shuffle(seed=0, buffer_size=100)
+        write(tmp_path / f"{part}.{suffix}", ["x" * 4000] * 3000)
+    source = data.stream(builder, sorted(tmp_path.glob(f"*.{suffix}"))).shuffle(seed=0, buffer_size=100)
     for steps in (36, 108):
         progress = resumed(loader_over(source, 100), advanced(loader_over(source, 100), steps).state_dict()).progress()
         assert [progress["fraction"], progress["lanes"][0]["fraction"]] == pytest.approx([steps / 120] * 2, abs=0.03)

@@ -34,6 +34,8 @@ class SkipStream(Stream):
         require(max([at.given.leading, *(row for row, _ in at.given.partly)]) < MOST_GIVEN, "the rows already given")
         self._given, self._start = at.given, at.at
         self.inner = opener(context, at.at)
+        if at.at is None and context.reading.handed:  # what was handed over is kept nowhere else from here on
+            self._start = self.inner.cursor()
         self._rest: Rows | None = None if at.given != Given() else NO_ROWS
         self._taken = 0
         self.beyond = Given()  # what is given of the rows that follow this stream's end

@@ -29,4 +29,4 @@ arguments = TrainingArguments(
 )
 trainer = ResumableTrainer(model, arguments, train_dataset=dataset, data_collator=default_data_collator)
 trainer.train(resume_from_checkpoint=any(Path("finetuned").glob("checkpoint-*/trainer_state.json")))
-print("weights:", next(model.parameters()).flatten()[:4].tolist())
+print(f"weights: {next(model.parameters()).flatten()[:4].tolist()}")

@@ -59,4 +59,4 @@ if __name__ == "__main__":
     model, saver = Classifier(), ModelCheckpoint(".", "captions", every_n_train_steps=20, enable_version_counter=False)
     trainer = L.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_progress_bar=False, callbacks=[saver])
     trainer.fit(model, Data(), ckpt_path="captions.ckpt" if os.path.exists("captions.ckpt") else None)
-    print("weights:", model.layer.bias.tolist())
+    print(f"weights: {model.layer.bias.tolist()}")

@@ -27,4 +27,4 @@ while loader.epoch < 2:
             optimizer.zero_grad()
         if accelerator.sync_gradients and (loader.epoch, loader.step) == (1, 10):
             accelerator.save_state("accelerate-state")
-accelerator.print("weights:", next(model.parameters()).flatten().tolist())
+accelerator.print(f"weights: {next(model.parameters()).flatten().tolist()}")

@@ -27,4 +27,4 @@ if __name__ == "__main__":
         engine.step()
         if loader.step % 10 == 0:
             engine.save_checkpoint("checkpoints", client_state={"data": loader.state_dict()})
-    print("weights:", model.weight.flatten().tolist())
+    print(f"weights: {model.weight.flatten().tolist()}")

@@ -29,4 +29,4 @@ if __name__ == "__main__":
     )
     trainer = ResumableSFTTrainer(options.model, settings, train_dataset=chats.shuffle(seed=0, buffer_size=1000))
     trainer.train(resume_from_checkpoint=any(Path("chat-model").glob("checkpoint-*")))
-    print("weights:", next(trainer.model.parameters()).flatten()[-3:].tolist())
+    print(f"weights: {next(trainer.model.parameters()).flatten()[-3:].tolist()}")

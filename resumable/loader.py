@@ -84,7 +84,6 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         self.seed_steps = seed_steps
         self._control = LoaderControl(runtime_of(dataset), lanes, self.num_workers, sync_timeout)
         self._control.seeds_steps = seed_steps
-        self._handed_out: dict[str, Any] | None = None
 
     @property
     def epoch(self) -> int:
@@ -159,8 +158,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
-        self._handed_out = self._control.public_state_dict()
-        return self._handed_out
+        return self._control.public_state_dict()
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
         """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank."""
@@ -169,7 +167,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
         # `torch.distributed.checkpoint` fills the dict that it was given, with each key from any one rank.
-        by_key = state_dict is self._handed_out
+        by_key = state_dict is self._control.handed_out
         state = State.parse(state_dict, by_key)
         if state.lane is not None:
             raise StateMismatchError(

@@ -49,6 +49,7 @@ class Changeable(Wrapping):
     label: int = 0  # the number of `pass_key` in `ShardNames.passes`
     max_passes: int | None = None
     excludes_rows: bool = False
+    is_outermost: bool = False  # whether no mixture or pool lies above it, to ask which of its rows they hold
 
     @property
     def pass_key(self) -> str:
@@ -175,15 +176,17 @@ class _SourceStream(Stream):
 
     def _take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         rows = self.inner.take(count, bad_rows)
-        while len(rows) < count and self._segment < len(self._remnants):
+        while self._segment < len(self._remnants) and len(rows) < count:
             self._segment += 1
             self._handed = self._handed | self.inner.hand_over()
             self._open(None)
             rows = Rows.join([rows, restored(self.inner).take(count - len(rows), bad_rows)])
-        rows = rows.with_column(LABEL, np.arange(self._taken, self._taken + len(rows)))
+        first, self._taken = self._taken, self._taken + len(rows)
+        if self._plan.is_outermost and not self._plan.excludes_rows:
+            return rows
+        rows = rows.with_column(LABEL, np.arange(first, self._taken))
         rows.origins[:, SOURCE] = self._plan.label
         rows.origins[:, COST] = 0
-        self._taken += len(rows)
         return rows
 
     def _open(self, cursor: Cursor | None) -> None:

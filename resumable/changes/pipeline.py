@@ -115,7 +115,7 @@ class _Divider:
             for number, node in enumerate(nodes_of(inner, kind)):
                 node.number = number  # type: ignore[attr-defined]
         source = Changeable(inner, self.key, [*leading, *stages], len(leading), self.repeats, len(self.names.passes))
-        source.max_passes = self.max_passes
+        source.max_passes, source.is_outermost = self.max_passes, self.is_outermost
         source.excludes_rows = self.exclusions.bears_on(source_name(self.key))
         self.names.passes.append(source.pass_key)
         return source

@@ -49,6 +49,7 @@ class LoaderControl:
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
         self.seeds_steps, self.advises_on_lanes = False, True
         self.last: Step | None = None  # the step just given, without its batch
+        self.handed_out: dict[str, Any] | None = None  # the latest `public_state_dict`
         self.seconds = Seconds(waiting=0.0)  # for `profile()`
         self._lanes, self._workers, self._timeout = lanes, workers, sync_timeout
         self._position = runtime.start_of(0)
@@ -125,7 +126,8 @@ class LoaderControl:
     def public_state_dict(self) -> dict[str, Any]:
         """The state for the user, who may hand it to `torch.distributed.checkpoint`."""
         state = self.state(self.position).dump()
-        return IdleState(state, digest(self.runtime.settings)) if self._may_idle() else state
+        self.handed_out = IdleState(state, digest(self.runtime.settings)) if self._may_idle() else state
+        return self.handed_out
 
     def _may_idle(self) -> bool:
         """Whether other ranks may be reading this loader, while this one has never begun to."""

@@ -12,7 +12,7 @@ import types
 import typing
 import zlib
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
 
@@ -35,7 +35,7 @@ _Reader = Callable[[Any, Buffers | None], Any]
 class _Shape(NamedTuple):
     """How one kind of record is written."""
 
-    opening: list[str]  # its tag, if it has one
+    opening: str  # the bracket, and its tag if it has one
     names: list[str]
     defaults: list[Any]
     values_of: Callable[[Any], tuple[Any, ...]]
@@ -47,56 +47,71 @@ def _shape(kind: Any) -> _Shape:
     if issubclass(kind, tuple):
         names = list(kind._fields)
         defaults = [kind._field_defaults.get(name, _REQUIRED) for name in names]
-        return _Shape([], names, defaults, tuple, False)
+        return _Shape("[", names, defaults, tuple, False)
     written = [each for each in dataclasses.fields(kind) if each.metadata != UNWRITTEN]
     names = [each.name for each in written]
-    opening = [f'"{kind.tag}"'] if kind.writes_tag else []
+    opening = f'["{kind.tag}",' if kind.writes_tag else "["
     # With the tag, the getter gives a tuple for a record of one field too.
     return _Shape(opening, names, [each.default for each in written], attrgetter(*names, "tag"), kind.compresses)
 
 
-class _Writer:
+class Writer:
+    """Writes values as text. A lane keeps one, since it writes a cursor for every batch."""
+
     def __init__(self) -> None:
-        self.buffers: list[bytes] = []
+        self._buffers: list[bytes] = []
         self._references = 0
+        self._by_type = _ByType(self._writer_for)
+        self._by_type.update(
+            {
+                int: str,
+                bool: {False: "false", True: "true"}.__getitem__,
+                type(None): {None: "null"}.__getitem__,
+                bytes: _base85,
+                tuple: self._tuple,
+                dict: self._dict,
+                SavedRows: self._refer,
+            }
+        )
 
-    def text(self, value: Any) -> str:
-        kind = type(value)
-        if kind is int:
-            return str(value)
-        if value is None:
-            return "null"
-        if isinstance(value, Record):
-            return value.text or self._kept_record(value)
-        if kind is tuple:
-            text = f"[{','.join(map(self.text, value))}]"
-            return _shortened(text) if value and type(value[0]) is int else text
-        if isinstance(value, tuple):
-            return self._record(value)
-        if kind is bool:
-            return "true" if value else "false"
-        if kind is bytes:
-            return f'"{base64.b85encode(value).decode()}"'
-        if kind is dict:
-            return f"{{{','.join([f'{_quoted(key)}:{self.text(each)}' for key, each in value.items()])}}}"
-        return self._refer(value) if kind is SavedRows else json.dumps(value, default=int)
+    def write(self, value: Any) -> tuple[str, Buffers]:
+        """The text, and the saved rows that it refers to by number and checksum."""
+        text = self._by_type[type(value)](value)
+        buffers, self._buffers = tuple(self._buffers), []
+        return text, buffers
 
-    def _kept_record(self, record: Record) -> str:
+    def _writer_for(self, kind: type) -> Callable[[Any], str]:
+        if issubclass(kind, Record):
+            return partial(self._kept_record, _shape(kind))
+        return partial(self._record, _shape(kind)) if issubclass(kind, tuple) else partial(json.dumps, default=int)
+
+    def _kept_record(self, shape: _Shape, record: Record) -> str:
         """Most of a lane's cursor is the same from one batch to the next, and is then not written again."""
+        if text := record.text:
+            return text
         references = self._references
-        text = self._record(record)
+        text = self._record(shape, record)
         if references == self._references:
             record.text = text
         return text
 
-    def _record(self, record: Any) -> str:
-        opening, names, defaults, values_of, compresses = _shape(record.__class__)
-        values, size = values_of(record), len(names)
-        while size and (values[size - 1] is defaults[size - 1] or values[size - 1] == defaults[size - 1]):
-            size -= 1
-        fields = [f"{value}" if type(value) is int else self.text(value) for value in values[:size]]
-        text = f"[{','.join(opening + fields)}]"
+    def _record(self, shape: _Shape, record: Any) -> str:
+        opening, _, defaults, values_of, compresses = shape
+        values, by_type, last = values_of(record), self._by_type, len(defaults) - 1
+        while last >= 0 and values[last] == defaults[last]:
+            last -= 1
+        if last < 0:
+            return opening.removesuffix(",") + "]"
+        text = f"{opening}{','.join([by_type[type(value)](value) for value in values[: last + 1]])}]"
         return _shortened(text) if compresses else text
+
+    def _tuple(self, values: tuple[Any, ...]) -> str:
+        text = f"[{','.join([self._by_type[type(value)](value) for value in values])}]"
+        return _shortened(text) if values and type(values[0]) is int else text
+
+    def _dict(self, values: dict[str, Any]) -> str:
+        pairs = [f"{_quoted(key)}:{self._by_type[type(value)](value)}" for key, value in values.items()]
+        return f"{{{','.join(pairs)}}}"
 
     def _refer(self, saved: SavedRows | None) -> str:
         self._references += 1
@@ -104,10 +119,22 @@ class _Writer:
             return "[[0,0]]"  # the rows are with another rank
         references = []
         while saved and saved.rows:
-            references.append(f"[{len(self.buffers)},{saved.checksum}]")
-            self.buffers.append(saved.rows)
+            references.append(f"[{len(self._buffers)},{saved.checksum}]")
+            self._buffers.append(saved.rows)
             saved = saved.later
         return f"[{','.join(references)}]"
+
+
+class _ByType(dict[type, Callable[[Any], str]]):
+    def __init__(self, writer_for: Callable[[type], Callable[[Any], str]]) -> None:
+        self._writer_for = writer_for
+
+    def __missing__(self, kind: type) -> Callable[[Any], str]:
+        return self.setdefault(kind, self._writer_for(kind))
+
+
+def _base85(value: bytes) -> str:
+    return f'"{base64.b85encode(value).decode()}"' if value else '""'
 
 
 _quoted = lru_cache(1 << 14)(json.dumps)
@@ -124,13 +151,11 @@ def unpack(text: str) -> Any:
 
 
 def write(value: Any) -> str:
-    return _Writer().text(value)
+    return Writer().write(value)[0]
 
 
 def write_with_buffers(value: Any) -> tuple[str, Buffers]:
-    """The text, and the saved rows that it refers to by number and checksum."""
-    writer = _Writer()
-    return writer.text(value), tuple(writer.buffers)
+    return Writer().write(value)
 
 
 def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
@@ -228,7 +253,7 @@ def _field_readers(kind: Any) -> list[_Reader]:
 
 
 def _read_record(kind: Any, values: list[Any], buffers: Buffers | None) -> Any:
-    if _shape(kind).opening and values.pop(0) != kind.tag:
+    if _shape(kind).opening != "[" and values.pop(0) != kind.tag:
         raise ValueError(f"a {kind.__name__} has another tag")
     readers = _field_readers(kind)[: len(values)]
     return kind(*(reader(value, buffers) for reader, value in zip(readers, values, strict=True)))

@@ -62,6 +62,7 @@ class Lane:
         require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
         self.rows, self._at, self._into = start.rows, start.at, start.into
         self._through, self.listed = start.through, start.listed
+        self._writer = codec.Writer()
         self.profile = context.services.profile
         self._extended = context.consumer.ending == "extended"
         self._done = start.done and start.extended >= self._extended
@@ -72,7 +73,7 @@ class Lane:
         cursor = LaneCursor(
             self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
         )
-        return codec.write_with_buffers(cursor)
+        return self._writer.write(cursor)
 
     def validate(self) -> None:
         """Raise unless the cursor fits the plan. It reads nothing."""

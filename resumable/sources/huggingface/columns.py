@@ -16,7 +16,9 @@ FORMATS = ("python", "torch", "numpy")
 _INTEGERS = (pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint32())
 _NUMBERS = (*_INTEGERS, pa.float32(), pa.float64())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_STRING_OFFSETS = {pa.string(): np.int32, pa.large_string(): np.int64}
+_STRINGS = (pa.string(), pa.large_string())
+_VIEW = np.dtype("V16")  # one entry of an Arrow `string_view` array
+_MOST_VIEWED_BYTES = (1 << 31) - 1
 LONG_LIST_BYTES = 1024  # from here on, picking rows from pieces costs about as much as joining the pieces
 
 
@@ -46,7 +48,8 @@ def view(column: pa.ChunkedArray, format: str) -> Column | None:
 
 
 def _holds_strings(column: pa.ChunkedArray, format: str) -> bool:
-    return format != "numpy" and not column.null_count and column.type in _STRING_OFFSETS
+    plain = format != "numpy" and not column.null_count and column.type in _STRINGS
+    return plain and all(chunk.get_total_buffer_size() <= _MOST_VIEWED_BYTES for chunk in column.chunks)
 
 
 def _holds_number_lists(column: pa.ChunkedArray) -> bool:
@@ -81,19 +84,26 @@ class _PythonValues(Column):
 
 
 class _Strings(Column):
+    """Picks views, of 16 bytes each, so that a text is copied only once: into its Python string."""
+
     def __init__(self, column: pa.ChunkedArray, format: str) -> None:
         self._format = format
-        self._data, bounds = [], []
-        for chunk in filter(len, column.chunks):
-            _, offsets, data = chunk.buffers()
-            through = np.frombuffer(offsets, _STRING_OFFSETS[column.type], chunk.offset + len(chunk) + 1)
-            bounds.append(through[chunk.offset :])
-            self._data.append(memoryview(data or b""))
-        self._spans = _spans(bounds)
+        _, views, *self._data = pa.concat_arrays(column.cast(pa.string_view()).chunks).buffers()
+        self._views = np.frombuffer(views, _VIEW, len(column))
+        self._make_room(0)
+
+    def _make_room(self, rows: int) -> None:
+        """Arrow cannot `take` from views, and a new array costs time for each piece. So one is filled again."""
+        self._picked_views = np.zeros(rows, _VIEW)
+        buffers = [None, pa.py_buffer(self._picked_views), *self._data]
+        self._picked = pa.Array.from_buffers(pa.string_view(), rows, buffers)
 
     def rows(self, index: np.ndarray) -> list[Any]:
-        data = self._data
-        texts = [str(data[piece][start:stop], "utf-8") for piece, start, stop in self._spans[index].tolist()]
+        count = len(index)
+        if count > len(self._picked):
+            self._make_room(count)
+        self._picked_views[:count] = self._views[index]
+        texts = (self._picked if count == len(self._picked) else self._picked[:count]).to_pylist()
         # On its way through NumPy to the torch format, a string loses its trailing NULs.
         return [text.rstrip("\0") for text in texts] if self._format == "torch" else texts
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +15,7 @@ from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.streams.context import Context
 from resumable.streams.packing.pool import Block, PackedType, PoolCursor
-from resumable.streams.rows.columns import decoded_singly, value_in, values_of
+from resumable.streams.rows.columns import decoded_singly, stored_lists, value_in, values_of
 from resumable.streams.rows.origins import LABEL, SOURCE, TRIM, Group, groups_of
 from resumable.streams.rows.views import Rows
 from resumable.streams.stages.randomness import seeded
@@ -27,7 +28,8 @@ LONGEST_TRIFLE = 16  # a list of no more integers, such as tags, is dropped with
 Overlong = Literal["split", "truncate", "drop"]
 
 
-class Document(NamedTuple):
+@dataclass(slots=True)
+class Document:
     tokens: np.ndarray
     others: dict[str, np.ndarray]  # "labels", and the other columns with a value for each token
     first: int  # the first token that is still to be given
@@ -71,6 +73,10 @@ def _tokens(row: Any, column: str) -> np.ndarray:
     raise InvalidRowError(f"Column {column!r} holds {held}, not a flat list of token ids. Tokenize it in a map.")
 
 
+def _places_of(arrays: dict[int, _Arrays]) -> np.ndarray:
+    return np.array(list(arrays), int)
+
+
 def _is_of_substance(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(map(_is_of_substance, value.values()))
@@ -102,40 +108,53 @@ class DocumentReader:
         self._choose_columns(with_others, has_documents=bool(arrays))
         if self.columns or any("labels" in others for _, others, _ in with_others):
             checked, _ = self._policy.run(
-                lambda some: self._checked(some, arrays), numbered[np.array(list(arrays), int)], None, bad_rows
+                lambda some: self._checked(some, arrays), numbered[_places_of(arrays)], None, bad_rows
             )
             arrays = checked or {}
         else:
             for _, others, _ in with_others:
                 others.clear()
-        self._warn_of_dropped_columns(numbered[np.array(list(arrays), int)], key)
+        self._warn_of_dropped_columns(numbered if len(arrays) == len(rows) else numbered[_places_of(arrays)], key)
         return self._block(rows, arrays)
 
     def _block(self, rows: Rows, arrays: dict[int, _Arrays]) -> Block:
         _, length, has_eos, keep, overlong = self._shape
         documents: list[Document | None] = [None] * len(rows)
         origins, trims = groups_of(rows.origins[:, :3].tolist(), rows.groups), rows.origins[:, TRIM].tolist()
+        counts, never_split = [0] * len(rows), overlong != "split"
         for place, (tokens, others, kept) in arrays.items():
-            stays_whole = overlong != "split" or (bool(keep) and any(value is not None for value in kept))
+            stays_whole = never_split or (any(value is not None for value in kept) if keep else False)
+            counts[place] = len(tokens)
             documents[place] = Document(tokens, others, trims[place], origins[place], kept, stays_whole)
-        sizes = np.array([len(document.tokens) if document else 0 for document in documents])
+        sizes = np.array(counts)
         whole = np.maximum(0, sizes + has_eos - rows.origins[:, TRIM]) * (sizes > 0)
         lengths = whole
-        if overlong != "split":
+        if never_split:
             lengths = np.where(whole > length, length if overlong == "truncate" else 0, whole)
-        return Block(rows, documents, lengths.tolist(), sizes.tolist(), (whole - lengths).tolist())
+        return Block(rows, documents, lengths.tolist(), counts, (whole - lengths).tolist())
 
     def _arrays(self, rows: Rows) -> dict[int, _Arrays]:
-        keep, arrays = self._shape.keep, {}
-        values = decoded_singly(rows) if keep else values_of(rows, self._column)
-        for place, row in zip(rows.origins[:, LABEL].tolist(), values, strict=True):
-            tokens, others = _tokens(row, self._column), {}
-            for name in row if len(row) > 1 else ():
-                is_candidate = name != self._column and name not in NOT_CARRIED and name not in keep
-                if is_candidate and (array := _as_array(row[name])) is not None:
+        keep, places = self._shape.keep, rows.origins[:, LABEL].tolist()
+        columns = {} if keep else stored_lists(rows)
+        if (stored := columns.get(self._column)) and stored[0].dtype.kind in "iu":  # a column needs only one check
+            found: list[_Arrays] = [(tokens, {}, ()) for tokens in stored]
+            for name in filter(self._may_be_packed, columns):
+                for (_, others, _), array in zip(found, columns[name], strict=True):
                     others[name] = array
-            arrays[place] = tokens, others, self._kept(row, tokens) if keep else ()
-        return arrays
+        else:
+            found = list(map(self._arrays_in, decoded_singly(rows) if keep else values_of(rows, self._column)))
+        return dict(zip(places, found, strict=True))
+
+    def _arrays_in(self, row: Any) -> _Arrays:
+        tokens, others = _tokens(row, self._column), {}
+        for name in filter(self._may_be_packed, row) if len(row) > 1 else ():
+            if (array := _as_array(row[name])) is not None:
+                others[name] = array
+        return tokens, others, self._kept(row, tokens) if self._shape.keep else ()
+
+    def _may_be_packed(self, name: str) -> bool:
+        """Whether a column is packed beside the tokens, if it has a value for each."""
+        return name != self._column and name not in NOT_CARRIED and name not in self._shape.keep
 
     def _kept(self, row: Mapping[str, Any], tokens: np.ndarray) -> tuple[Any, ...]:
         _, length, has_eos, keep, overlong = self._shape

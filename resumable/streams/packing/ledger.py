@@ -80,7 +80,7 @@ class Ledger:
         """The first so many documents lie before the cursor's `start` from now on."""
         table, self._table = self._table[:, :count], self._table[:, count:]
         self._stale.update(table[_SOURCE].tolist())
-        beyond = _tokens_given(table) - table[_COST]
+        beyond = table[_GIVEN] * table[_PER_TOKEN] + table[_BEGUN] * table[_AT_ONCE] - table[_COST]
         for source, tokens in zip(*(each[beyond != 0].tolist() for each in (table[_SOURCE], beyond)), strict=True):
             if self._passes:
                 key = self._passes[int(source)]
@@ -98,20 +98,15 @@ class Ledger:
         return tuple(self._uses[key] for key in sorted(self._uses))
 
 
-def _tokens_given(table: np.ndarray) -> np.ndarray:
-    """For `SourceUse.tokens`."""
-    return table[_GIVEN] * table[_PER_TOKEN] + table[_BEGUN] * table[_AT_ONCE]
-
-
 def _use(key: str, table: np.ndarray, added: float) -> SourceUse:
     (begun,) = table[_BEGUN].nonzero()
     if not len(begun):
         return SourceUse(key, 0, 0, Given(), True, 0, added)
-    table = table[:, : begun[-1] + 1]
-    (waiting,) = ((table[_GIVEN] != table[_LENGTH]) | (table[_BEGUN] == 0)).nonzero()
-    tokens, cost = _plain(_tokens_given(table).sum()), _plain((table[_BEGUN] * table[_COST]).sum())
-    given = _given(table[:, waiting], int(table[_NUMBER, -1]) + 1)
-    return SourceUse(key, table.shape[1] - len(waiting), tokens, given, True, cost, added)
+    _, numbers, _, costs, lengths, _, per_token, at_once, is_begun, given = table = table[:, : begun[-1] + 1]
+    (waiting,) = ((given != lengths) | (is_begun == 0)).nonzero()
+    tokens, cost = _plain(given.dot(per_token) + is_begun.dot(at_once)), _plain(is_begun.dot(costs))
+    rows = _given(table.take(waiting, 1), int(numbers[-1]) + 1)
+    return SourceUse(key, len(numbers) - len(waiting), tokens, rows, True, cost, added)
 
 
 def _given(waiting: np.ndarray, stop: int) -> Given:
@@ -123,9 +118,10 @@ def _given(waiting: np.ndarray, stop: int) -> Given:
         whole = np.ones(stop - first, bool)
         whole[waiting[_NUMBER].astype(np.int64) - first] = False
         bits = given_from(whole, {}).bits
-    cut = waiting[:, waiting[_GIVEN] > 0].T.tolist()
+    cut = waiting.take(waiting[_GIVEN].nonzero()[0], 1).T.tolist()
     return Given(first, bits, tuple((int(each[_NUMBER]), int(each[_TRIM] + each[_GIVEN])) for each in cut))
 
 
 def _plain(number: float) -> float:
-    return int(number) if number % 1 == 0 else float(number)
+    number = float(number)
+    return int(number) if number.is_integer() else number

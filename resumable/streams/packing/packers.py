@@ -97,18 +97,18 @@ class _PackingStream(PoolStream):
         for row, spans in enumerate(rows):
             at, origins = 0, []
             for number, start, stop in spans:
-                tokens, others, first, origin, _, _ = documents[number]
-                size = stop - start
+                document, size = documents[number], stop - start
+                tokens, first = document.tokens, document.first
                 if first or start or stop < len(tokens):
                     tokens = tokens[first + start : first + stop]
                 pieces.append(tokens)
                 if len(tokens) < size:
                     pieces.append(self._eos)
-                if others:
-                    placed.append((row, at, at + size, others, slice(first + start, first + stop)))
+                if document.others:
+                    placed.append((row, at, at + size, document.others, slice(first + start, first + stop)))
                 counts.append(self._positions[:size])
                 firsts.append(row * plan.length + at)
-                origins.append(origin)
+                origins.append(document.origin)
                 at += size
             if at < plan.length:
                 pieces.append(self._padding[at:])

@@ -49,16 +49,29 @@ class _TableViews:
 _views: WeakKeyDictionary[RowDecoder, _TableViews] = WeakKeyDictionary()
 
 
+def _views_of(table: pa.Table, decoder: RowDecoder) -> dict[str, _NumberLists]:
+    views = _views.get(decoder)
+    if views is None or views.table is not table:
+        views = _views[decoder] = _TableViews(table)
+    return views.lists
+
+
+def stored_lists(rows: Rows) -> dict[str, list[np.ndarray]]:
+    """Each column of lists of numbers, where the rows lie in one table that holds their values. Else nothing."""
+    data, decoder = rows.parts[0] if len(rows.parts) == 1 else (None, None)
+    if not (decoder and decoder.keeps_values and isinstance(data, pa.Table)):
+        return {}
+    return {name: view.rows(rows.index) for name, view in _views_of(data, decoder).items()}
+
+
 def _stored_values(data: Data, decoder: RowDecoder, index: np.ndarray, column: str) -> list[Any]:
     if not isinstance(data, pa.Table):
         return select(data, index)
-    views = _views.get(decoder)
-    if views is None or views.table is not data:
-        views = _views[decoder] = _TableViews(data)
-    if column not in views.lists:
+    views = _views_of(data, decoder)
+    if column not in views:
         return select(data, index).to_pylist()
     values: list[dict[str, np.ndarray]] = [{} for _ in range(len(index))]
-    for name, view in views.lists.items():
+    for name, view in views.items():
         for row, array in zip(values, view.rows(index), strict=True):
             row[name] = array
     return values

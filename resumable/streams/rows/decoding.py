@@ -1,13 +1,14 @@
 """The top of one source's plan, which says how its stored rows become what the user sees."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resumable.cursors import Cursor
 from resumable.order.steps import BadRow
 from resumable.streams.base import PassingOn, Stream
 from resumable.streams.context import Context
-from resumable.streams.rows.views import RowDecoder, Rows
+from resumable.streams.rows.views import Part, RowDecoder, Rows
 
 
 @dataclass
@@ -19,10 +20,14 @@ class Decoded(PassingOn):
         return _DecodedStream(self.inner.open(context, cursor), decoder)
 
 
-@dataclass
 class _DecodedStream(Stream):
-    inner: Stream
-    decoder: RowDecoder
+    def __init__(self, inner: Stream, decoder: RowDecoder) -> None:
+        self.inner, self._decoder = inner, decoder
+        self._stored: Sequence[Part] = ()
+        self._decoded: Sequence[Part] = ()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        return self.inner.take(count, bad_rows).decoded_by(self.decoder)
+        rows = self.inner.take(count, bad_rows)
+        if rows.parts is not self._stored:  # they stay the same for a whole window
+            self._stored, self._decoded = rows.parts, rows.decoded_by(self._decoder).parts
+        return Rows(self._decoded, rows.index, rows.origins, rows.groups)

@@ -1,6 +1,7 @@
 """Where rows came from. Each row in flight carries one line of integers with these columns."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,11 +49,19 @@ class Members(tuple[Group, ...]):
     """The origins of a row that is itself a list of rows: one group for each."""
 
 
-class BatchOrigins(NamedTuple):
-    """A batch's origins as they travel: compact, since few loops ask for them."""
+@dataclass(slots=True)
+class BatchOrigins:
+    """A batch's origins. They are left as they are until they travel, since few loops ask for them."""
 
-    lines: bytes
+    lines: np.ndarray | bytes
     groups: list[Group] | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BatchOrigins, (self.packed_lines(), self.groups)
+
+    def packed_lines(self) -> bytes:
+        """The SHARD, ROW and SPAN of each row."""
+        return self.lines if isinstance(self.lines, bytes) else self.lines[:, :3].tobytes()
 
 
 class ShardNames:
@@ -92,7 +101,7 @@ class ShardNames:
         return f"a row made from the batch that starts at {where}" if grouped or line[SPAN] > 1 else where
 
     def origins(self, batch: BatchOrigins, batched: bool) -> list[tuple[Origin, ...]]:
-        lines = np.frombuffer(batch.lines, np.int64).reshape(-1, 3).tolist()
+        lines = np.frombuffer(batch.packed_lines(), np.int64).reshape(-1, 3).tolist()
         groups = groups_of(lines, batch.groups)
         if not batched and isinstance(groups[0], Members):
             groups = list(groups[0])

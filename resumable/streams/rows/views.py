@@ -87,7 +87,7 @@ class Rows:
         return where if len(self) == 1 else f"the {len(self)} rows that start with {where}"
 
     def batch_origins(self) -> BatchOrigins:
-        return BatchOrigins(self.origins[:, :3].tobytes(), None if self.groups is None else self.groups.tolist())
+        return BatchOrigins(self.origins, None if self.groups is None else self.groups.tolist())
 
     @property
     def uses_rng(self) -> bool:
@@ -179,6 +179,9 @@ class Rows:
 
     def by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
         """Each part that has rows here, their positions here, and their numbers in it."""
+        if len(self.parts) == 1 and len(self):
+            yield self.parts[0], np.arange(len(self)), self.index
+            return
         starts, owners = self._owners()
         by_owner = np.argsort(owners, kind="stable")
         bounds = np.searchsorted(owners[by_owner], np.arange(len(starts))).tolist()

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from resumable.cursors import Cursor
 
@@ -32,6 +32,19 @@ class Piece(NamedTuple):
     first_byte: int = 0
     stop_byte: int | None = None
     resume: Cursor | None = None  # where another lane left it
+
+
+class WholeShards(Sequence[Piece]):
+    """A piece for each of these shards, made when it is asked for, since a process needs few of a job's pieces."""
+
+    def __init__(self, shards: Sequence[int]) -> None:
+        self._shards = shards
+
+    def __len__(self) -> int:
+        return len(self._shards)
+
+    def __getitem__(self, place: Any) -> Any:
+        return WholeShards(self._shards[place]) if isinstance(place, slice) else Piece(self._shards[place])
 
 
 def share(total: int, part: int, parts: int) -> int:
@@ -97,10 +110,10 @@ def parts_for(place: int, shards: int, lanes: int, seekable: bool) -> int:
     return min(lanes, -(-PIECES_PER_LANE * lanes // shards)) if seekable else max(1, share(lanes, place, shards))
 
 
-def assign_in_order(order: Sequence[int], lanes: int, seekable: bool) -> list[list[Piece]]:
+def assign_in_order(order: Sequence[int], lanes: int, seekable: bool) -> Sequence[Sequence[Piece]]:
     """Give shards of unknown size, or their parts, to one lane after another."""
     if len(order) >= PIECES_PER_LANE * lanes:  # none is split
-        return [list(map(Piece, order[lane::lanes])) for lane in range(lanes)]
+        return [WholeShards(order[lane::lanes]) for lane in range(lanes)]
     pieces: list[Piece] = []
     for place, shard in enumerate(order):
         parts = parts_for(place, len(order), lanes, seekable)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import pairwise, zip_longest
 from typing import Any
@@ -16,6 +16,8 @@ from resumable.streams.shards.file_tables import common_root, without_query
 LONGEST_NAME = 120
 _SEQUENCES = (list, tuple)
 _BUILT_IN = {int, str, list, tuple, dict}
+
+Shorten = Callable[[str], str]
 
 
 def location(value: Any) -> str | None:
@@ -38,7 +40,7 @@ def _fields(value: Any) -> Any:
     return dataclasses.asdict(value) if dataclasses.is_dataclass(value) and not isinstance(value, type) else value
 
 
-def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Callable[[str], str] = _last_part) -> str:
+def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Shorten = _last_part) -> str:
     """A value in words that are the same in every process.
 
     `plain` turns a library's objects into plain ones, and `shorten` takes off what may differ when a folder has moved.
@@ -50,8 +52,7 @@ def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Callabl
     elif isinstance(value, _SEQUENCES):
         text = f"[{', '.join([describe(each, plain, shorten) for each in value])}]"
     elif isinstance(value, dict):
-        pairs = sorted([(str(key), describe(each, plain, shorten)) for key, each in value.items()])
-        text = f"[{', '.join([_bounded(f'[{_as_text(key)}, {_as_text(each)}]') for key, each in pairs])}]"
+        text = _joined_pairs([(str(key), describe(each, plain, shorten)) for key, each in value.items()])
     elif path := location(value):
         text = shorten(path)
     elif value is None or isinstance(value, str | int | float | range | np.generic):
@@ -61,6 +62,14 @@ def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Callabl
     else:
         text = type(value).__name__
     return _bounded(text)
+
+
+def _joined_pairs(pairs: list[tuple[str, str]]) -> str:
+    pairs.sort()
+    text = f"[{', '.join([f'[{key}, {each}]' for key, each in pairs])}]"
+    if len(text) <= LONGEST_NAME and "::" not in text:  # nothing in it is to be shortened
+        return text
+    return _bounded(f"[{', '.join([_bounded(f'[{_as_text(key)}, {_as_text(each)}]') for key, each in pairs])}]")
 
 
 def _as_text(text: str) -> str:
@@ -77,6 +86,25 @@ def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any
 
     A path inside a value loses the folder that it shares with the paths in the same place of all other values.
     """
+    return _names_of(values, lambda value, shorten: describe(value, plain, shorten), rules)
+
+
+def describe_arguments(
+    lists: Mapping[str, list[Any]], places: Sequence[int], rules: Rules, plain: Callable[[Any], Any]
+) -> tuple[list[str], bool]:
+    """As `describe_all`, for shards that each get `{name: values[place : place + 1]}` from some lists."""
+
+    def name_of(place: int, shorten: Shorten) -> str:
+        pairs = []
+        for name, values in lists.items():
+            inside = describe(values[place], plain, shorten) if place < len(values) else ""
+            pairs.append((name, _bounded(f"[{inside}]")))
+        return _joined_pairs(pairs)
+
+    return _names_of(places, name_of, rules)
+
+
+def _names_of(values: Sequence[Any], name_of: Callable[[Any, Shorten], str], rules: Rules) -> tuple[list[str], bool]:
     noted: list[str] = []
 
     def noting(path: str) -> str:
@@ -85,7 +113,7 @@ def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any
 
     short, ends = [], [0]
     for value in values:
-        short.append(describe(value, plain, noting))
+        short.append(name_of(value, noting))
         ends.append(len(noted))
     if not any("/" in path for path in noted):
         return short, False
@@ -96,9 +124,7 @@ def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any
         return short, False
     if not rules.names_keep_folders:
         return short, True
-    return [
-        describe(value, plain, partial(_next_of, iter(own))) for value, own in zip(values, below, strict=True)
-    ], True
+    return [name_of(value, partial(_next_of, iter(own))) for value, own in zip(values, below, strict=True)], True
 
 
 def _next_of(names: Iterator[str], _: str) -> str:

@@ -80,10 +80,9 @@ class Writer:
         buffers, self._buffers = tuple(self._buffers), []
         return text, buffers
 
-    def _writer_for(self, kind: type) -> Callable[[Any], str]:
-        if issubclass(kind, Record):
-            return partial(self._kept_record, _shape(kind))
-        return partial(self._record, _shape(kind)) if issubclass(kind, tuple) else partial(json.dumps, default=int)
+    def _writer_for(self, kind: Any) -> Callable[[Any], str]:
+        write = self._kept_record if issubclass(kind, Record) else self._record if issubclass(kind, tuple) else None
+        return partial(write, _shape(kind)) if write else partial(json.dumps, default=int)
 
     def _kept_record(self, shape: _Shape, record: Record) -> str:
         """Most of a lane's cursor is the same from one batch to the next, and is then not written again."""

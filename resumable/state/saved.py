@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
 
 from resumable.errors import DamagedStateError, damaged, require
@@ -28,12 +28,18 @@ Snapshot = Literal["positions", "rows"]
 
 
 class WrittenLayout:
-    """A layout with its text and checksum, which may be long and so are made once."""
+    """A layout with its text and checksum, which may be long. They are made once, for the first state."""
 
     def __init__(self, value: Layout) -> None:
         self.value = value
-        self.text = codec.write(value) + "\n"
-        self.checksum = zlib.crc32(self.text.encode())
+
+    @cached_property
+    def text(self) -> str:
+        return codec.write(self.value) + "\n"
+
+    @cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self.text.encode())
 
 
 class Position(NamedTuple):

@@ -29,10 +29,16 @@ class Location(NamedTuple):
     def remote(self) -> bool:
         return "://" in self.url and not self.url.startswith("file://")
 
-    def open(self, retrier: Retrier, limit: int | None = None) -> tuple[IO[bytes], int]:
-        """The file as it is stored, and its size. It does not read ahead past `limit`."""
+    def open(self, retrier: Retrier, limit: int | None = None, from_start: bool = False) -> tuple[IO[bytes], int]:
+        """The file as it is stored, and its size.
+
+        Args:
+            retrier: For the requests to a remote store.
+            limit: It does not read ahead past this byte.
+            from_start: Whether it is about to be read from its first byte on.
+        """
         if self.remote:
-            remote = RemoteFile(self.url, self.options, retrier)
+            remote = RemoteFile(self.url, self.options, retrier, from_start)
             remote.limit = remote.size if limit is None else limit
             return cast(IO[bytes], remote), remote.size
         local = LocalFile(self.url.removeprefix("file://"))

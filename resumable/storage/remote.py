@@ -30,18 +30,25 @@ class RemoteFile(Seeking, io.BufferedIOBase):
     Invariant: the parts in hand and the downloads cover one unbroken range, in that order.
     """
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None, retrier: Retrier) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any] | None, retrier: Retrier, from_start: bool = False) -> None:
+        """With `from_start`, the first block is asked for together with the size, which saves one round trip."""
         self._downloads: deque[Download] = deque()
         self._parts: deque[bytes] = deque()
         self._held_start = self._held_stop = self._asked_stop = 0
         self._last_start, self._last = 0, b""  # the part in which the last read ended
         self._url, self._retrier = url, retrier
         self._stored = retrier.call(partial(stored_file, url, options, retrier), url)
-        size, self._version = retrier.call(self._stored.describe, url)
-        if size is None:
-            raise UnknownSizeError(f"The store does not give the size of {self._url}. Serve it with a Content-Length.")
-        self.size = self.limit = self._ask_again_at = int(size)
         self._block = FIRST_BLOCK
+        self.size = FIRST_BLOCK  # until the store has answered
+        if from_start:
+            self._ask(0, FIRST_BLOCK)
+        try:
+            self.size = self.limit = self._learn_size()
+        except BaseException:
+            self.close()
+            raise
+        self._asked_stop = min(self._asked_stop, self.size)
+        self._ask_again_at = 0 if from_start else self.size
 
     def read(self, size: int | None = -1) -> bytes:
         start = min(self._position, self.size)
@@ -81,6 +88,12 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         if size != self.size:
             raise replaced(self._url)
 
+    def _learn_size(self) -> int:
+        size, self._version = self._retrier.call(self._stored.describe, self._url)
+        if size is None:
+            raise UnknownSizeError(f"The store does not give the size of {self._url}. Serve it with a Content-Length.")
+        return int(size)
+
     def _hold_version(self, version: str | None) -> None:
         self._version = self._version or version
         if version not in (None, self._version):
@@ -114,7 +127,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
     def _receive(self) -> None:
         """Take the next part. After a failure, the rest of its range is asked for again."""
         if self._downloads[0].cancelled:
-            self._downloads[0] = self._stored.download(self._held_stop, self._downloads[0].stop)
+            self._downloads[0] = self._stored.download(self._held_stop, min(self._downloads[0].stop, self.size))
         download = self._downloads[0]
         try:
             part = self._stored.next_part(download)
@@ -122,7 +135,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         except BaseException:
             download.cancel()
             raise
-        if part.answer_size != download.size:  # the server ignores `Range`, so keep it all
+        if part.answer_size != download.size:  # it is the whole file: a short one, or the server ignores `Range`
             self._start_over(0)
             self._asked_stop = self.size
         elif download.start == download.stop:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import IO, Any
 
-from resumable.sources.huggingface.shards import FileShard
+from resumable.sources.huggingface.shards import SequentialShard
 from resumable.state.fingerprints import table_digest
 from resumable.storage.remote import SMALLEST_BLOCK
 from resumable.streams.shards.shard import Chunk, Request
@@ -24,7 +24,7 @@ def is_plain_csv(builder: Any) -> bool:
     return usual and not any(getattr(config, name) for name in _POSITIONAL_OPTIONS)
 
 
-class CsvShard(FileShard):
+class CsvShard(SequentialShard):
     def read(self, request: Request) -> Iterator[Chunk]:
         config, offset = self.builder.config, request.offset
         has_header = config.header == 0 or config.names is None

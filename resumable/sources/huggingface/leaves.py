@@ -10,7 +10,7 @@ from resumable.order.rules import Rules
 from resumable.sources.huggingface import csv, lines, names, parquet, tars
 from resumable.sources.huggingface.nodes import Node
 from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
-from resumable.sources.names import describe_all, relative
+from resumable.sources.names import describe_arguments, relative
 from resumable.storage.files import Location
 from resumable.streams.shards.shard import Shard
 
@@ -33,8 +33,7 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> tuple[list[Shard]
     builder, described, varies = builder_of(leaf), [""] * len(order), False
     if not all(paths) or is_generator(builder):
         own = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
-        arguments = [{name: values[each : each + 1] for name, values in own.items()} for each in order]
-        described, varies = describe_all(arguments, rules, names.plain)
+        described, varies = describe_arguments(own, order, rules, names.plain)
     shards = [LeafShard(leaf, builder, *each) for each in zip(order, labels, paths, described, strict=True)]
     listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
     if not listed or not all(paths) or is_generator(builder):

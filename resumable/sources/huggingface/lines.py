@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from resumable.order.assignment import Piece
 from resumable.sources.huggingface.plain_json import PROBED_BYTES, PlainJson
-from resumable.sources.huggingface.shards import FileShard
+from resumable.sources.huggingface.shards import SequentialShard
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.remote import SMALLEST_BLOCK, RemoteFile
 from resumable.streams.shards.piece import PieceCursor
@@ -36,7 +36,7 @@ def is_line_format(builder: Any) -> bool:
     return config.field is None and "trace" not in (builder.info.features or ())  # an agent's trace is a whole file
 
 
-class LineShard(FileShard):
+class LineShard(SequentialShard):
     """The builder infers JSON types anew for each of its own chunks, and then casts them, which can change values.
 
     In a *plain* file the lines already have the stated types, so each can be parsed alone and any cut will do. The

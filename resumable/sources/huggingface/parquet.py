@@ -31,23 +31,18 @@ class ParquetShard(FileShard):
 
     seekable = True
     _count: int | None = None
-    _file: Any
+    _reader: pq.ParquetFile
     _metadata: pq.FileMetaData
 
     @contextmanager
     def opened(self, retrier: Retrier) -> Iterator[Shard]:
-        with self._opened_file(retrier) as shard:
-            shard._metadata = pq.read_metadata(shard._file)
-            self._count = shard._count = sum(shard._metadata.row_group(group).num_rows for group in shard._groups())
-            yield shard
-
-    @contextmanager
-    def _opened_file(self, retrier: Retrier) -> Iterator["ParquetShard"]:
         with super().opened(retrier) as shard:
             assert isinstance(shard, ParquetShard)
-            shard._file = shard.stored
             if isinstance(shard.stored, RemoteFile):
                 shard.stored.limit = 0
+            shard._reader = pq.ParquetFile(shard.stored, pre_buffer=False)
+            shard._metadata = shard._reader.metadata
+            self._count = shard._count = sum(shard._metadata.row_group(group).num_rows for group in shard._groups())
             yield shard
 
     def count(self) -> int:
@@ -63,23 +58,22 @@ class ParquetShard(FileShard):
             if rows and request.row < row + rows and (request.piece.stop is None or row < request.piece.stop):
                 wanted.append((group, row))
             row += rows
-        end = self._bytes_of(wanted[-1][0])[1] if wanted else 0
         for place, (group, row) in enumerate(wanted):
-            if isinstance(self._file, RemoteFile):
-                self._fetch(group, wanted[min(place + 1, len(wanted) - 1)][0], end)
+            if isinstance(self.stored, RemoteFile):
+                self._fetch(self.stored, group, wanted[min(place + 1, len(wanted) - 1)][0], wanted[-1][0])
             for table in self._tables(group):
                 if row + len(table) > request.row:
                     yield Chunk(self.builder._cast_table(table), row, table_digest(table, self.stored_size))
                 row += len(table)
 
-    def _fetch(self, group: int, following: int, end: int) -> None:
-        """Fetch a small row group whole. If little lies between it and the next, read ahead up to `end`."""
+    def _fetch(self, file: RemoteFile, group: int, following: int, last: int) -> None:
+        """Fetch a small row group whole. If little lies between it and the next, read ahead through the `last`."""
         start, stop, useful = self._bytes_of(group)
         if stop - start > 4 * READ_BYTES or useful < LEAST_WANTED_SHARE * (stop - start):
             return  # Arrow asks for each column, in pieces
         next_start = self._bytes_of(following)[0]
         goes_on = stop <= next_start and useful >= LEAST_WANTED_SHARE * (next_start - start)
-        self._file.fetch(start, stop, limit=end if goes_on else 0)
+        file.fetch(start, stop, limit=self._bytes_of(last)[1] if goes_on else 0)
 
     def _bytes_of(self, group: int) -> tuple[int, int, int]:
         """Where the wanted columns of a row group start and stop, and how many bytes they take."""
@@ -93,14 +87,12 @@ class ParquetShard(FileShard):
     def _tables(self, group: int) -> Iterator[pa.Table]:
         info, columns = self._metadata.row_group(group), self.builder.config.columns
         if info.total_byte_size <= READ_BYTES and info.num_rows <= TABLE_ROWS:
-            # No reader stays open, with its buffers, while the other shards are read.
-            yield pq.ParquetFile(self._file, metadata=self._metadata, pre_buffer=False).read_row_group(
-                group, columns, False
-            )
+            # Unlike `iter_batches`, this keeps no buffers while the other shards are read.
+            yield self._reader.read_row_group(group, columns, use_threads=False)
             return
         # Reading in pieces costs a copy, which pays only where a group is large.
         piece = READ_BYTES if info.total_byte_size > 4 * READ_BYTES else 0
-        parquet = pq.ParquetFile(self._file, metadata=self._metadata, buffer_size=piece, pre_buffer=False)
+        parquet = pq.ParquetFile(self.stored, metadata=self._metadata, buffer_size=piece, pre_buffer=False)
         rows = min(TABLE_ROWS, 1 + READ_BYTES * info.num_rows // max(1, info.total_byte_size))
         for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
             yield pa.Table.from_batches([batch])

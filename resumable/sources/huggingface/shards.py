@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import IO, Any, Self
 
@@ -38,8 +38,11 @@ class LeafShard(Shard):
         self.url = path if path and "://" in path else ""
         self.maybe_endless = is_generator(builder)
         self.may_vary = not leaf.iter_arrow
-        self.reads_ahead = bool(self.url and leaf.iter_arrow and self.runs_no_user_code)
-        self.file = (path or "", str(self.identity()[1])) if path or self.maybe_endless else None
+        self.reads_ahead = bool(self.url) and not self.may_vary and self.runs_no_user_code
+        if self.maybe_endless:
+            self.file = path or "", described
+        elif path:
+            self.file = path, str(self.identity()[1])
 
     @property
     def runs_no_user_code(self) -> bool:
@@ -84,11 +87,14 @@ class FileShard(LeafShard):
         self.location = location
         return self
 
+    def opened(self, retrier: Retrier) -> AbstractContextManager[Shard]:
+        return self._opened(retrier)
+
     @contextmanager
-    def opened(self, retrier: Retrier) -> Iterator[Shard]:
+    def _opened(self, retrier: Retrier, from_start: bool = False) -> Iterator[Shard]:
         shard = copy.copy(self)
         try:
-            shard.stored, shard.stored_size = self.location.open(retrier)
+            shard.stored, shard.stored_size = self.location.open(retrier, from_start=from_start)
         except (UnknownSizeError, IsADirectoryError):
             if self.seekable:
                 raise
@@ -129,6 +135,13 @@ class FileShard(LeafShard):
         while offset and (passed := len(file.read(min(offset, 1 << 20)))):
             offset -= passed
         return file
+
+
+class SequentialShard(FileShard):
+    """A file whose bytes we read ourselves, in their order."""
+
+    def opened_at_start(self, retrier: Retrier) -> AbstractContextManager[Shard]:
+        return self._opened(retrier, from_start=True)
 
 
 class TableShard(Shard):

@@ -4,11 +4,11 @@ import io
 import os
 import tarfile
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any, cast
 
 import xxhash
 
-from resumable.sources.huggingface.shards import FileShard
+from resumable.sources.huggingface.shards import SequentialShard
 from resumable.state.fingerprints import short
 from resumable.streams.shards.shard import Chunk, Request
 
@@ -21,7 +21,7 @@ def is_plain_tar(builder: Any, path: str) -> bool:
     return type(builder).__name__ == "WebDataset" and path.partition("?")[0].endswith(".tar")
 
 
-class TarShard(FileShard):
+class TarShard(SequentialShard):
     def read(self, request: Request) -> Iterator[Chunk]:
         file = self.contents_from(request.offset)
         # From the start it may turn out to be compressed, whatever its name says.
@@ -52,11 +52,19 @@ class _Members:
         while member := self._archive.next():
             self._archive.members.clear()  # type: ignore[attr-defined]
             hidden = os.path.basename(member.name).startswith((".", "__"))
-            if member.isreg() and not hidden and (file := self._archive.extractfile(member)):
-                data, self.offset = file.read(), member.offset
+            if member.isreg() and not hidden:
+                data, self.offset = self._contents(member), member.offset
                 yield member.name, io.BytesIO(data)
                 self._hasher.update(data)
                 self.bytes += len(data)
+
+    def _contents(self, member: tarfile.TarInfo) -> bytes:
+        """`extractfile` costs more than reading a small member does, so it gets only those that are sparse or cut."""
+        file: Any = self._archive.fileobj
+        file.seek(member.offset_data)
+        if not member.issparse() and len(data := file.read(member.size)) == member.size:
+            return data
+        return cast(IO[bytes], self._archive.extractfile(member)).read()
 
     def take_digest(self) -> int:
         digest, self.bytes = short(self._hasher), 0

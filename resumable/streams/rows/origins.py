@@ -1,5 +1,6 @@
 """Where rows came from. Each row in flight carries one line of integers with these columns."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -68,28 +69,37 @@ class ShardNames:
     """The source and name of every shard of one dataset."""
 
     def __init__(self) -> None:
-        self._names: list[tuple[str | None, str]] = []
+        self._listed: list[tuple[str | None, str]] = []
+        self._distinct: list[tuple[str | None, str]] = []
         self._registered: dict[int, int] = {}  # by the shard's id
         self.passes: list[str] = []  # the key of each source, and of each one's repeats
-        self._uses: dict[tuple[str | None, str], int] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_uses": {}, "_registered": {}}
+        return {**vars(self), "_distinct": [], "_registered": {}}
 
     def register(self, source: str | None, shard: Any) -> int:
-        """The shard's number. A name that a source has twice gets a suffix."""
-        number = self._registered.setdefault(id(shard), len(self._names))
-        if number == len(self._names):
-            name = source, shard.name
-            uses = self._uses[name] = self._uses.get(name, 0) + 1
-            self._names.append(name if uses == 1 else (source, f"{shard.name} ({uses})"))
+        """The shard's number."""
+        number = self._registered.setdefault(id(shard), len(self._listed))
+        if number == len(self._listed):
+            self._listed.append((source, shard.name))
         return number
+
+    @property
+    def _names(self) -> list[tuple[str | None, str]]:
+        """A name that a source has twice gets a suffix. Few jobs ask, so this is not done at the start."""
+        if len(self._distinct) < len(self._listed):
+            uses, names = Counter[tuple[str | None, str]](), []
+            for source, name in self._listed:
+                uses[source, name] += 1
+                names.append((source, name if uses[source, name] == 1 else f"{name} ({uses[source, name]})"))
+            self._distinct = names
+        return self._distinct
 
     def __iter__(self) -> Iterator[tuple[str | None, str]]:
         return iter(self._names)
 
     def source_of(self, shard: int) -> str | None:
-        return self._names[shard][0]
+        return self._listed[shard][0]
 
     def describe_shard(self, shard: int) -> str:
         source, name = self._names[shard]

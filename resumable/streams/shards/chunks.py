@@ -80,9 +80,10 @@ def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier)
 def read_piece(
     shard: Shard, piece: Piece, at: LastChunk | None, key: Key, rules: Rules, retrier: Retrier
 ) -> Generator[tuple[Piece, Chunk], None, None]:
+    is_whole = not at and piece == Piece(piece.shard)
     with ExitStack() as files:
         try:
-            opened = files.enter_context(shard.opened(retrier))
+            opened = files.enter_context((shard.opened_at_start if is_whole else shard.opened)(retrier))
         except ValueError as error:  # such as a Parquet file that has lost its footer
             raise OtherData if at else error from None
         piece = opened.resolve(piece)

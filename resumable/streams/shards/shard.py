@@ -71,6 +71,10 @@ class Shard:
         """The shard with its file open, for any number of the calls below."""
         return nullcontext(self)
 
+    def opened_at_start(self, retrier: Retrier) -> AbstractContextManager["Shard"]:
+        """As `opened`, when all of it is about to be read. It may begin to fetch its first rows."""
+        return self.opened(retrier)
+
     def count(self) -> int:
         assert self.rows is not None
         return self.rows

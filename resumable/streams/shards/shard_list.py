@@ -46,7 +46,7 @@ class ShardList:
     number: int = 0  # of its table in its source's layout
     saved_table: FileTable | None = None  # in a view: the table whose order its entries have
     _views: list[_View] = field(default_factory=list, init=False, repr=False)
-    _assigned: tuple[object, list[list[Piece]]] | None = field(default=None, init=False, repr=False)
+    _assigned: tuple[object, Sequence[Sequence[Piece]]] | None = field(default=None, init=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": [], "_assigned": None}
@@ -138,13 +138,13 @@ class ShardList:
     def whole(self, shard: int) -> Piece:
         return Piece(shard, 0, self.entries[shard].shard.count()) if self.counted else Piece(shard)
 
-    def pieces_of(self, context: Context) -> tuple[list[Piece], int]:
+    def pieces_of(self, context: Context) -> tuple[Sequence[Piece], int]:
         """A lane's pieces in their order, and how many of them hold anything."""
         if (own := context.reading.own_pieces()) is not None:
-            pieces = [Piece(0, stop=0)] * own.assigned
+            listed = [Piece(0, stop=0)] * own.assigned
             for place, piece in zip(own.places, own.pieces, strict=True):
-                pieces[place] = piece
-            return pieces, max(own.places, default=-1) + 1
+                listed[place] = piece
+            return listed, max(own.places, default=-1) + 1
         left = context.reading.pieces_to_assign()
         key = (context.epoch, context.lanes, context.path, context.consumer.runs, context.rules, id(left))
         if self._assigned is None or self._assigned[0] != (key, left):
@@ -171,7 +171,7 @@ class ShardList:
             return list(range(size))
         return permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal", *salt)).tolist()
 
-    def _assign(self, context: Context) -> list[list[Piece]]:
+    def _assign(self, context: Context) -> Sequence[Sequence[Piece]]:
         if self.counted:
             return self._assign_ranges([self.whole(shard) for shard in self.present], self.total, context)
         lanes, classes, by_bytes = context.lanes, self.table.sizes, self.splits_by_bytes(context)
@@ -179,6 +179,8 @@ class ShardList:
         assigned = assignment.assign_in_order(order, lanes, self.seekable)
         if classes and context.rules.assigns_by_size and assignment.is_uneven(assigned, classes):
             assigned = assignment.assign_by_size(order, classes, lanes, self.seekable or by_bytes)
+        if sum(map(len, assigned)) == len(order):  # no shard is split
+            return assigned
         split: assignment.Split = "rows" if self.seekable else "bytes" if by_bytes else "strides"
         multiple = self.multiple(context, strides=not self.seekable)
         return [

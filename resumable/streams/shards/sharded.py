@@ -192,7 +192,7 @@ class _OpenPieces(Stream):
         earlier = reach.read[address].places if address in reach.read else ()
         places = [*earlier, *(each.place for each in first.open), *range(first.started, self._started)]
         read = {place: self._pieces[place] for place in places if place < self._started}
-        left = self._pieces[self._started :]
+        left = list(self._pieces[self._started :])
         for place, _, raw in self._open:
             read[place], rest = raw.divide()
             left.append(rest)

@@ -11,14 +11,14 @@ import zipfile
 
 import pytest
 
-from tests.support.pages import PAGES, ROOT, TORCHTITAN, blocks, outputs
+from tests.support.pages import HEAVY, PAGES, ROOT, blocks, outputs
 from tests.support.ranks import DIED, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page != TORCHTITAN], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page) and page not in HEAVY], ids=lambda page: page.name
 )
 def test_a_pages_code_runs(page, tmp_path):
     assert outputs(page, tmp_path) == [shown for _, shown in blocks(page)]

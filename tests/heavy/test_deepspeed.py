@@ -8,6 +8,7 @@ from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialS
 
 from resumable import ResumableDataLoader, ResumableDataset, ResumableError
 from resumable.accelerate import prepare
+from resumable.transformers import ResumableTrainer
 from tests.support import causal
 from tests.support.ranks import run_ranks
 
@@ -101,3 +102,16 @@ def test_sequence_parallel_ranks_pool_different_batches():
         return sorted(batch["input_ids"].item() for batch in pooled)
 
     assert on(2, work) == [[0, 1, 2, 3]] * 2
+
+
+def test_the_trainer_refuses_a_step_that_ends_among_pooled_batches(tmp_path):
+    class Pooling(ResumableTrainer):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.accelerator.state.parallelism_config = ParallelismConfig(sp_backend="deepspeed", sp_size=2)
+
+    def work(_):
+        with pytest.raises(ResumableError, match="gradient_accumulation_steps a multiple of 2"):
+            causal.train(tmp_path, kind=Pooling, max_steps=2, gradient_accumulation_steps=3)
+
+    on(2, work)

@@ -8,7 +8,7 @@ from tests.heavy import test_deepspeed
 from tests.heavy.test_trl import CHATS
 from tests.support import llama
 from tests.support.examples import run_example
-from tests.support.pages import TORCHTITAN, blocks, outputs
+from tests.support.pages import DEEPSPEED, TORCHTITAN, blocks, outputs
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,3 +36,8 @@ def test_the_deepspeed_example_resumes(tmp_path, capfd, monkeypatch):
 
 def test_the_code_of_the_page_on_torchtitan_runs(tmp_path):
     assert outputs(TORCHTITAN, tmp_path) == [shown for _, shown in blocks(TORCHTITAN)]
+
+
+def test_the_code_of_the_page_on_deepspeed_runs(tmp_path):
+    printed = outputs(DEEPSPEED, tmp_path, lambda work: test_deepspeed.on(1, work))
+    assert printed == [shown for _, shown in blocks(DEEPSPEED)]

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.store import serving
+from resumable import ResumableDataset
 from resumable.storage import remote
 from resumable.storage.remote import RemoteFile
 from resumable.storage.retry import Retrier
+from tests.support import data
 
 SIZE = 200_000
 places = st.integers(0, SIZE + 10)
@@ -39,10 +41,10 @@ def test_any_reads_give_the_stored_bytes(fault, tmp_path, monkeypatch, quick_ret
     contents, chance = stored(tmp_path, SIZE), random.Random(0)
 
     @settings(max_examples=30, derandomize=True, deadline=None, database=None)
-    @given(st.lists(moves, max_size=12), places)
-    def check(chosen, limit):
+    @given(st.lists(moves, max_size=12), places, st.booleans())
+    def check(chosen, limit, from_start):
         expected = io.BytesIO(contents)
-        with RemoteFile(f"{store.url}/file", None, Retrier()) as file:
+        with RemoteFile(f"{store.url}/file", None, Retrier(), from_start) as file:
             file.limit = limit
             for method, *arguments in [*chosen, ("read",)]:
                 found = getattr(file, method)(*arguments)
@@ -50,6 +52,38 @@ def test_any_reads_give_the_stored_bytes(fault, tmp_path, monkeypatch, quick_ret
 
     with serving(tmp_path, fault=lambda _: fault if chance.random() < 0.3 else None) as store:
         check()
+
+
+@pytest.mark.parametrize("size", [0, 1, remote.FIRST_BLOCK - 1, remote.FIRST_BLOCK, remote.FIRST_BLOCK + 1])
+@pytest.mark.parametrize("fault", [None, "short", "short and says so", "no ranges", 503])
+def test_a_block_that_is_asked_for_before_the_size_is_known(size, fault, tmp_path, quick_retries):
+    contents, faults = stored(tmp_path, size), [fault]
+
+    def first_download(request):
+        return faults.pop() if faults and request.command == "GET" else None
+
+    with serving(tmp_path, fault=first_download) as store:
+        file = RemoteFile(f"{store.url}/file", None, Retrier(), from_start=True)
+        assert (file.size, file.read(10) + file.read()) == (size, contents)
+
+
+def test_the_first_rows_are_asked_for_together_with_the_size(tmp_path):
+    """The store answers neither request until it has both."""
+    data.write_jsonl(tmp_path, [50])
+    fork = multiprocessing.get_context("fork")
+    holding, both = fork.Event(), fork.Barrier(2, timeout=20)
+
+    def hold(_):
+        if holding.is_set():
+            both.wait()
+            holding.clear()
+
+    with serving(tmp_path, fault=hold) as store:
+        source = data.stream("json", [f"{store.url}/{file.name}" for file in tmp_path.iterdir()])
+        dataset = ResumableDataset(source)
+        holding.set()
+        assert len(list(dataset)) == 50
+    assert not both.broken
 
 
 def test_the_next_range_is_asked_for_before_the_last_is_used_up(tmp_path):

@@ -12,6 +12,8 @@ from tests.support.ranks import run_ranks
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHTITAN = ROOT / "docs" / "guides" / "stacks" / "torchtitan.md"
+DEEPSPEED = TORCHTITAN.with_name("deepspeed.md")
+HEAVY = (DEEPSPEED, TORCHTITAN)  # their code needs the packages of `make test-stacks`
 
 
 def blocks(page):
@@ -20,8 +22,8 @@ def blocks(page):
     return [found.groups() for found in re.finditer(pattern, page.read_text(), re.DOTALL)]
 
 
-def outputs(page, folder):
-    """What each block prints, for those whose output the page shows."""
+def outputs(page, folder, run=lambda work: run_ranks(1, work, join=False)):
+    """What each block prints, for those whose output the page shows. `run` starts the one process."""
 
     def work(_):
         os.chdir(folder)
@@ -37,4 +39,4 @@ def outputs(page, folder):
             assert sum(len(batch["id"]) for batch in names["Data"]().train_dataloader()) == 200
         return printed
 
-    return run_ranks(1, work, join=False)[0]
+    return run(work)[0]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.data import default_collate
 
 from resumable import ResumableDataset
+from resumable.sources.huggingface import columns as views
 from resumable.sources.huggingface.columns import LONG_LIST_BYTES
 from tests.support import data
 from tests.support.data import exactly, loader_over
@@ -170,3 +171,24 @@ def test_kept_batches_are_not_overwritten_by_later_ones(size):
     data.advanced(loader, 20).set_epoch(0)  # leaves parcels unopened
     kept = [[set(np.unique(each).tolist()) for each in batch] for batch in list(loader)]
     assert kept == [[{number}] * 2 for number in range(120)]
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(st.lists(st.text("aé", max_size=30), max_size=5), st.integers(0, 2)), min_size=1, max_size=4),
+    st.sampled_from([pa.string(), pa.large_string()]),
+    st.data(),
+)
+def test_any_picks_from_pieces_of_strings_are_those_strings(pieces, kind, drawn):
+    arrays = [pa.array(["sliced off" * 3] * cut + texts, kind)[cut:] for texts, cut in [*pieces, (["last"], 0)]]
+    column = pa.chunked_array(arrays)
+    texts, view = column.to_pylist(), views.view(column, "python")
+    picks = drawn.draw(st.lists(st.lists(st.integers(0, len(texts) - 1), min_size=1, max_size=20), max_size=4))
+    assert [view.rows(np.array(pick)) for pick in picks] == [[texts[row] for row in pick] for pick in picks]
+
+
+@pytest.mark.parametrize("format", [None, "torch"])
+def test_strings_too_large_for_views_are_still_read(format, monkeypatch):
+    monkeypatch.setattr(views, "_MOST_VIEWED_BYTES", 10)
+    source = datasets.Dataset.from_dict({"text": ["a long text"] * 3 + ["b"]}).to_iterable_dataset().with_format(format)
+    assert list(ResumableDataset(source)) == list(source)

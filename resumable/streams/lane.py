@@ -98,7 +98,7 @@ class Lane:
                 if stream and not self._done:
                     count, batch, origins = self._batch(stream, batching, bad_rows)
                     self._done = count < size
-                    listed = listed_rows(origins and origins.groups)
+                    listed = listed_rows(origins.groups) if origins and origins.groups else 0
                     self.rows, self.listed, count = self.rows + count, self.listed + listed, listed or count
                     self._at = stream.cursor()
                     services.retrier.warn()
@@ -161,13 +161,13 @@ class Lane:
         size = batching.size or 1
         least = size if batching.drop_last else 1
         rows = stream.take(size, bad_rows)
-        if len(rows) < least:
+        if (count := len(rows)) < least:
             return 0, None, None
         stock = batching.collate is (default_collate if batching.size else default_convert)
         if stock and batching.size and not rows.uses_rng:
             try:
                 with self.profile.of("collating"):
-                    return len(rows), rows.collate(), rows.batch_origins()
+                    return count, rows.collate(), rows.batch_origins()
             except Exception as error:
                 # The slower way below tells a bad row from rows that cannot be collated.
                 if isinstance(error, ResumableError) and not isinstance(error, InvalidRowError):

@@ -57,7 +57,7 @@ class Rows:
     def join(cls, many: Sequence["Rows"]) -> "Rows":
         if len(many) == 1:
             return many[0]
-        many = [rows for rows in many if len(rows)]
+        many = list(filter(len, many))
         if len(many) < 2:
             return many[0] if many else NO_ROWS
         parts: list[Part] = []
@@ -80,6 +80,11 @@ class Rows:
     def __getitem__(self, which: slice | np.ndarray) -> "Rows":
         groups = self.groups
         return Rows(self.parts, self.index[which], self.origins[which], groups if groups is None else groups[which])
+
+    def picked(self, places: np.ndarray) -> "Rows":
+        """As `self[places]`, and several times as fast for many."""
+        groups = self.groups if self.groups is None else self.groups[places]
+        return Rows(self.parts, self.index[places], self.origins.take(places, axis=0), groups)
 
     def place(self, names: ShardNames) -> str:
         """Where these rows came from, in words."""

@@ -116,13 +116,14 @@ class _WindowStream(Stream):
 
     def cursor(self, by_value: bool = False) -> Cursor:
         number, given, window = self._number, self._given, self._window
-        if window is not None and not len(window):
+        size = None if window is None else len(window)
+        if size == 0:
             return WindowCursor(number, 0, self.inner.cursor(by_value))  # an extended mixture goes on from here
         if by_value:
             return WindowCursor(number, given, self._start, self._check, held=tuple(self._held()))
-        if window is not None and given >= len(window) and not self._saved:
+        if size and given >= size and not self._saved:
             return WindowCursor(number + 1, 0, self._next_start)
-        ahead = int(self._span * given / len(window)) if window else 0
+        ahead = int(self._span * given / size) if size else 0
         return WindowCursor(number, given, self._start, self._check if given else None, self._saved, ahead)
 
     def _measure_span(self) -> None:
@@ -184,7 +185,7 @@ class _WindowStream(Stream):
         checks.verify(saved, self._check, rows.origins, first_chunks, self._context.services.names)
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
-            self._window = rows.compact(self._plan.decoder)[window_order(len(rows), key)]
+            self._window = rows.compact(self._plan.decoder).picked(window_order(len(rows), key))
             if self._saved:
                 self._saved.keep(snapshot.encode(tuple(self._held())))
         return True

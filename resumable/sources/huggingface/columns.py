@@ -16,7 +16,7 @@ FORMATS = ("python", "torch", "numpy")
 _INTEGERS = (pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint32())
 _NUMBERS = (*_INTEGERS, pa.float32(), pa.float64())
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_STRINGS = (pa.string(), pa.large_string())
+_OFFSET_BYTES = {pa.string(): 4, pa.large_string(): 8}
 _VIEW = np.dtype("V16")  # one entry of an Arrow `string_view` array
 _MOST_VIEWED_BYTES = (1 << 31) - 1
 LONG_LIST_BYTES = 1024  # from here on, picking rows from pieces costs about as much as joining the pieces
@@ -48,7 +48,7 @@ def view(column: pa.ChunkedArray, format: str) -> Column | None:
 
 
 def _holds_strings(column: pa.ChunkedArray, format: str) -> bool:
-    plain = format != "numpy" and not column.null_count and column.type in _STRINGS
+    plain = format != "numpy" and not column.null_count and column.type in _OFFSET_BYTES
     return plain and all(chunk.get_total_buffer_size() <= _MOST_VIEWED_BYTES for chunk in column.chunks)
 
 
@@ -62,6 +62,13 @@ def _spans(bounds: list[np.ndarray]) -> np.ndarray:
     pieces = np.repeat(np.arange(len(bounds)), [len(each) - 1 for each in bounds])
     starts, stops = np.concatenate([each[:-1] for each in bounds]), np.concatenate([each[1:] for each in bounds])
     return np.column_stack([pieces, starts, stops])
+
+
+def _as_views(strings: pa.Array) -> pa.Array:
+    """Arrow would make a view for each row before a slice too, so the slice is made an array of its own."""
+    _, offsets, data = strings.buffers()
+    own_offsets = offsets.slice(strings.offset * _OFFSET_BYTES[strings.type])
+    return pa.Array.from_buffers(strings.type, len(strings), [None, own_offsets, data]).cast(pa.string_view())
 
 
 def _cut(pieces: list[memoryview], spans: np.ndarray, index: np.ndarray) -> list[memoryview]:
@@ -88,7 +95,7 @@ class _Strings(Column):
 
     def __init__(self, column: pa.ChunkedArray, format: str) -> None:
         self._format = format
-        _, views, *self._data = pa.concat_arrays(column.cast(pa.string_view()).chunks).buffers()
+        _, views, *self._data = pa.concat_arrays([_as_views(each) for each in column.chunks if len(each)]).buffers()
         self._views = np.frombuffer(views, _VIEW, len(column))
         self._make_room(0)
 

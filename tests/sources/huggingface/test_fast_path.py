@@ -12,6 +12,7 @@ from resumable.sources.huggingface import columns as views
 from resumable.sources.huggingface.columns import LONG_LIST_BYTES
 from tests.support import data
 from tests.support.data import exactly, loader_over
+from tests.support.ranks import run_ranks
 
 text = st.text(st.sampled_from("aé\0 \n"), max_size=3)
 SCALARS = [
@@ -192,3 +193,15 @@ def test_strings_too_large_for_views_are_still_read(format, monkeypatch):
     monkeypatch.setattr(views, "_MOST_VIEWED_BYTES", 10)
     source = datasets.Dataset.from_dict({"text": ["a long text"] * 3 + ["b"]}).to_iterable_dataset().with_format(format)
     assert list(ResumableDataset(source)) == list(source)
+
+
+def test_a_late_slice_of_many_strings_costs_only_its_own_rows():
+    column = pa.chunked_array([pa.array(["a text of some length"] * 200_000)[-10:]])
+    pool = pa.proxy_memory_pool(pa.default_memory_pool())
+
+    def work(_):
+        pa.set_memory_pool(pool)
+        assert views.view(column, "python").rows(np.arange(10)) == column.to_pylist()
+        return pool.max_memory()
+
+    assert 0 < run_ranks(1, work, join=False)[0] < 10_000

@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from resumable import Origin, ResumableError, ResumableWarning, StateMismatchError, mix, pack
+from resumable import Origin, ResumableDataset, ResumableError, ResumableWarning, StateMismatchError, mix, pack
 from tests.support import data
 from tests.support.data import advanced, flat, ids, loader_over, resumed
 
@@ -64,3 +64,18 @@ def test_a_list_that_names_nothing_is_reported():
         advanced(loader_over(range(9), dataset={"exclude": [Origin(None, "other", 1)]}), 1)
     with pytest.raises(ResumableError, match="takes Origins"):
         loader_over(range(9), dataset={"exclude": [3]})
+
+
+def test_a_dataset_that_is_iterated_directly_takes_a_longer_list(tmp_path):
+    source = data.parquet(tmp_path, [100]).shuffle(seed=0, buffer_size=30)
+    loader = loader_over(source, 1)
+    rows = [(batch["id"].item(), loader.origins()[0][0]) for batch in loader]
+
+    def without(*places):
+        return ResumableDataset(source, exclude=[rows[place][1] for place in places], on_change="continue")
+
+    first, second = without(2, 5), without(2, 5, 40)
+    given = [row["id"] for row in islice(first, 10)]
+    second.load_state_dict(first.state_dict())
+    given += [row["id"] for row in second]
+    assert sorted(given) == sorted(number for place, (number, _) in enumerate(rows) if place not in (2, 5, 40))

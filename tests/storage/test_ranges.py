@@ -4,6 +4,8 @@ import io
 import multiprocessing
 import random
 import time
+from contextlib import suppress
+from threading import BrokenBarrierError
 
 import pytest
 from hypothesis import given, settings
@@ -71,11 +73,12 @@ def test_the_first_rows_are_asked_for_together_with_the_size(tmp_path):
     """The store answers neither request until it has both."""
     data.write_jsonl(tmp_path, [50])
     fork = multiprocessing.get_context("fork")
-    holding, both = fork.Event(), fork.Barrier(2, timeout=20)
+    holding, both = fork.Event(), fork.Barrier(2, timeout=10)  # before a request is made again
 
     def hold(_):
         if holding.is_set():
-            both.wait()
+            with suppress(BrokenBarrierError):
+                both.wait()
             holding.clear()
 
     with serving(tmp_path, fault=hold) as store:

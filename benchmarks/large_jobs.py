@@ -14,10 +14,14 @@ from benchmarks.measuring import alone, measurements, ratio
 from resumable import ResumableDataLoader, ResumableDataset, mix, open_mds
 
 STEPS = 1000
+SOURCES = 100, 1000
 
 
 def many_sources(count):
-    """Seconds for a resume, and for a row."""
+    """Seconds for a resume, and for a row.
+
+    A full garbage collection costs twice as much as a small resume. So a small one is repeated, to get its share.
+    """
 
     def make():
         sources = {f"source {number}": range(10**6) for number in range(count)}
@@ -29,10 +33,12 @@ def many_sources(count):
     started = time.process_time()
     list(islice(batches, STEPS))
     a_row, state = (time.process_time() - started) / STEPS / BATCH, loader.state_dict()
-    started = time.process_time()
-    (resumed := make()).load_state_dict(state)
-    next(iter(resumed))
-    return time.process_time() - started, a_row
+    started, passes = time.process_time(), []
+    for _ in range(max(SOURCES) // count):
+        (resumed := make()).load_state_dict(state)
+        passes.append(iter(resumed))
+        next(passes[-1])
+    return (time.process_time() - started) / len(passes), a_row
 
 
 def generator_start(shards):
@@ -78,7 +84,7 @@ def mds_parsing(folder):
 
 def starts(files, rounds):
     print("large jobs, in CPU time")
-    few, many = measurements(rounds, {count: (many_sources, count) for count in (100, 1000)}).values()
+    few, many = measurements(rounds, {count: (many_sources, count) for count in SOURCES}).values()
     ratio(
         f"a resume with 1,000 sources ({np.median(many[:, 0]):.2f} s), against 100", many[:, 0], few[:, 0], at_most=10
     )

@@ -24,6 +24,8 @@ def given_from(whole: np.ndarray, partly: dict[int, int]) -> Given:
 
 def flags(given: Given) -> np.ndarray:
     """Whether each row was given whole, up to the last that was given at all."""
+    if not given.bits and not given.partly:  # as for each source of a large mixture, at a resume
+        return np.ones(given.leading, bool)
     bits = np.unpackbits(np.frombuffer(given.bits, np.uint8)).astype(bool)
     whole = np.concatenate([np.ones(given.leading, bool), np.trim_zeros(bits, "b")])
     return np.pad(whole, (0, max([0, *(row + 1 - len(whole) for row, _ in given.partly)])))

@@ -27,8 +27,8 @@ def test_a_sparse_member_gets_its_holes(tmp_path):
 
 
 def test_a_member_that_is_cut_off_is_an_error(tmp_path):
-    write(path := tmp_path / "0.tar", b"x" * 50_000)
+    write(path := tmp_path / "0.tar", "é".encode() * 25_000)
     source = data.stream("webdataset", [path])
-    path.write_bytes(path.read_bytes()[:30_000])
+    path.write_bytes(path.read_bytes()[:30_001])  # inside a character, so that decoding the rest would fail
     with pytest.raises(tarfile.ReadError, match="unexpected end of data"):
         list(ResumableDataset(source))

@@ -12,9 +12,8 @@ import types
 import typing
 import zlib
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
-from operator import attrgetter
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union
+from functools import cache, lru_cache
+from typing import Annotated, Any, Literal, TypeVar, Union
 
 from resumable.cursors import TAGGED, Cursor, Record, SavedRows
 from resumable.errors import damaged
@@ -25,34 +24,48 @@ LONGEST_UNPACKED_TEXT = 1 << 28
 
 UNWRITTEN = {"unwritten": True}  # the metadata of a last field that only `snapshot="rows"` stores
 
-_REQUIRED = object()
-
 Value = TypeVar("Value")
 Buffers = tuple[bytes, ...]
 _Reader = Callable[[Any, Buffers | None], Any]
 
 
-class _Shape(NamedTuple):
-    """How one kind of record is written."""
+@cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    """Of the fields that are written, by their names."""
+    if issubclass(kind, tuple):
+        return {name: kind._field_defaults.get(name, dataclasses.MISSING) for name in kind._fields}
+    return {each.name: each.default for each in dataclasses.fields(kind) if each.metadata != UNWRITTEN}
 
-    opening: str  # the bracket, and its tag if it has one
-    names: list[str]
-    defaults: list[Any]
-    values_of: Callable[[Any], tuple[Any, ...]]
-    compresses: bool
+
+def _has_tag(kind: Any) -> bool:
+    return issubclass(kind, Record) and kind.writes_tag
 
 
 @cache
-def _shape(kind: Any) -> _Shape:
-    if issubclass(kind, tuple):
-        names = list(kind._fields)
-        defaults = [kind._field_defaults.get(name, _REQUIRED) for name in names]
-        return _Shape("[", names, defaults, tuple, False)
-    written = [each for each in dataclasses.fields(kind) if each.metadata != UNWRITTEN]
-    names = [each.name for each in written]
-    opening = f'["{kind.tag}",' if kind.writes_tag else "["
-    # With the tag, the getter gives a tuple for a record of one field too.
-    return _Shape(opening, names, [each.default for each in written], attrgetter(*names, "tag"), kind.compresses)
+def _fields_writer(kind: Any) -> Callable[[Any, Callable[[Any], str]], str]:
+    """A function that writes one kind of record. A lane calls it for every batch, and a loop takes thrice as long.
+
+    It is compiled from the class alone, as a dataclass's methods are. For the fields `row: int` and
+    `at: Cursor | None = None`, under the tag "x", it is:
+
+        def write(record, text_of):
+            if record.at is not None: return f'["x",{record.row},{text_of(record.at)}]'
+            return f'["x",{record.row}]'
+    """
+    defaults, hints = _defaults(kind), typing.get_type_hints(kind)
+    parts = [f'"{kind.tag}"'] if _has_tag(kind) else []
+    endings = [f"return '[{','.join(parts)}]'"]
+    for name, default in defaults.items():
+        parts.append(f"{{record.{name}}}" if hints[name] is int else f"{{text_of(record.{name})}}")
+        ending = f"return f'[{','.join(parts)}]'"
+        if default is dataclasses.MISSING:
+            endings = [ending]
+        else:
+            differs = "is not None" if default is None else f"!= default_{name}"
+            endings.insert(0, f"if record.{name} {differs}: {ending}")
+    scope = {f"default_{name}": default for name, default in defaults.items()}
+    exec("\n    ".join(["def write(record, text_of):", *endings]), scope)
+    return scope["write"]
 
 
 class Writer:
@@ -61,56 +74,46 @@ class Writer:
     def __init__(self) -> None:
         self._buffers: list[bytes] = []
         self._references = 0
-        self._by_type = _ByType(self._writer_for)
-        self._by_type.update(
-            {
-                int: str,
-                bool: {False: "false", True: "true"}.__getitem__,
-                type(None): {None: "null"}.__getitem__,
-                bytes: _base85,
-                tuple: self._tuple,
-                dict: self._dict,
-                SavedRows: self._refer,
-            }
-        )
 
     def write(self, value: Any) -> tuple[str, Buffers]:
         """The text, and the saved rows that it refers to by number and checksum."""
-        text = self._by_type[type(value)](value)
+        text = self._text_of(value)
         buffers, self._buffers = tuple(self._buffers), []
         return text, buffers
 
-    def _writer_for(self, kind: Any) -> Callable[[Any], str]:
-        write = self._kept_record if issubclass(kind, Record) else self._record if issubclass(kind, tuple) else None
-        return partial(write, _shape(kind)) if write else partial(json.dumps, default=int)
+    def _text_of(self, value: Any) -> str:
+        if value is None:
+            return "null"
+        if isinstance(value, Record):
+            return value.text or self._record(value)
+        kind = type(value)
+        if kind is tuple:
+            text = f"[{','.join(map(self._text_of, value))}]"
+            return _shortened(text) if value and type(value[0]) is int else text
+        if isinstance(value, tuple):
+            return _fields_writer(kind)(value, self._text_of)
+        if kind is int:
+            return str(value)
+        if kind is bool:
+            return "true" if value else "false"
+        if kind is str:
+            return _quoted(value)
+        if kind is bytes:
+            return f'"{base64.b85encode(value).decode()}"' if value else '""'
+        if kind is dict:
+            pairs = [f"{_quoted(key)}:{self._text_of(each)}" for key, each in value.items()]
+            return f"{{{','.join(pairs)}}}"
+        return self._refer(value) if kind is SavedRows else json.dumps(value, default=int)
 
-    def _kept_record(self, shape: _Shape, record: Record) -> str:
-        """Most of a lane's cursor is the same from one batch to the next, and is then not written again."""
-        if text := record.text:
-            return text
+    def _record(self, record: Record) -> str:
+        """Its text is kept, since most of a lane's cursor is the same from one batch to the next."""
         references = self._references
-        text = self._record(shape, record)
+        text = _fields_writer(type(record))(record, self._text_of)
+        if record.compresses:
+            text = _shortened(text)
         if references == self._references:
             record.text = text
         return text
-
-    def _record(self, shape: _Shape, record: Any) -> str:
-        opening, _, defaults, values_of, compresses = shape
-        values, by_type, last = values_of(record), self._by_type, len(defaults) - 1
-        while last >= 0 and values[last] == defaults[last]:
-            last -= 1
-        if last < 0:
-            return opening.removesuffix(",") + "]"
-        text = f"{opening}{','.join([by_type[type(value)](value) for value in values[: last + 1]])}]"
-        return _shortened(text) if compresses else text
-
-    def _tuple(self, values: tuple[Any, ...]) -> str:
-        text = f"[{','.join([self._by_type[type(value)](value) for value in values])}]"
-        return _shortened(text) if values and type(values[0]) is int else text
-
-    def _dict(self, values: dict[str, Any]) -> str:
-        pairs = [f"{_quoted(key)}:{self._by_type[type(value)](value)}" for key, value in values.items()]
-        return f"{{{','.join(pairs)}}}"
 
     def _refer(self, saved: SavedRows | None) -> str:
         self._references += 1
@@ -122,18 +125,6 @@ class Writer:
             self._buffers.append(saved.rows)
             saved = saved.later
         return f"[{','.join(references)}]"
-
-
-class _ByType(dict[type, Callable[[Any], str]]):
-    def __init__(self, writer_for: Callable[[type], Callable[[Any], str]]) -> None:
-        self._writer_for = writer_for
-
-    def __missing__(self, kind: type) -> Callable[[Any], str]:
-        return self.setdefault(kind, self._writer_for(kind))
-
-
-def _base85(value: bytes) -> str:
-    return f'"{base64.b85encode(value).decode()}"' if value else '""'
 
 
 _quoted = lru_cache(1 << 14)(json.dumps)
@@ -151,10 +142,6 @@ def unpack(text: str) -> Any:
 
 def write(value: Any) -> str:
     return Writer().write(value)[0]
-
-
-def write_with_buffers(value: Any) -> tuple[str, Buffers]:
-    return Writer().write(value)
 
 
 def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
@@ -248,11 +235,11 @@ def _reader(kind: Any) -> _Reader:
 @cache
 def _field_readers(kind: Any) -> list[_Reader]:
     hints = typing.get_type_hints(kind, include_extras=True)
-    return [_reader(hints[name]) for name in _shape(kind).names]
+    return [_reader(hints[name]) for name in _defaults(kind)]
 
 
 def _read_record(kind: Any, values: list[Any], buffers: Buffers | None) -> Any:
-    if _shape(kind).opening != "[" and values.pop(0) != kind.tag:
+    if _has_tag(kind) and values.pop(0) != kind.tag:
         raise ValueError(f"a {kind.__name__} has another tag")
     readers = _field_readers(kind)[: len(values)]
     return kind(*(reader(value, buffers) for reader, value in zip(readers, values, strict=True)))

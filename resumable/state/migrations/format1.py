@@ -20,7 +20,7 @@ def migrate(lines: list[str], buffers: list[Buffers]) -> tuple[list[str], list[B
     first, *lanes = lines
     head = json.loads(first)
     written = [
-        codec.write_with_buffers(_lane(json.loads(lane), own)) if lane else ("", ())
+        codec.Writer().write(_lane(json.loads(lane), own)) if lane else ("", ())
         for lane, own in zip(lanes, buffers or [()] * len(lanes), strict=True)
     ]
     layout = json.dumps([head["settings"], head["shards"], 1])

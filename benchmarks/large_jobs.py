@@ -18,10 +18,7 @@ SOURCES = 100, 1000
 
 
 def many_sources(count):
-    """Seconds for a resume, and for a row.
-
-    A full garbage collection costs twice as much as a small resume. So a small one is repeated, to get its share.
-    """
+    """Seconds for a resume, and for a row."""
 
     def make():
         sources = {f"source {number}": range(10**6) for number in range(count)}
@@ -33,12 +30,12 @@ def many_sources(count):
     started = time.process_time()
     list(islice(batches, STEPS))
     a_row, state = (time.process_time() - started) / STEPS / BATCH, loader.state_dict()
-    started, passes = time.process_time(), []
-    for _ in range(max(SOURCES) // count):
-        (resumed := make()).load_state_dict(state)
-        passes.append(iter(resumed))
-        next(passes[-1])
-    return (time.process_time() - started) / len(passes), a_row
+    started = time.process_time()
+    (resumed := make()).load_state_dict(state)
+    next(batches_after := iter(resumed))
+    seconds = time.process_time() - started
+    batches_after.close()
+    return seconds, a_row
 
 
 def generator_start(shards):

@@ -1,9 +1,7 @@
 """What a dataset shares with its loaders and their workers: its pipeline, its positions and the ranks."""
 
-import gc
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +11,7 @@ from resumable import diagnostics, sources
 from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, run_here
 from resumable.changes.compare import Comparison, compare, described, difference
+from resumable.garbage import without_garbage_collection
 from resumable.order.rules import BY_VERSION, CURRENT
 from resumable.runtime.choices import SharedChoices
 from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
@@ -56,7 +55,7 @@ class DatasetRuntime:
         for rules in BY_VERSION.values():
             if not adapted or rules.differ_in(options.rules, adapted.depends_on):
                 options = replace(options, rules=rules)
-                with diagnostics.telling_if_slow("listing the shards of the sources"), _without_garbage_collection():
+                with diagnostics.telling_if_slow("listing the shards of the sources"), without_garbage_collection():
                     adapted = sources.adapt(source, options)
                     plan, names, exclusions, layout = pipeline.build(adapted, rules.version, exclude)
                 spec = PipelineSpec(
@@ -203,18 +202,6 @@ class DatasetRuntime:
     def _warn_once(self, text: str) -> None:
         if _is_first_worker() and self.choices.claim_warning():
             self.announcer.warn(text)
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """With many shards, collections would take half of the time and find nothing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _is_first_worker() -> bool:

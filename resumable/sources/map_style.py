@@ -61,7 +61,7 @@ class _Indices(Shard):
             indices = np.arange(start, min(start + INDICES_AT_ONCE, self.count()))
             if self._seed is not None:
                 indices = permute(indices, self.count(), (self._seed, *request.key))
-            yield Chunk(indices, start, origins=np.column_stack([np.full(len(indices), -1), indices]))
+            yield Chunk(indices, start, origin_rows=indices)
 
 
 class ByIndex(RowDecoder):

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union
 
 from resumable.cursors import TAGGED, Cursor, Record, SavedRows
 from resumable.errors import damaged
+from resumable.garbage import without_garbage_collection
 
 LARGEST_COUNT = 1 << 62
 LONGEST_PLAIN_TEXT = 240
@@ -147,7 +148,8 @@ def write(value: Any) -> str:
 def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
     """Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any."""
     try:
-        return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
+        with without_garbage_collection():
+            return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise damaged(f"in a {kind.__name__}: {error}") from error
 

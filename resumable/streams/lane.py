@@ -8,6 +8,7 @@ from torch.utils.data import default_collate, default_convert
 
 from resumable.errors import InvalidRowError, ResumableError, require
 from resumable.failures import locate
+from resumable.garbage import without_garbage_collection
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
@@ -80,7 +81,7 @@ class Lane:
         services = self._context.services
         services.purpose = "validate"
         with services.resources:
-            self._plan.open(self._context, self._at)
+            self._opened()
 
     def set_queue_rows(self, rows: int) -> None:
         """Say how many rows the queue to the loop holds, so that it does not run empty during one read ahead."""
@@ -91,7 +92,7 @@ class Lane:
         size, lane, services = batching.size or 1, self._context.lane, self._context.services
         sent: tuple[bytes, ...] | None = None
         with services.resources:
-            stream = self._open()
+            stream = self._restored()
             while True:
                 bad_rows: list[BadRow] = []
                 count, batch, origins = 0, None, None
@@ -115,7 +116,7 @@ class Lane:
         services = self._context.services
         services.rows_at_once = ROWS_AT_ONCE  # such a loader queues only a few batches
         with services.resources:
-            stream = self._open()
+            stream = self._restored()
             if stream and self._plan.loads_late:
                 yield from self._rows_as_asked(stream, report)
             while stream and not self._done:
@@ -152,8 +153,12 @@ class Lane:
             self.rows += len(decoded)
             yield from decoded
 
-    def _open(self) -> Stream | None:
-        return None if self._done else restored(self._plan.open(self._context, self._at))
+    def _opened(self) -> Stream:
+        with without_garbage_collection():
+            return self._plan.open(self._context, self._at)
+
+    def _restored(self) -> Stream | None:
+        return None if self._done else restored(self._opened())
 
     def _batch(
         self, stream: Stream, batching: Batching, bad_rows: list[BadRow]

@@ -50,8 +50,8 @@ class Sample:
         rows = bounds[:-1] + permute(np.arange(start, stop), 1 << 48, key) % np.diff(bounds)
         chunks = np.searchsorted(self._starts, rows, side="right") - 1
         references = self._firsts[chunks] + rows - self._starts[chunks]
-        origins = np.column_stack([self.numbers[chunks], references % (1 << ROW_BITS)])
-        return Chunk(references.tolist(), 0, origins=origins)
+        rows, shards = references % (1 << ROW_BITS), self.numbers[chunks]
+        return Chunk(references.tolist(), 0, origin_rows=rows, origin_shards=shards)
 
 
 class _Sampled(Shard):

@@ -93,9 +93,9 @@ class LineShard(SequentialShard):
                 yield from super().read(request)
                 return
             table = self._parse(data, offset, is_builders_chunk=not split and size == self.builder.config.chunksize)
-            origins = self._line_origins(data, offset, len(table)) if split else None
+            origin_rows = self._origin_rows(data, offset, len(table)) if split else None
             span = self.span_of(offset, offset + len(data), piece)
-            chunk = Chunk(table, row, bytes_digest(data, self.stored_size), offset, origins, span=span)
+            chunk = Chunk(table, row, bytes_digest(data, self.stored_size), offset, origin_rows, span=span)
             del data
             yield chunk
             row += len(table)
@@ -223,11 +223,11 @@ class LineShard(SequentialShard):
                 break
         return np.concatenate([rows, *found])
 
-    def _line_origins(self, data: bytes, offset: int, rows: int) -> np.ndarray:
+    def _origin_rows(self, data: bytes, offset: int, rows: int) -> np.ndarray:
         starts = self._line_starts(data, rows)
         if len(starts) != rows:  # some object spans lines, so its chunk stands for all of them
             starts = np.zeros(rows, int)
-        return np.column_stack([np.full(rows, -1), ~(offset + starts)])
+        return ~(offset + starts)
 
     def _line_starts(self, data: bytes, rows: int | None = None) -> np.ndarray:
         """Where each line that makes a row begins. If there are as many lines as `rows`, none is blank."""

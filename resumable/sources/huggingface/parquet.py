@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -63,8 +64,19 @@ class ParquetShard(FileShard):
                 self._fetch(self.stored, group, wanted[min(place + 1, len(wanted) - 1)][0], wanted[-1][0])
             for table in self._tables(group):
                 if row + len(table) > request.row:
-                    yield Chunk(self.builder._cast_table(table), row, table_digest(table, self.stored_size))
+                    yield Chunk(self._cast(table), row, table_digest(table, self.stored_size))
                 row += len(table)
+
+    def _cast(self, table: pa.Table) -> pa.Table:
+        """As the builder does. It works out its schema anew each time, so a table that fits does not go to it."""
+        if self._schema is not None and table.schema.equals(self._schema):
+            return table.replace_schema_metadata(self._schema.metadata)
+        return self.builder._cast_table(table)
+
+    @cached_property
+    def _schema(self) -> pa.Schema | None:
+        features = self.builder.info.features
+        return features.arrow_schema if features is not None and self.runs_no_user_code else None
 
     def _fetch(self, file: RemoteFile, group: int, following: int, last: int) -> None:
         """Fetch a small row group whole. If little lies between it and the next, read ahead through the `last`."""

@@ -86,9 +86,9 @@ class _Places(Shard):
                 places = permute(places, self.count(), (self._seed, *request.key[:-1], self.order))
             files = np.searchsorted(self._starts, places, side="right") - 1
             rows = places - self._starts[files]
-            pairs, origins = np.column_stack([self._files[files], rows]), np.column_stack([self._numbers[files], rows])
+            pairs, shards = np.column_stack([self._files[files], rows]), self._numbers[files]
             digest = self._digest(pairs) if request.rules.digests_cover_more and self._wanted.all() else 0
-            yield Chunk(pairs, start, digest, origins=origins, present=self._wanted[files])
+            yield Chunk(pairs, start, digest, origin_rows=rows, origin_shards=shards, present=self._wanted[files])
 
     def _digest(self, pairs: np.ndarray) -> int:
         step = max(1, len(pairs) * PLACES_A_SAMPLE // PLACES_AT_ONCE)

@@ -64,12 +64,11 @@ class Rows:
         indices = []
         size, groups = 0, None
         for rows in many:
-            if parts and len(rows.parts) == 1 and rows.parts[0] is parts[-1]:  # more rows of the same chunk
-                indices.append(rows.index + (size - len(parts[-1].data)))
-                continue
+            if parts and rows.parts[0] is parts[-1]:  # more rows of the same chunk
+                size -= len(parts.pop().data)
             parts += rows.parts
             indices.append(rows.index + size)
-            size += sum(len(part.data) for part in rows.parts)
+            size += sum([len(part.data) for part in rows.parts])
         if any(rows.groups is not None for rows in many):
             groups = np.concatenate([np.full(len(rows), None) if rows.groups is None else rows.groups for rows in many])
         return cls(parts, np.concatenate(indices), np.concatenate([rows.origins for rows in many]), groups)

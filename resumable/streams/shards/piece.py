@@ -21,9 +21,11 @@ from resumable.streams.context import Context, LaneServices
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import FirstChunks
 from resumable.streams.rows.origins import COLUMNS, DIGEST, EXCLUDED, ROW, SHARD, SPAN
-from resumable.streams.rows.views import NO_ROWS, Rows
+from resumable.streams.rows.views import NO_ROWS, Part, Rows
 from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
 from resumable.streams.shards.shard import Chunk, Request, Shard
+
+LEAST_ROWS_AT_ONCE = 64
 
 
 @dataclass
@@ -49,7 +51,10 @@ class PieceStream(Stream):
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
         self._chunk = (0, 0, 0)  # the first row, digest and offset of the one in hand
-        self._rest, self._rest_rows = NO_ROWS, np.arange(0)
+        self._in_hand: Chunk | None = None
+        self._rest, self._rest_rows = NO_ROWS, np.arange(0)  # its next rows, with their origins, and their numbers
+        self._later_rows = range(0)  # the numbers of those after that
+        self._rows_at_once = LEAST_ROWS_AT_ONCE
         self._read_to = piece.start
         self._ended = False
         self._first_chunk: FirstChunks = {}
@@ -90,7 +95,9 @@ class PieceStream(Stream):
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
-        while count and (len(self._rest) or self._load()):
+        while count and (len(self._rest) or self._later_rows or self._load()):
+            if not len(self._rest):
+                self._refill(count)
             if len(self._rest):
                 rows, self._rest = self._rest[:count], self._rest[count:]
                 self._at = PieceCursor(int(self._rest_rows[len(rows) - 1]) + 1, *self._chunk)
@@ -144,9 +151,19 @@ class PieceStream(Stream):
             name = checks.short_hash(self._key, self._piece.start, self._piece.first_byte)
             self._first_chunk = {name: (chunk.digest, self._number)}
         self._chunk, self._span = (chunk.row, chunk.digest, chunk.offset), chunk.span
-        self._rest, self._rest_rows = self._own_rows(chunk)
-        self._read_to = chunk.row + len(chunk.data)
+        piece, end = self._piece, chunk.row + len(chunk.data)
+        stop = end if piece.stop is None else min(end, piece.stop)
+        self._later_rows = range(max(chunk.row, piece.start, self._read_to), stop)
+        self._in_hand, self._read_to = chunk, end
         return True
+
+    def _refill(self, count: int) -> None:
+        """Origins can take more room than their rows, so a source that is rarely asked makes few of them ahead."""
+        assert self._in_hand
+        size = max(count, self._rows_at_once)
+        self._rows_at_once = 2 * min(size, len(self._in_hand.data))
+        numbers, self._later_rows = self._later_rows[:size], self._later_rows[size:]
+        self._rest, self._rest_rows = self._own_rows(self._in_hand, np.arange(numbers.start, numbers.stop))
 
     def _next_chunk(self, chunks: Iterator[tuple[Piece, Chunk]]) -> tuple[Piece, Chunk] | None:
         services = self._context.services
@@ -166,12 +183,9 @@ class PieceStream(Stream):
         finally:
             services.retrier.warn()
 
-    def _own_rows(self, chunk: Chunk) -> tuple[Rows, np.ndarray]:
-        """The rows of the chunk that this piece has yet to give, and their numbers."""
-        piece, end = self._piece, chunk.row + len(chunk.data)
-        numbers = np.arange(
-            max(chunk.row, piece.start, self._read_to), end if piece.stop is None else min(end, piece.stop)
-        )
+    def _own_rows(self, chunk: Chunk, numbers: np.ndarray) -> tuple[Rows, np.ndarray]:
+        """Those of these rows of the chunk that belong to this piece, and their numbers."""
+        piece = self._piece
         if piece.parts > 1:
             numbers = numbers[numbers // piece.multiple % piece.parts == piece.part]
             if self._context.lane == 0 and not self._shard.caveat:
@@ -184,16 +198,13 @@ class PieceStream(Stream):
             numbers = numbers[chunk.present[numbers - chunk.row]]
         index = numbers - chunk.row
         origins = np.zeros((len(index), COLUMNS), np.int64)
-        origins[:, SHARD], origins[:, SPAN] = self._number, 1
+        origins[:, SHARD] = self._number if chunk.origin_shards is None else chunk.origin_shards[index]
+        origins[:, ROW] = numbers + self._shard.first_row if chunk.origin_rows is None else chunk.origin_rows[index]
+        origins[:, SPAN] = 1
         origins[:, DIGEST] = chunk.digest << 32 if self._shard.may_vary else chunk.digest
-        origins[:, ROW] = numbers + self._shard.first_row if chunk.origins is None else chunk.origins[index, ROW]
-        if chunk.origins is not None and chunk.origins[0, SHARD] >= 0:
-            origins[:, SHARD] = chunk.origins[index, SHARD]
         if exclusions := self._context.services.exclusions:
             origins[:, EXCLUDED] = exclusions.flags(origins, self._other_spellings)
-        rows = Rows.of([chunk.data], origins)
-        rows.index = index
-        return rows, numbers
+        return Rows([Part(chunk.data)], index, origins), numbers
 
 
 def _live_readers(services: LaneServices) -> WeakSet[ReadAhead[Any]]:

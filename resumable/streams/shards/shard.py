@@ -23,7 +23,8 @@ class Chunk(NamedTuple):
     row: int  # the number of its first
     digest: int = 0  # see `state.fingerprints`
     offset: int = 0  # the byte at which it starts, where a shard can go straight there
-    origins: np.ndarray | None = None  # each row's SHARD and ROW, where they are not simply counted; SHARD may be -1
+    origin_rows: np.ndarray | None = None  # each row's ROW, where they are not simply counted
+    origin_shards: np.ndarray | None = None  # each row's SHARD, where that is another than the one being read
     present: np.ndarray | None = None  # False for rows that are to be left out
     span: tuple[float, float] | None = (
         None  # the shares of its piece's bytes before and through it, where it cannot seek

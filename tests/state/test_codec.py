@@ -1,0 +1,65 @@
+"""Records as text, against what `json` makes of their fields."""
+
+import gc
+import json
+from typing import NamedTuple
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from resumable import ResumableDataLoader, ResumableDataset, mix
+from resumable.errors import DamagedStateError
+from resumable.state import codec
+from resumable.streams.shards.piece import PieceCursor
+
+
+class Sample(NamedTuple):
+    count: int = 0
+    text: str = ""
+    at: PieceCursor | None = None
+    flag: bool = True
+    shares: dict[str, float] | None = None
+
+
+def without_trailing(values, defaults):
+    while values and values[-1] == defaults[len(values) - 1]:
+        values = values[:-1]
+    return values
+
+
+counts = st.sampled_from([0, 1, codec.LARGEST_COUNT - 1])
+texts = st.text("a\"'{}\\\né", max_size=4)
+
+
+@given(
+    counts,
+    texts,
+    st.none() | st.lists(counts, min_size=4, max_size=4),
+    st.booleans(),
+    st.none() | st.dictionaries(texts, st.floats(0, 1), max_size=2),
+)
+def test_a_record_is_the_json_of_its_fields_without_trailing_defaults(count, text, piece, flag, shares):
+    sample = Sample(count, text, piece and PieceCursor(*piece), flag, shares)
+    at = piece and ["p", *without_trailing(piece, [None, 0, 0, 0])]
+    plain = without_trailing([count, text, at, flag, shares], Sample())
+    assert codec.write(sample) == json.dumps(plain, separators=(",", ":"))
+    assert codec.read(Sample, codec.write(sample)) == sample
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_resume_leaves_garbage_collection_as_the_user_set_it(enabled):
+    def make():
+        source = mix({"a": range(50), "b": range(50)}).map(lambda _: gc.isenabled())
+        return ResumableDataLoader(ResumableDataset(source, shuffle_buffer=8), 4, collate_fn=list)
+
+    (gc.enable if enabled else gc.disable)()
+    try:
+        next(iter(loader := make()))
+        (resumed := make()).load_state_dict(loader.state_dict())
+        assert {seen for batch in resumed for seen in batch} == {enabled}
+        with pytest.raises(DamagedStateError):
+            codec.read(Sample, "[-1]")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

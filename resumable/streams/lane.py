@@ -99,7 +99,7 @@ class Lane:
                 if stream and not self._done:
                     count, batch, origins = self._batch(stream, batching, bad_rows)
                     self._done = count < size
-                    listed = listed_rows(origins.groups) if origins and origins.groups else 0
+                    listed = listed_rows(origins.groups) if origins else 0
                     self.rows, self.listed, count = self.rows + count, self.listed + listed, listed or count
                     self._at = stream.cursor()
                     services.retrier.warn()

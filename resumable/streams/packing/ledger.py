@@ -102,9 +102,11 @@ def _use(key: str, table: np.ndarray, added: float) -> SourceUse:
     (begun,) = table[_BEGUN].nonzero()
     if not len(begun):
         return SourceUse(key, 0, 0, Given(), True, 0, added)
-    _, numbers, _, costs, lengths, _, per_token, at_once, is_begun, given = table = table[:, : begun[-1] + 1]
-    (waiting,) = ((given != lengths) | (is_begun == 0)).nonzero()
-    tokens, cost = _plain(given.dot(per_token) + is_begun.dot(at_once)), _plain(is_begun.dot(costs))
+    table = table[:, : begun[-1] + 1]
+    numbers, is_begun, given = table[_NUMBER], table[_BEGUN], table[_GIVEN]
+    (waiting,) = ((given != table[_LENGTH]) | (is_begun == 0)).nonzero()
+    tokens = _plain(given.dot(table[_PER_TOKEN]) + is_begun.dot(table[_AT_ONCE]))
+    cost = _plain(is_begun.dot(table[_COST]))
     rows = _given(table.take(waiting, 1), int(numbers[-1]) + 1)
     return SourceUse(key, len(numbers) - len(waiting), tokens, rows, True, cost, added)
 

@@ -72,7 +72,7 @@ def _as_views(strings: pa.Array) -> pa.Array:
 
 
 def _cut(pieces: list[memoryview], spans: np.ndarray, index: np.ndarray) -> list[memoryview]:
-    return [pieces[piece][start:stop] for piece, start, stop in spans[index].tolist()]
+    return [pieces[piece][start:stop] for piece, start, stop in spans.take(index, axis=0).tolist()]
 
 
 def _widened(values: np.ndarray, format: str) -> np.ndarray:
@@ -163,7 +163,7 @@ class _NumberLists(Column):
 
     def _stacked(self, index: np.ndarray) -> np.ndarray:
         if self._matrix is not None:
-            return _widened(self._matrix[index], self._format)
+            return _widened(self._matrix.take(index, axis=0), self._format)
         return self._joined(_cut(self._pieces, self._spans, index)).reshape(len(index), -1)
 
     def _joined(self, lists: list[memoryview]) -> np.ndarray:

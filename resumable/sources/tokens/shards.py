@@ -54,7 +54,7 @@ class TokenRows(RowDecoder):
     """From a matrix of tokens."""
 
     def matrix(self, data: Data, index: np.ndarray) -> np.ndarray:
-        return data[index].astype(np.int64)
+        return data.take(index, axis=0).astype(np.int64)
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         return [{"input_ids": row} for row in torch.from_numpy(self.matrix(data, index))]

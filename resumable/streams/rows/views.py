@@ -77,13 +77,11 @@ class Rows:
         return len(self.index)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Rows":
-        groups = self.groups
-        return Rows(self.parts, self.index[which], self.origins[which], groups if groups is None else groups[which])
-
-    def picked(self, places: np.ndarray) -> "Rows":
-        """As `self[places]`, and several times as fast for many."""
-        groups = self.groups if self.groups is None else self.groups[places]
-        return Rows(self.parts, self.index[places], self.origins.take(places, axis=0), groups)
+        groups = self.groups if self.groups is None else self.groups[which]
+        if isinstance(which, np.ndarray) and which.dtype != bool:
+            # From a matrix, `take` is several times as fast as indexing.
+            return Rows(self.parts, self.index[which], self.origins.take(which, axis=0), groups)
+        return Rows(self.parts, self.index[which], self.origins[which], groups)
 
     def place(self, names: ShardNames) -> str:
         """Where these rows came from, in words."""

@@ -185,7 +185,7 @@ class _WindowStream(Stream):
         checks.verify(saved, self._check, rows.origins, first_chunks, self._context.services.names)
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
-            self._window = rows.compact(self._plan.decoder).picked(window_order(len(rows), key))
+            self._window = rows.compact(self._plan.decoder)[window_order(len(rows), key)]
             if self._saved:
                 self._saved.keep(snapshot.encode(tuple(self._held())))
         return True

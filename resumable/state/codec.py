@@ -87,7 +87,7 @@ class Writer:
             return "null"
         if isinstance(value, Record):
             return value.text or self._record(value)
-        kind = type(value)
+        kind: type = type(value)
         if kind is tuple:
             text = f"[{','.join(map(self._text_of, value))}]"
             return _shortened(text) if value and type(value[0]) is int else text
@@ -108,8 +108,9 @@ class Writer:
 
     def _record(self, record: Record) -> str:
         """Its text is kept, since most of a lane's cursor is the same from one batch to the next."""
+        kind: type = type(record)
         references = self._references
-        text = _fields_writer(type(record))(record, self._text_of)
+        text = _fields_writer(kind)(record, self._text_of)
         if record.compresses:
             text = _shortened(text)
         if references == self._references:

@@ -68,7 +68,7 @@ class Rows:
                 size -= len(parts.pop().data)
             parts += rows.parts
             indices.append(rows.index + size)
-            size += sum([len(part.data) for part in rows.parts])
+            size += sum(len(part.data) for part in rows.parts)
         if any(rows.groups is not None for rows in many):
             groups = np.concatenate([np.full(len(rows), None) if rows.groups is None else rows.groups for rows in many])
         return cls(parts, np.concatenate(indices), np.concatenate([rows.origins for rows in many]), groups)

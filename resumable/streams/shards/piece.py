@@ -51,7 +51,7 @@ class PieceStream(Stream):
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
         self._chunk = (0, 0, 0)  # the first row, digest and offset of the one in hand
-        self._in_hand: Chunk | None = None
+        self._in_hand: tuple[Chunk, Part] | None = None  # one part, so that no refill can divide a batch
         self._rest, self._rest_rows = NO_ROWS, np.arange(0)  # its next rows, with their origins, and their numbers
         self._later_rows = range(0)  # the numbers of those after that
         self._rows_at_once = LEAST_ROWS_AT_ONCE
@@ -154,16 +154,17 @@ class PieceStream(Stream):
         piece, end = self._piece, chunk.row + len(chunk.data)
         stop = end if piece.stop is None else min(end, piece.stop)
         self._later_rows = range(max(chunk.row, piece.start, self._read_to), stop)
-        self._in_hand, self._read_to = chunk, end
+        self._in_hand, self._read_to = (chunk, Part(chunk.data)), end
         return True
 
     def _refill(self, count: int) -> None:
         """Origins can take more room than their rows, so a source that is rarely asked makes few of them ahead."""
         assert self._in_hand
-        size = max(count, self._rows_at_once)
-        self._rows_at_once = 2 * min(size, len(self._in_hand.data))
+        (chunk, part), size = self._in_hand, max(count, self._rows_at_once)
+        self._rows_at_once = 2 * min(size, len(chunk.data))
         numbers, self._later_rows = self._later_rows[:size], self._later_rows[size:]
-        self._rest, self._rest_rows = self._own_rows(self._in_hand, np.arange(numbers.start, numbers.stop))
+        self._rest_rows = self._own_rows(chunk, np.arange(numbers.start, numbers.stop))
+        self._rest = Rows([part], self._rest_rows - chunk.row, self._origins(chunk, self._rest_rows))
 
     def _next_chunk(self, chunks: Iterator[tuple[Piece, Chunk]]) -> tuple[Piece, Chunk] | None:
         services = self._context.services
@@ -183,8 +184,8 @@ class PieceStream(Stream):
         finally:
             services.retrier.warn()
 
-    def _own_rows(self, chunk: Chunk, numbers: np.ndarray) -> tuple[Rows, np.ndarray]:
-        """Those of these rows of the chunk that belong to this piece, and their numbers."""
+    def _own_rows(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
+        """Those of these rows of the chunk that belong to this piece."""
         piece = self._piece
         if piece.parts > 1:
             numbers = numbers[numbers // piece.multiple % piece.parts == piece.part]
@@ -194,8 +195,9 @@ class PieceStream(Stream):
                     "take strides and a shard is read more than once. Use more shards, or uncompressed JSON Lines, "
                     "Parquet or Arrow files."
                 )
-        if chunk.present is not None:
-            numbers = numbers[chunk.present[numbers - chunk.row]]
+        return numbers if chunk.present is None else numbers[chunk.present[numbers - chunk.row]]
+
+    def _origins(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
         index = numbers - chunk.row
         origins = np.zeros((len(index), COLUMNS), np.int64)
         origins[:, SHARD] = self._number if chunk.origin_shards is None else chunk.origin_shards[index]
@@ -204,7 +206,7 @@ class PieceStream(Stream):
         origins[:, DIGEST] = chunk.digest << 32 if self._shard.may_vary else chunk.digest
         if exclusions := self._context.services.exclusions:
             origins[:, EXCLUDED] = exclusions.flags(origins, self._other_spellings)
-        return Rows([Part(chunk.data)], index, origins), numbers
+        return origins
 
 
 def _live_readers(services: LaneServices) -> WeakSet[ReadAhead[Any]]:

@@ -1,6 +1,7 @@
 import datasets
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from hypothesis import given, settings
@@ -205,3 +206,18 @@ def test_a_late_slice_of_many_strings_costs_only_its_own_rows():
         return pool.max_memory()
 
     assert 0 < run_ranks(1, work, join=False)[0] < 10_000
+
+
+@pytest.mark.parametrize("stated", [None, {"tag": datasets.ClassLabel(num_classes=3), "x": datasets.Value("float32")}])
+def test_parquet_files_of_other_types_are_cast_before_any_stage_as_datasets_casts_them(stated, tmp_path):
+    pq.write_table(pa.table({"x": [0.1, 0.2], "tag": [0, 1]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"tag": pa.array([2], pa.int8()), "x": [3]}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"tag": [1], "x": pa.array([0.4], pa.float32())}), tmp_path / "2.parquet")
+
+    def with_schema(table):
+        return table.append_column("schema", [[str(table.schema.remove_metadata())] * len(table)])
+
+    files = sorted(map(str, tmp_path.glob("*.parquet")))
+    source = data.stream("parquet", files, features=stated and datasets.Features(stated))
+    source = source.with_format("arrow").map(with_schema, batched=True, batch_size=1).with_format(None)
+    assert exactly(list(ResumableDataset(source))) == exactly(list(source))

@@ -26,6 +26,7 @@ from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
 from resumable.streams.shards.shard import Chunk, Request, Shard
 
 LEAST_ROWS_AT_ONCE = 64
+_NO_CHUNK = Chunk([], 0)
 
 
 @dataclass
@@ -47,11 +48,10 @@ class PieceStream(Stream):
     def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
         self._shard, self._number, self._piece, self._key = shard, number, piece, key
         self.fraction = percent / 100  # of the piece, for progress bars; it stays 0 where the size is unknown
-        self._span: tuple[float, float] | None = None
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
-        self._chunk = (0, 0, 0)  # the first row, digest and offset of the one in hand
-        self._in_hand: tuple[Chunk, Part] | None = None  # one part, so that no refill can divide a batch
+        self._chunk = _NO_CHUNK  # the one in hand
+        self._part = Part(_NO_CHUNK.data)  # one for all its rows, so that no refill can divide a batch
         self._rest, self._rest_rows = NO_ROWS, np.arange(0)  # its next rows, with their origins, and their numbers
         self._later_rows = range(0)  # the numbers of those after that
         self._rows_at_once = LEAST_ROWS_AT_ONCE
@@ -100,7 +100,8 @@ class PieceStream(Stream):
                 self._refill(count)
             if len(self._rest):
                 rows, self._rest = self._rest[:count], self._rest[count:]
-                self._at = PieceCursor(int(self._rest_rows[len(rows) - 1]) + 1, *self._chunk)
+                chunk, next_row = self._chunk, int(self._rest_rows[len(rows) - 1]) + 1
+                self._at = PieceCursor(next_row, chunk.row, chunk.digest, chunk.offset)
                 self._rest_rows = self._rest_rows[count:]
                 taken.append(rows)
                 count -= len(rows)
@@ -128,10 +129,10 @@ class PieceStream(Stream):
         if self._shard.seekable:
             start, stop = self._piece.start, self._piece.stop or self._shard.count()
             return (row - start) / max(1, stop - start)
-        if not self._span:
+        if not self._chunk.span:
             return self.fraction
-        before, through = self._span
-        return before + (through - before) * (row - self._chunk[0]) / (self._read_to - self._chunk[0])
+        before, through = self._chunk.span
+        return before + (through - before) * (row - self._chunk.row) / (self._read_to - self._chunk.row)
 
     def _other_spellings(self, rows: np.ndarray) -> np.ndarray:
         with self._shard.opened(self._context.services.retrier) as shard:
@@ -147,24 +148,23 @@ class PieceStream(Stream):
             self._ended, self._chunks = True, None
             return False
         self._piece, chunk = found
-        if not self._at and self._chunk == (0, 0, 0) and not self._shard.may_vary:
+        if not self._at and self._chunk is _NO_CHUNK and not self._shard.may_vary:
             name = checks.short_hash(self._key, self._piece.start, self._piece.first_byte)
             self._first_chunk = {name: (chunk.digest, self._number)}
-        self._chunk, self._span = (chunk.row, chunk.digest, chunk.offset), chunk.span
+        self._chunk, self._part = chunk, Part(chunk.data)
         piece, end = self._piece, chunk.row + len(chunk.data)
         stop = end if piece.stop is None else min(end, piece.stop)
         self._later_rows = range(max(chunk.row, piece.start, self._read_to), stop)
-        self._in_hand, self._read_to = (chunk, Part(chunk.data)), end
+        self._read_to = end
         return True
 
     def _refill(self, count: int) -> None:
         """Origins can take more room than their rows, so a source that is rarely asked makes few of them ahead."""
-        assert self._in_hand
-        (chunk, part), size = self._in_hand, max(count, self._rows_at_once)
+        chunk, size = self._chunk, max(count, self._rows_at_once)
         self._rows_at_once = 2 * min(size, len(chunk.data))
         numbers, self._later_rows = self._later_rows[:size], self._later_rows[size:]
         self._rest_rows = self._own_rows(chunk, np.arange(numbers.start, numbers.stop))
-        self._rest = Rows([part], self._rest_rows - chunk.row, self._origins(chunk, self._rest_rows))
+        self._rest = Rows([self._part], self._rest_rows - chunk.row, self._origins(chunk, self._rest_rows))
 
     def _next_chunk(self, chunks: Iterator[tuple[Piece, Chunk]]) -> tuple[Piece, Chunk] | None:
         services = self._context.services

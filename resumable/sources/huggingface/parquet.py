@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from datasets.table import table_cast
 
 from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
 from resumable.state.fingerprints import table_digest
@@ -68,10 +69,8 @@ class ParquetShard(FileShard):
                 row += len(table)
 
     def _cast(self, table: pa.Table) -> pa.Table:
-        """As the builder does. It works out its schema anew each time, so a table that fits does not go to it."""
-        if self._schema is not None and table.schema.equals(self._schema):
-            return table.replace_schema_metadata(self._schema.metadata)
-        return self.builder._cast_table(table)
+        """As the builder does, which would work out its schema anew for each table."""
+        return self.builder._cast_table(table) if self._schema is None else table_cast(table, self._schema)
 
     @cached_property
     def _schema(self) -> pa.Schema | None:

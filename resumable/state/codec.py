@@ -44,7 +44,7 @@ def _has_tag(kind: Any) -> bool:
 
 @cache
 def _fields_writer(kind: Any) -> Callable[[Any, Callable[[Any], str]], str]:
-    """A function that writes one kind of record. A lane calls it for every batch, and a loop takes thrice as long.
+    """A function that writes one kind of record. A lane calls it for every batch, and a loop takes twice as long.
 
     It is compiled from the class alone, as a dataclass's methods are. For the fields `row: int` and
     `at: Cursor | None = None`, under the tag "x", it is:

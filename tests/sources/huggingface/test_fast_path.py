@@ -209,7 +209,7 @@ def test_a_late_slice_of_many_strings_costs_only_its_own_rows():
 
 
 @pytest.mark.parametrize("stated", [None, {"tag": datasets.ClassLabel(num_classes=3), "x": datasets.Value("float32")}])
-def test_parquet_files_of_other_types_are_cast_before_any_stage_as_datasets_casts_them(stated, tmp_path):
+def test_parquet_files_of_other_types_give_the_rows_and_types_that_datasets_gives(stated, tmp_path):
     pq.write_table(pa.table({"x": [0.1, 0.2], "tag": [0, 1]}), tmp_path / "0.parquet")
     pq.write_table(pa.table({"tag": pa.array([2], pa.int8()), "x": [3]}), tmp_path / "1.parquet")
     pq.write_table(pa.table({"tag": [1], "x": pa.array([0.4], pa.float32())}), tmp_path / "2.parquet")

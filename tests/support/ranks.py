@@ -30,6 +30,7 @@ def free_port():
 
 def join_group():
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    dist.barrier()  # rank 0 may be connected, and exit with its store, while others still look for each other there
 
 
 def _rank(work, rank, world_size, port, join, folder):

@@ -16,6 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 
 from resumable import ResumableError
+from resumable.torch_internals import default_store
 from tests.support import data
 from tests.support.data import advanced, flat, ids, loader_over, resumed, steps
 from tests.support.ranks import DIED, free_port, run_ranks
@@ -121,6 +122,7 @@ def test_tensor_parallel_peers_get_the_same_batches():
     def work(rank):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         by_group = ids(loader_over(SOURCE, dataset={"group": mesh["dp"].get_group()}))
+        dist.barrier()  # ranks 1 and 3 find each other through rank 0's store
         by_numbers = ids(loader_over(SOURCE, dataset={"rank": rank // 2, "world_size": 2}))
         alone = ids(loader_over(SOURCE, dataset={"rank": 0, "world_size": 1})) if rank == 3 else None
         assert by_group == by_numbers
@@ -176,6 +178,39 @@ def test_no_endless_wait(fate, tmp_path):
     assert (kind, other) == (ResumableError, DIED if fate == "dies" else None)
     assert ("rank(s) [1] to start iterating" if fate == "never iterates" else "batches after step") in message
     assert "sync_timeout" in message
+
+
+def wait_until_rank_0_is_gone():
+    """It hosts the job's store."""
+    with pytest.raises(dist.DistNetworkError):
+        default_store().wait(["a key that nobody sets"])
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_rank_that_reads_by_itself_outlives_rank_0(world_size):
+    def read():
+        return ids(loader_over(SOURCE, dataset={"rank": 0, "world_size": world_size}))
+
+    def work(rank):
+        if rank == 1:
+            wait_until_rank_0_is_gone()
+            return read(), read()  # a first write to a closed connection may go unnoticed
+
+    assert run_ranks(3, work) == [None, (read(), read()), None]
+
+
+def test_a_group_that_starts_after_rank_0_has_gone_is_told_the_remedy():
+    def work(rank):
+        group = dist.new_group([1, 2])
+        dist.barrier()
+        if rank != 0:
+            wait_until_rank_0_is_gone()
+            return caught(lambda: iter(loader_over(SOURCE, dataset={"group": group})))
+
+    for rank, (kind, message) in enumerate(run_ranks(3, work)[1:], 1):
+        assert kind is ResumableError
+        assert f"Rank {rank} cannot reach the job's store" in message
+        assert "dist.barrier()" in message
 
 
 class Odd(Exception):

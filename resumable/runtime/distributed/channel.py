@@ -35,8 +35,14 @@ class Channel:
         self._frame = _SMALLEST_FRAME
         self._gloo: Any = None
         self.broken = False
-        with self._waiting_for("the other ranks to start iterating"):
+        try:
             self._store, absent = meet(group, purpose, timeout)
+        except RuntimeError as error:
+            raise ResumableError(
+                f"Rank {group.members[group.rank]} cannot reach the job's store, through which the ranks find each "
+                "other. Unless the launcher hosts it, it ends with rank 0. If rank 0 only finished early, end the "
+                f"script with dist.barrier(). If it died, look for the first error in its log. Cause: {error}"
+            ) from error
         if absent:
             raise ResumableError(
                 f"Waited {timeout:g} s (sync_timeout) for rank(s) {absent} to start iterating. Every rank must "

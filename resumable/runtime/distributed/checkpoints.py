@@ -7,6 +7,7 @@ keys that it is offered, and both call `state_dict()` in the same way. Only the 
 import os
 import traceback
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -34,7 +35,8 @@ class IdleState(dict[str, Any]):
 
 def note_iterating(name: str) -> None:
     """Leave a sign in the job's store that some rank reads the loader with this name."""
-    default_store().set(_sign(name), "")
+    with suppress(dist.DistNetworkError):  # the store went with rank 0, which alone reads the sign
+        default_store().set(_sign(name), "")
 
 
 def _sign(name: str) -> str:

@@ -221,3 +221,11 @@ def test_parquet_files_of_other_types_give_the_rows_and_types_that_datasets_give
     source = data.stream("parquet", files, features=stated and datasets.Features(stated))
     source = source.with_format("arrow").map(with_schema, batched=True, batch_size=1).with_format(None)
     assert exactly(list(ResumableDataset(source))) == exactly(list(source))
+
+
+def test_a_cast_column_starts_from_the_features_that_the_parquet_files_were_loaded_with(tmp_path):
+    pq.write_table(pa.table({"x": [0.1]}), tmp_path / "0.parquet")
+    narrow = datasets.Features({"x": datasets.Value("float32")})
+    source = data.stream("parquet", [str(tmp_path / "0.parquet")], features=narrow)
+    source = source.cast_column("x", datasets.Value("float64"))
+    assert list(ResumableDataset(source)) == list(source) == [{"x": float(np.float32(0.1))}]

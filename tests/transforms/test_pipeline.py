@@ -66,17 +66,18 @@ def test_a_stage_after_a_batcher_gets_whole_lists():
 
 @pytest.mark.parametrize("threads", [1, 4])
 def test_a_trailing_map_loads_nothing_that_was_trained_on(threads):
-    loaded = []
-    batches = batch_by_length(mix({"a": range(1, 200), "b": range(200, 400)}), 900, cost=float)
-    source = batches.map(lambda rows: loaded.extend(rows) or rows, threads=threads)
-    loader = loader_over(source, None, SHUFFLED)
+    def noting_in(loaded):
+        batches = batch_by_length(mix({"a": range(1, 200), "b": range(200, 400)}), 900, cost=float)
+        return loader_over(batches.map(lambda rows: loaded.extend(rows) or rows, threads=threads), None, SHUFFLED)
+
+    earlier, loaded = [], []  # two lists, since calls that are under way outlast their pass
+    loader = noting_in(earlier)
     batches = iter(loader)
     trained = flat(next(batches) for _ in range(9))
-    assert len(loaded) < 150
+    assert len(earlier) < 150
     state = loader.state_dict()
     batches.close()
-    loaded.clear()
-    rest = flat(resumed(loader_over(source, None, SHUFFLED), state))
+    rest = flat(resumed(noting_in(loaded), state))
     assert sorted(loaded) == sorted(rest)
     assert not set(rest) & set(trained)
 

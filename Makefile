@@ -13,13 +13,16 @@ NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 # Packages are installed uncompiled, which is quicker. Only those that are imported are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-stacks test-oldest test-newest lint soak bench
+.PHONY: demo test test-slow test-stacks test-oldest test-newest lint soak bench
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python examples/crash_and_resume.py $(ARGS)
 
 test: $(VENV)/test.installed
-	$(VENV)/bin/python $(PYTEST) --ignore tests/heavy $(ARGS)
+	$(VENV)/bin/python $(PYTEST) --ignore tests/heavy -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/test.installed
+	$(VENV)/bin/python $(PYTEST) --ignore tests/heavy -m slow $(ARGS)
 
 test-stacks: $(VENV)/stacks.installed
 	$(VENV)/bin/python $(PYTEST) tests/heavy $(ARGS)

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.hub import hub
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 DEMO = str(ROOT / "examples" / "crash_and_resume.py")
 EXACT = r"lost: +0\nrows repeated: +0\nfirst differing batch: none\nweights equal: +yes"

@@ -93,6 +93,7 @@ def alone(mixture, name):
     return replace(mixture, weights=weights, later=None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 40))))
 def test_no_token_is_lost_or_repeated(seed, tmp_path):
     chooser, away, given, limits = Chooser(seed, tmp_path), {}, Counter(), Counter()

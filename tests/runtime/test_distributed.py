@@ -295,6 +295,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_ranks_under_torchrun(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]

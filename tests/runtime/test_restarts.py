@@ -37,6 +37,7 @@ def exit_codes(*launchers):
             launcher.terminate()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_after_a_rank_died_before_its_first_batch(tmp_path):
     job = torchrun(tmp_path, "early", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}")
     assert exit_codes(job) == [0]
@@ -44,6 +45,7 @@ def test_torchrun_restarts_after_a_rank_died_before_its_first_batch(tmp_path):
     assert sorted(json.loads((tmp_path / "1.json").read_text())) == list(range(200))
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_resume_after_one_was_killed(tmp_path):
     def launch():
         options = ("--nnodes=2", f"--master-port={free_port()}")

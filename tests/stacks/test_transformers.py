@@ -188,6 +188,7 @@ def test_subclasses_of_the_trainer(name, tmp_path):
     on(1, work)
 
 
+@pytest.mark.slow
 def test_a_killed_torchrun_job_ends_on_the_same_weights(tmp_path):
     def launch(action):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -142,6 +142,7 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
         list(loader_over(source))
 
 
+@pytest.mark.slow
 def test_ten_kills(tmp_path, s3):
     steps, epochs = stress(tmp_path, s3, kills=10)
     assert steps == 40 * epochs >= 80

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from resumable import ResumableError, ResumableWarning
+from resumable.order import shares
 from resumable.order.windows import Shuffle
 from resumable.state.saved import FORMAT_VERSION
 from tests.support.golden import FOLDER
-from tests.support.long_golden import RUNS, begin, digest_of, resume
+from tests.support.long_golden import RUNS, begin, deep_turns, digest_of, resume
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.filterwarnings("error:.*other rows")]
 
@@ -108,3 +109,18 @@ def test_another_value_of_a_constant_is_noticed(home, constant, value, name, tmp
             monkeypatch.setattr(module, constant, value)
     with suppress(ResumableError, ResumableWarning):
         assert not holds(max(RUNS), name, tmp_path)
+
+
+def test_a_mixture_of_thousands_of_sources_keeps_its_turns():
+    assert deep_turns() == (FOLDER / "v3" / "long" / "deep_turns.txt").read_text()
+
+
+@pytest.mark.parametrize("depth", range(len(shares._STRIDES)))
+def test_another_stride_is_noticed(depth, tmp_path, monkeypatch):
+    strides = list(shares._STRIDES)
+    strides[depth] += 0.18
+    monkeypatch.setattr(shares, "_STRIDES", strides)
+    monkeypatch.setattr(shares, "_stride", shares._stride.__wrapped__)
+    assert deep_turns() != (FOLDER / "v3" / "long" / "deep_turns.txt").read_text()
+    if depth < 4:
+        assert not holds(3, "12_sources_16_lanes", tmp_path)

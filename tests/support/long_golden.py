@@ -39,6 +39,7 @@ from resumable import (
     open_tokens,
     pack,
 )
+from resumable.order.shares import ShareTree
 from tests.support import data, golden
 from tests.support.data import loader_over
 
@@ -309,6 +310,12 @@ def rare_key(size):
     return lambda _: over(bucket(range(12_000), lambda row: row == 5, size), None, 1)
 
 
+def many_sources(sources, lanes, by=None):
+    members = {f"{number:03}": range(number * 1000, number * 1000 + 400) for number in range(sources)}
+    weights = {name: 1 + int(name) % 7 for name in members}
+    return lambda _: over(mix(members, weights, by=by), 4, lanes)
+
+
 def excluding(step):
     return [Origin("web", "part 0", row) for row in range(0, 100, step)]
 
@@ -328,6 +335,9 @@ NEW_IN_3 = {
     "many_lanes": run(lambda _: over(mix({f"{n}": range(n * 999, n * 999 + 999) for n in range(5)}), 3, 32)),
     "caps": run(lambda _: over(mix(sources("web", "wiki"), max_passes={"wiki": 3}))),
     "many_members": run(lambda _: over(mix({f"{n:02}": range(n * 99, n * 99 + 99) for n in range(17)}), lanes=1)),
+    "12_sources_16_lanes": run(many_sources(12, 16), then=200),
+    "12_sources_by_cost": run(many_sources(12, 16, by=lambda row: 1 + row % 5), then=200),
+    "70_sources_23_lanes": run(many_sources(70, 23), then=200),
     "json_chunks": run(lambda folder: over(json_lines(folder), lanes=1)),
     "json_probe": run(lambda folder: over(json_lines(folder, odd_line=100), lanes=1)),
     "document_bounds": run(lambda folder: over(indexed(folder, 12_000, 2), 256, 1)),
@@ -385,6 +395,18 @@ def resume(case, folder, state):
     return digest_of(islice(data.resumed(case.loaders[-1](folder), state), case.then))
 
 
+def deep_turns():
+    """The first turns of some lanes, in a mixture that is too large to run: its tree has a depth for every stride."""
+    sources, turns = 2100, []
+    for lane in (1, 1000):
+        tree = ShareTree(sources, lane, 1009, ("golden",))
+        tree.start([1 + source % 7 for source in range(sources)], [0] * sources, [0] * sources)
+        for _ in range(2000):
+            turns.append(tree.next_source)
+            tree.update(tree.next_source, 1, 1)
+    return digest_of([turns])
+
+
 def write_stored_files():
     from tests.support.chunks import import_mosaic
 
@@ -404,6 +426,8 @@ def write_missing():
     version = over(range(1)).state_dict()["format_version"]
     frozen = golden.FOLDER / f"v{version}" / "long"
     frozen.mkdir(exist_ok=True, parents=True)
+    if not (frozen / "deep_turns.txt").exists():
+        (frozen / "deep_turns.txt").write_text(deep_turns())
     for name, case in RUNS[version].items():
         if not (frozen / f"{name}.pt").exists():
             with tempfile.TemporaryDirectory() as folder:

@@ -39,6 +39,8 @@ class Cursor(Record):
     the fields, so such a stream's cursor only declares those.
     """
 
+    check: Any = None  # a field of those whose stream holds rows back: see `streams.rows.checks`
+
     @classmethod
     def expect(cls, cursor: "Cursor | None") -> Self | None:
         """The same cursor, if it is of this kind."""

@@ -14,6 +14,7 @@ from resumable.errors import DataChangedError, OptionError, ResumableError, Stat
 from resumable.order.steps import BadRow
 from resumable.runtime.dataset import DatasetArguments, DatasetRuntime, OnChange
 from resumable.runtime.distributed.group import group_of
+from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
 from resumable.sources.base import Options
 from resumable.state.saved import Snapshot, State
@@ -38,6 +39,8 @@ class ResumableDataset(IterableDataset[Any]):
             same point with other lanes, weights, sources, files, exclusions or later stages.
             "restart" starts the data afresh.
         exclude: Rows to leave out in every epoch: the `Origin`s that `loader.origins()` gave, in any nesting of lists.
+        verify: Refuse a source whose rows differ between ranks, lanes or runs. False trusts them and goes on by
+            counting rows. Files are checked either way.
         retry_timeout: The seconds for which a passing failure of a store is retried.
         cache_dir: Where litdata and MDS chunks are cached.
         cache_size: The cache's limit, in bytes or as in "20GB".
@@ -67,6 +70,7 @@ class ResumableDataset(IterableDataset[Any]):
         max_bad_rows: int = 0,
         on_change: OnChange = "refuse",
         exclude: Iterable[Any] = (),
+        verify: bool = True,
         retry_timeout: float = RETRY_TIMEOUT,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str | None = None,
@@ -95,7 +99,7 @@ class ResumableDataset(IterableDataset[Any]):
         ranks = None if group is None else group_of(group)
         origins = list(flattened(exclude))
         self._arguments: DatasetArguments | None = DatasetArguments(
-            source, options, snapshot, max_bad_rows, on_change, origins, ranks, stated
+            source, options, snapshot, max_bad_rows, on_change, origins, bool(verify), ranks, stated
         )
         self._begin(self._arguments)
 
@@ -107,7 +111,9 @@ class ResumableDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
-        self._runtime.check_callers()
+        if refusal := self._runtime.refusal_of_callers():
+            raise ResumableError(refusal)
+        self._runtime.follow_source_epoch(self._run)
         self._runtime.choices.choose_epoch(require_count("epoch", epoch, 0))
         if self._reading and self._reading.pid == os.getpid():
             self._run = self._reading.state().position
@@ -116,12 +122,14 @@ class ResumableDataset(IterableDataset[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The position of this process's one lane. `ResumableDataLoader.state_dict` has the whole job's."""
         if self._runtime.choices.is_read_elsewhere:
-            self._runtime.announcer.warn(
-                "A loader has been reading this dataset, and the dataset's own state_dict() does not follow that. A "
-                "resume from it would start the epoch again. Save the loader's: loader.state_dict()."
+            raise ResumableError(
+                "A loader has been reading this dataset, and the dataset's own state_dict() does not follow that, so a "
+                "resume would start the epoch again. Save loader.state_dict() of a ResumableDataLoader or a "
+                "StatefulDataLoader. Our trainers and the Lightning mixin save it themselves."
             )
         if self._reading and self._reading.pid == os.getpid():
             return self._reading.state().dump()
+        self._runtime.follow_source_epoch(self._run)
         return self._start().dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -139,6 +147,8 @@ class ResumableDataset(IterableDataset[Any]):
                 )
             position = runtime.apply_change(position, 1)
         self._loaded, self._run, self._reading = state._replace(position=position), position, None
+        runtime.has_unread_state = True
+        runtime.choices.note_run(position.layout.value.rules, position.layout.value.staggers)
         runtime.choices.set_loaded_epoch(position.epoch)
         if state.lane == 0 and position.epoch == runtime.choices.epoch:
             diagnostics.log(
@@ -146,7 +156,14 @@ class ResumableDataset(IterableDataset[Any]):
             )
 
     def __iter__(self) -> Iterator[Any]:
-        self._runtime.check_before_pass(self._runtime.choices.epoch)
+        if refusal := self._runtime.refusal_of_callers():
+            return refusing(refusal)
+        self._runtime.check_before_pass()
+        if self._reading and self._reading.pid == os.getpid():
+            self._run = self._reading.state().position
+        self._run = self._runtime.in_loaded_run(self._run)
+        self._runtime.follow_source_epoch(self._run)
+        self._runtime.has_unread_state = False
         self._runtime.choices.note_reader(is_elsewhere=get_worker_info() is not None)
         start, self._loaded = self._start(), None
         is_scheduled = any(recipe.later for recipe in start.position.layout.value.recipes.values())
@@ -169,10 +186,14 @@ class ResumableDataset(IterableDataset[Any]):
             with closing(reading.lane.single_rows(reading.report)) as rows:
                 yield from rows
         except DataChangedError as error:
-            # The other lanes would not know of it, so only a job of one lane can start afresh now.
-            if runtime.on_change != "restart" or start.lanes > 1 or start != reading.state():
+            # The other lanes would not know of it, so only a job of one lane can follow on_change now.
+            if (
+                not runtime.can_get_past(error)
+                or start.lanes > 1
+                or start.position.rows != reading.state().position.rows
+            ):
                 raise
-            start = start._replace(position=runtime.restart(start.position, error.cause))
+            start = start._replace(position=runtime.get_past(error, start.position, 1))
             self._reading = _Reading(runtime.spec_at(start.position), start)
             yield from self._reading.lane.single_rows(self._reading.report)
 

@@ -16,12 +16,29 @@ class DamagedStateError(StateMismatchError):
 class DataChangedError(StateMismatchError):
     """The data behind a saved position is not what it was. `cause` says so in one sentence, without the remedy."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, advice: str = "") -> None:
         self.cause = f"The source differs: {where} holds other data than when the state was saved."
-        super().__init__(f'{self.cause} Restore it, or pass on_change="restart" to start the data afresh.')
+        remedy = 'Restore it, or pass on_change="restart" to start the data afresh.'
+        super().__init__(f"{self.cause} {remedy} {advice}".rstrip())
 
     def __reduce__(self) -> tuple[object, ...]:
         return StateMismatchError, self.args
+
+
+class OtherRowsError(DataChangedError):
+    """The user's functions make other rows of the same raw data than when the state was saved."""
+
+    def __init__(self) -> None:
+        self.cause = (
+            "A filter, a batched map or a generator gives other rows at the saved position than when the state was "
+            "saved, so a resume would lose some rows and repeat others."
+        )
+        StateMismatchError.__init__(
+            self,
+            f'{self.cause} Restore that function. on_change="continue" follows an edited filter that drops few rows, '
+            'and "restart" starts the data afresh. If the function is random on purpose, snapshot="rows" saves the '
+            "buffer itself, and verify=False goes on by counting rows.",
+        )
 
 
 class OptionError(ResumableError, ValueError):

@@ -1,7 +1,7 @@
 """The loader whose state, on any rank, is the whole job's."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -13,6 +13,7 @@ from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.batches import Batches
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
+from resumable.runtime.frameworks import refusing
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.state.lanes import read_lane
 from resumable.state.progress import progress_of
@@ -183,16 +184,20 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return True
 
     def __iter__(self) -> Batches:
+        if refusal := self._control.runtime.refusal_of_callers():
+            return cast(Batches, refusing(refusal))
+        self._control.end_pass()
         options = {name: getattr(self, name) for name in WORKER_OPTIONS}
         # Without a generator of its own, a DataLoader draws from the training process's.
-        options["generator"] = self.generator or torch.Generator()
-        retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
-        options["timeout"] = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
+        options["generator"] = self.generator or torch.Generator().manual_seed(self._control.worker_seed())
+        options["timeout"] = self._batching().timeout
         self._control.start(PassSettings(self._batching(), self.last_step, options))
         return Batches(self._control, pins=self.pin_memory and torch.accelerator.is_available())
 
     def _batching(self) -> Batching:
-        return Batching(self.batch_size, self.drop_last, self.collate_fn)
+        retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
+        timeout = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
+        return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout)
 
     def _state(self) -> State:
         return self._control.state(self._control.position)

@@ -142,7 +142,7 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
         (None, "no state"),
         ({}, "no state"),
         (StatefulDataLoader([1]).state_dict(), "no state"),
-        ({**state, "format_version": 4}, "upgrade resumable"),
+        ({**state, "format_version": 5}, "upgrade resumable"),
         ({**state, "resumable": state["resumable"].replace('["w",0,4', '["w",0,5')}, "damaged"),
         (ResumableDataset(SOURCE).state_dict(), "only lane 0 of 1"),
     ]:
@@ -187,13 +187,6 @@ def test_a_poor_lane_count_is_said_once(options, remedy):
     with pytest.warns(UserWarning, match=remedy) as caught:
         assert len(flat(ids(loader) + ids(loader))) == 200
     assert sum("lanes=" in str(each.message) for each in caught) == 1
-
-
-def test_a_launched_job_without_a_process_group_is_told(monkeypatch):
-    monkeypatch.setenv("RANK", "0")
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="every process reads all the data"):
-        iter(make())
 
 
 def test_a_resume_logs_one_line(caplog):

@@ -12,15 +12,19 @@ from tests.support.pipelines import TOKENS_AN_ID, WITH_STAGES, Chooser, ids_of, 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.filterwarnings("error:.*other rows")]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 40))))
+SEEDS = range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 40)))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 8)) for seed in SEEDS])
 def test_an_epoch_gives_the_sources_rows_and_resumes_anywhere(seed, tmp_path):
     chooser = Chooser(seed, tmp_path)
     recipe = chooser.recipe()
     specs, dataset = recipe.top.specs(), {"snapshot": chooser.choice(["positions", "positions", "rows"])}
-    names_files = all(spec.kind not in ("generator", "list", "litdata") for spec in specs) and "stateful" not in str(
-        recipe
+    names_files = "stateful" not in str(recipe) and not any(
+        spec.one_stream or spec.kind in ("generator", "list", "litdata") for spec in specs
     )
     loader = recipe.loader(dataset=dataset)
+    loader.set_epoch(seed % 3)
     batches, states = [], []
     for batch in islice(loader, 3000):
         batches.append(batch)

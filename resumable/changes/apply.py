@@ -9,15 +9,20 @@ from resumable import diagnostics
 from resumable.changes.balances import balances_after
 from resumable.changes.changeable import Changeable
 from resumable.changes.compare import Carried, Comparison
-from resumable.changes.refusals import cannot_continue
+from resumable.changes.refusals import cannot_continue, source_name
 from resumable.changes.replay import Replayed, replay
+from resumable.errors import StateMismatchError
+from resumable.state import codec
 from resumable.state.figures import LaneView, epoch_figures, lane_views
+from resumable.state.lanes import LaneCursor
 from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceFigures, SourceLayout, repeats_of
+from resumable.state.samples import Samples
 from resumable.state.saved import Position, WrittenLayout
 from resumable.streams.base import Plan, Reader, Unread
 from resumable.streams.context import Context
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows.verdicts import Verdicts, verdicts_in
 
 CHANGES_KEPT = 200
 
@@ -42,9 +47,10 @@ def apply(
 ) -> Position:
     """`current` is the dataset's own layout, as at an epoch's start."""
     saved = position.layout.value
-    change = _logged_change(comparison, position, lanes)
+    change = _change(comparison, position, lanes)
     changes = (*saved.changes, change)[-CHANGES_KEPT:]
     layout = current._replace(changes=changes, last_epoch=saved.last_epoch, totals=saved.totals)
+    layout = layout._replace(partial_passes=saved.partial_passes)
     if not position.cursors:
         return position._replace(layout=WrittenLayout(layout._replace(balances=saved.balances)))
 
@@ -81,7 +87,9 @@ def apply(
         )
         if key in figures.sources:
             figures.sources[key] = _resized(figures.sources[key], carried)
-    for old_pass, replayed in zip(passes, _replay_all(passes, sources, share), strict=True):
+    results = _replay_all(passes, sources, [verdicts_in(lane.cursor.at) for lane in old_lanes], share)
+    _refuse_repeats(sum(each.repeated for own in results for each in own), spec.verifies)
+    for old_pass, replayed in zip(passes, results, strict=True):
         node = old_pass.node
         left = _remaining(old_pass, replayed, sources[node.key], lanes)
         source = sources[node.key]
@@ -94,16 +102,23 @@ def apply(
         balances=balances or None,
         balances_at_start=saved.balances_at_start if saved.generation else saved.balances,
     )
-    return position._replace(layout=WrittenLayout(layout), next_lane=0, cursors=("",) * lanes, buffers=((),) * lanes)
+    cursors = (_first_cursor(old_lanes, comparison.was_alone),) * lanes
+    return position._replace(layout=WrittenLayout(layout), next_lane=0, cursors=cursors, buffers=((),) * lanes)
 
 
-def _logged_change(comparison: Comparison, position: Position, lanes: int) -> Change:
+def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:
+    """Each new lane starts afresh, but its sources must still fit the old samples."""
+    member = source_name(was_alone or "") or ""
+    samples = [lane.cursor.samples.by_name for lane in old_lanes if lane.cursor.samples]
+    by_name = {member + name: sample for each in samples for name, sample in each.items()}
+    return codec.write(LaneCursor(samples=Samples(by_name))) if by_name else ""
+
+
+def _change(comparison: Comparison, position: Position, lanes: int) -> Change:
     changes = list(comparison.changes)
     if len(position.cursors) not in (0, lanes):
         changes.insert(0, f"lanes {len(position.cursors)} -> {lanes}")
-    change = Change(position.epoch, position.step, "; ".join(changes) or "the order of the files")
-    diagnostics.log(f"Continuing at epoch {change.epoch}, step {change.step} with a change: {change.text}.")
-    return change
+    return Change(position.epoch, position.step, "; ".join(changes) or "the order of the files")
 
 
 def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Context]]:
@@ -136,25 +151,35 @@ def _stops(saved: Layout, lanes: Sequence[LaneView]) -> Stops:
 def _old_lanes(stops: Sequence[LaneStop], context: Context) -> list[tuple[LaneStop, Context]]:
     lanes = []
     for lane, stop in enumerate(stops):
-        ending = "extended" if stop.extended and context.consumer.ending == "job" else "lane"
+        ends_with_job = context.consumer.ending == "job" and len(stops) > 1
+        ending = "lane" if not ends_with_job else "extended" if stop.extended else "job"
         lanes.append((stop, context._replace(lane=lane, lanes=len(stops)).consumed(ending=ending)))
     return lanes
 
 
-def _replay_all(passes: Sequence[_OldPass], sources: dict[str, SourceLayout], share: Share) -> list[list[Replayed]]:
-    """For each pass, the result of each old lane."""
+def _replay_all(
+    passes: Sequence[_OldPass], sources: dict[str, SourceLayout], verdicts: Sequence[Verdicts], share: Share
+) -> list[list[Replayed]]:
+    """For each pass, the result of each old lane. `verdicts` are those that each lane's cursor had noted."""
+    by_lane = dict(enumerate(verdicts))  # a source that returns may have had more lanes
     jobs = [
-        partial(replay, node, carried, sources[node.key].stages, stop, context)
+        partial(replay, node, carried, sources[node.key].stages, stop, context, by_lane.get(context.lane, {}))
         for node, carried, lanes in passes
         for stop, context in lanes
     ]
-    results: list[Replayed] = share(jobs)
-    if repeated := sum(result.repeated for result in results):
-        diagnostics.warn(
-            f"A removed file was open, so the windows that drew on it start again: up to {repeated} rows come twice."
-        )
-    in_order = iter(results)
+    in_order = iter(share(jobs))
     return [list(islice(in_order, len(each.lanes))) for each in passes]
+
+
+def _refuse_repeats(rows: int, verifies: bool) -> None:
+    cause = f"A removed file was open, so the windows that drew on it start again: up to {rows} rows come twice."
+    if rows and verifies:
+        raise StateMismatchError(
+            f"{cause} Keep the file until the epoch ends, and leave its rows out with exclude=[Origin(source, shard)]. "
+            "If it is gone, pass verify=False for this one resume, which accepts the repeats."
+        )
+    if rows:
+        diagnostics.warn(cause)
 
 
 def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceLayout, lanes: int) -> Remaining:

@@ -32,6 +32,7 @@ from resumable.streams.base import Plan, Stream, Wrapping, restored, walk
 from resumable.streams.context import Context
 from resumable.streams.mixing.sequence import Repeated
 from resumable.streams.rows.origins import COST, EXCLUDED, LABEL, SOURCE
+from resumable.streams.rows.verdicts import EarlierVerdicts, unpacked
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.stages.blocks import Opener, Stage, Staged, through
@@ -109,6 +110,7 @@ class Changeable(Wrapping):
             context = context._replace(seed=layout.lone_seed, path=()).consumed(in_mixture=False)
         if remnant:
             rows = RemnantRows(whole, key_of_generation(remnant.generation), layout, "", self.key, remnant=remnant)
+            rows = replace(rows, verdicts=EarlierVerdicts(unpacked(remnant.verdicts)))
             return context._replace(reading=rows, lane=remnant.lane, lanes=remnant.lanes).consumed(ending="lane")
         remaining = self.remaining(layout) or Remaining({}, {})
         pieces = UnreadPieces(whole, key_of_generation(layout.generation), layout, "", self.key, remaining=remaining)
@@ -153,17 +155,18 @@ class SourceCursor(Cursor, tag="g"):
 
 
 class _SourceStream(Stream):
-    """Numbers the source's rows for the streams above, and drops those that are excluded."""
+    """Numbers the source's rows for the streams above, and drops those that are excluded, also by an edited filter."""
 
     def __init__(self, plan: Changeable, layout: SourceLayout, context: Context, at: SourceCursor) -> None:
         self._plan, self._layout, self._context = plan, layout, context
         self._remnants = plan.remnants(layout, context)
         require(at.segment <= len(self._remnants), "a lane's segment")
         self._segment, self._taken, self._handed = at.segment, at.taken, at.handed or {}
+        self._drops_rows = plan.excludes_rows or any(remnant.verdicts for remnant in self._remnants)
         self._open(at.at)
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        if not self._plan.excludes_rows:
+        if not self._drops_rows:
             return self._take(count, bad_rows)
         return take_kept(partial(self._take_included, bad_rows), count, self.inner, self._context.lanes)
 
@@ -182,7 +185,7 @@ class _SourceStream(Stream):
             self._open(None)
             rows = Rows.join([rows, restored(self.inner).take(count - len(rows), bad_rows)])
         first, self._taken = self._taken, self._taken + len(rows)
-        if self._plan.is_outermost and not self._plan.excludes_rows:
+        if self._plan.is_outermost and not self._drops_rows:
             return rows
         rows = rows.with_column(LABEL, np.arange(first, self._taken))
         rows.origins[:, SOURCE] = self._plan.label

@@ -9,6 +9,7 @@ from resumable.changes.changeable import Changeable
 from resumable.changes.refusals import source_name
 from resumable.errors import OptionError
 from resumable.order.rng import digest
+from resumable.order.rules import BY_VERSION
 from resumable.sources.base import Source
 from resumable.state.layout import Layout, MixtureLayout, SourceLayout, StageLayout, step_into
 from resumable.streams.base import Plan, walk
@@ -24,7 +25,7 @@ P = TypeVar("P")
 def build(source: Source, rules: int, exclude: Sequence[Origin]) -> tuple[Plan, ShardNames, Exclusions, Layout]:
     names = ShardNames()
     source.plan.register_shards(names, None)
-    exclusions = Exclusions(exclude, names)
+    exclusions = Exclusions(exclude, names, BY_VERSION[rules])
     mixtures: dict[str, MixtureLayout] = {}
     plan = source.plan.divided(_Divider(names, exclusions, mixtures))
     sources = {}

@@ -15,7 +15,10 @@ from resumable.state.given import Given
 from resumable.state.layout import LaneStop, Remnant, StageLayout
 from resumable.streams.base import Reach, restored
 from resumable.streams.context import Context, Resources
+from resumable.streams.rows.verdicts import EarlierVerdicts, Verdicts, packed, verdicts_in
 from resumable.streams.shards.shard import MissedShardError
+
+PASSED_AT_ONCE = 1024
 
 
 class Replayed(NamedTuple):
@@ -28,19 +31,25 @@ class Replayed(NamedTuple):
 
 
 def replay(
-    node: Changeable, carried: Carried, stages: tuple[StageLayout, ...], stop: LaneStop, context: Context
+    node: Changeable,
+    carried: Carried,
+    stages: tuple[StageLayout, ...],
+    stop: LaneStop,
+    context: Context,
+    verdicts: Verdicts,
 ) -> Replayed:
-    """`stages` are the source's new ones. `context` is the old lane's, at this source."""
+    """`stages` are the source's new ones. `context` and `verdicts` are the old lane's."""
     if stop.done:
         return Replayed([], [])
     old, at = carried.old, SourceCursor.expect(stop.at) or SourceCursor()
+    verdicts = verdicts | verdicts_in(stop.at)
     is_untouched = stages == old.stages and not any(carried.removed) and not carried.reorders
     remnants: list[Remnant] = []
     segments: list[tuple[Remnant | None, Reach | None]] = []
     repeated, given, cursor, handed = 0, stop.given, at.at, at.handed or {}
     for remnant in [*node.remnants(old, context), None][at.segment :]:
         layers, cursor = Layers.of(remnant, cursor, len(old.stages)), None
-        if given == Given() and remnant and is_untouched:
+        if given == Given() and remnant and is_untouched and not (verdicts and layers.at is not remnant.at):
             remnants.append(remnant._replace(at=layers.at, handed=(remnant.handed or {}) | handed or None))
             handed = {}
             continue
@@ -50,6 +59,8 @@ def replay(
         layers.skip(_take_off_changed_stages(node, layers, old.stages, stages, given, context))
         handed = ((remnant.handed if remnant else None) or {}) | handed
         inside = with_handed(node.segment_context(old, context, remnant), handed)
+        earlier = EarlierVerdicts(inside.reading.verdicts.noted | verdicts)
+        inside = inside._replace(reading=replace(inside.reading, verdicts=earlier))
         try:
             if carried.reorders:
                 raise MissedShardError
@@ -58,8 +69,12 @@ def replay(
             repeated += layers.rewind()
             new, reach, given, handed = _survey(node, layers, inside, carried, remnant, misses_removed=False)
         repeated += reach.rows_to_repeat
-        remnants.append(new)
-        segments.append((remnant, reach))
+        if reach.may_go_on.intersection(new.ended):
+            remnants += _with_sequel(node, new, layers.depth, context, carried, reach)
+        else:
+            remnants.append(new)
+        if not new.has_sequel:
+            segments.append((remnant, reach))
     if node.kept_for_lanes:
         remnants = [remnant._replace(host=context.lane) for remnant in remnants]
     return Replayed(remnants, segments, repeated)
@@ -91,15 +106,10 @@ def _survey(
     node: Changeable, layers: Layers, context: Context, carried: Carried, before: Remnant | None, misses_removed: bool
 ) -> tuple[Remnant, Reach, Given, dict[str, Cursor]]:
     """Restore one segment, and see how far that reads. Also returns what is given of, and handed to, the next one."""
-    retrier = context.services.retrier.another()
-    policy = context.services.bad_rows.another(retrier)
-    services = replace(
-        context.services, retrier=retrier, bad_rows=policy, saves_rows=False, purpose="survey", resources=Resources()
-    )
-    reading = replace(cast(AfterChange, context.reading), removed=carried.removed, misses_removed=misses_removed)
-    reach = Reach()
-    with services.resources:
-        stream = restored(node.open_segment(layers, context._replace(services=services, reading=reading)))
+    context, reach = _for_survey(context, carried, misses_removed), Reach()
+    reading = context.reading
+    with context.services.resources:
+        stream = restored(node.open_segment(layers, context))
         stream.report(reach)
     assert isinstance(stream, SkipStream)
     old = carried.old
@@ -120,5 +130,34 @@ def _survey(
         groups if any(groups) else (),
         unfinished=tuple(sorted(reach.unfinished)),
         handed=not_taken(dict(reading.handed or {}), stream) or None,
+        verdicts=packed(reading.verdicts.used),
+        has_sequel=bool(before and before.has_sequel),
     )
     return remnant, reach, stream.beyond, {**(reading.handed or {}), **stream.hand_over()}
+
+
+def _with_sequel(
+    node: Changeable, remnant: Remnant, depth: int, context: Context, carried: Carried, reach: Reach
+) -> list[Remnant]:
+    """For a lane whose mixture had ended, though the job might have gone on with it.
+
+    Its members have read rows that the mixture has not taken. A second remnant gives those, as the lane would have.
+    """
+    inside = with_handed(node.segment_context(carried.old, context, remnant), remnant.handed or {})
+    inside = _for_survey(inside, carried, misses_removed=False)
+    with inside.services.resources:
+        stream = restored(node.open_segment(Layers.of(remnant, None, depth), inside))
+        while len(stream.take(PASSED_AT_ONCE, [])) == PASSED_AT_ONCE:
+            pass
+    ended = tuple(address for address in remnant.ended if address not in reach.may_go_on)
+    return [remnant._replace(has_sequel=True), remnant._replace(at=stream.cursor(), ended=ended, handed=None)]
+
+
+def _for_survey(context: Context, carried: Carried, misses_removed: bool) -> Context:
+    retrier = context.services.retrier.another()
+    policy = context.services.bad_rows.another(retrier)
+    services = replace(
+        context.services, retrier=retrier, bad_rows=policy, saves_rows=False, purpose="survey", resources=Resources()
+    )
+    reading = replace(cast(AfterChange, context.reading), removed=carried.removed, misses_removed=misses_removed)
+    return context._replace(services=services, reading=reading)

@@ -10,7 +10,8 @@ from resumable.order.steps import BadRow
 from resumable.state.given import Given, combine, divide, flags
 from resumable.streams.base import Stream
 from resumable.streams.context import Context
-from resumable.streams.rows.origins import TRIM
+from resumable.streams.rows import checks
+from resumable.streams.rows.origins import TRIM, row_mark
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.stages.blocks import Opener
 
@@ -32,7 +33,7 @@ class SkipStream(Stream):
 
     def __init__(self, opener: Opener, context: Context, at: SkipCursor) -> None:
         require(max([at.given.leading, *(row for row, _ in at.given.partly)]) < MOST_GIVEN, "the rows already given")
-        self._given, self._start = at.given, at.at
+        self._given, self._start, self._context = at.given, at.at, context
         self.inner = opener(context, at.at)
         if at.at is None and context.reading.handed:  # what was handed over is kept nowhere else from here on
             self._start = self.inner.cursor()
@@ -46,6 +47,8 @@ class SkipStream(Stream):
         whole = flags(self._given)
         rows = self.inner.take(len(whole), [])  # their bad rows were reported before the change
         self._given, self.beyond = divide(self._given, len(rows))
+        if self._given.last and self._given.last != row_mark(rows.origins[-1]):
+            checks.found_other_rows(self._context)
         trims = rows.origins[:, TRIM].copy()
         for row, tokens in self._given.partly:
             trims[row] = tokens

@@ -22,7 +22,7 @@ def replace_ours(
         if not isinstance(loader, DataLoader) or not isinstance(loader.dataset, ResumableDataset):
             return loader
         ours = as_resumable(loader, last_step)
-        control_of(ours).default_group = group
+        control_of(ours).default_group, control_of(ours).is_saved_by_trainer = group, True
         return stand_in(ours)
 
     if type(loaders).__name__ == "CombinedLoader":

@@ -32,6 +32,10 @@ class Piece(NamedTuple):
     first_byte: int = 0
     stop_byte: int | None = None
     resume: Cursor | None = None  # where another lane left it
+    # These three are for a piece that is read from a place inside it: see `order.rotation`.
+    turn: int = 0  # if not 0, it is only one half of all that, whose bounds its reader finds
+    is_head: bool = False
+    then: "Piece | None" = None  # it is read right after this one
 
 
 class WholeShards(Sequence[Piece]):

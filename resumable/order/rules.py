@@ -21,12 +21,24 @@ class Rules(NamedTuple):
     digests_cover_more: bool = True  # else they cover text only after its last "/", and no mapped tokens
     reads_small_chunks: bool = True  # else a chunk of lines is as long as its builder's
     extends_only_bare_mixtures: bool = True  # else an inner mixture beneath a buffer is extended with the outer one
+    # Format 4 brought these.
+    digests_stable_fields: bool = True  # else a generator's digests also cover the fields that differ between reads
+    refuses_doubtful_rows: bool = True  # else `pack` drops media, and a cost counts an array's first dimension
+    follows_source_epoch: bool = True  # else `set_epoch` on a wrapped source has no effect
+    restores_shard_order: bool = True  # else a later shuffle reorders the files of a pipeline that runs as one stream
+    rotates_pieces: bool = True  # else each epoch reads every piece from its first row
+    packs_by_mask: bool = True  # else `pack` also packs the tokens that `attention_mask` leaves out
+    parses_json_by_object: bool = True  # else odd lines take their values and origins from their chunk
+    finds_renamed_shards: bool = True  # else an exclusion needs its shard's exact name
+    reruns_without_excluded: bool = True  # else a batch whose rows cannot be traced is excluded whole
+    drops_empty_members: bool = True  # else a member that has left a mixture keeps its turns
 
     def differ_in(self, other: "Rules", names: Iterable[str]) -> bool:
         return any(getattr(self, name) != getattr(other, name) for name in names)
 
 
-CURRENT = Rules(3)
-_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 4)
-_FORMAT_1 = Rules(1, *[False] * 10)
-BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_2, _FORMAT_1)}  # the newest first
+CURRENT = Rules(4)
+_FORMAT_3 = Rules(3, *[True] * 10, *[False] * 10)
+_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 14)
+_FORMAT_1 = Rules(1, *[False] * 20)
+BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_3, _FORMAT_2, _FORMAT_1)}  # the newest first

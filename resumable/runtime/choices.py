@@ -3,14 +3,15 @@
 import torch
 from torch.utils.data import get_worker_info
 
-_EPOCH, _CHOICES, _CHOICES_USED, _WARNED, _READ_ELSEWHERE = range(5)
+_EPOCH, _CHOICES, _CHOICES_USED, _READ_ELSEWHERE, _SOURCE_EPOCHS, _RULES, _STAGGERS = _SLOTS = range(7)
 
 
 class SharedChoices:
-    """The epoch that `ResumableDataset.set_epoch` chose, who reads it, and whether its set-up has been warned of."""
+    """The epoch that `ResumableDataset.set_epoch` chose, who reads the dataset, and its run's order rules."""
 
-    def __init__(self) -> None:
-        self.__setstate__((torch.zeros(5, dtype=torch.int64, device="cpu"),))
+    def __init__(self, source_epochs: tuple[int, ...] = ()) -> None:
+        self.__setstate__((torch.zeros(len(_SLOTS), dtype=torch.int64, device="cpu"),))
+        self._slots[_SOURCE_EPOCHS] = hash(source_epochs)
 
     def __getstate__(self) -> tuple[torch.Tensor]:
         return (self._tensor,)
@@ -32,6 +33,12 @@ class SharedChoices:
         self._slots[_EPOCH] = epoch
         self._slots[_CHOICES] += 1
 
+    def follow_sources(self, epochs: tuple[int, ...], epoch: int) -> None:
+        """Choose the epoch that the sources were set to, unless another process has already seen theirs."""
+        if self._slots[_SOURCE_EPOCHS] != hash(epochs):
+            self.choose_epoch(epoch)
+            self._slots[_SOURCE_EPOCHS] = hash(epochs)
+
     def set_loaded_epoch(self, epoch: int) -> None:
         """Take the epoch of a loaded state, unless the user has chosen one since the last pass began."""
         if self._slots[_CHOICES] == self._slots[_CHOICES_USED]:
@@ -48,7 +55,10 @@ class SharedChoices:
     def note_reader(self, is_elsewhere: bool) -> None:
         self._slots[_READ_ELSEWHERE] = is_elsewhere
 
-    def claim_warning(self) -> bool:
-        """True for the first caller only."""
-        is_first, self._slots[_WARNED] = not self._slots[_WARNED], 1
-        return is_first
+    @property
+    def run(self) -> tuple[int, bool] | None:
+        """The version of a loaded state's order rules, and whether it staggers its mixtures."""
+        return (self._slots[_RULES], bool(self._slots[_STAGGERS])) if self._slots[_RULES] else None
+
+    def note_run(self, rules: int, staggers: bool) -> None:
+        self._slots[_STAGGERS], self._slots[_RULES] = staggers, rules

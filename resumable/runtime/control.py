@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from resumable import diagnostics
-from resumable.changes.apply import run_here
-from resumable.errors import DataChangedError
-from resumable.order.rng import Key, digest
+from resumable.changes.apply import Share, run_here
+from resumable.errors import DataChangedError, ResumableError
+from resumable.order.rng import Key, digest, entropy
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
 from resumable.runtime.dataset import DatasetRuntime
@@ -47,6 +47,7 @@ class LoaderControl:
     def __init__(self, runtime: DatasetRuntime, lanes: int | None, workers: int, sync_timeout: float) -> None:
         self.runtime = runtime
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
+        self.is_saved_by_trainer = False  # then it does no harm if the user also saves the dataset's own state
         self.seeds_steps, self.advises_on_lanes = False, True
         self.last: Step | None = None  # the step just given, without its batch
         self.handed_out: dict[str, Any] | None = None  # the latest `public_state_dict`
@@ -59,7 +60,7 @@ class LoaderControl:
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
         self._is_starting = False  # whether the pass has yet to make its first batch
-        self._may_restart = False  # whether the open pass began at a loaded position, and has given nothing
+        self._is_resuming = False  # whether the open pass began at a loaded position, and has given nothing
         self._channel: Channel | None = None
         self._running: LaneGroup | WorkerPool | None = None
         self._pid = os.getpid()
@@ -75,7 +76,9 @@ class LoaderControl:
 
     @property
     def position(self) -> Position:
-        """A `set_epoch` on the dataset takes effect here."""
+        """A `set_epoch` on the dataset takes effect here, and so does one on its source between two passes."""
+        if not self._pass:
+            self.runtime.follow_source_epoch(self._position)
         if self.runtime.choices.count != self._choices_seen:
             self.set_epoch(self.runtime.choices.epoch)
         return self._position
@@ -87,6 +90,7 @@ class LoaderControl:
     def move_to(self, position: Position) -> None:
         """It ends the open pass, and overrules any earlier `set_epoch` on the dataset."""
         self.end_pass()
+        self.runtime.follow_source_epoch(position)
         self._position, self._choices_seen = position, self.runtime.choices.count
 
     def start_of(self, epoch: int) -> Position:
@@ -142,6 +146,12 @@ class LoaderControl:
         position = self._position
         return self.runtime.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
 
+    def worker_seed(self) -> int:
+        """For the draws that no key seeds, such as those on the threads of a `map`."""
+        position = self.position
+        key = self.runtime.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
+        return entropy(key) >> 65
+
     def estimate(self, batching: Batching, last_step: LastStep, steps: int | None) -> dict[str, Any]:
         lanes = self._lanes or self.state(self.position).lanes
         start = self.runtime.with_sizes(self.start_of(self._position.epoch), lanes)
@@ -151,13 +161,19 @@ class LoaderControl:
 
     def start(self, settings: PassSettings) -> None:
         position = self.position
-        self.runtime.check_before_pass(position.epoch)
-        self.runtime.choices.note_reader(is_elsewhere=True)
+        self.runtime.check_before_pass()
+        if self.runtime.has_unread_state and not self._loaded and not self.is_saved_by_trainer:
+            raise ResumableError(
+                "A state was loaded into the ResumableDataset, but this loader keeps its own position and would start "
+                "afresh. Save loader.state_dict(), and give that to loader.load_state_dict()."
+            )
+        self.runtime.has_unread_state = False
+        self.runtime.choices.note_reader(is_elsewhere=not self.is_saved_by_trainer)
         if self._may_idle():
             note_iterating(digest(self.runtime.settings))
         self.move_to(position)
         self._settings, self._pid = settings, os.getpid()
-        self._may_restart = self._loaded is not None and self.runtime.on_change == "restart"
+        self._is_resuming = self._loaded is not None
         self._begin_pass(settings)
         self._loaded = None
 
@@ -176,7 +192,7 @@ class LoaderControl:
 
     def next_step(self) -> Step | None:
         """None at the end, which moves the position to the next epoch."""
-        step, self._may_restart = self._advance(EpochPass.next_step), False
+        step, self._is_resuming = self._advance(EpochPass.next_step), False
         if step is None:
             self.move_to(self.start_of(self._position.epoch + 1))
         else:
@@ -201,15 +217,13 @@ class LoaderControl:
         lanes = (runtime.on_change == "continue" and self._lanes) or self.state(position).lanes
         if channel:
             require_agreement(channel, runtime, position, lanes, settings.batching, settings.last_step)
-        share = partial(collectives.share_jobs, channel) if channel else run_here
+        share = self._share()
         if self._loaded and not runtime.needs_change(position, lanes):  # a change logs its own line
             diagnostics.log(_resume_line(self.state(position), group.world_size))
-        with runtime.announcer.collecting():
-            if runtime.needs_change(position, lanes):
-                with diagnostics.telling_if_slow("reading the old lanes' buffers, to carry them over the change"):
-                    position = runtime.apply_change(position, lanes, share)
-            with diagnostics.telling_if_slow("asking for the sizes of the files"):
-                position = self._position = runtime.with_sizes(position, lanes, share)
+        if runtime.needs_change(position, lanes):
+            position = runtime.apply_change(position, lanes, share)
+        with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
+            position = self._position = runtime.with_sizes(position, lanes, share)
         if self.advises_on_lanes:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, group, workers, bool(channel))
@@ -243,15 +257,19 @@ class LoaderControl:
             result = move(self._pass)
         except BaseException as error:
             self.close()
-            if not (self._may_restart and isinstance(error, DataChangedError)):
+            if not (self._is_resuming and isinstance(error, DataChangedError) and self.runtime.can_get_past(error)):
                 raise
-            self._may_restart = False
-            self._position = self.runtime.restart(self._position, error.cause)
+            self._is_resuming, lanes = False, self.state(self._position).lanes
+            self._position = self.runtime.get_past(error, self._position, lanes, self._share())
             self._begin_pass(self._settings)
             return self._advance(move)
         self._position = self._pass.position
         self.seconds["waiting"] += perf_counter() - began
         return result
+
+    def _share(self) -> Share:
+        channel = self._connect()
+        return partial(collectives.share_jobs, channel) if channel else run_here
 
     def _connect(self) -> Channel | None:
         group = self.group

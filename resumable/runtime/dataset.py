@@ -11,11 +11,13 @@ from resumable import diagnostics, sources
 from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, run_here
 from resumable.changes.compare import Comparison, compare, described, difference
+from resumable.changes.unverified import without_values
+from resumable.errors import DataChangedError, OptionError, OtherRowsError, ResumableError
 from resumable.garbage import without_garbage_collection
 from resumable.order.rules import BY_VERSION, CURRENT
 from resumable.runtime.choices import SharedChoices
 from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
-from resumable.runtime.frameworks import inspect_callers
+from resumable.runtime.frameworks import refusal_of_callers
 from resumable.runtime.workers.portable import portable
 from resumable.sources.base import Options, Source
 from resumable.state.layout import Layout
@@ -38,28 +40,33 @@ class DatasetArguments(NamedTuple):
     max_bad_rows: int
     on_change: OnChange
     exclude: Sequence[Origin]
+    verify: bool
     group: DataParallelGroup | None
     stated_ranks: tuple[int, int] | None
 
 
 class DatasetRuntime:
     def __init__(self, arguments: DatasetArguments) -> None:
-        source, options, snapshot, max_bad_rows, on_change, exclude, group, stated_ranks = arguments
-        self.snapshot, self.on_change = snapshot, on_change
+        source, options, snapshot, max_bad_rows, on_change, exclude, verify, group, stated_ranks = arguments
+        self.snapshot, self.on_change, self.verifies = snapshot, on_change, verify
+        self.has_unread_state = False  # whether a state was loaded into the dataset itself, and no pass has begun
         self.announcer = diagnostics.Announcer()
         # Each of these three is by the version of the order rules.
         self.specs: dict[int, PipelineSpec] = {}
         self._layouts: dict[int, Layout] = {}
         self._sources: dict[int, Source] = {}
         adapted: Source | None = None
+        depends_on: frozenset[str] = frozenset()
         for rules in BY_VERSION.values():
-            if not adapted or rules.differ_in(options.rules, adapted.depends_on):
+            if not adapted or rules.differ_in(options.rules, depends_on):
                 options = replace(options, rules=rules)
                 with diagnostics.telling_if_slow("listing the shards of the sources"), without_garbage_collection():
                     adapted = sources.adapt(source, options)
                     plan, names, exclusions, layout = pipeline.build(adapted, rules.version, exclude)
+                depends_on = adapted.depends_on | exclusions.depends_on
+                saves_rows = snapshot == "rows"
                 spec = PipelineSpec(
-                    plan, names, adapted.seed, max_bad_rows, snapshot == "rows", options.retry_timeout, exclusions
+                    plan, names, adapted.seed, max_bad_rows, saves_rows, options.retry_timeout, exclusions, verify
                 )
             self.specs[rules.version], self._sources[rules.version] = spec, adapted
             self._layouts[rules.version] = layout._replace(rules=rules.version)
@@ -67,17 +74,21 @@ class DatasetRuntime:
         self._sizes: Any = None
         self._group, self._stated = group, stated_ranks or self._sources[CURRENT.version].stated_ranks
         self._job_at_pickling = DataParallelGroup()
-        self.choices = SharedChoices()
+        self._refusal_at_pickling: str | None = None
+        self.choices = SharedChoices(tuple(each.unset for each in self._sources[CURRENT.version].epochs))
+        self._source_epochs: tuple[int, ...] = ()  # as this process saw them last; a worker's copies may stay behind
 
     def __getstate__(self) -> Any:
         # A spawned worker has neither its parent's stack nor its process group, so both are looked at now.
-        self.check_callers()
+        parent = {"_job_at_pickling": whole_job(), "_refusal_at_pickling": self.refusal_of_callers()}
         sources = {rules: _without_watches(source) for rules, source in self._sources.items()}
-        return portable({**vars(self), "_job_at_pickling": whole_job(), "_sources": sources})
+        return portable({**vars(self), **parent, "_sources": sources})
 
     @property
     def settings(self) -> dict[str, Any]:
-        return described(self._layouts[CURRENT.version])
+        """All that the ranks must agree on."""
+        layout = self._layouts[CURRENT.version]
+        return described(layout if self.verifies else layout._replace(settings=without_values(layout.settings)))
 
     @property
     def plan(self) -> Plan:
@@ -106,6 +117,28 @@ class DatasetRuntime:
             layout = carried_over(run._replace(cursors=()), layout)
             layout = layout._replace(balances=old.balances_at_start if old.generation else layout.balances)
         return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)
+
+    def in_loaded_run(self, run: Position) -> Position:
+        """A worker that is started anew for each epoch must follow the rules of a state that an earlier one loaded."""
+        own, loaded = run.layout.value, self.choices.run
+        if not loaded or loaded == (own.rules, own.staggers):
+            return run
+        return Position(WrittenLayout(self.layout_for(own._replace(rules=loaded[0], staggers=loaded[1]))))
+
+    def follow_source_epoch(self, run: Position) -> None:
+        """A `set_epoch` on a wrapped source, since the last call, counts as one on the dataset."""
+        own = self._sources[CURRENT.version].epochs
+        epochs = tuple(int(each.current) for each in own)
+        if epochs == self._source_epochs or not BY_VERSION[run.layout.value.rules].follows_source_epoch:
+            return
+        chosen = {epoch for epoch, each in zip(epochs, own, strict=True) if epoch != each.unset} or {epochs[0]}
+        if len(chosen) > 1:
+            raise OptionError(
+                f"The sources were set to different epochs, {sorted(chosen)}, and a dataset has only one. Give them "
+                "the same, or call set_epoch on the loader or on the ResumableDataset."
+            )
+        self.choices.follow_sources(epochs, chosen.pop())
+        self._source_epochs = epochs
 
     def layout_for(self, run: Layout) -> Layout:
         """The dataset's layout, under the order rules that this run follows."""
@@ -154,16 +187,34 @@ class DatasetRuntime:
             layout=WrittenLayout(carried_over(position, fresh.layout.value)._replace(last_epoch=None))
         )
 
+    def can_get_past(self, error: BaseException) -> bool:
+        """Whether `on_change` has an answer to what a resume has found."""
+        if self.on_change == "continue":
+            return isinstance(error, OtherRowsError)
+        return self.on_change == "restart" and isinstance(error, DataChangedError)
+
+    def get_past(self, error: DataChangedError, position: Position, lanes: int, share: Share = run_here) -> Position:
+        if self.on_change == "restart":
+            return self.restart(position, error.cause)
+        return self.apply_change(position, lanes, share, ["the rows that a filter keeps"])
+
     def needs_change(self, position: Position, lanes: int) -> bool:
         saved = position.layout.value
         moves_lanes = len(position.cursors) not in (0, lanes)
         return self.on_change == "continue" and (moves_lanes or bool(difference(saved, self._layouts[saved.rules])))
 
-    def apply_change(self, position: Position, lanes: int, share: Share = run_here) -> Position:
-        rules = position.layout.value.rules
-        return apply(
-            self.compare(position.layout.value), position, lanes, self._layouts[rules], self.specs[rules], share
-        )
+    def apply_change(
+        self, position: Position, lanes: int, share: Share = run_here, found: Sequence[str] = ()
+    ) -> Position:
+        """`found` are the changes that only reading has shown."""
+        rules, comparison = position.layout.value.rules, self.compare(position.layout.value)
+        comparison.changes.extend(found)
+        doing = "reading the old lanes' buffers, to carry them over the change"
+        with self.announcer.collecting(), diagnostics.telling_if_slow(doing):
+            position = apply(comparison, position, lanes, self._layouts[rules], self.specs[rules], share)
+        change = position.layout.value.changes[-1]
+        diagnostics.log(f"Continuing at epoch {change.epoch}, step {change.step} with a change: {change.text}.")
+        return position
 
     def compare(self, saved: Layout) -> Comparison:
         """Raises unless on_change="continue" can follow the differences."""
@@ -179,29 +230,24 @@ class DatasetRuntime:
             default = self._job_at_pickling
         return stated_group(*self._stated, default) if self._stated else default
 
-    def check_callers(self) -> None:
-        if warning := inspect_callers(self._group.world_size if self._group else (self._stated or whole_job())[1]):
-            self._warn_once(warning)
+    def refusal_of_callers(self) -> str | None:
+        """Why the framework that is calling must not read this data, if there is such a one."""
+        world_size = self._group.world_size if self._group else (self._stated or whole_job())[1]
+        return self._refusal_at_pickling or refusal_of_callers(world_size)
 
-    def check_before_pass(self, epoch: int) -> None:
-        """Raise or warn of a set-up that would be wrong without any error."""
-        self.check_callers()
-        launched = os.environ.get("RANK") == "0" and os.environ.get("WORLD_SIZE", "1") != "1"
+    def check_before_pass(self) -> None:
+        """Refuse a set-up that would be wrong without any error."""
+        launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
         if launched and not self._stated and not self.group().members:
-            self._warn_once(
-                "WORLD_SIZE is set but there is no process group yet, so every process reads all the data. Start "
-                "the group before iterating, or pass rank= and world_size=."
+            raise ResumableError(
+                "WORLD_SIZE is set but there is no process group yet, so every process would read all the data. Start "
+                "the group before iterating, or pass rank= and world_size=. With rank=0, world_size=1, each process "
+                "reads all of it on purpose."
             )
-        source = self._sources[CURRENT.version]
-        with self.announcer.collecting(shows=_is_first_worker()):
-            for warning in filter(None, [*source.warnings, self.specs[CURRENT.version].exclusions.warning()]):
-                diagnostics.warn(warning)
-            for watch in source.watches:
-                watch(epoch)
-
-    def _warn_once(self, text: str) -> None:
-        if _is_first_worker() and self.choices.claim_warning():
-            self.announcer.warn(text)
+        for watch in self._sources[CURRENT.version].watches:
+            watch()
+        if (warning := self.specs[CURRENT.version].exclusions.warning()) and _is_first_worker():
+            self.announcer.warn(warning)
 
 
 def _is_first_worker() -> bool:

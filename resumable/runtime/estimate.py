@@ -52,7 +52,9 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
     layout = start.layout.value
     estimator = Estimator(len(layout.sources or {}))
     # Bad rows in a sample are left out, however many there are.
-    sampling = replace(spec, max_bad_rows=spec.max_bad_rows and MOST_REHEARSED_BATCHES, saves_rows=False)
+    sampling = replace(
+        spec, max_bad_rows=spec.max_bad_rows and MOST_REHEARSED_BATCHES, saves_rows=False, verifies=False
+    )
     context = sampling.context(layout, start.epoch, 0, shape.lanes, "job")
     with context.services.resources, diagnostics.Collector():  # the run itself gives any warnings
         first = epoch = _epoch(estimator, sampling, context, start, shape)

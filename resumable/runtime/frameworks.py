@@ -6,7 +6,9 @@ reaches us, which a forked worker inherits.
 
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from resumable.errors import ResumableError
 
@@ -16,27 +18,30 @@ _ACCELERATE = (
 )
 
 
-def inspect_callers(world_size: int) -> str | None:
-    """Raises if rows would be lost. Returns a warning if only a resume would be wrong."""
+def refusal_of_callers(world_size: int) -> str | None:
     # Without this function's own frame, which would form a cycle and keep its callers' variables alive.
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
-    if loaders := [frame.f_locals.get("self") for frame in frames if _module(frame) == "accelerate.data_loader"]:
+    if any(_module(frame) == "accelerate.data_loader" for frame in frames):
         if world_size > 1:
-            raise ResumableError(
+            return (
                 f"Accelerate would divide this data among the ranks, but a ResumableDataset already does. {_ACCELERATE}"
             )
-        if any(vars(loader).get("skip_batches") for loader in loaders if hasattr(loader, "__dict__")):
-            raise ResumableError(f"Accelerate would resume by skipping batches, and on the wrong ones. {_ACCELERATE}")
-        return f"This loader will not resume the data exactly. {_ACCELERATE}"
+        return f"Accelerate would resume by skipping batches, and on the wrong ones. {_ACCELERATE}"
     loops = [name.rpartition(".")[2] for name in map(_module, frames) if "lightning" in name and ".loops." in name]
     # A Trainer's own fetcher is reading train data. Its counters would lose batches at a resume.
     if "fetchers" in loops and "fit_loop" in loops and "evaluation_loop" not in loops:
         return (
-            "This Trainer will not resume the data exactly. Add ResumableDataModuleMixin to the datamodule, or "
+            "This Trainer would not resume the data exactly. Add ResumableDataModuleMixin to the datamodule, or "
             "ResumeCallback to the Trainer's callbacks (both in resumable.lightning), and give the "
             "ResumableDataset straight to the loader."
         )
     return None
+
+
+def refusing(message: str) -> Iterator[Any]:
+    """Raises at the first batch. Lightning hides an error from `iter()` behind one of its own."""
+    raise ResumableError(message)
+    yield
 
 
 def _module(frame: FrameType) -> str:

@@ -60,10 +60,12 @@ class LaneGroup:
         self._collector = Collector()
         self._popped_at = 0.0
         self._batch_size = batching.size or 1
-        self._lanes = {
-            lane: Lane(spec.plan, spec.context(task.layout, task.epoch, lane, task.lanes, task.ending), cursor, buffers)
-            for lane, cursor, buffers in task.starts
-        }
+        self._lanes: dict[int, Lane] = {}
+        sampling = None
+        for lane, cursor, buffers in task.starts:
+            context = spec.context(task.layout, task.epoch, lane, task.lanes, task.ending)
+            sampling = context.services.sampling = sampling or context.services.sampling  # once for this process
+            self._lanes[lane] = Lane(spec.plan, context, cursor, buffers)
         self._live = {number: lane.batches(batching) for number, lane in self._lanes.items()}
 
     @property

@@ -1,10 +1,11 @@
 """Whether a loaded state fits a dataset, and what `on_change` makes of one that does not."""
 
 from resumable.changes.compare import difference, fixed_difference
+from resumable.changes.unverified import with_current_values
 from resumable.errors import StateMismatchError
 from resumable.runtime.dataset import DatasetRuntime
 from resumable.state.lanes import read_lane
-from resumable.state.saved import Position, State
+from resumable.state.saved import Position, State, WrittenLayout
 from resumable.streams.lane import Lane
 
 
@@ -12,6 +13,9 @@ def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -
     """The position to go on from. Under "continue" it may still need `apply_change`."""
     position = runtime.completed(state.position, continues=runtime.on_change == "continue")
     saved = position.layout.value
+    if not runtime.verifies:
+        saved = with_current_values(saved, runtime.layout_for(saved))
+        position = position._replace(layout=WrittenLayout(saved))
     if found := difference(saved, runtime.layout_for(state.position.layout.value)):
         if runtime.on_change == "restart":
             return runtime.restart(position, f"The state does not fit this dataset: {found}.")

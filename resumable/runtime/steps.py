@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from resumable.diagnostics import Announcer
@@ -17,6 +18,7 @@ from resumable.state.lanes import read_lane
 from resumable.state.saved import Position
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.origins import BatchOrigins
+from resumable.streams.rows.sampling import require_same_everywhere
 from resumable.streams.stages.bad_rows import admit
 
 
@@ -105,17 +107,22 @@ class EpochPass:
         sequencer, channel = self._sequencer, self._channel
         while sequencer.batches < self._group.world_size and (not sequencer.ended or self._extend()):
             batches, notices, _ = (self._pending or self._start_exchange(channel))() if channel else self._own_round()
-            if self._first_round:  # a resume on other data must give no batch, whichever lane finds out
-                refused = [
-                    each for each in batches if each.failure and isinstance(each.failure.error, StateMismatchError)
-                ]
-                batches, self._first_round = refused or batches, False
+            if self._first_round:
+                batches, self._first_round = self._checked(batches), False
             sequencer.add_round(batches)
             if notices:
                 self._announcer.show(notices)
             # A round ahead, so that the training step hides the exchange.
             self._pending = self._start_exchange(channel) if channel and not sequencer.ended else None
         return sequencer.batches
+
+    def _checked(self, first_round: list[LaneBatch]) -> list[LaneBatch]:
+        """A pass over other data must give no batch, whichever lane finds out."""
+        refused = [each for each in first_round if each.failure and isinstance(each.failure.error, StateMismatchError)]
+        if not refused and self._spec.verifies and self._spec.names.samplers:
+            cursors = {each.lane: read_lane(each.cursor) for each in sorted(first_round, key=attrgetter("lane"))}
+            require_same_everywhere({lane: cursor.samples for lane, cursor in cursors.items() if cursor.samples})
+        return refused or first_round
 
     def _own_round(self) -> Round:
         try:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 from resumable.errors import OptionError
 from resumable.order.recipes import Recipe
@@ -49,6 +49,13 @@ class Appended(NamedTuple):
     stages: int = 0
 
 
+class OwnEpoch(NamedTuple):
+    """The epoch that a wrapped library keeps for one of its datasets."""
+
+    current: SupportsInt  # it follows that dataset's `set_epoch`
+    unset: int = 0  # its value until that is called
+
+
 @dataclass(frozen=True)
 class Source:
     plan: Plan
@@ -56,9 +63,9 @@ class Source:
     shards: int
     settings: Settings
     stated_ranks: tuple[int, int] | None = None  # the rank and world size that the source was split for
-    warnings: tuple[str, ...] = ()
-    # Each is called with the epoch before a pass, and warns or raises if the user has since steered the source.
-    watches: tuple[Callable[[int], None], ...] = ()
+    epochs: tuple[OwnEpoch, ...] = ()
+    # Each is called before a pass, and raises if the user has since steered the source in a way that we cannot follow.
+    watches: tuple[Callable[[], None], ...] = ()
     depends_on: frozenset[str] = frozenset()  # the `Rules` under which it would have another plan or other settings
     appended_since: Callable[[Settings], Appended | None] | None = None
     members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name
@@ -104,7 +111,7 @@ def mixed_source(
         sum(member.shards for member in members.values()),
         settings,
         next(iter(stated), None),
-        tuple(warning for member in members.values() for warning in member.warnings),
+        tuple(epoch for member in members.values() for epoch in member.epochs),
         tuple(watch for member in members.values() for watch in member.watches),
         frozenset(rule for member in members.values() for rule in member.depends_on),
         members=members,

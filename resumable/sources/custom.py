@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,11 @@ class CustomShards(SourceSpec):
         labels, varies = (names.relative(paths), False) if are_files else names.describe_all(self.shards, options.rules)
         files = [(path, "") if are_files else ("", label) for path, label in zip(paths, labels, strict=True)]
         entries = [Entry(_CustomShard(*each, self.read)) for each in zip(self.shards, labels, files, strict=True)]
+        sampler = generated.FirstRows(
+            (label, partial(self.read, shard, 0)) for label, shard in zip(labels, self.shards, strict=True)
+        )
+        for entry in entries:
+            entry.shard.samplers = (sampler,)
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
@@ -51,6 +57,7 @@ class CustomShards(SourceSpec):
 
 class _CustomShard(Shard):
     maybe_endless = True
+    has_files = False
 
     def __init__(self, shard: Any, name: str, file: tuple[str, str], read: Read) -> None:
         self._shard, self.name, self.file, self._read = shard, name, file, read

@@ -1,23 +1,30 @@
 """Any dataset with `__len__` and `__getitem__`. Shuffled, it is one permutation of all its rows."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset, TensorDataset
 
 from resumable.errors import UnsupportedSourceError
-from resumable.order.rng import permute
+from resumable.order.rng import digest, permute
 from resumable.sources.base import Options, Source
 from resumable.state.fingerprints import rows_digest
+from resumable.state.samples import Sample, columns_of, sample_of
 from resumable.state.settings import Contents, Settings
+from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.rows.decoding import Decoded
+from resumable.streams.rows.sampling import SAMPLE_KEY, Sampler
 from resumable.streams.rows.views import Data, RowDecoder, detached
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
+from resumable.streams.stages.randomness import seeded
 
 INDICES_AT_ONCE = 4096
+SAMPLED_ROWS = 10
+SAMPLE_READS = 3  # so that a rare augmentation hardly ever comes out the same in all
 _CONTAINERS = (list, tuple, range, np.ndarray, TensorDataset)  # indexing one runs no code of the user's
 
 
@@ -34,9 +41,11 @@ def adapt(dataset: Any, options: Options) -> Source:
         contents = Contents(
             size, "rows", f"{rows_digest([dataset[row] for row in (0, size // 2, size - 1)], options.rules):x}"
         )
-    plan = Decoded(Sharded([Entry(_Indices(size, seed if shuffled else None, str(contents)))]), ByIndex(dataset))
+    shard, decoder = _Indices(size, seed if shuffled else None, str(contents)), ByIndex(dataset)
+    if size and not contents.digest:
+        shard.samplers = (_SpreadRows(decoder, size),)
     return Source(
-        plan,
+        Decoded(Sharded([Entry(shard)]), decoder),
         seed,
         1,
         Settings(seed, contents, shuffle=shuffled),
@@ -85,3 +94,29 @@ class ByIndex(RowDecoder):
                 "the loader's collate_fn."
             )
         return list(rows)
+
+
+class _SpreadRows(Sampler):
+    """Samples a few rows from all over a dataset."""
+
+    def __init__(self, decoder: ByIndex, size: int) -> None:
+        self._decoder = decoder
+        self._indices = np.unique(np.linspace(0, size - 1, SAMPLED_ROWS).astype(np.int64))
+
+    def take(self, retrier: Retrier) -> tuple[str, Sample]:
+        failed: set[int] = set()
+        reads = [columns_of(self._rows(retrier, failed)) for _ in range(SAMPLE_READS)]
+        # A bad row may be mended before the resume, which must not count as other data.
+        return digest(sorted(failed))[:4] if failed else "", sample_of(reads)
+
+    def _rows(self, retrier: Retrier, failed: set[int]) -> Iterator[Any]:
+        for place in range(len(self._indices)):
+            try:
+                with seeded((*SAMPLE_KEY, place)):
+                    rows = retrier.call(partial(self._decoder.rows, self._indices, np.array([place])))
+            except Exception as error:
+                if is_transient(error):
+                    raise
+                failed.add(place)
+            else:
+                yield rows[0]

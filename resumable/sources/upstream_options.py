@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-from resumable import diagnostics
 from resumable.errors import UnsupportedSourceError
 
 
@@ -18,28 +17,19 @@ def unknown_arguments(function: Any, known: Collection[str]) -> dict[str, Any]:
     return {each.name: each.default for each in named if each.name not in known and each.name != "self"}
 
 
-def unknown_option_warnings(source: Any, kind: type, known: Collection[str]) -> tuple[str, ...]:
+def refuse_unknown_options(source: Any, kind: type, known: Collection[str]) -> None:
     """For arguments that a newer release has added to `kind`, and that the user has set."""
-    warnings = []
     for name, default in unknown_arguments(kind, known).items():
         value = getattr(source, name, getattr(source, f"_{name}", default))
         if value is not default and repr(value) != repr(default):
-            warnings.append(
-                f"This release of resumable does not know the option {name}= of {kind.__name__}, so it may have no "
-                "effect here. Leave it out, or upgrade resumable."
+            raise UnsupportedSourceError(
+                f"This release of resumable does not know the option {name}= of {kind.__name__}, so it cannot honour "
+                "it. Leave it out, or upgrade resumable."
             )
-    return tuple(warnings)
 
 
 def refuse_loaded_position(source: Any) -> None:
     raise UnsupportedSourceError(
         f"A position was loaded into the {type(source).__name__} itself, and it speaks of that library's own order. "
         "Wrap the source without it, and load the state of the ResumableDataLoader or ResumableDataset."
-    )
-
-
-def warn_of_own_epoch(source: Any) -> None:
-    diagnostics.warn(
-        f"set_epoch on the wrapped {type(source).__name__} has no effect. Call set_epoch on the loader, or leave it "
-        "out: the loader counts its epochs."
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from resumable.cursors import Cursor
 from resumable.state.lanes import LaneCursor, lane_stops, read_lane
 from resumable.state.layout import (
     Figures,
@@ -37,13 +38,19 @@ class LaneView(NamedTuple):
     tally: Tally
 
 
+def tally_of(cursor: Cursor | None) -> Tally:
+    tally = Tally()
+    for each in cursor.walk() if cursor else ():
+        each.tally(tally)
+    return tally
+
+
 def lane_views(layout: Layout, texts: Iterable[str]) -> list[LaneView]:
     views = []
     for text in texts:
-        cursor, tally = read_lane(text, buffers=None), Tally()
-        for each in cursor.at.walk() if cursor.at else ():
-            each.tally(tally)
-        views.append(LaneView(cursor, lane_stops(cursor, layout.mixtures or {}) if layout.sources else {}, tally))
+        cursor = read_lane(text, buffers=None)
+        stops = lane_stops(cursor, layout.mixtures or {}) if layout.sources else {}
+        views.append(LaneView(cursor, stops, tally_of(cursor.at)))
     return views
 
 

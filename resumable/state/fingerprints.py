@@ -67,11 +67,11 @@ def _add_array(hasher: Any, array: pa.Array) -> None:
 def rows_digest(rows: list[Any], rules: Rules) -> int:
     """Of a sample of the plain values in the first, middle and last row."""
     chosen = [rows[row] for row in sorted({0, len(rows) // 2, len(rows) - 1})] if rows else []
-    text = repr([_sample(row, _whole_text if rules.digests_cover_more else _end_of_text) for row in chosen])
+    text = repr([_sample(row, whole_text if rules.digests_cover_more else _end_of_text) for row in chosen])
     return bytes_digest(text.encode("utf-8", "backslashreplace"))
 
 
-def _whole_text(value: str | bytes) -> Any:
+def whole_text(value: str | bytes) -> Any:
     if isinstance(value, str) and _PATH.fullmatch(value):
         return os.path.basename(value)  # a path must survive a moved folder
     return bytes_digest(value if isinstance(value, bytes) else value.encode("utf-8", "backslashreplace"))

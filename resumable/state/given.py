@@ -14,12 +14,19 @@ class Given(NamedTuple):
     leading: int = 0  # the first so many rows
     bits: bytes = b""  # and those of the following rows whose bit is set
     partly: tuple[tuple[int, int], ...] = ()  # a row's number, and how many of its tokens
+    last: int = 0  # the `row_mark` of the last of these rows, by which a resume notices a shift; 0 is unknown
 
 
-def given_from(whole: np.ndarray, partly: dict[int, int]) -> Given:
+def given_from(whole: np.ndarray, partly: dict[int, int], last: int = 0) -> Given:
     """From a flag for each row, and the tokens given of some others."""
     leading = len(whole) if whole.all() else int(whole.argmin())
-    return Given(leading, np.packbits(whole[leading:]).tobytes().rstrip(b"\0"), tuple(sorted(partly.items())))
+    bits = np.packbits(whole[leading:]).tobytes().rstrip(b"\0")
+    return marked(Given(leading, bits, tuple(sorted(partly.items()))), last)
+
+
+def marked(given: Given, last: int) -> Given:
+    """With the mark of its last row, if it has any row."""
+    return given if given == Given() else given._replace(last=last)
 
 
 def flags(given: Given) -> np.ndarray:
@@ -34,10 +41,9 @@ def flags(given: Given) -> np.ndarray:
 def divide(given: Given, rows: int) -> tuple[Given, Given]:
     """What is given of the first so many rows, and of those after them."""
     whole = flags(given)
-    return (
-        given_from(whole[:rows], {row: tokens for row, tokens in given.partly if row < rows}),
-        given_from(whole[rows:], {row - rows: tokens for row, tokens in given.partly if row >= rows}),
-    )
+    first = given_from(whole[:rows], {row: tokens for row, tokens in given.partly if row < rows})
+    then = given_from(whole[rows:], {row - rows: tokens for row, tokens in given.partly if row >= rows}, given.last)
+    return marked(first, given.last if then == Given() else 0), then
 
 
 def combine(first: Given, then: Given) -> Given:
@@ -47,4 +53,6 @@ def combine(first: Given, then: Given) -> Given:
     left = np.flatnonzero(~whole)
     whole[left[: len(after)][after]] = True
     partly = {**dict(first.partly), **{int(left[row]): tokens for row, tokens in then.partly}}
-    return given_from(whole, {row: tokens for row, tokens in partly.items() if not whole[row]})
+    ends_later = len(after) and left[len(after) - 1] >= len(before)
+    last = then.last if ends_later else first.last
+    return given_from(whole, {row: tokens for row, tokens in partly.items() if not whole[row]}, last)

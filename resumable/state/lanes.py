@@ -7,6 +7,7 @@ from resumable.cursors import Cursor
 from resumable.state import codec
 from resumable.state.given import Given
 from resumable.state.layout import LaneStop, MixtureLayout
+from resumable.state.samples import Samples
 
 
 class LaneCursor(NamedTuple):
@@ -18,6 +19,8 @@ class LaneCursor(NamedTuple):
     extended: bool = False  # whether its mixture goes on past the lane's first exhausted source
     through: int = 0  # with `into`, the source's rows that are behind it, counting those that were excluded
     listed: int = 0  # the rows inside its rows, where those are lists
+    samples: Samples | None = None  # of the sources that have no files, as this lane's process saw them
+    last: int = 0  # with `into`, the `row_mark` of the last row given
 
     def exhausted_sources(self) -> tuple[str, ...]:
         return self.at.exhausted_sources() if self.at else ()
@@ -28,18 +31,25 @@ def read_lane(text: str, buffers: tuple[bytes, ...] | None = ()) -> LaneCursor:
 
 
 def stops_beneath(
-    cursor: Cursor | None, key: str, mixtures: Mapping[str, MixtureLayout], given: int = 0, through: int = 0
+    cursor: Cursor | None,
+    key: str,
+    mixtures: Mapping[str, MixtureLayout],
+    given: int = 0,
+    through: int = 0,
+    last: int = 0,
 ) -> dict[str, LaneStop]:
     """Where a lane stands in each source and mixture beneath a cursor, after `given` more of that cursor's rows.
 
     If rows of the source may have been dropped among those, `through` is the number of its next row.
+    `last` is as in `Given`.
     """
     stops = cursor.stops(key, mixtures) if cursor else {}
     if given and key in stops:
         stop = stops[key]
-        stops[key] = stop.given_through(Given(through)) if through else stop._replace(given=Given(given))
+        rows = Given(through or given, last=last)
+        stops[key] = stop.given_through(rows) if through else stop._replace(given=rows)
     return stops
 
 
 def lane_stops(lane: LaneCursor, mixtures: Mapping[str, MixtureLayout]) -> dict[str, LaneStop]:
-    return stops_beneath(lane.at, "", mixtures, lane.into, lane.through)
+    return stops_beneath(lane.at, "", mixtures, lane.into, lane.through, lane.last)

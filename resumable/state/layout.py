@@ -14,7 +14,7 @@ from resumable.cursors import Cursor, Record
 from resumable.order.assignment import Piece
 from resumable.order.recipes import Recipe
 from resumable.order.rng import Key
-from resumable.state.given import Given, flags
+from resumable.state.given import Given, flags, marked
 from resumable.state.settings import Seed, Settings
 
 REPEATS = "*"  # the last step of the key or address of a member's repeats
@@ -71,6 +71,8 @@ class Remnant(NamedTuple):
     host: int | None = None  # the lane that must give it; None is any
     unfinished: tuple[str, ...] = ()  # the streams whose input goes on in the next segment
     handed: dict[str, Cursor] | None = None  # what earlier segments had handed over, and no stream had yet taken
+    verdicts: bytes = b""  # which of those rows its filters had dropped: see `streams.rows.verdicts`
+    has_sequel: bool = False  # whether the next remnant goes on in the same pieces, past the end of a mixture
 
 
 @dataclass
@@ -144,7 +146,7 @@ class LaneStop(NamedTuple):
         if given.leading - before < self.given.leading:
             return self
         partly = tuple((row - before, tokens) for row, tokens in given.partly)
-        return self._replace(given=Given(given.leading - before, given.bits, partly))
+        return self._replace(given=marked(Given(given.leading - before, given.bits, partly), given.last))
 
 
 @dataclass
@@ -199,6 +201,13 @@ class FinishedEpoch(NamedTuple):
     figures: Figures
 
 
+class PartialPasses(NamedTuple):
+    """The latest epochs in a row that each ended before a source did."""
+
+    epochs: int = 0
+    rows: int = 0  # that a lane took from the source in those, on average
+
+
 class Layout(NamedTuple):
     settings: Settings
     shards: int
@@ -214,6 +223,7 @@ class Layout(NamedTuple):
     balances_at_start: dict[str, Balance] | None = None  # of this epoch, if it has had a change
     last_epoch: FinishedEpoch | None = None
     totals: dict[str, SourceFigures] | None = None  # of all earlier epochs, by key
+    partial_passes: dict[str, PartialPasses] | None = None  # by key
 
     @property
     def is_undisturbed(self) -> bool:

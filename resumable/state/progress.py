@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from resumable.state.figures import LaneView, added, epoch_figures, lane_views, positions
-from resumable.state.layout import Balance, Figures, FinishedEpoch, Layout, SourceFigures, step_into
+from resumable.state.figures import LaneView, added, epoch_figures, lane_views, positions, tally_of
+from resumable.state.layout import Balance, Figures, FinishedEpoch, Layout, PartialPasses, SourceFigures, step_into
 from resumable.state.saved import Position, State
 
 
@@ -36,10 +36,23 @@ def carried_over(position: Position, layout: Layout) -> Layout:
     old = position.layout.value
     lanes = lane_views(old, position.cursors)
     balances = {key: Balance(reached) for key, reached in positions(old, lanes).items()} or None
+    layout = layout._replace(balances=balances)
     if not position.cursors:
-        return layout._replace(balances=balances, last_epoch=old.last_epoch, totals=old.totals)
+        return layout._replace(last_epoch=old.last_epoch, totals=old.totals, partial_passes=old.partial_passes)
     finished = _so_far(position, lanes)
-    return layout._replace(balances=balances, last_epoch=finished, totals=_run_totals(old, finished.figures))
+    totals, partial_passes = _run_totals(old, finished.figures), _partial_passes(old, finished.figures, lanes)
+    return layout._replace(last_epoch=finished, totals=totals, partial_passes=partial_passes or None)
+
+
+def _partial_passes(layout: Layout, figures: Figures, lanes: Sequence[LaneView]) -> dict[str, PartialPasses]:
+    """For the sources in which some lane still has a piece open."""
+    found = {}
+    for key, own in figures.sources.items():
+        stops = (lane.stops[key] for lane in lanes if key in lane.stops)
+        if any(tally_of(stop.at).shards["open"] for stop in stops):
+            before = (layout.partial_passes or {}).get(key, PartialPasses())
+            found[key] = PartialPasses(before.epochs + 1, before.rows + own.used // len(lanes))
+    return found
 
 
 _SHARD_STATES = ("done", "open", "waiting")

@@ -12,9 +12,9 @@ from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
 from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
-from resumable.state.migrations import format1, format2
+from resumable.state.migrations import format1, format2, format3
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FIRST_WITH_INNER_CHECKSUM = 3
 KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
@@ -22,7 +22,7 @@ MOST_LANES = 1 << 16
 BAD_PLACES_KEPT = 3
 
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
-MIGRATIONS = {1: format1.migrate, 2: format2.migrate}
+MIGRATIONS = {1: format1.migrate, 2: format2.migrate, 3: format3.migrate}
 
 Snapshot = Literal["positions", "rows"]
 

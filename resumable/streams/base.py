@@ -24,6 +24,7 @@ class Reach:
     parts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each sequence's first and current part
     exhausted: set[str] = field(default_factory=set)  # members of mixtures that have run out
     ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
+    may_go_on: set[str] = field(default_factory=set)  # those mixtures whose end holds only if the other lanes agree
     unfinished: set[str] = field(default_factory=set)  # see `Stream.hand_over`
     rows_to_repeat: int = 0  # rows that were given, and that `left` holds all the same
 

@@ -12,9 +12,12 @@ from resumable.streams.profile import Profile
 from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows.exclusions import Exclusions
 from resumable.streams.rows.origins import ShardNames
+from resumable.streams.rows.sampling import Sampling
+from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.stages.bad_rows import BadRowPolicy
 
 ROWS_READ_AHEAD_AT_ONCE = 512
+TIMEOUT = 1800.0
 
 # What happens when a mixture with until="first" runs out of a source in one lane:
 #   "lane"      the lane ends
@@ -55,6 +58,9 @@ class LaneServices:
     retrier: Retrier
     bad_rows: BadRowPolicy
     exclusions: Exclusions
+    sampling: Sampling
+    verifies: bool  # see `verify=`
+    timeout: float = TIMEOUT  # the seconds to wait for a call on another thread
     profile: Profile = field(default_factory=Profile)
     saves_rows: bool = False  # for `snapshot="rows"`
     purpose: Purpose = "read"
@@ -73,6 +79,7 @@ class Consumer(NamedTuple):
     in_mixture: bool = False
     in_window: bool = False  # a shuffle buffer checks and saves all that lies beneath it
     runs: tuple[int, bool] = (1, False)  # how many neighbouring rows a stage batches, and whether it drops a rest
+    verdicts: Verdicts | None = None  # where the nearest stream that holds rows back collects them
 
 
 class Context(NamedTuple):
@@ -92,6 +99,11 @@ class Context(NamedTuple):
     def assignment(self) -> int:
         """Each repetition takes the next lane's pieces, so that a small share is not seen more often than a large."""
         return (self.lane + sum(self.repetitions)) % self.lanes
+
+    @property
+    def verifies(self) -> bool:
+        """Whether other rows than the state describes are refused. An older run's digests cover varying fields too."""
+        return self.services.verifies and (self.rules.digests_stable_fields or not self.services.sampling.varying())
 
     def key(self, *parts: int | str) -> Key:
         """A random key for this stream in this lane and epoch. Put a seed before it."""

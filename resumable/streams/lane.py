@@ -16,11 +16,13 @@ from resumable.state.lanes import LaneCursor, read_lane
 from resumable.state.layout import Layout
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan, Stream, restored
-from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, Consumer, Context, Ending, LaneServices
+from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, TIMEOUT, Consumer, Context, Ending, LaneServices
 from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows import checks
 from resumable.streams.rows.collation import advice, collate
 from resumable.streams.rows.exclusions import Exclusions
-from resumable.streams.rows.origins import LABEL, BatchOrigins, ShardNames, listed_rows
+from resumable.streams.rows.origins import LABEL, BatchOrigins, ShardNames, listed_rows, row_mark
+from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.stages.bad_rows import BadRowPolicy
 from resumable.streams.stages.randomness import seeded
@@ -39,11 +41,15 @@ class PipelineSpec:
     saves_rows: bool
     retry_timeout: float
     exclusions: Exclusions
+    verifies: bool = False
 
     def context(self, layout: Layout, epoch: int, lane: int, lanes: int, ending: Ending) -> Context:
         retrier = Retrier(self.retry_timeout, logs=lane == 0)
         policy = BadRowPolicy(self.max_bad_rows, self.names, retrier)
-        services = LaneServices(self.names, retrier, policy, self.exclusions, saves_rows=self.saves_rows)
+        sampling = Sampling(self.names.samplers if self.verifies else {}, retrier.another())
+        services = LaneServices(
+            self.names, retrier, policy, self.exclusions, sampling, self.verifies, saves_rows=self.saves_rows
+        )
         rules = BY_VERSION[layout.rules]
         consumer = Consumer(ending if lanes > 1 and rules.mixtures_end_job_wide else "lane")
         return Context(self.seed, epoch, lane, lanes, rules, services, ReadingList(layout, layout.key), consumer)
@@ -54,6 +60,7 @@ class Batching:
     size: int | None
     drop_last: bool
     collate: Callable[[Any], Any]
+    timeout: float = TIMEOUT
 
 
 class Lane:
@@ -63,6 +70,7 @@ class Lane:
         require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
         self.rows, self._at, self._into = start.rows, start.at, start.into
         self._through, self.listed = start.through, start.listed
+        self._samples, self._last = start.samples, start.last
         self._writer = codec.Writer()
         self.profile = context.services.profile
         self._extended = context.consumer.ending == "extended"
@@ -71,10 +79,8 @@ class Lane:
         self._size = (plan.count(context.lane, context.lanes) or 0) if is_counted else 0
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
-        cursor = LaneCursor(
-            self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
-        )
-        return self._writer.write(cursor)
+        place = self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
+        return self._writer.write(LaneCursor(*place, self._samples, self._last))
 
     def validate(self) -> None:
         """Raise unless the cursor fits the plan. It reads nothing."""
@@ -91,6 +97,7 @@ class Lane:
         """Each batch, and then one with no rows."""
         size, lane, services = batching.size or 1, self._context.lane, self._context.services
         sent: tuple[bytes, ...] | None = None
+        services.timeout = batching.timeout
         with services.resources:
             stream = self._restored()
             while True:
@@ -123,22 +130,26 @@ class Lane:
                 bad_rows: list[BadRow] = []
                 self._at = stream.cursor()
                 rows = stream.take(ROWS_AT_ONCE, [] if self._into else bad_rows)
+                marks = row_mark(rows.origins).tolist()
+                if self._last and marks[self._into - 1 : self._into] != [self._last]:
+                    checks.found_other_rows(self._context)
                 # A row that may draw or be skipped is decoded alone, so that no cut can change it.
                 stride = 1 if rows.uses_rng or services.bad_rows.limit else ROWS_AT_ONCE
                 for start in range(self._into, len(rows), stride):
                     decoded, _ = self._decode(rows[start : start + stride], bad_rows)
                     while bad_rows:
                         report(bad_rows.pop(0))
-                    self._into += not decoded
+                    if not decoded:
+                        self._last, self._into = marks[self._into], self._into + 1
                     for row in decoded:
-                        self._into += 1
+                        self._last, self._into = marks[self._into], self._into + 1
                         self._through = int(rows.origins[self._into - 1, LABEL]) + 1 if services.exclusions else 0
                         self.rows += 1
                         yield row
                 for bad_row in bad_rows:
                     report(bad_row)
                 services.retrier.warn()
-                self._at, self._into, self._done = stream.cursor(), 0, len(rows) < ROWS_AT_ONCE
+                self._at, self._into, self._last, self._done = stream.cursor(), 0, 0, len(rows) < ROWS_AT_ONCE
 
     def _rows_as_asked(self, stream: Stream, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
         """Takes no row ahead, so that none is loaded twice."""
@@ -158,7 +169,10 @@ class Lane:
             return self._plan.open(self._context, self._at)
 
     def _restored(self) -> Stream | None:
-        return None if self._done else restored(self._opened())
+        if self._done:
+            return None
+        self._samples = self._context.services.sampling.checked(self._samples)
+        return restored(self._opened())
 
     def _batch(
         self, stream: Stream, batching: Batching, bad_rows: list[BadRow]

@@ -1,7 +1,7 @@
 """What the streams of one source have to read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
 from resumable.cursors import Cursor
@@ -13,12 +13,14 @@ from resumable.state.layout import (
     Balance,
     FileTable,
     Layout,
+    PartialPasses,
     ReadPieces,
     SourceLayout,
     inner_key,
     repeats_of,
     step_into,
 )
+from resumable.streams.rows.verdicts import EarlierVerdicts
 
 
 class Files(NamedTuple):
@@ -53,6 +55,7 @@ class ReadingList:
 
     source_key: str = ""
     handed: Mapping[str, Cursor] | None = None  # see `Stream.hand_over`
+    verdicts: EarlierVerdicts = field(default_factory=EarlierVerdicts)
 
     # Whether it lists a lane's share of the source, and not only some rows that another lane had in hand.
     is_share: ClassVar[bool] = True
@@ -79,6 +82,9 @@ class ReadingList:
         """The size of a shuffle buffer that follows from the sizes of the files."""
         assert self.source
         return self.source.buffer
+
+    def partial_passes(self) -> PartialPasses:
+        return (self.layout.partial_passes or {}).get(self.source_key, PartialPasses())
 
     def own_pieces(self) -> ReadPieces | None:
         """This lane's pieces, if they are not to be assigned."""

@@ -40,8 +40,9 @@ def pack(
     """Join tokenized documents into rows of exactly `length`.
 
     A row holds the int64 tensors `input_ids`, `labels` and `position_ids`, and any other column that has a number
-    for each token, except `attention_mask`. Positions restart at each document and each row. Labels are -100 on
-    padding and at position 0, and else follow the source's `labels` if it has them.
+    for each token. Tokens whose `attention_mask` is 0 are left out, and so is that column. Positions restart at each
+    document and each row. Labels are -100 on padding and at position 0, and else follow the source's `labels` if it
+    has them.
 
     A model of transformers keeps the documents apart only if it gets those positions, no mask, and no cache. In your
     own loop, call `model(**batch, use_cache=False)`. Recurrent and state-space models, such as Mamba and RWKV, ignore

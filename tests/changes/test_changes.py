@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from resumable import ResumableDataset, StateMismatchError, mix, open_tokens, pack
+from resumable import Origin, ResumableDataset, StateMismatchError, mix, open_tokens, pack
 from resumable.__main__ import main
 from tests.support import data, golden
 from tests.support.data import advanced, flat, ids, loader_over, resumed, steps
@@ -104,12 +104,19 @@ def test_files_are_matched_by_name_wherever_they_sort(tmp_path):
     assert sorted(given + rest) == [*range(250), *range(1000, 1200)]
 
 
-def test_a_removed_file_costs_at_most_a_window_which_a_warning_counts(tmp_path):
+def test_removing_an_open_file_is_refused_and_costs_at_most_a_window_if_unverified(tmp_path):
     files = data.write_parquet(tmp_path, [100] * 4)
     given, state = begun(loader_over(shuffled(data.stream("parquet", files))), 12)
+    options = {"on_change": "continue", "exclude": [Origin(None, files[1].name)]}
+    rest = flat(ids(resumed(loader_over(shuffled(data.stream("parquet", files)), dataset=options), state)))
+    assert sorted(given + rest) == sorted({*range(100), *range(200, 400), *given})
     files[1].unlink()
+    source = shuffled(data.stream("parquet", [files[0], *files[2:]]))
+    with pytest.raises(StateMismatchError, match=r"up to 18 rows come twice.*exclude=.*verify=False"):
+        iter(going_on(source, state))
     with pytest.warns(UserWarning, match="up to 18 rows come twice"):
-        counts = Counter(given + flat(ids(going_on(shuffled(data.stream("parquet", [files[0], *files[2:]])), state))))
+        loader = loader_over(source, dataset={"on_change": "continue", "verify": False})
+        counts = Counter(given + flat(ids(resumed(loader, state))))
     assert set(counts) == {*range(100), *range(200, 400), *given}
     assert 0 < counts.total() - len(counts) <= 18
 

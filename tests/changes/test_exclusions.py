@@ -79,3 +79,26 @@ def test_a_dataset_that_is_iterated_directly_takes_a_longer_list(tmp_path):
     second.load_state_dict(first.state_dict())
     given += [row["id"] for row in second]
     assert sorted(given) == sorted(number for place, (number, _) in enumerate(rows) if place not in (2, 5, 40))
+
+
+def test_exclusions_follow_a_shard_that_other_folders_rename(tmp_path):
+    first, second = data.write_jsonl(tmp_path / "a", [20, 20]), data.write_jsonl(tmp_path / "b", [5, 5, 5], 40)
+
+    def given(files, shard):
+        return flat(ids(loader_over(data.stream("json", files), dataset={"exclude": [Origin(None, shard, 3)]})))
+
+    without = [number for number in range(40) if number != 23]
+    assert given(first, "part-001.jsonl") == given(first, "a/part-001.jsonl") == without
+    assert given([*first, second[2]], "part-001.jsonl") == [*without, *range(50, 55)]
+    with pytest.raises(ResumableError, match=r"a/part-001\.jsonl.* or .*b/part-001\.jsonl"):
+        given(first + second, "part-001.jsonl")
+
+
+def test_a_batched_map_that_joins_rows_leaves_out_only_the_excluded_one():
+    def joined(batch):
+        return {"tokens": [flat(batch["tokens"][start : start + 3]) for start in range(0, len(batch["id"]), 3)]}
+
+    source = data.numbers(40, 1).map(lambda row: {"tokens": [row["id"]]})
+    source = source.map(joined, batched=True, batch_size=10, remove_columns=["id", "text"])
+    rows = ResumableDataset(source, exclude=[Origin(None, "part 0", 14)])
+    assert flat(row["tokens"] for row in rows) == [number for number in range(40) if number != 14]

@@ -24,8 +24,8 @@ def through(*stretches):
     return given
 
 
-def over(source, batch_size, **options):
-    return loader_over(source, batch_size, CONTINUE, collate_fn=list, **options)
+def over(source, batch_size, verify=True, **options):
+    return loader_over(source, batch_size, {**CONTINUE, "verify": verify}, collate_fn=list, **options)
 
 
 def documents(count, first=0):
@@ -58,7 +58,9 @@ def test_token_files_that_return_go_on_where_they_were(files, lanes, tmp_path):
 def test_a_window_starts_again_only_at_the_change_that_removes_its_file(returns, tmp_path):
     def recipe(names, weight):
         web = data.stream("parquet", names).shuffle(seed=0, buffer_size=60)
-        return over(mix({"web": web, "code": data.numbers(9000, first=1000)}, {"web": weight, "code": 1}), 4)
+        return over(
+            mix({"web": web, "code": data.numbers(9000, first=1000)}, {"web": weight, "code": 1}), 4, verify=False
+        )
 
     files = data.write_parquet(tmp_path, [100] * 3)
     stretches = [(recipe(files, 1), 3), *((recipe(files[:2], weight), 2) for weight in (1, 2, 3, 4))]

@@ -77,15 +77,10 @@ def some_origins(node, source, chooser):
     if isinstance(node, Mixture):
         name = chooser.choice(list(node.members))
         return some_origins(node.members[name], name if source is None else f"{source}/{name}", chooser)
-    if node.kind not in WITH_FILES or node.kind == "generator":
+    if node.kind not in WITH_FILES or node.kind == "generator" or node.one_stream:
         return []
     name = Path(chooser.choice(node.files)).name
     return [Origin(source, name, row) for row in range(0, len(ids_of(name)), chooser.choice([2, 3, 7]))]
-
-
-def may_end_early(top):
-    """A limit that the manual states: a stateful stage had read a lane's mixture to its end before a change."""
-    return isinstance(top, Mixture) and top.until == "first" and "stateful" in top.own
 
 
 def alone(mixture, name):
@@ -100,12 +95,23 @@ def test_no_token_is_lost_or_repeated(seed, tmp_path):
     recipe = wanted = chooser.recipe()
     state = None
 
+    def start(wanted):
+        """Removing a file that is open is refused, and then accepted by name."""
+        try:
+            loader = wanted.loader(dataset=CONTINUE)
+            loader.set_epoch(seed % 3)
+            return loader, iter(resumed(loader, state) if state else loader)
+        except StateMismatchError as error:
+            if "A removed file was open" not in str(error):
+                raise
+        loader = resumed(wanted.loader(dataset={**CONTINUE, "verify": False}), state)
+        return loader, iter(loader)
+
     def go_on(wanted, steps):
         """Returns False if the change is one of those that are refused."""
         nonlocal recipe, state
         try:
-            loader = wanted.loader(dataset=CONTINUE)
-            batches = iter(resumed(loader, state) if state else loader)
+            loader, batches = start(wanted)
         except StateMismatchError as error:
             assert re.search(LIMITS, str(error))
             return False
@@ -134,7 +140,7 @@ def test_no_token_is_lost_or_repeated(seed, tmp_path):
         for end in ends or [last]:
             if not go_on(end, 20_000):
                 go_on(recipe, 20_000)
-            assert recipe.top.is_over(is_whole) or may_end_early(recipe.top)
+            assert recipe.top.is_over(is_whole)
     messages = [str(each.message) for each in caught]
     assert not [message for message in messages if "other rows" in message]
     allowed = sum(int(found[1]) for each in messages if (found := re.search(r"up to (\d+) rows come twice", each)))

@@ -38,6 +38,8 @@ def test_an_added_filter_applies_from_the_next_row(above):
 
 
 @pytest.mark.parametrize("above", ABOVE)
-def test_a_filter_that_keeps_other_rows_is_warned_of(above):
-    with pytest.warns(UserWarning, match="gives other rows"):
-        before_and_after(above, without(2), without(3))
+def test_another_filter_applies_from_the_next_row_that_is_read(above):
+    given, rest = before_and_after(above, without(50), without(3))
+    assert len({*given, *rest}) == len(given) + len(rest)
+    assert all(token // TOKENS_AN_ID % 3 for token in rest)
+    assert {*given, *rest} >= set(tokens_of(row for row in range(3000) if row % 50 and row % 3))

@@ -1,21 +1,14 @@
-"""What the processes of one dataset share."""
-
-import warnings
-
 import pytest
 from torch.utils.data import DataLoader
 
-from resumable import ResumableDataset, ResumableWarning
+from resumable import ResumableDataLoader, ResumableDataset, ResumableError
 
 
-def test_a_later_worker_does_not_repeat_a_warning_about_the_set_up(monkeypatch):
-    def raise_warnings(_):
-        warnings.simplefilter("error", ResumableWarning)
-
-    monkeypatch.setenv("RANK", "0")
+@pytest.mark.parametrize("rank", ["0", "1"])
+@pytest.mark.parametrize("kind", [DataLoader, ResumableDataLoader])
+def test_a_launched_job_without_a_process_group_is_refused_unless_it_states_its_ranks(kind, rank, monkeypatch):
+    monkeypatch.setenv("RANK", rank)
     monkeypatch.setenv("WORLD_SIZE", "2")
-    options = {"num_workers": 1, "worker_init_fn": raise_warnings, "multiprocessing_context": "fork", "timeout": 60}
-    loader = DataLoader(ResumableDataset(range(3)), batch_size=None, **options)
-    with pytest.raises(ResumableWarning, match="no process group yet"):
-        list(loader)
-    assert list(loader) == [0, 1, 2]
+    with pytest.raises(ResumableError, match="every process would read all the data"):
+        list(kind(ResumableDataset(range(3)), batch_size=None))
+    assert list(kind(ResumableDataset(range(3), rank=0, world_size=1), batch_size=None)) == [0, 1, 2]

@@ -51,16 +51,17 @@ def test_every_upstream_argument_is_known(function):
         assert [name for name in known if f"`{name}`" not in MANUAL] == []
 
 
-def test_an_argument_of_a_later_release_warns_once_if_it_is_set(tmp_path, monkeypatch, recwarn):
+def test_an_argument_of_a_later_release_is_refused_if_it_is_set(tmp_path, monkeypatch):
     signature = inspect.signature(litdata.StreamingDataset)
     added = inspect.Parameter("novelty", inspect.Parameter.KEYWORD_ONLY, default=0)
     later = signature.replace(parameters=[*signature.parameters.values(), added])
     monkeypatch.setattr(litdata.StreamingDataset, "__signature__", later, raising=False)
     source = litdata.StreamingDataset(str(write_litdata(tmp_path, 8)))
-    for source._novelty in (0, 1):
-        loader = loader_over(source, num_workers=1)
-        ids(loader), ids(loader)
-        assert sum("novelty=" in str(each.message) for each in recwarn) == source._novelty
+    source._novelty = 0
+    assert ids(loader_over(source))
+    source._novelty = 1
+    with pytest.raises(ResumableError, match="novelty="):
+        loader_over(source)
 
 
 def test_a_position_in_the_source_itself_is_refused(tmp_path):
@@ -75,11 +76,11 @@ def test_a_position_in_the_source_itself_is_refused(tmp_path):
             use()
 
 
-def test_an_epoch_set_on_the_source_itself_is_said_to_have_no_effect():
-    loader = loader_over(source := data.numbers(20))
+def test_an_epoch_set_on_a_litdata_source_is_followed(tmp_path):
+    loader = loader_over(source := litdata.StreamingDataset(str(write_litdata(tmp_path, 8))))
+    assert loader.epoch == 0
     source.set_epoch(3)
-    with pytest.warns(UserWarning, match="Call set_epoch on the loader"):
-        iter(loader)
+    assert loader.epoch == 3
 
 
 def test_spawned_and_used_generators_give_their_own_orders():

@@ -135,10 +135,8 @@ def test_what_cannot_work_is_refused(tmp_path):
     def work(_):
         with pytest.raises(ResumableError, match="every rank"):
             train(tmp_path, own={"last_step": "uneven"})
-        with pytest.warns(UserWarning, match="ResumableTrainer"):
-            train(tmp_path, kind=transformers.Trainer, max_steps=2, remove_unused_columns=True)
         with pytest.raises(ResumableError, match="ResumableTrainer"):
-            train(tmp_path, kind=transformers.Trainer, max_steps=2, checkpoint=tmp_path / "checkpoint-1")
+            train(tmp_path, kind=transformers.Trainer, max_steps=2, remove_unused_columns=True)
 
     def on_two_ranks(_):
         with pytest.raises(ResumableError, match="ResumableTrainer"):

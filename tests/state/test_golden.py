@@ -38,12 +38,13 @@ def test_version_3_resumes_on_the_same_batches(name):
 
 
 # Format 2 splits line files by bytes where they are fewer than the lanes. Format 3 staggers mixtures.
+# Format 4 rotates the pieces of later epochs.
 @pytest.mark.parametrize("name", [name for name in LOADERS if name not in ("strides", "mix")])
-def test_a_fresh_run_keeps_the_order_of_version_1(name):
+def test_a_fresh_run_keeps_the_first_epoch_of_version_1(name):
     loader = LOADERS[name]()
     batches = iter(loader)
     list(islice(batches, 17))
-    assert ids(batches) + ids(islice(loader, 5)) == json.loads((VERSION_1 / f"{name}.json").read_text())
+    assert ids(batches) == json.loads((VERSION_1 / f"{name}.json").read_text())[:-5]
 
 
 def test_a_version_1_trainer_checkpoint():

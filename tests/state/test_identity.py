@@ -10,11 +10,8 @@ import datasets
 import litdata
 import numpy as np
 import pytest
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import (
-    ResumableDataLoader,
-    ResumableDataset,
     ResumableError,
     ResumableWarning,
     StateMismatchError,
@@ -199,12 +196,3 @@ def test_json_values_are_those_of_datasets_on_any_lanes(case, rows, tmp_path):
     expected = data.bag(source)
     for lanes in (1, 2, 7):
         assert data.bag(flat(loader_over(source, 100, lanes=lanes, collate_fn=list))) == expected
-
-
-@pytest.mark.parametrize("workers", [None, 1])
-def test_the_state_of_a_dataset_that_a_loader_reads_is_warned_of(workers):
-    dataset = ResumableDataset(data.numbers(40))
-    loader = StatefulDataLoader(dataset, 4, num_workers=workers) if workers else ResumableDataLoader(dataset, 4)
-    next(iter(loader))
-    with pytest.warns(ResumableWarning, match=r"loader\.state_dict\(\)"):
-        dataset.state_dict()

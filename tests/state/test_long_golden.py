@@ -67,6 +67,12 @@ CONSTANTS = [
     ("documents", "DOCUMENT_CHUNK_BYTES", 1 << 19, "document_bytes"),
     ("mapped", "PLACES_AT_ONCE", 4097, "local_tokens"),
     ("mapped", "PLACES_A_SAMPLE", 17, "local_tokens"),
+    ("rotation", "GOLDEN_TURN", 40_000, "rotated_rows"),
+    ("rotation", "TURN_STEPS", 1 << 15, "rotated_bytes"),
+    ("rotation", "MOST_GENERATED_ROWS_PASSED", 100, "rotated_strides"),
+    ("mixture", "PICKS_BETWEEN_DROPS", 100, "left_source"),
+    ("generated", "SAMPLED_ROWS", 31, "sampled_generator"),
+    ("map_style", "SAMPLED_ROWS", 11, "sampled_rows"),
 ]
 OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
 REORDERED_IN_3 = {
@@ -88,7 +94,7 @@ def holds(version, name, folder):
         given, _, following = begin(case, folder)
         fresh = {"before": digest_of(given), "after": digest_of(following)}
     else:  # the fresh run is made in the test of today's format
-        fresh = frozen if name in REORDERED_IN_3 else frozen_run(FORMAT_VERSION, name)
+        fresh = frozen if version < 3 and name in REORDERED_IN_3 else frozen_run(FORMAT_VERSION, name)
     return (fresh["before"], fresh["after"]) == (frozen["before"], frozen["after"])
 
 

@@ -1,12 +1,10 @@
 """A resume on other data, or from a damaged state, gives no batch."""
 
 import json
-import random
 import shutil
 import warnings
 import zlib
 
-import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -106,29 +104,16 @@ def test_removed_parquet_filters_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("cut", [2, 20])
-def test_functions_that_keep_other_rows_warn_once_and_other_values_do_not(cut, tmp_path):
+def test_functions_that_keep_other_rows_are_refused_and_other_values_do_not(cut, tmp_path):
     def make(drop, value=0):
         source = data.parquet(tmp_path, SIZES).filter(lambda row: row["id"] % drop).map(lambda row: {"x": value})
         return loader_over(source.shuffle(seed=0, buffer_size=50), lanes=2)
 
     state = advanced(make(9), cut).state_dict()
-    with pytest.warns(UserWarning, match="repeated or lost") as caught:
-        ids(resumed(make(4), state))
-    assert len(caught) == 1
+    with pytest.raises(StateMismatchError, match="lose some rows and repeat others"):
+        next(iter(resumed(make(4), state)))
     with warnings.catch_warnings(action="error", category=ResumableWarning):
         assert ids(resumed(make(9, value=1), state)) == ids(make(9))[cut:]
-
-
-@pytest.mark.parametrize("buffer", [0, 30])
-def test_a_generator_with_other_rows_only_warns(buffer):
-    def generate():
-        yield from ({"id": random.SystemRandom().randrange(10**9)} for _ in range(200))
-
-    source = datasets.IterableDataset.from_generator(generate)
-    state = advanced(loader_over(source, dataset={"shuffle_buffer": buffer}), 3).state_dict()
-    with pytest.warns(UserWarning, match="generator gives other rows") as caught:
-        assert len(ids(resumed(loader_over(source, dataset={"shuffle_buffer": buffer}), state))) == 47
-    assert len(caught) == 1
 
 
 def test_one_flipped_bit_in_saved_rows_is_found():

@@ -1,6 +1,7 @@
 """Our way of running the user's code must not change its result."""
 
 import multiprocessing
+import random
 import signal
 import subprocess
 import threading
@@ -13,10 +14,11 @@ import torch
 from torch.utils.data import get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import ResumableDataset
+from resumable import Pipeline, ResumableDataset
 from resumable.sources.huggingface.decoding import Formatting
 from tests.support import data
 from tests.support.data import exactly, flat, ids, loader_over
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -98,3 +100,12 @@ def test_a_failure_in_our_own_code_is_no_bad_row(monkeypatch):
     with pytest.raises(TypeError, match="not callable") as caught:
         list(loader_over(data.numbers(8), dataset={"max_bad_rows": 100}))
     assert "max_bad_rows" not in str(getattr(caught.value, "__notes__", ""))
+
+
+def test_draws_on_threads_differ_between_ranks_and_epochs_under_workers():
+    def work(_):
+        source = Pipeline(range(40)).map(lambda _: random.random(), threads=2)
+        loader = loader_over(source, num_workers=1, collate_fn=list)
+        return flat(loader) + flat(loader)
+
+    assert len(set(flat(run_ranks(2, work)))) == 80

@@ -240,7 +240,7 @@ CHANGES = {
     ),
     "removed_file": run(
         lambda folder: over(shuffled(text(folder, [300] * 4))),
-        lambda folder: changed(shuffled(text(folder, [300] * 4, kept=slice(3)))),
+        lambda folder: changed(shuffled(text(folder, [300] * 4, kept=slice(3))), verify=False),
     ),
     "added_token_files": run(
         lambda folder: over(token_files(folder, [1], 900)),
@@ -249,7 +249,7 @@ CHANGES = {
     ),
     "removed_token_file": run(
         lambda folder: over(token_files(folder, [0, 1, 2], 900)),
-        lambda folder: changed(token_files(folder, [0, 2], 900)),
+        lambda folder: changed(token_files(folder, [0, 2], 900), verify=False),
         steps=5,
     ),
     "other_stages": run(
@@ -367,7 +367,45 @@ NEW_IN_3 = {
         steps=9,
     ),
 }
-RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3}
+
+
+def in_third_epoch(source):
+    def make(folder):
+        loader = over(source(folder))
+        for epoch in (1, 2):
+            list(islice(loader, 20))
+            loader.set_epoch(epoch)
+        return loader
+
+    return make
+
+
+def blocking(step):
+    return shuffled(table(2000, 4).filter(lambda row: row["id"] % step))
+
+
+def padded(count):
+    return [
+        {"input_ids": [1 + row] * 9, "attention_mask": [1] * (row % 9) + [0] * (9 - row % 9)} for row in range(count)
+    ]
+
+
+def with_left_source(_):
+    members = {"heavy": range(40), "a": range(1000, 3000), "b": range(5000, 7000)}
+    return over(mix(members, {"heavy": 9, "a": 2, "b": 2**0.5}, max_passes={"heavy": 1}))
+
+
+NEW_IN_4 = {
+    "rotated_rows": run(in_third_epoch(lambda _: shuffled(table(3000, 3)))),
+    "rotated_bytes": run(in_third_epoch(lambda folder: shuffled(text(folder, [900] * 4)))),
+    "rotated_strides": run(in_third_epoch(lambda _: shuffled(data.generated([900] * 4)))),
+    "edited_filter": run(lambda _: over(blocking(70)), lambda _: changed(blocking(35)), steps=2),
+    "masks": run(lambda _: over(pack(padded(2000), 16), 8)),
+    "left_source": run(with_left_source),
+    "sampled_rows": run(lambda _: over(torch.utils.data.Subset(range(2000), range(1, 2000, 2)))),
+    "sampled_generator": run(lambda _: over(data.generated([500, 500]))),
+}
+RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3, 4: BOUNDARIES | CHANGES | NEW_IN_3 | NEW_IN_4}
 
 
 class Drawing:
@@ -426,8 +464,6 @@ def write_missing():
     version = over(range(1)).state_dict()["format_version"]
     frozen = golden.FOLDER / f"v{version}" / "long"
     frozen.mkdir(exist_ok=True, parents=True)
-    if not (frozen / "deep_turns.txt").exists():
-        (frozen / "deep_turns.txt").write_text(deep_turns())
     for name, case in RUNS[version].items():
         if not (frozen / f"{name}.pt").exists():
             with tempfile.TemporaryDirectory() as folder:

@@ -104,6 +104,12 @@ STAGES = {
         lambda batch: {name: values[::-1] for name, values in batch.items()}, batched=True, batch_size=5
     ),
 }
+ONE_STREAM = {
+    "numbered": lambda source: source.map(lambda row, place: {"place": place}, with_indices=True).remove_columns(
+        "place"
+    ),
+    "one batch": lambda source: source.map(lambda batch: batch, batched=True, batch_size=None),
+}
 OWN_STAGES = {
     "map": lambda source: source.map(lambda row: row),
     "threads": lambda source: source.map(lambda row: row, threads=3),
@@ -129,6 +135,8 @@ class Spec:
     after: tuple[str, ...] = ()
     repeat: int = 1
     own: tuple[str, ...] = ()
+    one_stream: str | None = None  # a stage before the shuffle that cannot be divided among lanes
+    seed: int | None = 3
 
     def build(self):
         return with_own_stages(self.unwrapped(), self.own)
@@ -152,7 +160,8 @@ class Spec:
             source = data.stream(self.kind.partition("l")[0], self.files, features=features, **options)
         for stage in self.before:
             source = STAGES[stage](source)
-        source = source.shuffle(seed=3, buffer_size=self.buffer) if self.buffer and shuffled else source
+        source = ONE_STREAM[self.one_stream](source) if self.one_stream else source
+        source = source.shuffle(seed=self.seed, buffer_size=self.buffer) if self.buffer and shuffled else source
         source = source.repeat(self.repeat) if self.repeat > 1 else source
         for stage in self.after:
             source = STAGES[stage](source)
@@ -264,7 +273,9 @@ class Chooser(random.Random):
         if kind not in WITH_STAGES:
             return Spec(kind, files, buffer, own=self.own_stages())
         stages = [tuple(self.sample(list(STAGES), self.choice([0, 0, 1, 2]))) for _ in range(2)]
-        return Spec(kind, files, buffer, *stages, self.choice([1, 1, 1, 2]), self.own_stages())
+        repeat, own = self.choice([1, 1, 1, 2]), self.own_stages()
+        one_stream = self.choice([*ONE_STREAM, *[None] * 8])
+        return Spec(kind, files, buffer, *stages, repeat, own, one_stream, self.choice([3, None]))
 
     def mixture(self, names, is_inner=False):
         members = {name: self.spec(name) for name in names}

@@ -3,11 +3,12 @@
 import json
 from collections import Counter
 
+import datasets
 import numpy as np
 import pytest
 import torch
 
-from resumable import Pipeline, ResumableError, ResumableWarning, batch_by_length, bucket, mix, pack
+from resumable import Pipeline, ResumableError, batch_by_length, bucket, mix, pack
 from tests.support.data import advanced, assert_resumes_at_every_step, flat, loader_over, resumed
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lanes")
@@ -32,7 +33,7 @@ def test_shares_by_seconds(by):
 
 def test_channels_are_not_counted_in_silence():
     clips = [{"audio": np.zeros((2, 100))}] * 8
-    with pytest.warns(ResumableWarning, match="cost="):
+    with pytest.raises(ResumableError, match="cost="):
         list(loader_over(batch_by_length(clips, 400, column="audio"), None))
 
 
@@ -87,10 +88,15 @@ def test_a_kept_document_is_never_cut():
 
 
 @pytest.mark.parametrize("value", [np.zeros((2, 2)), b"image", torch.zeros(3, 3)], ids=type)
-def test_a_dropped_column_of_substance_warns_once(value):
-    with pytest.warns(ResumableWarning, match="image.*keep=") as caught:
-        list(loader_over(pack([{"input_ids": [1] * 5, "image": value, "title": "text"}] * 300, 8), lanes=2))
-    assert sum("keep=" in str(each.message) for each in caught) == 1
+@pytest.mark.parametrize("first", [0, 200])
+def test_a_column_of_substance_is_not_dropped(first, value):
+    rows = [{"input_ids": [1] * 5, "image": value if row >= first else None, "title": "text"} for row in range(300)]
+    plain = value if isinstance(value, bytes) else value.tolist()
+    stored = datasets.Dataset.from_list([row if row["image"] is None else {**row, "image": plain} for row in rows])
+    for source in rows, stored:
+        with pytest.raises(ResumableError, match=r"image.*keep="):
+            list(loader_over(pack(source, 8), lanes=2))
+        assert list(loader_over(pack(source, 8, keep=["image"])))
 
 
 @pytest.mark.parametrize("method", ["split", "fit"])

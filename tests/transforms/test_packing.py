@@ -230,3 +230,17 @@ def test_shares_can_be_counted_in_tokens(packs):
 def test_bad_arguments(build):
     with pytest.raises(ResumableError, match="must be"):
         build()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("wrap", [list, streamed])
+def test_the_padding_of_a_tokenizer_is_not_packed(wrap, side):
+    def padded(values):
+        padding = [0] * (7 - len(values))
+        return padding + values if side == "left" else values + padding
+
+    plain = [{"input_ids": [size] * size, "weight": [size] * size} for size in (1, 7, 2, 3, 3)]
+    masked = [{**row, "attention_mask": [1] * len(row["input_ids"])} for row in plain]
+    masked = [{name: padded(values) for name, values in row.items()} for row in masked]
+    found, expected = (list(ResumableDataset(pack(wrap(rows), 8, eos=9))) for rows in (masked, plain))
+    assert list(map(data.exactly, found)) == list(map(data.exactly, expected))

@@ -8,7 +8,7 @@ import datasets
 
 from resumable.errors import UnsupportedSourceError
 from resumable.sources import upstream_options
-from resumable.sources.base import Options, Source
+from resumable.sources.base import Options, OwnEpoch, Source
 from resumable.sources.huggingface.map_style import adapt_map_style
 from resumable.sources.huggingface.pipeline import adapt_pipeline
 
@@ -18,21 +18,20 @@ MAP_STYLE_ARGUMENTS = {"arrow_table", "info", "split", "indices_table", "fingerp
 
 def adapt(source: Any, options: Options) -> Source | None:
     if isinstance(source, datasets.Dataset):
-        warnings = upstream_options.unknown_option_warnings(source, datasets.Dataset, MAP_STYLE_ARGUMENTS)
-        return replace(adapt_map_style(source, options), warnings=warnings)
+        upstream_options.refuse_unknown_options(source, datasets.Dataset, MAP_STYLE_ARGUMENTS)
+        return adapt_map_style(source, options)
     if not isinstance(source, datasets.IterableDataset):
         return None
     if type(source).__iter__ is not datasets.IterableDataset.__iter__:
         raise UnsupportedSourceError(
             f"{type(source).__name__} overrides __iter__, which would never run. Move that code into a map."
         )
-    _watch(source, source.epoch)
-    warnings = upstream_options.unknown_option_warnings(source, datasets.IterableDataset, ITERABLE_ARGUMENTS)
-    return replace(adapt_pipeline(source, options), warnings=warnings, watches=(partial(_watch, source),))
+    _watch(source)
+    upstream_options.refuse_unknown_options(source, datasets.IterableDataset, ITERABLE_ARGUMENTS)
+    epoch = OwnEpoch(source._epoch)  # a tensor in shared memory, so persistent workers see it move
+    return replace(adapt_pipeline(source, options), epochs=(epoch,), watches=(partial(_watch, source),))
 
 
-def _watch(source: Any, epoch: int) -> None:
+def _watch(source: Any) -> None:
     if source._starting_state_dict:
         upstream_options.refuse_loaded_position(source)
-    if source.epoch not in (0, epoch):
-        upstream_options.warn_of_own_epoch(source)

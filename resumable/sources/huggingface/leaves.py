@@ -7,6 +7,7 @@ from datasets.utils.file_utils import _prepare_path_and_storage_options
 from fsspec.compression import compr
 
 from resumable.order.rules import Rules
+from resumable.sources.generated import FirstRows
 from resumable.sources.huggingface import csv, lines, names, parquet, tars
 from resumable.sources.huggingface.nodes import Node
 from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
@@ -35,6 +36,10 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> tuple[list[Shard]
         own = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
         described, varies = describe_arguments(own, order, rules, names.plain)
     shards = [LeafShard(leaf, builder, *each) for each in zip(order, labels, paths, described, strict=True)]
+    if is_generator(builder):
+        sampler = FirstRows((shard.identity(), shard.examples) for shard in shards)
+        for shard in shards:
+            shard.samplers = (sampler,)
     listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
     if not listed or not all(paths) or is_generator(builder):
         return list(shards), varies

@@ -4,7 +4,8 @@ import codecs
 import json
 import tempfile
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
@@ -14,7 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from resumable.order.assignment import Piece
-from resumable.sources.huggingface.plain_json import PROBED_BYTES, PlainJson
+from resumable.sources.huggingface import json_objects
+from resumable.sources.huggingface.plain_json import PROBED_BYTES, PlainJson, is_json_encoded
 from resumable.sources.huggingface.shards import SequentialShard
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.remote import SMALLEST_BLOCK, RemoteFile
@@ -40,11 +42,17 @@ class LineShard(SequentialShard):
     """The builder infers JSON types anew for each of its own chunks, and then casts them, which can change values.
 
     In a *plain* file the lines already have the stated types, so each can be parsed alone and any cut will do. The
-    rows of any other file are taken from the builder's own chunks.
+    rows of any other file are taken from the builder's own chunks. Where one odd line would change the values of the
+    others, only lines of the same types are parsed together.
     """
 
-    _last_parsed: tuple[int, bytes, Any] = (-1, b"", None)  # one of the builder's chunks: its start, bytes and table
+    _last_parsed: tuple[int, Any, Any] = (
+        -1,
+        None,
+        None,
+    )  # one of the builder's chunks: its start, its rows' and its table
     _probed: tuple[PlainJson | None] | None = None
+    _by_object = True  # see `Rules.parses_json_by_object`
 
     @property
     def _is_json(self) -> bool:
@@ -56,7 +64,7 @@ class LineShard(SequentialShard):
         return not self.location.compression and not (self._is_json and self.builder.info.features is None)
 
     def resolve(self, piece: Piece) -> Piece:
-        if piece.parts == 1 or piece.split != "bytes":
+        if (piece.parts == 1 and not piece.turn) or piece.split != "bytes":
             return piece
         if (piece.multiple > 1 and self.stored_size < LEAST_BYTES_TO_CUT_BATCHES) or not self._holds_lines():
             return piece._replace(split="strides")
@@ -82,6 +90,7 @@ class LineShard(SequentialShard):
 
     def read(self, request: Request) -> Iterator[Chunk]:
         piece, size = request.piece, self.builder.config.chunksize
+        self._by_object = request.rules.parses_json_by_object
         split, row = piece.stop_byte is not None, request.row if request.offset else 0
         seeks = (request.offset or piece.first_byte) and not self.location.compression
         if self._is_json and seeks:
@@ -132,6 +141,8 @@ class LineShard(SequentialShard):
 
     def _first_line(self, first_byte: int) -> tuple[int, IO[bytes]]:
         """Where the first line that starts at or after this byte does."""
+        if self._is_json and first_byte:
+            return json_objects.first_object_line(self.stored, first_byte), self.stored
         file = self.contents_from(max(0, first_byte - 1))
         return first_byte and first_byte - 1 + len(file.readline()), file
 
@@ -144,6 +155,7 @@ class LineShard(SequentialShard):
         while stop is None or offset < stop:
             if not (data := file.read(size if stop is None else min(size, stop - offset - 1)) + file.readline()):
                 return
+            data += json_objects.rest_of_object(data, file) if self._is_json else b""
             yield offset, data
             offset += len(data)
 
@@ -166,12 +178,40 @@ class LineShard(SequentialShard):
 
     def _parse(self, data: bytes, offset: int, is_builders_chunk: bool) -> pa.Table:
         if is_builders_chunk or not self._is_json:
-            return self._by_builder(data)
+            return self._without_added_quotes(data)
         table = self._plain_parser.parse(data) if self._plain_parser else None
+        if table is None and self._plain_parser and self._by_object:
+            table = self._by_shape(data)
         if table is None and not self.location.compression:
             with self._keeping_position():
                 table = self._from_builders_chunks(offset, offset + len(data))
         return self._by_builder(data) if table is None else table
+
+    def _without_added_quotes(self, data: bytes) -> pa.Table:
+        """One value of another type makes the builder write every value of its column as JSON."""
+        table = self._by_builder(data)
+        has_features = self._is_json and self.builder.info.features is not None
+        is_quoted = self._by_object and has_features and any(map(is_json_encoded, table.columns))
+        by_shape = self._by_shape(data) if is_quoted else None
+        return table if by_shape is None else by_shape
+
+    def _by_shape(self, data: bytes) -> pa.Table | None:
+        """None unless the data is a run of objects."""
+        groups: dict[Hashable, dict[int, bytes]] = defaultdict(dict)
+        try:
+            for row, (start, end, value) in enumerate(json_objects.objects_in(data)):
+                groups[json_objects.shape_of(value)][row] = data[start:end].replace(b"\n", b" ").replace(b"\r", b" ")
+        except ValueError:
+            return None
+        if not groups or not all(isinstance(shape, tuple) for shape in groups):
+            return None
+        tables = []
+        for lines in (b"\n".join(group.values()) for group in groups.values()):
+            table = self._plain_parser.parse(lines) if self._plain_parser else None
+            tables.append(self._by_builder(lines) if table is None else table)
+        names = self.builder.info.features.arrow_schema.names
+        rows = [row for group in groups.values() for row in group]
+        return pa.concat_tables([table.select(names) for table in tables]).take(np.argsort(rows))
 
     def _by_builder(self, data: bytes) -> pa.Table:
         if self._is_json and data.isspace():
@@ -184,17 +224,18 @@ class LineShard(SequentialShard):
         return pa.concat_tables(tables) if tables else pa.table({})
 
     def _from_builders_chunks(self, first: int, stop: int) -> pa.Table | None:
-        """The rows between two bytes, as the builder gives them from the whole file. None unless each is one line."""
+        """The rows between two bytes, as the builder gives them from the whole file. None unless each can be found."""
         tables, place = [], self._builders_chunk_at(first)
         while (start := self._builders_bounds[place]) < stop:
             end = self._builders_bounds[self._builders_chunk_at(start) + 1]
             if self._last_parsed[0] != start:
                 data = self.contents_from(start).read(end - start)
-                self._last_parsed = start, data, self._by_builder(data)
-            _, data, table = self._last_parsed
-            if len(table) != _rows_in(data):
+                table = self._without_added_quotes(data)
+                self._last_parsed = start, self._row_starts(data, len(table)), table
+            _, starts, table = self._last_parsed
+            if len(table) != len(starts):
                 return None
-            before, through = (_rows_in(data[: max(0, bound - start)]) for bound in (first, stop))
+            before, through = np.searchsorted(start + starts, [first, stop]).tolist()
             tables += [table[before:through]] if before < through else []
             place += 1
         return pa.concat_tables(tables) if tables else pa.table({})
@@ -215,7 +256,7 @@ class LineShard(SequentialShard):
     def other_spellings(self, rows: np.ndarray) -> np.ndarray:
         found, first = [], 0
         for offset, data in self._byte_chunks(0, Piece(0), SMALL_CHUNK):
-            offsets = ~(offset + self._line_starts(data))
+            offsets = ~(offset + self._row_starts(data))
             numbers = np.arange(first, first + len(offsets))
             found += [offsets[np.isin(numbers, rows)], numbers[np.isin(offsets, rows)]]
             first += len(offsets)
@@ -224,10 +265,16 @@ class LineShard(SequentialShard):
         return np.concatenate([rows, *found])
 
     def _origin_rows(self, data: bytes, offset: int, rows: int) -> np.ndarray:
-        starts = self._line_starts(data, rows)
-        if len(starts) != rows:  # some object spans lines, so its chunk stands for all of them
+        starts = self._row_starts(data, rows)
+        if len(starts) != rows:  # they cannot be found, so their chunk stands for all of them
             starts = np.zeros(rows, int)
         return ~(offset + starts)
+
+    def _row_starts(self, data: bytes, rows: int | None = None) -> np.ndarray:
+        starts = self._line_starts(data, rows)
+        if not self._is_json or not self._by_object or not len(starts):
+            return starts
+        return json_objects.object_starts(data, starts, rows)
 
     def _line_starts(self, data: bytes, rows: int | None = None) -> np.ndarray:
         """Where each line that makes a row begins. If there are as many lines as `rows`, none is blank."""
@@ -239,7 +286,3 @@ class LineShard(SequentialShard):
         if not self._is_json or len(starts) == rows:
             return starts
         return starts[[bool(data[start:stop].strip()) for start, stop in pairwise([*starts.tolist(), len(data)])]]
-
-
-def _rows_in(data: bytes) -> int:
-    return sum(1 for line in data.removeprefix(codecs.BOM_UTF8).split(b"\n") if line and not line.isspace())

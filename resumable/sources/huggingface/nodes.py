@@ -11,6 +11,9 @@ from resumable.streams.rows.views import Data
 Node = Any
 
 LEAVES = ("Examples", "ArrowExamples", "ShuffledDataSourcesExamples", "ShuffledDataSourcesArrowExamples")
+RANGES = ("SkipExamples", "TakeExamples")
+CONCATENATION = "VerticallyConcatenatedMultiSourcesExamples"
+COLUMNS = "HorizontallyConcatenatedMultiSourcesExamples"
 
 
 def kind(node: Node) -> str:

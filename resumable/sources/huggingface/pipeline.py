@@ -5,8 +5,6 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
-import numpy as np
-
 from resumable.cursors import Cursor
 from resumable.errors import UnsupportedSourceError
 from resumable.order.quota import whole_weights
@@ -16,7 +14,13 @@ from resumable.order.windows import USUAL_OPEN_SHARDS, Shuffle
 from resumable.sources.base import Appended, Options, Source, shuffle_settings
 from resumable.sources.huggingface import leaves, nodes, ranges
 from resumable.sources.huggingface.decoding import Formatting
-from resumable.sources.huggingface.nodes import LEAVES, Node, Traits, contains, kind
+from resumable.sources.huggingface.nodes import LEAVES, RANGES, Node, Traits, contains, kind
+from resumable.sources.huggingface.reordering import (
+    blocks_reordering,
+    in_original_order,
+    original_order,
+    require_whole_numbering,
+)
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
 from resumable.state.settings import Contents, Settings
@@ -33,7 +37,6 @@ from resumable.streams.shuffling.window import Shuffled
 from resumable.streams.stages.blocks import staged
 
 SHUFFLE = "BufferShuffledExamples"
-_RANGES = ("SkipExamples", "TakeExamples")
 _INTERLEAVES = ("CyclingMultiSourcesExamples", "RandomlyCyclingMultiSourcesExamples")
 _PASSED_OVER = ("RebatchedArrowExamples", "InterleavedShardsExamples")
 _UNTIL: dict[str, Until] = {
@@ -115,18 +118,20 @@ class _Compiler:
             return self.compile(node.ex_iterable, above)
         if name in STAGES:
             return self._stage(node, above)
-        if name in _RANGES:
+        if name in RANGES:
             return self._range(node, above)
         if name in _INTERLEAVES:
             return self._interleave(node, above)
         if name == SHUFFLE:
             return self._shuffle(node, above)
-        if name == "VerticallyConcatenatedMultiSourcesExamples":
+        if name == nodes.CONCATENATION:
             return self._concatenate(node, above)
         if name == "RepeatExamples":
             inner = self.compile(node.ex_iterable, above)
             self.stages.append([name, node.num_times])
             return Repeated(inner, node.num_times and max(0, node.num_times))
+        if name == nodes.COLUMNS and self._restores_order(above):  # a shuffle leaves its shards alone
+            above = replace(above, reorderings=())
         for child in nodes.children(node):
             self.compile(child, above)  # for the fingerprint
         self.stages.append([type(node).__name__])
@@ -141,7 +146,7 @@ class _Compiler:
         return Shuffled(plan, shuffle.buffer, shuffle.seed)
 
     def _leaf(self, node: Node, above: _Above) -> Plan:
-        order = _original_order(node.num_shards, above)
+        order = original_order(node.num_shards, above.reorderings)
         shards, names_vary = leaves.leaf_shards(node, order, self._options.rules)
         if names_vary:
             self.depends_on.add("names_keep_folders")
@@ -171,15 +176,24 @@ class _Compiler:
 
     def _shuffle_of(self, node: Node) -> Shuffle | None:
         # `datasets` 5 opens one shard after a `skip` or `take` only because it cannot reorder them.
-        usual = contains(node, *_RANGES) or hasattr(self._dataset, "_shuffling")
+        usual = contains(node, *RANGES) or hasattr(self._dataset, "_shuffling")
         open_shards = getattr(node.ex_iterable, "max_input_shards", USUAL_OPEN_SHARDS if usual else 1)
         return self._options.shuffle(node.buffer_size, self._seed_of(node) or 0, open_shards)
 
     def _shuffle(self, node: Node, above: _Above) -> Plan:
         shuffle = self._shuffle_of(node)
-        reordered = not hasattr(self._dataset, "_shuffling") and not contains(node, *_RANGES)
+        is_blocked = contains(node, *RANGES)
+        if is_blocked and not blocks_reordering(node):
+            self.depends_on.add("restores_shard_order")
+            is_blocked = not self._options.rules.restores_shard_order
+        reordered = not hasattr(self._dataset, "_shuffling") and not is_blocked
         reorderings = (node.generator, *above.reorderings) if reordered else ()
         return self.window(self.compile(node.ex_iterable, _Above(shuffle, above.as_tables, reorderings)), shuffle)
+
+    def _restores_order(self, above: _Above) -> bool:
+        if above.reorderings:
+            self.depends_on.add("restores_shard_order")
+        return bool(above.reorderings) and self._options.rules.restores_shard_order
 
     def _stage(self, node: Node, above: _Above) -> Plan:
         chain, below = split_stage(node)
@@ -188,7 +202,7 @@ class _Compiler:
         if needs_whole_stream(node):
             self.stages.append(["unbounded batch"])
             return self._whole_stream(node, above, "a batch with no fixed size", "Give it a batch_size.")
-        stage = NodeStage(chain, below)
+        stage = NodeStage(chain, below, self._options.rules)
         self.stages.append(stage.settings())
         if getattr(node, "with_indices", False):
             if not (_in_source_order(plan, below) and plan.seekable):
@@ -217,7 +231,9 @@ class _Compiler:
 
     def _concatenate(self, node: Node, above: _Above) -> Plan:
         inside = _Above(above.shuffle, above.as_tables and bool(node.iter_arrow))
-        order = _original_order(len(node.ex_iterables), above)
+        if above.reorderings:
+            require_whole_numbering(node)
+        order = original_order(len(node.ex_iterables), above.reorderings)
         plans = [self.compile(node.ex_iterables[place], inside) for place in order]
         sharded = [plan for plan in plans if isinstance(plan, Sharded)]
         if len(sharded) < len(plans):
@@ -246,7 +262,11 @@ class _Compiler:
         own = [each for each in inside if kind(each) == SHUFFLE]
         self.stages.append([[each.buffer_size, self._seed_of(each)] for each in own])
         if own and getattr(self._dataset, "_shuffling", None):  # `datasets` 3 and 4 reorder shards late
-            node = node.shuffle_data_sources(self._dataset._shuffling.generator)
+            self.depends_on.add("restores_shard_order")
+            last = own[0] if self._options.rules.restores_shard_order else self._dataset._shuffling
+            node = node.shuffle_data_sources(copy.deepcopy(last.generator))
+        elif self._restores_order(above):
+            node = in_original_order(node, above.reorderings)
         endless = not contains(node, "TakeExamples") and contains(node, "RepeatExamples", "Examples")
         shard = WholeStream(
             node,
@@ -268,13 +288,3 @@ def _in_source_order(plan: Plan, node: Node) -> TypeGuard[Sharded]:
     if not isinstance(plan, Sharded) or contains(node, SHUFFLE):
         return False
     return plan.keeps_count and not any(shard.caveat for shard, _, _ in plan.entries)
-
-
-def _original_order(size: int, above: _Above) -> list[int]:
-    """Undo the shard order that `.shuffle()` fixed, which is random in each process if it had no seed."""
-    origins = np.arange(size)
-    for generator in above.reorderings:
-        moves = list(range(size))
-        copy.deepcopy(generator).shuffle(moves)
-        origins = origins[moves]
-    return origins.argsort().tolist()

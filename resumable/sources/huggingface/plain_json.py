@@ -4,6 +4,7 @@ import codecs
 from typing import Any, Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 from datasets.features.features import require_decoding
 
@@ -33,6 +34,18 @@ class PlainJson:
         """None if some line is not plain after all."""
         table = _read(lines, self._options)
         return self._builder._cast_table(table) if table is not None and self._casts else table
+
+
+def is_json_encoded(column: Any) -> bool:
+    """Whether it holds strings that all look like JSON, some of them in quotes."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        return any(map(is_json_encoded, column.flatten()))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return is_json_encoded(pc.list_flatten(column))
+    if kind not in (pa.string(), pa.large_string()) or not pc.any(pc.starts_with(column, '"')).as_py():
+        return False
+    return pc.all(pc.match_substring_regex(column, r'^(["\[{0-9-]|true$|false$|null$)')).as_py()
 
 
 def _read(lines: bytes, options: Any) -> pa.Table | None:

@@ -37,7 +37,7 @@ class LeafShard(Shard):
         self.name, self._described = name, described  # its own arguments in words, unless it is one file
         self.url = path if path and "://" in path else ""
         self.maybe_endless = is_generator(builder)
-        self.may_vary = not leaf.iter_arrow
+        self.may_vary, self.has_files = not leaf.iter_arrow, not is_generator(builder)
         self.reads_ahead = bool(self.url) and not self.may_vary and self.runs_no_user_code
         if self.maybe_endless:
             self.file = path or "", described
@@ -60,8 +60,10 @@ class LeafShard(Shard):
     def read(self, request: Request) -> Iterator[Chunk]:
         if self.leaf.iter_arrow:
             return numbered((table, table_digest(table, self.stored_size)) for table in self.tables())
-        examples = self.leaf.generate_examples_fn(**self.arguments())
-        return generated.chunks_of((dict(example) for _, example in examples), request)
+        return generated.chunks_of(self.examples(), request)
+
+    def examples(self) -> Iterator[dict[str, Any]]:
+        return (dict(example) for _, example in self.leaf.generate_examples_fn(**self.arguments()))
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -148,6 +150,7 @@ class TableShard(Shard):
     """A map-style Dataset, in memory or mapped from disk."""
 
     seekable = True
+    has_files = False
 
     def __init__(self, dataset: Dataset, name: str) -> None:
         self._dataset, self.name, self.rows = dataset, name, len(dataset)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from resumable import diagnostics
+from resumable.order.rules import Rules
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Feed, Node, Traits, kind
 from resumable.streams.profile import name_of_function
-from resumable.streams.rows.origins import EXCLUDED, LABEL, ROW, merged, object_array
+from resumable.streams.rows.origins import DIGEST, EXCLUDED, LABEL, ROW, merged, object_array
 from resumable.streams.rows.views import Data, Rows, detached
 from resumable.streams.stages.randomness import seeded
 
@@ -21,6 +21,8 @@ from resumable.streams.stages.randomness import seeded
 BLOCK_ROWS = 64
 ASYNC_BLOCK_ROWS = 256
 SELECT_BLOCK_ROWS = 1024
+
+RERUN = 1 << 62  # in a row's digest: its batch ran without the excluded rows, which a resume must notice
 
 LONGEST_KEY = 200
 MOST_KEYS_TRIED = 3
@@ -43,17 +45,18 @@ def needs_whole_stream(node: Node) -> bool:
 
 
 class NodeStage:
-    def __init__(self, chain: list[Node], below: Node) -> None:
+    def __init__(self, chain: list[Node], below: Node, rules: Rules) -> None:
         top = chain[0]
-        self._traits = Traits.of(below)
+        self._traits, self._rules = Traits.of(below), rules
         self._kind = kind(top)
         self._first_index: int | None = None
         self.uses_rng = self._kind != "SelectColumns"
         self.name = _function_name(top) if self.uses_rng else "selecting columns"
         batched = self.uses_rng and top.batched
         by_row = not batched and not (self.uses_rng and nodes.is_table_format(top.formatting))
-        self._keys_are_positions = by_row and self._kind == "FilteredExamples"
-        self.keeps_count = by_row and self._kind != "FilteredExamples"
+        self.is_filter = self._kind == "FilteredExamples"
+        self._keys_are_positions = by_row and self.is_filter
+        self.keeps_count = by_row and not self.is_filter
         self.never_adds_rows = by_row
         self.batch_rows: int = top.batch_size if batched else 1
         self.drops_short_batch = bool(batched and top.drop_last_batch)
@@ -124,11 +127,18 @@ class NodeStage:
         origins[:, :3] = candidates[0]
         if count != len(rows):
             origins[:, LABEL] = rows.origins[-1, LABEL]
-        origins[:, EXCLUDED] = self._excluded_among(made, rows)
+        excluded = self._excluded_among(made, rows)
+        if excluded is None and self._rules.reruns_without_excluded:
+            rest = self._run(rows[rows.origins[:, EXCLUDED] == 0])
+            return rest.with_column(DIGEST, rest.origins[:, DIGEST] | RERUN)
+        origins[:, EXCLUDED] = True if excluded is None else excluded
         return Rows.of(made, origins, object_array([candidates] * count) if len(candidates) > 1 else None)
 
     def _excluded_among(self, made: list[Data], rows: Rows) -> Any:
-        """Which rows of a batch's result come from excluded rows: those that the same stage makes of these alone."""
+        """Which rows of a batch's result come from excluded rows: those that the same stage makes of these alone.
+
+        None if that cannot be told, as when the stage joins rows.
+        """
         excluded = rows.origins[:, EXCLUDED] > 0
         if excluded.all() or not excluded.any():
             return excluded[0]
@@ -138,12 +148,7 @@ class NodeStage:
         for value in _values(made):
             found.append(unwanted[value] > 0)
             unwanted[value] -= 1
-        if +unwanted:
-            diagnostics.warn(
-                f"The batched stage {self.name} makes rows that cannot be traced to single raw rows, so a batch that "
-                "holds an excluded row is left out whole. Let a column of ids pass through it."
-            )
-        return True if +unwanted else found
+        return None if +unwanted else found
 
 
 def _values(runs: list[Data]) -> Iterator[str]:

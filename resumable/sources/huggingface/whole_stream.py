@@ -45,6 +45,7 @@ class WholeStream(Shard):
         self._identity, self._mapped = identity, nodes.contains(node, "MappedExamples")
         self._locations = [file.location for file in files[:MOST_FILES_STAMPED] if file.location]
         self._retry_timeout = retrier.timeout
+        self.samplers = tuple(dict.fromkeys(sampler for file in files for sampler in file.samplers))
         self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
         self.caveat = (
             f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "
@@ -72,11 +73,12 @@ class WholeStream(Shard):
     def read(self, request: Request) -> Iterator[Chunk]:
         node = _private_copy(self._node)
         # A map may give other values after a resume, so behind one the digests count only the rows.
+        counts_only = self._mapped or bool(request.varying)
         if self._as_tables:
             tables = _tables(iter(node.iter_arrow()), request.key)
-            return numbered((table, len(table) if self._mapped else table_digest(table)) for table in tables)
+            return numbered((table, len(table) if counts_only else table_digest(table)) for table in tables)
         chunks = generated.chunks_of((dict(example) for _, example in node), request)
-        return (chunk._replace(digest=len(chunk.data)) for chunk in chunks) if self._mapped else chunks
+        return (chunk._replace(digest=len(chunk.data)) for chunk in chunks) if counts_only else chunks
 
 
 def _tables(tables: Iterator[tuple[Any, Any]], key: Key) -> Iterator[Data]:

@@ -10,7 +10,7 @@ import litdata
 from resumable.errors import UnsupportedSourceError
 from resumable.order.recipes import fixed_recipe
 from resumable.sources import upstream_options
-from resumable.sources.base import Options, Source, mixed_source
+from resumable.sources.base import Options, OwnEpoch, Source, mixed_source
 from resumable.sources.chunked.source import cache_for, chunked_source
 from resumable.streams.mixing.mixture import Until
 from resumable.streams.mixing.sequence import Repeated
@@ -60,30 +60,39 @@ def adapt(dataset: Any, options: Options) -> Source | None:
         source = _single(dataset, options) if base is kinds[0] else _combined(dataset, options)
     except AttributeError as error:
         raise UnsupportedSourceError(_MOVED.format(litdata.__version__, error)) from error
-    known = ARGUMENTS if base is kinds[0] else COMBINED_ARGUMENTS
-    return replace(source, warnings=source.warnings + upstream_options.unknown_option_warnings(dataset, base, known))
+    upstream_options.refuse_unknown_options(dataset, base, ARGUMENTS if base is kinds[0] else COMBINED_ARGUMENTS)
+    return source
 
 
 def _single(dataset: Any, options: Options) -> Source:
     watch = partial(_watch, dataset, dataset.shuffle)
-    watch(dataset.current_epoch)
+    watch()
     chunks = LitdataChunks(dataset)
     folder = str(options.cache_dir or dataset.cache_dir.path or get_default_cache_dir())
     cache = cache_for(chunks, options, folder, _resolve_max_cache_size(dataset.max_cache_size, folder))
     source = chunked_source(chunks, range(len(chunks.chunks)), cache, options, dataset.shuffle, dataset.seed)
-    return replace(source, watches=(watch,))
+    return replace(source, epochs=(OwnEpoch(_CurrentEpoch(dataset), dataset.current_epoch),), watches=(watch,))
 
 
-def _watch(dataset: Any, shuffled: bool, epoch: int) -> None:
+class _CurrentEpoch:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __int__(self) -> int:
+        return self._dataset.current_epoch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)  # a worker needs no copy of the dataset
+
+
+def _watch(dataset: Any, shuffled: bool) -> None:
     if dataset._state_dict:
         upstream_options.refuse_loaded_position(dataset)
     if dataset.shuffle != shuffled:
         raise UnsupportedSourceError("set_shuffle was called after the dataset was wrapped. Call it before.")
-    if dataset.current_epoch not in (0, 1, epoch, epoch + 1):  # it counts from 1
-        upstream_options.warn_of_own_epoch(dataset)
 
 
-def _watch_weights(dataset: Any, weights: list[float], epoch: int) -> None:
+def _watch_weights(dataset: Any, weights: list[float]) -> None:
     scheduler = getattr(dataset, "_get_weight_scheduler", lambda: None)()
     if getattr(dataset, "_weight_schedule", None) is not None or scheduler is not None or dataset._weights != weights:
         raise UnsupportedSourceError(
@@ -96,7 +105,7 @@ def _combined(dataset: Any, options: Options) -> Source:
     if dataset._batching_method != "stratified":
         raise UnsupportedSourceError('Only batching_method="stratified" is supported: a batch mixes the sources.')
     watch = partial(_watch_weights, dataset, list(dataset._weights))
-    watch(0)
+    watch()
     follows = options.rules.follows_exhaustion_policy
     usual: Until = "each" if dataset._iterate_over_all else "first"
     until, passes = _ending(dataset) if follows else (usual, None)

@@ -53,14 +53,14 @@ def adapt(source: Any, options: Options) -> Source | None:
             f"mosaicml-streaming {streaming.__version__} lacks what we build on ({error}). Install 0.13, or use "
             "open_mds."
         ) from error
-    _watch(source, 0)
-    warnings = upstream_options.unknown_option_warnings(source, streaming.StreamingDataset, ARGUMENTS)
+    _watch(source)
+    upstream_options.refuse_unknown_options(source, streaming.StreamingDataset, ARGUMENTS)
     for stream in source.streams:
-        warnings += upstream_options.unknown_option_warnings(stream, streaming.Stream, STREAM_ARGUMENTS)
-    return replace(adapted, warnings=warnings, watches=(partial(_watch, source),))
+        upstream_options.refuse_unknown_options(stream, streaming.Stream, STREAM_ARGUMENTS)
+    return replace(adapted, watches=(partial(_watch, source),))
 
 
-def _watch(dataset: Any, epoch: int) -> None:
+def _watch(dataset: Any) -> None:
     if getattr(dataset, "_resume_shm", None):
         upstream_options.refuse_loaded_position(dataset)
 

@@ -16,7 +16,7 @@ from resumable.streams.rows.origins import EXCLUDED
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.chunks import bytes_in, read_piece
 from resumable.streams.shards.piece import PieceStream
-from resumable.streams.shards.shard import Shard
+from resumable.streams.shards.shard import Request, Shard
 from resumable.streams.shards.shard_list import ShardList
 from resumable.streams.stages.blocks import through
 
@@ -52,7 +52,7 @@ def shard_sizes(shards: ShardList, context: Context) -> tuple[list[float], bool]
 
 def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
     """The rows of a shard that cannot seek, and whether it was read to its end."""
-    chunks = read_piece(shard, Piece(0), None, (context.seed, "estimate"), context.rules, context.services.retrier)
+    chunks = read_piece(shard, Request(key=(context.seed, "estimate"), rules=context.rules), context.services.retrier)
     rows = size = 0
     with closing(chunks):
         for item in chunks:

@@ -11,8 +11,10 @@ from resumable.order.steps import BadRow
 from resumable.streams.base import Plan, Reach, Stream, restored
 from resumable.streams.context import Context
 from resumable.streams.rows import checks
-from resumable.streams.rows.costs import Cost, measured
-from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, TRIM
+from resumable.streams.rows.checks import Check
+from resumable.streams.rows.costs import LEAST_COST, Cost, measured
+from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, TRIM, row_mark
+from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, Rows
 
 MEASURED_AT_ONCE = 64  # part of the state format
@@ -41,6 +43,8 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
     short: int = 0  # the rows in the block, if they do not fill it; an inner mixture may give more of them later
     idle_since: int | None = None  # the repetition from which on all its rows have been empty
     token_parts: int = 0  # the rest of its cost, in `COST_STEPS`
+    last: int = 0  # with `skip`, the `row_mark` of the last row given
+    check: Check | None = None  # with `kept`, if filters have verdicts on the block
 
     @property
     def cost(self) -> float:
@@ -48,7 +52,7 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
 
     def rewound(self) -> tuple[Cursor, int]:
         at, rows = rewind(self.at)
-        return self.replace(at=at, skip=0, kept=0, through=0), rows + self.skip
+        return self.replace(at=at, skip=0, kept=0, through=0, last=0, check=None), rows + self.skip
 
 
 class _Draw(NamedTuple):
@@ -150,7 +154,10 @@ class Member(Stream):
 
     def _open(self, cursor: Cursor | None) -> Stream:
         plan, context = self._repeats if self._repeats and self.exhausted else self._first
-        return plan.open(context, cursor)
+        return plan.open(self._inner_context(context), cursor)
+
+    def _inner_context(self, context: Context) -> Context:
+        return context
 
     def _reopen(self, cursor: Cursor | None) -> None:
         if self._first.context.services.purpose == "survey":
@@ -177,6 +184,8 @@ class MeasuredMember(Member):
     """Reads a block ahead, to know each row's cost before it is picked."""
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, cost: Cost, frees_rests: bool) -> None:
+        self._collected: Verdicts = {}
+        self._check: Check | None = None
         super().__init__(first, repeats, at)
         self._cost, self._frees_rests, self._saved = cost, frees_rests, at
         self._given, self._idle_since, self._kept = at.cost, at.idle_since, 0
@@ -199,7 +208,7 @@ class MeasuredMember(Member):
         if self._saved.kept:
             self._load([])  # its bad rows were reported when it was first read
             if self._saved.kept != _digest(self._block[: self._saved.short or None]):
-                checks.warn_of_other_rows()
+                checks.found_other_rows(self._first.context)
             self._handed = self._skip = min(self._skip, len(self._costs))
 
     def look_ahead(self, bad_rows: list[BadRow]) -> bool:
@@ -233,9 +242,14 @@ class MeasuredMember(Member):
         counts = {"tokens": tokens, "token_parts": parts, "idle_since": self._idle_since}
         if self.next_cost is None:
             return self._cursor(self.inner.cursor(), **counts)
-        through = int(self._block.origins[self._skip - 1, LABEL]) + 1 if self._skip else 0
+        if self._skip:
+            origin = self._block.origins[self._skip - 1]
+            counts |= {"through": int(origin[LABEL]) + 1, "last": int(row_mark(origin))}
         short = len(self._costs) % MEASURED_AT_ONCE
-        return self._cursor(self._start, skip=self._skip, kept=self._kept, through=through, short=short, **counts)
+        return self._cursor(self._start, skip=self._skip, kept=self._kept, short=short, check=self._check, **counts)
+
+    def _inner_context(self, context: Context) -> Context:
+        return context.consumed(verdicts=self._collected)
 
     def _load(self, bad_rows: list[BadRow]) -> None:
         context = self._first.context
@@ -245,11 +259,12 @@ class MeasuredMember(Member):
         for row in np.flatnonzero(rows.origins[:, TRIM]).tolist() if self._frees_rests else ():
             self._costs[row] = 0
         self._block = rows.with_column(COST, np.array(self._costs) * COST_STEPS)
-        self._handed, self._kept = 0, _digest(rows)
+        check = checks.check_of(rows.origins, {}, None, checks.pop_verdicts(self._collected, context))
+        self._handed, self._kept, self._check = 0, check.kept, check if check.verdicts else None
 
     def _has_only_empty_rows(self) -> bool:
-        """Whether it has been repeated so often without one token that the mixture would wait for it for ever."""
-        if not self.exhausted or any(self._costs):
+        """Whether it has been repeated so often at no cost that the mixture would wait for it for ever."""
+        if not self.exhausted or max(self._costs) > LEAST_COST:
             self._idle_since = None
             return False
         repetition = self._start.repetition() if self._start else 0

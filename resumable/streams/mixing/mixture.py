@@ -20,7 +20,7 @@ from resumable.streams.base import Divider, Plan, Reach, Reader, Stream, Unread
 from resumable.streams.context import Context
 from resumable.streams.mixing.members import MeasuredMember, Member, MemberCursor, Pass
 from resumable.streams.mixing.sequence import Repeated, total
-from resumable.streams.mixing.turns import Stretch, turns_for
+from resumable.streams.mixing.turns import StaggeredTurns, Stretch, turns_for
 from resumable.streams.rows.costs import Cost, cost_name
 from resumable.streams.rows.origins import ShardNames
 from resumable.streams.rows.views import NO_ROWS, Rows
@@ -28,6 +28,7 @@ from resumable.streams.rows.views import NO_ROWS, Rows
 # "each" gives every row once, and goes on without the sources that have run out.
 Until = Literal["first", "all", "each"]
 PICKS_AT_ONCE = 4096
+PICKS_BETWEEN_DROPS = 256  # part of the state format: after each so many, members that have left lose their turns
 
 
 @dataclass
@@ -175,7 +176,7 @@ class MixtureCursor(Cursor, tag="m"):
             inner = step_into(key, name)
             if member.exhausted and mixtures[key].repeats(name):
                 stops[inner], inner = LaneStop(done=True, used=member.first_pass_rows), repeats_of(inner)
-            stops |= stops_beneath(member.at, inner, mixtures, member.skip, member.through)
+            stops |= stops_beneath(member.at, inner, mixtures, member.skip, member.through, member.last)
             if inner not in mixtures:
                 stop = stops.get(inner, LaneStop())
                 stops[inner] = stop._replace(rows=member.rows, cost=member.cost, tokens=member.cost)
@@ -202,8 +203,9 @@ class _MixtureStream(Stream):
         self._ended = at.ended and not self._drains
         self._members = [self._member(name, at.members.get(name, MemberCursor())) for name in self._names]
         balance = reading.balance(plan.number)
-        balance = balance._replace(position=balance.position + at.earlier * context.lanes)
-        self._turns = turns_for(recipe, self._members, context, balance, at.stretch)
+        self._balance = balance._replace(position=balance.position + at.earlier * context.lanes)
+        self._turns = turns_for(recipe, self._members, context, self._balance, at.stretch)
+        self._picks = sum(member.picks for member in self._members)
         # With many members, few of them move in one batch. The others keep their cursors.
         self._cursors = dict.fromkeys(self._names, MemberCursor())
         self._exhausted: dict[str, tuple[str, ...]] = {}
@@ -244,6 +246,8 @@ class _MixtureStream(Stream):
         reach.exhausted -= {self._context.reading.at(name).address for name in self._names}  # of an earlier opening
         super().report(reach)
         reach.ended[self._context.reading.address] = self._ended and not self._drains
+        if self._reports:
+            reach.may_go_on.add(self._context.reading.address)
 
     def _member(self, name: str, at: MemberCursor) -> Member:
         plan, (first, repeats) = self._plan, self._plan.passes(name, self._context)
@@ -285,9 +289,20 @@ class _MixtureStream(Stream):
                 "that lane's last pass ends, and the other sources share its weight."
             )
 
+    def _drop_empty_members(self) -> None:
+        if not isinstance(self._turns, StaggeredTurns):
+            self._turns = StaggeredTurns(self._recipe, self._members, self._context, self._balance, None)
+        self._turns.drop_empty_members()
+
     def _draw_rows(self, count: int, bad_rows: list[BadRow]) -> Rows:
         stretch = self._turns.stretch
+        if self._context.rules.drops_empty_members:
+            # Only at fixed counts, which no cut and no size of a `take` can move.
+            if not self._picks % PICKS_BETWEEN_DROPS and self._turns.wastes_turns():
+                self._drop_empty_members()
+            count = min(count, PICKS_BETWEEN_DROPS - self._picks % PICKS_BETWEEN_DROPS)
         picks = np.array(self._turns.of_rows(count), int)
+        self._picks += len(picks)
         if not len(picks) or (stretch is not self._turns.stretch and self._all_are_whole()):
             self._ended = True
             return NO_ROWS

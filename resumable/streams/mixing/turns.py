@@ -58,6 +58,10 @@ class Turns:
         """Whether a member has any weight, now or later."""
         return True
 
+    def wastes_turns(self) -> bool:
+        """Whether a member that can give nothing more still gets turns, which the others have to wait out."""
+        return 1 < len(self._live()) < len(self._members)
+
     def _live(self) -> list[int]:
         return [source for source, member in enumerate(self._members) if not member.empty]
 
@@ -115,6 +119,14 @@ class StaggeredTurns(Turns):
         coming = self._recipe.coming(self._position(self._current.start))
         return bool(self._shares[source]) or any(weights[self._names[source]] for weights in coming)
 
+    def wastes_turns(self) -> bool:
+        return any(self._members[source].empty for source in self._active)
+
+    def drop_empty_members(self) -> None:
+        self._given = sum(member.given for member in self._members)
+        self._catch_up()
+        self._turn(self._given)
+
     def _position(self, given: float) -> float:
         """The job's, if every lane has given as much as this one."""
         return self._balance.position + given * self._lanes
@@ -150,7 +162,7 @@ class StaggeredTurns(Turns):
 def turns_for(
     recipe: Recipe, members: Sequence[Member], context: Context, balance: Balance, stretch: Stretch | None
 ) -> Turns:
-    has_nothing_to_stagger = context.lanes == 1 and not context.reading.key and not recipe.later
+    has_nothing_to_stagger = context.lanes == 1 and not context.reading.key and not recipe.later and not stretch
     if not recipe.staggered or (has_nothing_to_stagger and len(members) <= MOST_MEMBERS_IN_PLAIN_TURNS):
         return Turns(recipe, members)
     return StaggeredTurns(recipe, members, context, balance, stretch)

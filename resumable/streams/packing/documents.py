@@ -2,28 +2,25 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from resumable import diagnostics
 from resumable.errors import InvalidRowError, OptionError, require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.streams.context import Context
+from resumable.streams.packing.dropped import DroppedColumns
 from resumable.streams.packing.pool import Block, PackedType, PoolCursor
 from resumable.streams.rows.columns import decoded_singly, stored_lists, value_in, values_of
-from resumable.streams.rows.origins import LABEL, SOURCE, TRIM, Group, groups_of
+from resumable.streams.rows.origins import LABEL, TRIM, Group, groups_of
 from resumable.streams.rows.views import Rows
-from resumable.streams.stages.randomness import seeded
 
-# `attention_mask` would hide the bounds of the documents, and the other two are made anew.
-NOT_CARRIED = ("attention_mask", "position_ids", "input_ids")
+MASK = "attention_mask"
+# The mask would hide the bounds of the documents, and the other two are made anew.
+NOT_CARRIED = (MASK, "position_ids", "input_ids")
 ROWS_TO_SHOW_A_COLUMN = 4
-LONGEST_TRIFLE = 16  # a list of no more integers, such as tags, is dropped without a word
 
 Overlong = Literal["split", "truncate", "drop"]
 
@@ -77,13 +74,19 @@ def _places_of(arrays: dict[int, _Arrays]) -> np.ndarray:
     return np.array(list(arrays), int)
 
 
-def _is_of_substance(value: Any) -> bool:
-    if isinstance(value, Mapping):
-        return any(map(_is_of_substance, value.values()))
-    if isinstance(value, list | tuple):
-        is_array = len(value) > LONGEST_TRIFLE and isinstance(value[0], Real)
-        return is_array or any(isinstance(each, float | list) or _is_of_substance(each) for each in value[:1])
-    return isinstance(value, bytes | bytearray) or getattr(value, "ndim", 0) > 0 or hasattr(value, "getpixel")
+def _unmasked(arrays: _Arrays) -> _Arrays:
+    """Without the tokens that the mask leaves out, such as a tokenizer's padding."""
+    tokens, others, kept = arrays
+    mask = others.pop(MASK, None)
+    if mask is None or mask.all():
+        return arrays
+    if len(mask) != len(tokens):
+        raise InvalidRowError(
+            f"Column {MASK!r} has {len(mask)} values for {len(tokens)} tokens, so it cannot be told which of those are "
+            "padding. Change both together, or remove it."
+        )
+    real = mask.astype(bool)
+    return tokens[real], {name: each[real] if len(each) == len(real) else each for name, each in others.items()}, kept
 
 
 def _packed_type(arrays: list[np.ndarray]) -> PackedType:
@@ -96,7 +99,8 @@ class DocumentReader:
 
     def __init__(self, context: Context, shape: DocumentShape, at: PoolCursor) -> None:
         self._policy, self._shape, self._column = context.services.bad_rows, shape, shape.column
-        self._sampled: set[tuple[int, int]] = set()  # the sources of which a row has been looked at for dropped columns
+        self._dropped = DroppedColumns(context, {shape.column, *NOT_CARRIED, *shape.keep})
+        self._not_read = {shape.column, *NOT_CARRIED, *shape.keep} - ({MASK} if context.rules.packs_by_mask else set())
         self.columns, self.types = at.columns, at.types
         require(self.types is None or len(self.types) == len(self.columns or ()), "the types of the packed columns")
 
@@ -114,7 +118,7 @@ class DocumentReader:
         else:
             for _, others, _ in with_others:
                 others.clear()
-        self._warn_of_dropped_columns(numbered if len(arrays) == len(rows) else numbered[_places_of(arrays)], key)
+        self._dropped.check(numbered, self.columns or ())
         return self._block(rows, arrays)
 
     def _block(self, rows: Rows, arrays: dict[int, _Arrays]) -> Block:
@@ -138,23 +142,22 @@ class DocumentReader:
         columns = {} if keep else stored_lists(rows)
         if (stored := columns.get(self._column)) and stored[0].dtype.kind in "iu":  # a column needs only one check
             found: list[_Arrays] = [(tokens, {}, ()) for tokens in stored]
-            for name in filter(self._may_be_packed, columns):
+            for name in columns.keys() - self._not_read:
                 for (_, others, _), array in zip(found, columns[name], strict=True):
                     others[name] = array
+            found = list(map(_unmasked, found)) if MASK in columns else found
         else:
             found = list(map(self._arrays_in, decoded_singly(rows) if keep else values_of(rows, self._column)))
         return dict(zip(places, found, strict=True))
 
     def _arrays_in(self, row: Any) -> _Arrays:
         tokens, others = _tokens(row, self._column), {}
-        for name in filter(self._may_be_packed, row) if len(row) > 1 else ():
+        for name in row.keys() - self._not_read if len(row) > 1 else ():
+            self._dropped.note(name, row[name])
             if (array := _as_array(row[name])) is not None:
                 others[name] = array
+        tokens, others, _ = _unmasked((tokens, others, ()))
         return tokens, others, self._kept(row, tokens) if self._shape.keep else ()
-
-    def _may_be_packed(self, name: str) -> bool:
-        """Whether a column is packed beside the tokens, if it has a value for each."""
-        return name != self._column and name not in NOT_CARRIED and name not in self._shape.keep
 
     def _kept(self, row: Mapping[str, Any], tokens: np.ndarray) -> tuple[Any, ...]:
         _, length, has_eos, keep, overlong = self._shape
@@ -165,24 +168,6 @@ class DocumentReader:
                 'cutting it. Pass overlong="drop", or a larger length.'
             )
         return kept
-
-    def _warn_of_dropped_columns(self, rows: Rows, key: Key) -> None:
-        """It looks at one row of each source."""
-        packed = {self._column, "labels", *NOT_CARRIED, *(self.columns or ()), *self._shape.keep}
-        for (_, decoder), positions, _ in rows.by_part():
-            source = (id(decoder), int(rows.origins[positions[0], SOURCE]))
-            if source in self._sampled:
-                continue
-            self._sampled.add(source)
-            dropped = []
-            with suppress(Exception), seeded(key):  # a column that is dropped need not be readable
-                (row,) = rows[positions[:1]].decode()
-                dropped = [name for name in row if name not in packed and _is_of_substance(row[name])]
-            for column in dropped:
-                diagnostics.warn(
-                    f"pack drops the column {column!r}, which holds arrays, bytes or images. Pass keep=[{column!r}] to "
-                    "get its values with each packed row, or remove the column."
-                )
 
     def _choose_columns(self, arrays: list[_Arrays], has_documents: bool) -> None:
         """A column counts as one with a value for each token if it is that in at least half the rows that have it."""

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from resumable.cursors import Record
-from resumable.state.given import Given, combine, given_from
+from resumable.state.given import Given, combine, given_from, marked
 from resumable.state.layout import LaneStop
-from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, SOURCE, TRIM
+from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, SOURCE, TRIM, row_mark
 
 # The lines of a ledger's table, which has a column for each document in the pool.
 _SOURCE, _NUMBER, _TRIM, _COST, _LENGTH, _CUT = range(6)
 _PER_TOKEN, _AT_ONCE = 6, 7  # what `SourceUse.tokens` gains: by each token that is given, and when it is begun
 _BEGUN, _GIVEN = 8, 9  # 0 or 1; its tokens so far
-_LINES = 10
+_MARK = 10
+_LINES = 11
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Ledger:
         new[:_LENGTH] = origins[:, [SOURCE, LABEL, TRIM, COST]].T
         new[_COST] /= COST_STEPS
         new[_LENGTH] = lengths
+        new[_MARK] = row_mark(origins)
         new[_CUT] = 0 if cuts is None else cuts
         # A document's cost is its tokens if the two are equal, or if it is the rest of one.
         new[_PER_TOKEN] = (new[_COST] == (-1 if sizes is None else sizes)) | (new[_TRIM] > 0)
@@ -107,7 +109,7 @@ def _use(key: str, table: np.ndarray, added: float) -> SourceUse:
     (waiting,) = ((given != table[_LENGTH]) | (is_begun == 0)).nonzero()
     tokens = _plain(given.dot(table[_PER_TOKEN]) + is_begun.dot(table[_AT_ONCE]))
     cost = _plain(is_begun.dot(table[_COST]))
-    rows = _given(table.take(waiting, 1), int(numbers[-1]) + 1)
+    rows = marked(_given(table.take(waiting, 1), int(numbers[-1]) + 1), int(table[_MARK, -1]))
     return SourceUse(key, len(numbers) - len(waiting), tokens, rows, True, cost, added)
 
 

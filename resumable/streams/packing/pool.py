@@ -25,6 +25,7 @@ from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check, FirstChunks
 from resumable.streams.rows.columns import ALREADY_DECODED
 from resumable.streams.rows.origins import EXCLUDED, Members, groups_of, object_array
+from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, Rows
 
 # All are part of the state format.
@@ -103,7 +104,9 @@ class PoolStream(Stream):
     def __init__(self, plan: Pooling, context: Context, at: PoolCursor) -> None:
         require(at.loaded <= MOST_BLOCKS and at.finished <= at.loaded * BLOCK_DOCUMENTS, "a packer's position")
         self.context, self.opened_at = context, at
-        self.inner = plan.inner.open(context, at.start)
+        self._collected: Verdicts = {}
+        self._verdicts: list[Verdicts] = []  # behind each block
+        self.inner = plan.inner.open(context.consumed(verdicts=self._collected), at.start)
         self.finished, self.given = at.finished, at.given
         self.rows, self.documents, self.lengths = NO_ROWS, list[Any](), list[float]()
         self._ledger = Ledger(context.services.names.passes if plan.is_outermost else None, at.use)
@@ -138,8 +141,7 @@ class PoolStream(Stream):
             pass
         self.finished, self._is_restored = min(self.finished, len(self.lengths)), True
         self._ledger.finish(0, self.finished)
-        names = self.context.services.names
-        checks.verify(self.opened_at.check, self._current_check(), self.rows.origins, self._first_chunks, names)
+        checks.verify(self.opened_at.check, self._current_check(), self.rows.origins, self._first_chunks, self.context)
 
     def load(self, bad_rows: list[BadRow]) -> bool:
         """Read one more block. Returns False if there is none."""
@@ -156,6 +158,7 @@ class PoolStream(Stream):
             lengths[row] = 0
         self._first_chunks |= self.inner.pop_first_chunks()
         self._starts.append(start)
+        self._verdicts.append(checks.pop_verdicts(self._collected, context))
         self._sizes.append(len(rows))
         self.rows, self._check = Rows.join([self.rows, block.rows]), None
         self.documents += block.documents
@@ -184,7 +187,7 @@ class PoolStream(Stream):
         dropped = 0
         while self._sizes and self._sizes[0] <= self.finished - dropped:
             dropped += self._sizes.pop(0)
-            del self._starts[0]
+            del self._starts[0], self._verdicts[0]
             self._number += 1
         if dropped:
             self.finished -= dropped
@@ -202,7 +205,9 @@ class PoolStream(Stream):
         return PoolCursor(*position, self._current_check(), self._ledger.uses(), overlong=self._overlong)
 
     def _current_check(self) -> Check:
-        self._check = self._check or checks.check_of(self.rows.origins, self._first_chunks, self.lengths)
+        if not self._check:
+            verdicts = {block: places for each in self._verdicts for block, places in each.items()}
+            self._check = checks.check_of(self.rows.origins, self._first_chunks, self.lengths, verdicts)
         return self._check
 
 

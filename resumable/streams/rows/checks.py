@@ -7,10 +7,12 @@ import numpy as np
 
 from resumable import diagnostics
 from resumable.cursors import Record
-from resumable.errors import DataChangedError
+from resumable.errors import DataChangedError, OptionError, OtherRowsError
 from resumable.order.rng import entropy
 from resumable.state.fingerprints import bytes_digest
-from resumable.streams.rows.origins import DIGEST, ROW, SHARD, ShardNames
+from resumable.streams.context import Context
+from resumable.streams.rows.origins import DIGEST, ROW, SHARD
+from resumable.streams.rows.verdicts import Verdicts, packed_if_few
 
 MOST_NAMED_SHARDS = 12
 _ID_BYTES = 3
@@ -26,14 +28,44 @@ class Check(Record, tag="check", writes_tag=False):
     raw: int  # of the chunks that they were read from
     kept: int  # of which rows they are
     shards: bytes = b""  # of the first chunk of some shards, to name one that differs
+    verdicts: bytes = b""  # see `rows.verdicts`; empty if no filter lies beneath, or if it dropped too many
 
 
-def warn_of_other_rows() -> None:
+def found_other_rows(context: Context) -> None:
+    if context.verifies:
+        raise OtherRowsError
     diagnostics.warn(
         "A filter, a batched map or a generator gives other rows at the saved position than when the state was "
-        "saved. The resume goes on by counting rows, so up to one buffer of them in each lane is repeated or lost, "
-        'once. If that function is random on purpose, snapshot="rows" saves the buffer itself.'
+        "saved. The rows are not verified, so the resume goes on by counting them. Up to one buffer of them in each "
+        "lane may be repeated or lost, once."
     )
+
+
+def found_other_data(shards: list[int], context: Context) -> None:
+    names = context.services.names
+    if context.verifies or not names.without_files.issuperset(shards):
+        raise DataChangedError(" or ".join(map(names.describe_shard, shards[:MOST_NAMED_SHARDS])))
+    found_other_rows(context)
+
+
+def refuse_doubtful(message: str, context: Context) -> None:
+    """For rows that a stage would get wrong. A run that began under older rules keeps its batches, and warns."""
+    if context.rules.refuses_doubtful_rows:
+        raise OptionError(message)
+    diagnostics.warn(message)
+
+
+def pop_verdicts(collected: Verdicts, context: Context) -> Verdicts:
+    """Those behind the rows that a stream has just taken in. The stream that holds its rows in turn gets them too."""
+    verdicts = dict(collected)
+    collected.clear()
+    pass_on(verdicts, context)
+    return verdicts
+
+
+def pass_on(verdicts: Verdicts, context: Context) -> None:
+    if context.consumer.verdicts is not None:
+        context.consumer.verdicts.update(verdicts)
 
 
 def short_hash(*values: object) -> int:
@@ -56,25 +88,24 @@ def holds(packed: bytes, key: int) -> bool:
     return differs(packed, key, 0) or differs(packed, key, 1)
 
 
-def check_of(origins: np.ndarray, first_chunks: FirstChunks, shape: object = None) -> Check:
+def check_of(
+    origins: np.ndarray, first_chunks: FirstChunks, shape: object = None, verdicts: Verdicts | None = None
+) -> Check:
     """`shape` is whatever else must be the same for a count of rows to mean the same."""
     digests = origins[:, DIGEST]
     kept = np.concatenate([origins[:, ROW], digests >> 32, np.asarray(() if shape is None else shape, np.int64)])
     named = packed_digests({piece: digest for piece, (digest, _) in first_chunks.items()})
-    return Check(bytes_digest(digests.astype(np.uint32)), bytes_digest(kept), named)
+    return Check(bytes_digest(digests.astype(np.uint32)), bytes_digest(kept), named, packed_if_few(verdicts or {}))
 
 
-def verify(
-    saved: Check | None, found: Check, origins: np.ndarray, first_chunks: FirstChunks, names: ShardNames
-) -> None:
-    """Raise if the raw data differs, and warn if only other rows of it were kept."""
+def verify(saved: Check | None, found: Check, origins: np.ndarray, first_chunks: FirstChunks, context: Context) -> None:
+    """Raise if the raw data differs, or if other rows of it were kept."""
     if saved is None:
         return
     for piece, (digest, shard) in first_chunks.items():
         if differs(saved.shards, piece, digest):
-            raise DataChangedError(names.describe_shard(shard))
+            found_other_data([shard], context)
     if saved.kept != found.kept:
-        warn_of_other_rows()
+        found_other_rows(context)
     elif saved.raw != found.raw:
-        shards = np.unique(origins[:, SHARD]).tolist()
-        raise DataChangedError(" or ".join(map(names.describe_shard, shards[:MOST_NAMED_SHARDS])))
+        found_other_data(np.unique(origins[:, SHARD]).tolist(), context)

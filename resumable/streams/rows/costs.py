@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from resumable import diagnostics
 from resumable.errors import InvalidRowError
 from resumable.order.rng import Key
 from resumable.streams.context import Context
-from resumable.streams.profile import Profile, name_of_function
+from resumable.streams.profile import name_of_function
+from resumable.streams.rows import checks
 from resumable.streams.rows.columns import decoded_rows, decoded_singly, failed_row, value_in, values_of
 from resumable.streams.rows.origins import COST_STEPS
 from resumable.streams.rows.views import Rows
@@ -20,6 +20,7 @@ from resumable.streams.stages.bad_rows import blames_row
 
 Cost = str | Callable[[Any], float]  # a column, or the user's function of a row
 
+LEAST_COST = 1 / COST_STEPS  # what a row counts as if its cost is given as 0
 LARGEST_COST = 1 << 40
 
 
@@ -32,7 +33,7 @@ def measured(rows: Rows, cost: Cost, context: Context, key: Key, counts_text: bo
     """The same rows, none decoded twice, and their costs. A bad one costs 1, and raises when it is given."""
     if not len(rows):
         return rows, []
-    measure = partial(_measure, cost, counts_text, context.services.profile)
+    measure = partial(_measure, cost, counts_text, context)
     try:
         return context.services.bad_rows.attempt(measure, rows, key if rows.uses_rng or callable(cost) else None)
     except Exception as error:
@@ -44,13 +45,13 @@ def measured(rows: Rows, cost: Cost, context: Context, key: Key, counts_text: bo
     return Rows.join([each for each, _ in singles]), [costs[0] for _, costs in singles]
 
 
-def _measure(cost: Cost, counts_text: bool, profile: Profile, rows: Rows) -> tuple[Rows, list[float]]:
+def _measure(cost: Cost, counts_text: bool, context: Context, rows: Rows) -> tuple[Rows, list[float]]:
     if isinstance(cost, str):
         values = values_of(rows, cost)
-        costs = [_column_cost(value_in(row, cost), cost, counts_text) for row in values]
+        costs = [_column_cost(value_in(row, cost), cost, counts_text, context) for row in values]
     else:
         values, name = decoded_singly(rows), name_of_function(cost)
-        with profile.of(name):
+        with context.services.profile.of(name):
             costs = [_checked_number(cost(row), f"{name} returned") for row in values]
     # Rows that cost little to decode again stay as they are stored, which takes less memory.
     stored = np.zeros(len(rows), bool)
@@ -61,7 +62,7 @@ def _measure(cost: Cost, counts_text: bool, profile: Profile, rows: Rows) -> tup
     return Rows.join([rows, decoded_rows(values, rows)])[np.arange(len(rows)) + len(rows) * ~stored], costs
 
 
-def _column_cost(value: Any, column: str, counts_text: bool) -> float:
+def _column_cost(value: Any, column: str, counts_text: bool, context: Context) -> float:
     dimensions = getattr(value, "ndim", None)
     if isinstance(value, Real) or dimensions == 0:
         return _checked_number(value, f"Column {column!r} holds")
@@ -69,9 +70,10 @@ def _column_cost(value: Any, column: str, counts_text: bool) -> float:
         raise InvalidRowError(f"Column {column!r} holds a {type(value).__name__}, not tokens. Tokenize it in a map.")
     is_nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | np.ndarray)
     if is_nested or (dimensions or 1) > 1:
-        diagnostics.warn(
-            f"Column {column!r} holds arrays of several dimensions, and only the first is counted, which may be their "
-            "channels. Say what a row costs with a function: cost= in batch_by_length, or by= in mix."
+        checks.refuse_doubtful(
+            f"Column {column!r} holds arrays of several dimensions, of which the first may be their channels. Say "
+            "what a row costs with a function: cost= in batch_by_length, or by= in mix.",
+            context,
         )
     elif isinstance(value, Mapping):
         raise InvalidRowError(f"Column {column!r} holds a dict. Say what a row costs with a function, as cost= or by=.")

@@ -1,7 +1,7 @@
 """The raw rows that the user excludes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
@@ -9,29 +9,38 @@ import numpy as np
 
 from resumable.errors import OptionError
 from resumable.order.rng import digest
+from resumable.order.rules import Rules
 from resumable.state.fingerprints import bytes_digest
 from resumable.state.layout import is_within
 from resumable.streams.rows.origins import ROW, SHARD, Origin, ShardNames
 
 MOST_NAMED = 3
 
+Name = tuple[str | None, str]  # a source's, and a shard's
+
 
 class Exclusions:
     """By the number of each shard in the dataset's `ShardNames`. A row is its number, or `~offset`."""
 
-    def __init__(self, origins: Iterable[Origin], names: ShardNames) -> None:
-        by_name: dict[tuple[str | None, str], list[int | None]] = defaultdict(list)
+    def __init__(self, origins: Iterable[Origin], names: ShardNames, rules: Rules) -> None:
+        by_name: dict[Name, list[int | None]] = defaultdict(list)
         for source, shard, row, offset in origins:
             by_name[source, shard].append(row if row is not None or offset is None else ~offset)
         self._rows: dict[int, np.ndarray] = {}
         self._whole: set[int] = set()
         self._spelled_both_ways: set[int] = set()
-        self.unknown: list[tuple[str | None, str]] = []
+        self.unknown: list[Name] = []
         numbers = _numbers_by_name(names) if by_name else {}
+        renamed = _renamed(by_name.keys() - numbers.keys(), names) if rules.finds_renamed_shards else {}
+        self.depends_on = frozenset(["finds_renamed_shards", "reruns_without_excluded"] if by_name else [])
         for name, rows in by_name.items():
-            found = numbers.get(name, [])
+            found = numbers.get(name) or renamed.get(name, [])
             if len(found) > 1:
-                raise OptionError(f"exclude= names the shard {name[1]!r}, which several sources have. Name its source.")
+                raise OptionError(
+                    f"exclude= names the shard {name[1]!r}, which could be "
+                    f"{' or '.join(map(names.describe_shard, found[:MOST_NAMED]))}. Give the Origin the source and "
+                    "the name of the one that you mean."
+                )
             if not found:
                 self.unknown.append(name)
             elif None in rows:
@@ -92,13 +101,26 @@ class Exclusions:
         return excluded
 
 
-def _numbers_by_name(names: ShardNames) -> dict[tuple[str | None, str], list[int]]:
+def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
     """An origin with no source, from before its dataset became part of a mixture, may be of any."""
-    numbers: dict[tuple[str | None, str], list[int]] = defaultdict(list)
+    numbers: dict[Name, list[int]] = defaultdict(list)
     for number, (source, shard) in enumerate(names):
         for name in {(source, shard), (None, shard)}:
             numbers[name].append(number)
     return numbers
+
+
+def _renamed(wanted: Collection[Name], names: ShardNames) -> dict[Name, list[int]]:
+    """A shard's name is its path below the folder that all files share, so it gains or loses folders as files come."""
+    by_file_name: dict[str, list[Name]] = defaultdict(list)
+    for name in wanted:
+        by_file_name[name[1].rpartition("/")[2]].append(name)
+    found: dict[Name, list[int]] = defaultdict(list)
+    for number, (source, shard) in enumerate(names if wanted else ()):
+        for name in by_file_name.get(shard.rpartition("/")[2], ()):
+            if name[0] in (None, source) and f"/{names.path_of(number)}".endswith(f"/{name[1]}"):
+                found[name].append(number)
+    return found
 
 
 def flattened(exclude: Any) -> Iterator[Origin]:

@@ -18,6 +18,7 @@ COST = 7  # what its mixture has counted it as, in `COST_STEPS`
 EXCLUDED = 8  # 1 if the user excludes it; it keeps its place in every buffer, so that the order of the others stays
 COLUMNS = 9
 
+ROW_MARKS = 65521  # a prime, so that both halves of a digest count
 COST_STEPS = 1 << 16  # costs are rounded to such parts of 1, so that sums of them are exact in any order
 
 # Where one line is not enough: a [SHARD, ROW, SPAN] list, an array of those, or a tuple of groups.
@@ -71,18 +72,33 @@ class ShardNames:
     def __init__(self) -> None:
         self._listed: list[tuple[str | None, str]] = []
         self._distinct: list[tuple[str | None, str]] = []
+        self._paths: list[str] = []
         self._registered: dict[int, int] = {}  # by the shard's id
         self.passes: list[str] = []  # the key of each source, and of each one's repeats
+        self.samplers: dict[Any, str] = {}  # the name of each `Sampler`, with its source's
+        self._sampler_names = Counter[str]()
+        self.without_files: set[int] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_distinct": [], "_registered": {}}
+        return {**vars(self), "_distinct": [], "_paths": [], "_registered": {}}
 
     def register(self, source: str | None, shard: Any) -> int:
         """The shard's number."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):
             self._listed.append((source, shard.name))
+            self._paths.append(shard.file[0] if shard.file else "")
+            self._note_samplers(source, shard.samplers)
+        if not shard.has_files:
+            self.without_files.add(number)
         return number
+
+    def _note_samplers(self, source: str | None, samplers: Sequence[Any]) -> None:
+        for sampler in samplers:
+            if sampler not in self.samplers:
+                name = f"{source or ''}:{sampler.name}"
+                self.samplers[sampler] = name + "+" * self._sampler_names[name]
+                self._sampler_names[name] += 1
 
     @property
     def _names(self) -> list[tuple[str | None, str]]:
@@ -100,6 +116,11 @@ class ShardNames:
 
     def source_of(self, shard: int) -> str | None:
         return self._listed[shard][0]
+
+    def path_of(self, shard: int) -> str:
+        """Its whole path or URL, or else its name."""
+        name, path = self._listed[shard][1], self._paths[shard]
+        return path[: path.rindex(name) + len(name)] if name in path else name
 
     def describe_shard(self, shard: int) -> str:
         source, name = self._names[shard]
@@ -123,6 +144,11 @@ class ShardNames:
                 yield Origin(*self._names[shard], None, ~row)
             else:
                 yield from (Origin(*self._names[shard], each) for each in range(row, row + span))
+
+
+def row_mark(origins: np.ndarray) -> Any:
+    """For one line or each of several, a small number above 0 that tells its raw row from others."""
+    return (origins[..., ROW] + origins[..., DIGEST]) % ROW_MARKS + 1
 
 
 def groups_of(lines: list[list[int]], groups: Any) -> list[Group]:

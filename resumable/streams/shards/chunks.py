@@ -1,6 +1,6 @@
 """Reading the chunks of one piece: through failures that pass, and from a saved position."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from typing import Protocol
 
@@ -8,10 +8,8 @@ import numpy as np
 
 from resumable.errors import ResumableError
 from resumable.order.assignment import Piece
-from resumable.order.rng import Key
-from resumable.order.rules import Rules
+from resumable.order.rotation import half_of
 from resumable.storage.retry import Retrier, is_transient
-from resumable.streams.rows import checks
 from resumable.streams.shards.shard import Chunk, Request, Shard
 
 ATTEMPTS_AT_A_MISSING_FILE = 3  # `datasets` reports some failed requests as that
@@ -56,8 +54,11 @@ def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk
         del chunk
 
 
-def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier) -> Generator[Chunk, None, None]:
+def _find_again(
+    shard: Shard, request: Request, at: LastChunk, retrier: Retrier, found_other_rows: Callable[[], None]
+) -> Generator[Chunk, None, None]:
     """The chunks from the one that holds the row before the cursor, which must be as it was."""
+    is_made_by_code = shard.may_vary or not shard.has_files
     for offset in dict.fromkeys([at.offset, 0]):  # the offset is only a hint
         with closing(_chunks(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:
             try:
@@ -67,9 +68,9 @@ def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier)
                     raise
                 continue  # it could be parsed when the state was saved
             same = chunk is not None and (at.digest in (0, chunk.digest) or not chunk.digest)
-            if not same and shard.may_vary:
-                checks.warn_of_other_rows()
-            if same or shard.may_vary:
+            if not same and is_made_by_code:
+                found_other_rows()
+            if same or is_made_by_code:
                 yield from [chunk] if chunk else []
                 del chunk
                 yield from chunks
@@ -77,20 +78,45 @@ def _find_again(shard: Shard, request: Request, at: LastChunk, retrier: Retrier)
     raise OtherData
 
 
+def _resolved(shard: Shard, request: Request, retrier: Retrier) -> Piece:
+    """The piece with its bounds found: those of its part of the shard, and of its half of that."""
+    piece = request.piece
+    if not piece.turn:
+        return shard.resolve(piece)
+    whole = shard.resolve(piece._replace(start=0, stop=None))
+    if whole.split == "rows" and whole.stop is None:
+        whole = whole._replace(stop=shard.count())
+    rows = 0
+    if whole.split == "strides":
+        counting = request._replace(row=0, piece=Piece(piece.shard, stop=piece.turn + 1))
+        rows = max((chunk.row + len(chunk.data) for chunk in _chunks(shard, counting, retrier)), default=0)
+    half = half_of(whole, rows)
+    stops = [stop for stop in (half.stop, piece.stop) if stop is not None]
+    return half._replace(start=max(half.start, piece.start), stop=min(stops, default=None))
+
+
 def read_piece(
-    shard: Shard, piece: Piece, at: LastChunk | None, key: Key, rules: Rules, retrier: Retrier
+    shard: Shard,
+    request: Request,
+    retrier: Retrier,
+    at: LastChunk | None = None,
+    found_other_rows: Callable[[], None] = lambda: None,
 ) -> Generator[tuple[Piece, Chunk], None, None]:
-    is_whole = not at and piece == Piece(piece.shard)
+    """The chunks of the requested piece, from its start or from the saved position `at`."""
+    is_whole = not at and request.piece == Piece(request.piece.shard)
     with ExitStack() as files:
         try:
             opened = files.enter_context((shard.opened_at_start if is_whole else shard.opened)(retrier))
         except ValueError as error:  # such as a Parquet file that has lost its footer
             raise OtherData if at else error from None
-        piece = opened.resolve(piece)
-        request = Request(piece.start, 0, piece, key, rules)
+        piece = _resolved(opened, request, retrier)
+        request = request._replace(row=piece.start, piece=piece)
         if at and at.row and piece.stop is not None and at.row > piece.stop:
             raise OtherData
-        chunks = _find_again(opened, request, at, retrier) if at and at.row else _chunks(opened, request, retrier)
+        if at and at.row:
+            chunks = _find_again(opened, request, at, retrier, found_other_rows)
+        else:
+            chunks = _chunks(opened, request, retrier)
         with closing(chunks):
             yield from ((piece, chunk) for chunk in chunks)
 

@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -71,7 +72,12 @@ class PieceStream(Stream):
         self._ended = is_empty(self._piece)
         self.stamp = shard.size_stamp() if shard.stamps_cursor and services.reads else 0
         if not self._ended and shard.available and services.reads:
-            self._chunks = chunks = read_piece(shard, self._piece, at, self._key, context.rules, services.retrier)
+            varying = services.sampling.varying(shard.samplers if context.rules.digests_stable_fields else ())
+            request = Request(piece=self._piece, key=self._key, rules=context.rules, varying=varying)
+            differs = partial(checks.found_other_data, [self._number], context)
+            if shard.may_vary:
+                differs = partial(checks.found_other_rows, context)
+            self._chunks = chunks = read_piece(shard, request, services.retrier, at, differs)
             if shard.reads_ahead:
                 self._chunks = self._ahead = ReadAhead(chunks, bytes_in, services.retrier)
                 _live_readers(services).add(self._ahead)
@@ -118,12 +124,12 @@ class PieceStream(Stream):
             return self._shard.count()
         return self._read_to if ended else None
 
-    def divide(self) -> tuple[Piece, Piece]:
-        """The piece up to the last row taken, and from there on."""
+    def divide(self) -> tuple[Piece, list[Piece]]:
+        """The piece up to the last row taken, and what is left of it."""
         piece, at = self._piece, self._at
         if not at:
-            return Piece(piece.shard, stop=0), piece
-        return piece._replace(stop=at.row), piece._replace(start=at.row, resume=at)
+            return Piece(piece.shard, stop=0), [piece]
+        return piece._replace(stop=at.row), [piece._replace(start=at.row, resume=at)]
 
     def _fraction_at(self, row: int) -> float:
         if self._shard.seekable:

@@ -13,6 +13,7 @@ from resumable.order.rng import Key
 from resumable.order.rules import CURRENT, Rules
 from resumable.storage.files import Location
 from resumable.storage.retry import Retrier
+from resumable.streams.rows.sampling import Sampler
 from resumable.streams.rows.views import Data
 
 
@@ -37,6 +38,7 @@ class Request(NamedTuple):
     piece: Piece = Piece(0)
     key: Key = ()  # seeds any code of the user's
     rules: Rules = CURRENT
+    varying: frozenset[str] = frozenset()  # the fields that no digest may cover, as they differ between reads
 
 
 class Shard:
@@ -52,7 +54,9 @@ class Shard:
     splits_by_bytes = False
     reads_ahead = False  # whether it is slow to fetch and runs no code of the user's, so that a thread reads it
     url = ""  # if it is remote
-    may_vary = False  # whether its rows may differ on purpose, so that a difference is a warning and no refusal
+    may_vary = False  # whether code makes its rows, so that a difference does not show that the raw data has changed
+    has_files = True  # if not, `verify=False` lets its rows differ
+    samplers: tuple[Sampler, ...] = ()  # of the sources without files that it reads
     maybe_endless = False
     available = True  # False if its file is no longer part of the source
     stamps_cursor = False  # whether a cursor holds `size_stamp`, since the digests do not cover the raw data
@@ -119,6 +123,7 @@ class Clipped(Shard):
         self.shard, self._start, self._stop = shard, start, stop
         self.name, self.seekable, self.may_vary = shard.name, shard.seekable, shard.may_vary
         self.url, self.reads_ahead, self.reading = shard.url, shard.reads_ahead, shard.reading
+        self.samplers, self.has_files = shard.samplers, shard.has_files
         self.first_row = shard.first_row + start
         self.maybe_endless = shard.maybe_endless and stop is None
         self.rows = None if shard.rows is None else self.count()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from resumable.errors import require
-from resumable.order import assignment
+from resumable.order import assignment, rotation
 from resumable.order.assignment import PIECES_PER_LANE, Piece
 from resumable.order.rng import Key, permutation
 from resumable.order.windows import Shuffle
@@ -86,6 +86,10 @@ class ShardList:
         return next((stage for entry in self.entries for stage in entry.stages if stage.batch_rows > 1), None)
 
     @cached_property
+    def _has_only_line_files(self) -> bool:
+        return all(entry.shard.splits_by_bytes for entry in self.entries if entry.shard.available)
+
+    @cached_property
     def caveats(self) -> list[str]:
         return [entry.shard.caveat for entry in self.entries if entry.shard.caveat]
 
@@ -154,6 +158,30 @@ class ShardList:
             pieces = [pieces[place] for place in permutation(len(pieces), (self.shuffle.seed, *context.key()))]
         return pieces, len(pieces)
 
+    def rotated(self, piece: Piece, pieces: int, place: int, context: Context) -> Piece:
+        """One of a lane's so many pieces, as this epoch reads it: see `order.rotation`."""
+        shuffle, reading = self.shuffle, context.reading
+        is_assigned = reading.own_pieces() is None and reading.pieces_to_assign() is None
+        if not (shuffle and context.epoch and context.rules.rotates_pieces and is_assigned):
+            return piece
+        split = self._split(context)
+        if piece.parts == 1:
+            own = piece._replace(split=split, multiple=self.multiple(context, strides=not self.seekable))
+        else:
+            own = piece
+        if split != "strides":
+            turn = rotation.turn_in(context.epoch, (shuffle.seed, piece.shard, "turn"))
+            return rotation.rotated(own, turn) if turn else piece
+        # Such a shard has to be read up to the place. So only the first ones move, as far as partial passes have come.
+        width, passes = shuffle.width(pieces, 0, seekable=False), reading.partial_passes()
+        turn = max(passes.rows, passes.epochs * shuffle.buffer) * piece.parts // width if place < width else 0
+        if self.has_endless_shard:
+            turn %= rotation.MOST_GENERATED_ROWS_PASSED
+        return rotation.rotated(own, turn) if turn else piece
+
+    def _split(self, context: Context) -> assignment.Split:
+        return "rows" if self.seekable else "bytes" if self.splits_by_bytes(context) else "strides"
+
     def multiple(self, context: Context, strides: bool = False) -> int:
         """Cut shards between a stage's batches, unless a small source should reach every lane."""
         stage = self._batched_stage
@@ -163,8 +191,7 @@ class ShardList:
     def splits_by_bytes(self, context: Context) -> bool:
         """A range of bytes ends anywhere, so a stage that drops short batches would lose rows to it."""
         drops = context.consumer.runs[1] or bool(self._batched_stage and self._batched_stage.drops_short_batch)
-        shards = (entry.shard for entry in self.entries if entry.shard.available)
-        return context.rules.splits_by_bytes and not drops and all(shard.splits_by_bytes for shard in shards)
+        return context.rules.splits_by_bytes and not drops and self._has_only_line_files
 
     def _order(self, size: int, context: Context, salt: Key = ()) -> list[int]:
         if not self.shuffle:
@@ -181,8 +208,7 @@ class ShardList:
             assigned = assignment.assign_by_size(order, classes, lanes, self.seekable or by_bytes)
         if sum(map(len, assigned)) == len(order):  # no shard is split
             return assigned
-        split: assignment.Split = "rows" if self.seekable else "bytes" if by_bytes else "strides"
-        multiple = self.multiple(context, strides=not self.seekable)
+        split, multiple = self._split(context), self.multiple(context, strides=not self.seekable)
         return [
             [piece if piece.parts == 1 else piece._replace(split=split, multiple=multiple) for piece in pieces]
             for pieces in assigned

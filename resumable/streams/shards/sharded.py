@@ -21,6 +21,7 @@ from resumable.streams.rows.origins import ShardNames
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards import splitting
 from resumable.streams.shards.piece import PieceStream
+from resumable.streams.shards.rotated import RotatedStream
 from resumable.streams.shards.shard_list import Entry, ShardList
 from resumable.streams.stages.blocks import Stage, through
 
@@ -119,7 +120,7 @@ class ShardsCursor(Cursor, tag="a"):
 class _Open(NamedTuple):
     place: int
     stream: Stream
-    raw: PieceStream
+    raw: PieceStream | RotatedStream
 
 
 class _OpenPieces(Stream):
@@ -191,11 +192,11 @@ class _OpenPieces(Stream):
         # A mixture may have opened this address before, at an earlier cursor.
         earlier = reach.read[address].places if address in reach.read else ()
         places = [*earlier, *(each.place for each in first.open), *range(first.started, self._started)]
-        read = {place: self._pieces[place] for place in places if place < self._started}
+        read = {place: self._piece_at(place) for place in places if place < self._started}
         left = list(self._pieces[self._started :])
         for place, _, raw in self._open:
             read[place], rest = raw.divide()
-            left.append(rest)
+            left += rest
         for piece in first.open:
             if piece.at and not self._shards.entries[self._pieces[piece.place].shard].shard.runs_stages:
                 reach.rows_to_repeat += piece.at.rewound()[1]  # if its file returns, its block starts again
@@ -229,14 +230,19 @@ class _OpenPieces(Stream):
         self._started += 1
         return self._upcoming.popleft() if self._upcoming else self._start(OpenPiece(self._started - 1))
 
+    def _piece_at(self, place: int) -> Piece:
+        return self._shards.rotated(self._pieces[place], len(self._pieces), place, self._context)
+
     def _start(self, at: OpenPiece) -> _Open:
-        context, piece = self._context, self._pieces[at.place]
+        context, piece = self._context, self._piece_at(at.place)
         shard, stages, number = self._shards.entries[piece.shard]
         if at.size_stamp and context.services.reads and shard.size_stamp() not in (0, at.size_stamp):
             raise DataChangedError(context.services.names.describe_shard(number))
         # Lanes that stride over one shard must all see the same rows, so this key leaves the lane out.
         key = (context.seed, context.epoch, *context.path, *context.repetitions, "shard", piece.shard)
-        raw = PieceStream(shard, number, piece, key, at.percent)
+        raw: PieceStream | RotatedStream = PieceStream(shard, number, piece, key, at.percent)
+        if piece.then:
+            raw = RotatedStream(piece, partial(PieceStream, shard, number, key=key, percent=0), at.percent)
         if not shard.runs_stages:
             stages = ()
         return _Open(at.place, through(stages, context.inside(at.place), raw.open)(at.at), raw)

@@ -49,7 +49,7 @@ def _split_piece(shards: ShardList, context: Context, piece: Piece, wanted: int,
     """Into `wanted` parts if that costs nothing. Strides read a shard once each, so they are only the `needed`."""
     by_bytes = shards.splits_by_bytes(context)
     parts, multiple = wanted if shards.seekable or by_bytes else needed, shards.multiple(context, not shards.seekable)
-    if parts == 1:
+    if parts == 1 or piece.turn:
         return [piece]
     if piece == Piece(piece.shard):
         split: Split = "rows" if shards.seekable else "bytes" if by_bytes else "strides"

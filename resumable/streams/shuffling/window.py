@@ -12,6 +12,7 @@ from resumable.streams.base import Stream, Wrapping, restored
 from resumable.streams.context import Context
 from resumable.streams.rows import checks, snapshot
 from resumable.streams.rows.checks import Check, FirstChunks
+from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, RowDecoder, Rows
 from resumable.streams.shuffling.format1 import decode_window
 
@@ -79,6 +80,7 @@ class _WindowStream(Stream):
         saves_rows = context.services.saves_rows and not context.consumer.in_window
         self._saved = (at.saved or SavedRows()) if saves_rows else None
         self._error: Exception | None = None
+        self._verdicts: Verdicts = {}
         if self._saved and self._saved.rows:
             self._hold(HeldWindow(*decode_window(self._saved.rows, context)))
         elif at.held:
@@ -136,7 +138,8 @@ class _WindowStream(Stream):
         return HeldWindow(self._window, self._next_start, Rows.join(self._ahead), bad_rows, inner)
 
     def _hold(self, held: HeldWindow) -> None:
-        self.inner = self._plan.inner.open(self._plan.inner_context(self._context), held.inner)
+        inside = self._plan.inner_context(self._context).consumed(verdicts=self._verdicts)
+        self.inner = self._plan.inner.open(inside, held.inner)
         self._window, self._next_start = held.window or None, held.next_start
         self._measure_span()
         self._ahead: list[Rows] = [held.ahead]
@@ -181,8 +184,9 @@ class _WindowStream(Stream):
         self._next_start = self.inner.cursor()
         self._measure_span()
         first_chunks = self.inner.pop_first_chunks()
-        saved, self._check = self._check, checks.check_of(rows.origins, first_chunks)
-        checks.verify(saved, self._check, rows.origins, first_chunks, self._context.services.names)
+        verdicts = checks.pop_verdicts(self._verdicts, self._context)
+        saved, self._check = self._check, checks.check_of(rows.origins, first_chunks, None, verdicts)
+        checks.verify(saved, self._check, rows.origins, first_chunks, self._context)
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
             self._window = rows.compact(self._plan.decoder)[window_order(len(rows), key)]

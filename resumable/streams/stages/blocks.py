@@ -16,7 +16,10 @@ from resumable.streams.context import Context
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check
 from resumable.streams.rows.origins import LABEL
+from resumable.streams.rows.verdicts import Verdicts, stream_id
 from resumable.streams.rows.views import NO_ROWS, Rows
+
+MARKS = 999
 
 Opener = Callable[[Context, Cursor | None], Stream]
 
@@ -33,6 +36,7 @@ class Stage(Protocol):
     drops_short_batch: bool
     keeps_count: bool
     never_adds_rows: bool
+    is_filter: bool
     uses_rng: bool
 
     def settings(self) -> list[Any]: ...
@@ -93,6 +97,7 @@ class BlockCursor(Cursor, tag="s"):
     taken: int = 0  # rows of the block's result
     used: int | None = None  # the input rows that those came from; None where that cannot be told
     check: Check | None = None
+    mark: int = 0  # in a window, a few bits of a check: the window's own covers only the rows that it has taken
     held: Any = field(
         default=None, metadata=codec.UNWRITTEN
     )  # the rest of the result, and the inner cursor after the block
@@ -119,17 +124,22 @@ class BlockStream(Stream):
         require((at.used or 0) <= self._size, "a block's input")
         require(at.taken <= self._size or not self._by_input, "the rows taken from a block")
         self._number, self._start, self._check = at.number, at.start, at.check
-        self._taken, self._used = at.taken, at.used
+        self._taken, self._used, self._mark = at.taken, at.used, at.mark
         self._rest: Rows
         self._rest, inner_cursor = at.held or (NO_ROWS, at.start)
-        self.inner = opener(context, inner_cursor)
+        self._collected: Verdicts = {}
+        self._verdicts: Verdicts = {}  # behind the block in hand
+        self.inner = opener(context.consumed(verdicts=self._collected), inner_cursor)
         self._last_input = -1
         self._is_held = at.held is not None
 
     def restore(self) -> None:
         if not self._taken or self._is_held:
             return
+        mark = self._mark
         raw, rows = self._run_block([], self._check)  # its bad rows were reported when it was first read
+        if mark not in (0, self._mark):
+            checks.found_other_rows(self._context)
         if self._by_input and self._used is not None:  # exact even if a filter has changed
             self._rest = rows[int(np.searchsorted(rows.origins[:, LABEL], self._used)) :]
         else:
@@ -143,6 +153,7 @@ class BlockStream(Stream):
         while count and (len(self._rest) or self._load(bad_rows)):
             rows, self._rest = self._rest[:count], self._rest[count:]
             taken.append(rows)
+            checks.pass_on(self._verdicts, self._context)
             count -= len(rows)
             self._taken += len(rows)
             if not len(self._rest):
@@ -158,7 +169,7 @@ class BlockStream(Stream):
         if not self._taken:
             return BlockCursor(self._number, self.inner.cursor(by_value))
         held = (self._rest, self.inner.cursor(by_value)) if by_value else None
-        return BlockCursor(self._number, self._start, self._taken, self._used, self._check, held)
+        return BlockCursor(self._number, self._start, self._taken, self._used, self._check, self._mark, held)
 
     def _finish_block(self) -> None:
         self._number, self._taken, self._used = self._number + 1, 0, 0
@@ -180,12 +191,29 @@ class BlockStream(Stream):
         if first.drops_short_batch:
             rows = rows[: len(rows) - len(rows) % first.batch_rows]
         rows = rows.with_column(LABEL, np.arange(len(rows)))
-        for number, stage in enumerate(self._stages):
-            key = (context.seed, *context.key(self._number, number)) if stage.uses_rng else None
-            with context.services.profile.of(stage.name):
-                rows = context.services.bad_rows.run(stage, rows, key, bad_rows)[0] or NO_ROWS
+        beneath = checks.pop_verdicts(self._collected, context)
+        self._verdicts = dict(beneath)
+        for number in range(len(self._stages)):
+            rows = self._run_stage(number, rows, bad_rows)
+        checks.pass_on(self._verdicts, context)
+        shape = () if self._by_input else [len(rows)]
         if not context.consumer.in_window:
-            first_chunks = self.inner.pop_first_chunks()
-            self._check = checks.check_of(raw.origins, first_chunks, () if self._by_input else [len(rows)])
-            checks.verify(saved, self._check, raw.origins, first_chunks, context.services.names)
+            first_chunks, noted = self.inner.pop_first_chunks(), beneath if self._by_input else self._verdicts
+            self._check = checks.check_of(raw.origins, first_chunks, shape, noted)
+            checks.verify(saved, self._check, raw.origins, first_chunks, context)
+        elif not self._by_input:
+            self._mark = checks.check_of(raw.origins, {}, shape).kept % MARKS + 1
         return raw, rows
+
+    def _run_stage(self, number: int, rows: Rows, bad_rows: list[BadRow]) -> Rows:
+        context, stage = self._context, self._stages[number]
+        key = (context.seed, *context.key(self._number, number)) if stage.uses_rng else None
+        with context.services.profile.of(stage.name):
+            made = context.services.bad_rows.run(stage, rows, key, bad_rows)[0] or NO_ROWS
+        if not stage.is_filter or not len(rows):
+            return made
+        block = stream_id(context.key(number)), self._number
+        made, dropped = context.reading.verdicts.applied(block, rows, made)
+        if dropped is not None:
+            self._verdicts[block] = dropped
+        return made

@@ -11,13 +11,19 @@ from resumable.order.rng import Key, entropy
 from resumable.torch_internals import swap_worker_info
 
 
+def _seeds(key: Key) -> tuple[int, int, int]:
+    """For Python, NumPy and torch."""
+    bits = entropy(key)
+    return bits >> 96, bits >> 64 & 0xFFFFFFFF, bits & 0xFFFFFFFFFFFFFFFF
+
+
 def seed_all(key: Key) -> int:
     """Returns the seed that torch's CPU generator was given."""
-    bits = entropy(key)
-    random.seed(bits >> 96)
-    np.random.seed(bits >> 64 & 0xFFFFFFFF)
-    torch.default_generator.manual_seed(bits & 0xFFFFFFFFFFFFFFFF)
-    return bits & 0xFFFFFFFFFFFFFFFF
+    python_seed, numpy_seed, torch_seed = _seeds(key)
+    random.seed(python_seed)
+    np.random.seed(numpy_seed)
+    torch.default_generator.manual_seed(torch_seed)
+    return torch_seed
 
 
 def seed_training(key: Key) -> None:
@@ -36,9 +42,14 @@ def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
     if key is None:
         yield
         return
-    python_state, torch_state = random.getstate(), torch.get_rng_state()
+    # Each is seeded right after its state is taken, or a draw on another thread in between would come twice.
+    python_seed, numpy_seed, torch_seed = _seeds(key)
+    python_state = random.getstate()
+    random.seed(python_seed)
     numpy_state = np.random.get_state(legacy=False)
-    seed_all(key)
+    np.random.seed(numpy_seed)
+    torch_state = torch.get_rng_state()
+    torch.default_generator.manual_seed(torch_seed)
     worker = None if shows_worker else swap_worker_info(None)
     try:
         yield

@@ -2,14 +2,17 @@
 
 import base64
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from resumable.cursors import Cursor, Record, rewind
-from resumable.errors import OptionError, ResumableError
+from resumable.errors import OptionError, ResumableError, StateMismatchError
+from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.samples import stable_digest
 from resumable.streams.base import Reach, Stream, Wrapping
 from resumable.streams.context import Context
 from resumable.streams.profile import name_of_function
@@ -18,11 +21,13 @@ from resumable.streams.rows.checks import Check
 from resumable.streams.rows.columns import ALREADY_DECODED, decoded_rows
 from resumable.streams.rows.origins import COLUMNS, EXCLUDED, ROW, SHARD
 from resumable.streams.rows.snapshot import NotPlainError
+from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, Rows, detached
 from resumable.streams.stages.randomness import seeded
 from resumable.streams.stages.rowwise import each_decoded
 
 STATEFUL_BLOCK_ROWS = 256  # part of the state format
+TRIAL_ROWS = 32
 LARGEST_STATE = 4 << 20  # bytes, for each lane
 
 _METHODS = ("__call__", "state_dict", "load_state_dict")
@@ -64,6 +69,7 @@ class StatefulCursor(Cursor, tag="u"):
     start: Cursor | None = None  # the inner stream's, at the block's start
     taken: int = 0  # rows of the block's result
     check: Check | None = None
+    values: tuple[int, int] = (0, 0)  # digests of the values of the block's input and of its result
 
     def rewound(self) -> tuple[Cursor, int]:
         start, rows = rewind(self.start)
@@ -78,11 +84,12 @@ class _StatefulStream(Stream):
         self._state = self._at.state  # after the block in hand
         self._stage: Any = None
         self._rest, self._input_ended = NO_ROWS, False
-        self.inner = plan.inner.open(context, self._at.start)
+        self._collected: Verdicts = {}
+        self.inner = plan.inner.open(context.consumed(verdicts=self._collected), self._at.start)
 
     def restore(self) -> None:
         if taken := self._at.taken:
-            self._run_block([], self._at.check)  # its bad rows were reported when it was first read
+            self._run_block([], self._at)  # its bad rows were reported when it was first read
             self._give(taken)
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
@@ -111,34 +118,69 @@ class _StatefulStream(Stream):
         self._at = at.replace(taken=at.taken + len(rows)) if len(self._rest) else at.replace(number=at.number + 1)
         return rows
 
-    def _run_block(self, bad_rows: list[BadRow], saved: Check | None = None) -> None:
+    def _run_block(self, bad_rows: list[BadRow], saved: StatefulCursor | None = None) -> None:
         context, number, start = self._context, self._at.number, self.inner.cursor()
         rows = self.inner.take(STATEFUL_BLOCK_ROWS, bad_rows)
         self._input_ended = len(rows) < STATEFUL_BLOCK_ROWS
         key = (context.seed, *context.key(self._role, number))
         wanted = rows[np.flatnonzero(rows.origins[:, EXCLUDED] == 0)]
         inputs = list(each_decoded(wanted, context, lambda place: (*key, place), bad_rows))
-        before = self._state
+        before, values = self._state, [row for _, row in inputs]
+        # A run tries its stage's state once, at its start, while the remedy is cheap.
+        is_trial = number == 1 and context.lane == 0 and self._stage is not None and context.rules.refuses_doubtful_rows
+        copies = list(map(detached, values if saved else values[:TRIAL_ROWS] if is_trial else ()))
+        input_digest = _digest(values)
         with context.services.profile.of(self._name), seeded(key):
-            self._rest = self._results(wanted, inputs, bad_rows)
-        first_chunks = self.inner.pop_first_chunks()
-        check = checks.check_of(rows.origins, first_chunks, [len(self._rest)])
-        checks.verify(saved, check, rows.origins, first_chunks, context.services.names)
-        self._at = StatefulCursor(before, number, start, 0, check)
+            self._rest, results = self._results(wanted, inputs, bad_rows)
+        first_chunks, verdicts = self.inner.pop_first_chunks(), checks.pop_verdicts(self._collected, context)
+        check = checks.check_of(rows.origins, first_chunks, [len(self._rest)], verdicts)
+        checks.verify(saved.check if saved else None, check, rows.origins, first_chunks, context)
+        digests = input_digest, _digest(self._rest.decode() if len(self._rest) else [])
+        if saved and saved.values[0] == input_digest and saved.values != digests:
+            self._require_repeatable(before, copies, key, None)
+        elif is_trial:
+            self._require_repeatable(before, copies, key, [row for each in results[:TRIAL_ROWS] for row in each])
+        self._at = StatefulCursor(before, number, start, 0, check, digests)
 
-    def _results(self, rows: Rows, inputs: list[tuple[int, Any]], bad_rows: list[BadRow]) -> Rows:
-        """Call the stage on one block, and take its state after that."""
+    def _require_repeatable(self, state: StageState, rows: list[Any], key: Key, expected: list[Any] | None) -> None:
+        """Refuse if the stage, restored from this state, does not give the expected rows. None is known to differ.
+
+        A stage whose results differ between two such runs draws from a generator of its own, and cannot be judged.
+        """
+        if not self._context.verifies:
+            return
+        stage, digests = self._plan.make_stage(), set()
+        for _ in range(2):
+            self._load(stage, state)
+            results: list[Any] = []
+            with seeded(key):
+                for row in rows:
+                    with suppress(Exception):  # the run itself has dealt with bad rows
+                        results += self._as_rows(stage(detached(row)))
+            digests.add(_digest(results))
+            if expected is not None and _digest(expected) in digests:
+                return
+        if len(digests) == 1:
+            raise StateMismatchError(
+                f"The stateful stage {self._name} gives other rows once it is restored from its state_dict(), so a "
+                "resume would lose some rows and repeat others. Save all that it remembers, and keep rows in a list or "
+                "a dict: a restored set has another order. If its rows differ on purpose, pass verify=False."
+            )
+
+    def _results(
+        self, rows: Rows, inputs: list[tuple[int, Any]], bad_rows: list[BadRow]
+    ) -> tuple[Rows, list[list[Any]]]:
+        """Call the stage on one block, and take its state after that. Also returns the results for each input."""
         stage, state = self._current_stage(), self._state
-        places, values = [], []
+        results: list[list[Any]] = []
         for place, row in inputs:
             try:
-                results = self._as_rows(stage(row))
+                results.append(self._as_rows(stage(row)))
             except Exception as error:
                 self._context.services.bad_rows.skip(rows[place : place + 1], error, bad_rows)
-                continue
-            places += [place] * len(results)
-            values += results
-        made = decoded_rows(values, rows[np.array(places, int)])
+                results.append([])
+        places = np.repeat(np.array([place for place, _ in inputs], int), list(map(len, results)))
+        made = decoded_rows([row for each in results for row in each], rows[places])
         last_origin = (
             (int(rows.origins[-1, SHARD]), _unsigned(rows.origins[-1, ROW])) if len(rows) else state.last_origin
         )
@@ -146,7 +188,7 @@ class _StatefulStream(Stream):
         if self._input_ended and not is_flushed and not self._context.reading.goes_on(self._role):
             made, is_flushed = Rows.join([made, self._flushed(stage, last_origin)]), True
         self._state = StageState(self._encoded(stage), last_origin, is_flushed)
-        return made
+        return made, results
 
     def _flushed(self, stage: Any, last_origin: tuple[int, ...]) -> Rows:
         values = self._as_rows(stage.flush()) if hasattr(stage, "flush") else []
@@ -168,9 +210,12 @@ class _StatefulStream(Stream):
             self._stage = stage = self._plan.make_stage()
             if lacking := [name for name in _METHODS if not hasattr(stage, name)]:
                 raise OptionError(f"The stateful stage {self._name} needs the method(s) {', '.join(lacking)}.")
-            if self._state.encoded:
-                stage.load_state_dict(snapshot.decode(base64.b64decode(self._state.encoded), {}))
+            self._load(stage, self._state)
         return self._stage
+
+    def _load(self, stage: Any, state: StageState) -> None:
+        if state.encoded:
+            stage.load_state_dict(snapshot.decode(base64.b64decode(state.encoded), {}))
 
     def _encoded(self, stage: Any) -> str:
         try:
@@ -186,6 +231,10 @@ class _StatefulStream(Stream):
                 f"{LARGEST_STATE:,} for each lane. Bound it, as by keeping only recent rows or a Bloom filter."
             )
         return base64.b64encode(encoded).decode()
+
+
+def _digest(rows: list[Any]) -> int:
+    return stable_digest(rows, ()) if rows else 1
 
 
 def _unsigned(row: Any) -> int:

@@ -1,13 +1,16 @@
 """A `map` whose function blocks, run on threads. It keeps the inner cursor of each row, so it replays nothing."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from resumable.cursors import Cursor
+from resumable.errors import ResumableError
 from resumable.order.steps import BadRow
 from resumable.streams.base import PassingOn, Stream
 from resumable.streams.context import Context
@@ -66,13 +69,22 @@ class _ThreadedStream(Stream):
                 break
             try:
                 with services.profile.of(self._name):
-                    taken += [decoded_rows([call.result.result()], call.row)] if call.result else []
+                    taken += [decoded_rows([self._result(call.result, call.row)], call.row)] if call.result else []
             except Exception as error:
                 services.bad_rows.skip(call.row, error, bad_rows)
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
         return self._at if self._calls else RowCursor(self._seen, self.inner.cursor(by_value))
+
+    def _result(self, result: Future[Any], row: Rows) -> Any:
+        services = self._context.services
+        if not result.done() and wait([result], services.timeout).not_done:
+            raise ResumableError(
+                f"Waited {services.timeout:g} s for {self._name} on {row.place(services.names)}. The call is stuck, or "
+                "is slow enough to need a larger timeout= on the loader."
+            )
+        return result.result()
 
     def _start_calls(self) -> None:
         calls = self._calls
@@ -87,7 +99,7 @@ class _ThreadedStream(Stream):
         context, row = self._context, self.inner.take(1, bad_rows)
         key = (context.seed, *context.key("row", self._plan.number, "decode", self._seen))
         results = [
-            self._threads().submit(self._call, value)
+            self._threads().submit(partial(self._call, value))
             for _, value in each_decoded(row, context, lambda _: key, bad_rows)
         ]
         self._seen += len(row)
@@ -96,10 +108,34 @@ class _ThreadedStream(Stream):
     def _call(self, row: Any) -> Any:
         return detached(require_row(self._context.services.retrier.call(partial(self._plan.function, row)), self._name))
 
-    def _threads(self) -> ThreadPoolExecutor:
-        make = partial(ThreadPoolExecutor, self._plan.threads, "resumable-map")
-        return self._context.services.resources.shared(id(self._plan), make, _stop)
+    def _threads(self) -> "_Threads":
+        make = partial(_Threads, self._plan.threads)
+        return self._context.services.resources.shared(id(self._plan), make, _Threads.stop)
 
 
-def _stop(threads: ThreadPoolExecutor) -> None:
-    threads.shutdown(wait=False, cancel_futures=True)
+class _Threads:
+    """Daemon threads. Python joins those of a `ThreadPoolExecutor` at exit, so a stuck call would keep a job alive."""
+
+    def __init__(self, count: int) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._stopped = False
+        for _ in range(count):
+            threading.Thread(target=self._run, name="resumable-map", daemon=True).start()
+
+    def submit(self, call: Callable[[], Any]) -> Future[Any]:
+        result: Future[Any] = Future()
+        self._calls.put((call, result))
+        return result
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._calls.put(None)
+
+    def _run(self) -> None:
+        while (work := self._calls.get()) and not self._stopped:
+            call, result = work
+            try:
+                result.set_result(call())
+            except BaseException as error:
+                result.set_exception(error)
+        self._calls.put(None)  # for the next thread

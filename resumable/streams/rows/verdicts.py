@@ -1,0 +1,97 @@
+"""Which rows the filters dropped on the way into a buffer.
+
+A state notes them where they are few. The buffer can then be built as it was, even after a filter has been edited.
+"""
+
+import json
+import zlib
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from resumable.cursors import Cursor
+from resumable.errors import damaged
+from resumable.order.rng import Key, entropy
+from resumable.streams.rows.origins import EXCLUDED, LABEL, SPAN
+from resumable.streams.rows.views import Rows
+
+MOST_NOTED_ROWS = 2000
+MOST_NOTED_BYTES = 384
+LONGEST_UNPACKED = 1 << 24
+STREAM_IDS = 16_777_213  # a prime
+
+Block = tuple[int, int]  # the filter's `stream_id`, and the number of one of its blocks
+Verdicts = dict[Block, list[int]]  # the places of the rows that were dropped
+
+
+def stream_id(key: Key) -> int:
+    """From a filter's random key. Those of a lane's pieces differ in one number, so their ids are evenly spaced."""
+    numbers = [part for part in key if isinstance(part, int)]
+    weights = _weights(tuple(part if isinstance(part, str) else "" for part in key))
+    return sum(weight * number for weight, number in zip(weights, [1, *numbers], strict=False)) % STREAM_IDS
+
+
+@lru_cache
+def _weights(shape: Key) -> list[int]:
+    return [entropy((*shape, place)) for place in range(len(shape) + 1)]
+
+
+def packed(verdicts: Verdicts) -> bytes:
+    """As runs of blocks: each has its stream's distance from the one before, its first block, and their places."""
+    runs: list[list[object]] = []
+    before = 0
+    for stream, number in sorted(verdicts):
+        if (stream, number - 1) not in verdicts:
+            runs.append([stream - before, number])
+        runs[-1].append(verdicts[stream, number])
+        before = stream
+    return zlib.compress(json.dumps(runs, separators=(",", ":")).encode(), wbits=-zlib.MAX_WBITS) if runs else b""
+
+
+def packed_if_few(verdicts: Verdicts) -> bytes:
+    data = packed(verdicts) if sum(map(len, verdicts.values())) <= MOST_NOTED_ROWS else b""
+    return data if len(data) <= MOST_NOTED_BYTES else b""
+
+
+def unpacked(data: bytes) -> Verdicts:
+    try:
+        runs = json.loads(zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, LONGEST_UNPACKED)) if data else []
+        return {
+            (stream, number): list(map(int, places))
+            for stream, (_, first, *blocks) in zip(accumulate(run[0] for run in runs), runs, strict=True)
+            for number, places in enumerate(blocks, first)
+        }
+    except (ValueError, TypeError, LookupError, zlib.error) as error:
+        raise damaged(f"in the rows that a filter dropped: {error}") from error
+
+
+def verdicts_in(cursor: Cursor | None) -> Verdicts:
+    """All that a cursor and those inside it have noted."""
+    checks = (each.check for each in (cursor.walk() if cursor else ()) if each.check)
+    return {block: places for check in checks for block, places in unpacked(check.verdicts).items()}
+
+
+@dataclass
+class EarlierVerdicts:
+    """Those that hold for rows which were read before a change."""
+
+    noted: Verdicts = field(default_factory=dict)
+    used: Verdicts = field(default_factory=dict)
+
+    def applied(self, block: Block, rows: Rows, kept: Rows) -> tuple[Rows, list[int] | None]:
+        """What a filter passes on of a block, of which it has `kept` these; and the places of the others, if known.
+
+        A row that it drops only now keeps its place as an excluded one, so that the rows around it stay in order.
+        """
+        inputs, labels = rows.origins[:, LABEL], kept.origins[:, LABEL]
+        if kept.groups is not None or (kept.origins[:, SPAN] > 1).any() or (labels[1:] <= labels[:-1]).any():
+            return kept, None
+        is_dropped = ~np.isin(inputs, labels, kind="table")
+        if block not in self.noted:
+            return kept, inputs[is_dropped].tolist()
+        dropped = self.used[block] = self.noted[block]
+        rows = Rows.join([kept, rows[is_dropped].with_column(EXCLUDED, 1)])
+        rows = rows[np.argsort(rows.origins[:, LABEL], kind="stable")]
+        return rows[~np.isin(rows.origins[:, LABEL], dropped)], dropped

@@ -1,0 +1,81 @@
+"""The raw rows of a piece that is read from a place inside it: see `order.rotation`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from resumable.cursors import Cursor
+from resumable.order.assignment import Piece
+from resumable.order.rotation import TURN_STEPS
+from resumable.order.steps import BadRow
+from resumable.streams.base import Stream
+from resumable.streams.context import Context
+from resumable.streams.rows.checks import FirstChunks
+from resumable.streams.rows.views import Rows
+from resumable.streams.shards.piece import PieceStream
+
+
+@dataclass
+class RotatedCursor(Cursor, tag="t"):
+    at: Cursor | None = None
+    tail_rows: int | None = None  # None until the tail has ended
+
+
+class RotatedStream(Stream):
+    """It has the members of a `PieceStream`."""
+
+    inner: PieceStream
+
+    def __init__(self, piece: Piece, stream_of: Callable[[Piece], PieceStream], percent: int) -> None:
+        assert piece.then
+        self._tail, self._head, self._stream_of = piece._replace(then=None), piece.then, stream_of
+        self._first_chunks: FirstChunks = {}
+        self.fraction = percent / 100
+
+    def open(self, context: Context, cursor: Cursor | None) -> "RotatedStream":
+        at = RotatedCursor.find(cursor) or RotatedCursor()
+        self._context, self._tail_rows = context, at.tail_rows
+        self.inner = self._stream_of(self._tail if at.tail_rows is None else self._head).open(context, at.at)
+        self.stamp = self.inner.stamp
+        return self
+
+    @property
+    def fetched(self) -> bool:
+        return self._tail_rows is not None and self.inner.fetched
+
+    def pop_first_chunks(self) -> FirstChunks:
+        popped, self._first_chunks = self._first_chunks, {}
+        return popped | super().pop_first_chunks()
+
+    def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
+        rows = self.inner.take(count, bad_rows)
+        if len(rows) < count and self._tail_rows is None:
+            self._tail_rows = self.inner.shard_rows(ended=True)
+            self._first_chunks |= self.inner.pop_first_chunks()
+            self.inner = self._stream_of(self._head).open(self._context, None)
+            rows = Rows.join([rows, self.inner.take(count - len(rows), bad_rows)])
+        share, done = self._tail_share(), self.inner.fraction
+        self.fraction = share * done if self._tail_rows is None else share + (1 - share) * done
+        return rows
+
+    def cursor(self, by_value: bool = False) -> Cursor:
+        return RotatedCursor(self.inner.cursor(), self._tail_rows)
+
+    def shard_rows(self, ended: bool) -> int | None:
+        """Only a file that is split by bytes numbers the rows of each half from 0."""
+        rows = self.inner.shard_rows(ended)
+        if rows is None or self._tail.split == "rows":
+            return rows
+        return rows + (self._tail_rows or 0) if self._tail.split == "bytes" else self._tail_rows
+
+    def divide(self) -> tuple[Piece, list[Piece]]:
+        read, left = self.inner.divide()
+        if self._tail_rows is None:
+            return read._replace(then=Piece(read.shard, stop=0)), [*left, self._head]
+        return self._tail._replace(then=read), left
+
+    def _tail_share(self) -> float:
+        tail, head = self._tail, self._head
+        if tail.turn:
+            return 0.5 if tail.split == "strides" else 1 - tail.turn / TURN_STEPS
+        rows = [max(0, (half.stop or 0) - half.start) for half in (tail, head)]
+        return rows[0] / max(1, sum(rows))

@@ -23,8 +23,9 @@ import datasets
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
-from resumable import ResumableDataLoader, ResumableDataset
+from resumable import ResumableDataset
 from resumable.lightning import ResumableDataModuleMixin
 
 RANKS, BLOCK, BATCH = 2, 129, 32
@@ -55,7 +56,7 @@ class Text(ResumableDataModuleMixin, L.LightningDataModule):
         source = open_text(self.options).select_columns([column])
         source = source.map(into_blocks, batched=True, input_columns=column, remove_columns=column)
         dataset = ResumableDataset(source.shuffle(seed=42, buffer_size=1000))
-        return ResumableDataLoader(dataset, batch_size=BATCH, num_workers=2, seed_steps=True)
+        return DataLoader(dataset, batch_size=BATCH, num_workers=2)
 
 
 class Bigrams(L.LightningModule):
@@ -70,7 +71,9 @@ class Bigrams(L.LightningModule):
         tokens = batch["bytes"]
         with (self.folder / f"rank{self.global_rank}.jsonl").open("a") as log:
             log.write(json.dumps([zlib.crc32(row.numpy().tobytes()) for row in tokens]) + "\n")
-        return torch.nn.functional.cross_entropy(self.layers(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss = torch.nn.functional.cross_entropy(self.layers(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(tokens))
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)
@@ -98,7 +101,7 @@ def train(options, folder, save_every=None, die_at=None, checkpoint=None):
     limits = {"max_epochs": 1, "max_steps": options.max_steps}
     trainer = L.Trainer(accelerator="cpu", devices=RANKS, strategy="ddp_fork", callbacks=[saver], **limits, **quiet)
     trainer.fit(model, Text(options), ckpt_path=checkpoint)
-    torch.save(model.state_dict(), folder / "weights.pt")
+    torch.save((model.state_dict(), trainer.callback_metrics["loss"].item()), folder / "outcome.pt")
 
 
 def run_apart(work, exit_code=0):
@@ -138,14 +141,15 @@ def compare(options, scratch):
     wanted, got = (Counter(row for rank in run for batch in rank for row in batch) for run in (expected, found))
     pairs = enumerate(zip_longest(zip_longest(*expected), zip_longest(*found)))
     differing = next((step for step, (one, other) in pairs if one != other), None)
-    weights = [torch.load(scratch / run / "weights.pt") for run in ("whole", "resumed")]
+    weights, losses = zip(*(torch.load(scratch / run / "outcome.pt") for run in ("whole", "resumed")), strict=True)
     equal = all(torch.equal(weights[0][name], weights[1][name]) for name in weights[0])
     print(f"rows trained:          {wanted.total()}")
     print(f"rows lost:             {(wanted - got).total()}")
     print(f"rows repeated:         {(got - wanted).total()}")
     print(f"first differing batch: {'none' if differing is None else differing}")
     print(f"weights equal:         {'yes' if equal else 'no'}")
-    return equal and differing is None
+    print(f"the epoch's loss:      {losses[0]:.6f} unbroken, {losses[1]:.6f} resumed")
+    return equal and differing is None and losses[0] == losses[1]
 
 
 def main():

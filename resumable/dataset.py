@@ -18,6 +18,7 @@ from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
 from resumable.sources.base import Options
 from resumable.state.saved import Snapshot, State
+from resumable.state.stock import stock_state
 from resumable.storage.retry import RETRY_TIMEOUT
 from resumable.streams.lane import Lane, PipelineSpec
 from resumable.streams.rows.exclusions import flattened
@@ -134,6 +135,8 @@ class ResumableDataset(IterableDataset[Any]):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned, on the same rank and worker."""
+        if stock := stock_state(state_dict):
+            return self.set_epoch(self._runtime.adopt(stock).epoch)
         runtime, state = self._runtime, State.parse(state_dict)
         if state.lane is None:
             raise StateMismatchError("This is the state of a whole job. Load it into a ResumableDataLoader.")

@@ -13,11 +13,12 @@ from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.batches import Batches
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
-from resumable.runtime.frameworks import refusing
+from resumable.runtime.frameworks import offer_members_to_fabric, refusing
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.state.lanes import read_lane
 from resumable.state.progress import progress_of
 from resumable.state.saved import MOST_LANES, State
+from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching
 from resumable.streams.rows.origins import Origin
 
@@ -80,6 +81,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         with diagnostics.Collector():  # its warnings would come from every rank; those that matter come again
             super().__init__(dataset, *args, **kwargs)
         self.lanes = lanes
+        self._has_chosen_last_step = last_step is not None
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
         self.sync_timeout = sync_timeout
         self.seed_steps = seed_steps
@@ -96,6 +98,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         """The steps given or skipped in this epoch."""
         position = self._control.position
         return position.step + -(-position.to_skip // self._control.group.world_size)
+
+    @property
+    def is_padding(self) -> bool:
+        """Whether the batch given last only repeats another, to fill the last step. Leave it out of your sums."""
+        return self._control.last is not None and not self._control.own_rows
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Right after a load, the loaded epoch keeps its position."""
@@ -169,13 +176,20 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
         # `torch.distributed.checkpoint` fills the dict that it was given, with each key from any one rank.
         by_key = state_dict is self._control.handed_out
+        if stock := stock_state(state_dict):
+            return self._control.adopt(stock)
         state = State.parse(state_dict, by_key)
         if state.lane is not None:
             raise StateMismatchError(
                 f"This state holds only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
                 "the ResumableDataset that it came from."
             )
-        self._control.load(state, may_lack_rows=by_key)
+        return self._control.load(state, may_lack_rows=by_key)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__dict__":
+            offer_members_to_fabric(self)
+        return super().__getattribute__(name)
 
     def __len__(self) -> int:
         return _count_steps(self, ())
@@ -207,6 +221,14 @@ def control_of(loader: ResumableDataLoader) -> LoaderControl:
     return loader._control
 
 
+def has_chosen_last_step(loader: ResumableDataLoader) -> bool:
+    return loader._has_chosen_last_step
+
+
+def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> dict[str, Any]:
+    return loader._control.estimate(loader._batching(), loader.last_step, None, epoch)
+
+
 def steps_left(loader: ResumableDataLoader) -> int:
     """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
     control = control_of(loader)
@@ -231,11 +253,11 @@ def _count_steps(loader: ResumableDataLoader, given: Sequence[int]) -> int:
     return count_steps(batches, control.group.world_size, control.group.rank, loader.last_step)
 
 
-def as_resumable(loader: Any, last_step: LastStep | None = None) -> ResumableDataLoader:
+def as_resumable(loader: Any) -> ResumableDataLoader:
     """A torch or torchdata loader over a `ResumableDataset`, as one of ours with the same arguments."""
     if isinstance(loader, ResumableDataLoader):
         return loader
     if type(loader).__iter__ not in (torch.utils.data.DataLoader.__iter__, StatefulDataLoader.__iter__):
         raise OptionError(f"{type(loader).__name__} overrides __iter__, which would never run. Use a plain DataLoader.")
     names = ("dataset", "batch_size", "drop_last", "collate_fn", *WORKER_OPTIONS)
-    return ResumableDataLoader(**{name: getattr(loader, name) for name in names}, last_step=last_step)
+    return ResumableDataLoader(**{name: getattr(loader, name) for name in names})

@@ -23,7 +23,8 @@ CONFINED = {
     "torchtitan": "torchtitan.py",
 }
 # Where another library's private names may be used.
-ADAPTERS = (*CONFINED.values(), "torch_internals.py", "storage/stores.py", "lightning/internals.py")
+ADAPTERS = (*CONFINED.values(), "torch_internals.py", "storage/stores.py")
+ADAPTERS += ("lightning/internals.py", "lightning/logs.py", "lightning/metrics.py")
 NAMED_TUPLE_METHODS = {"_replace", "_fields", "_field_defaults", "_asdict", "_getframe", "_exit"}
 
 

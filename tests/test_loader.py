@@ -141,7 +141,7 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
     for wrong, named in [
         (None, "no state"),
         ({}, "no state"),
-        (StatefulDataLoader([1]).state_dict(), "no state"),
+        (StatefulDataLoader([1]).state_dict(), "state of a plain StatefulDataLoader"),
         ({**state, "format_version": 5}, "upgrade resumable"),
         ({**state, "resumable": state["resumable"].replace('["w",0,4', '["w",0,5')}, "damaged"),
         (ResumableDataset(SOURCE).state_dict(), "only lane 0 of 1"),
@@ -241,3 +241,16 @@ print(next(batches)["x"].item(), [name for name in stacks if name in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stdout, result.stderr) == (0, "0 []\n", "")
+
+
+def test_a_stock_state_is_named_and_may_restart_its_epoch():
+    source = data.numbers(40)
+    source.set_epoch(2)
+    next(iter(source))
+    for target in make(), ResumableDataset(SOURCE):
+        with pytest.raises(StateMismatchError, match=r"state of a datasets IterableDataset.*To adopt resumable"):
+            target.load_state_dict(source.state_dict())
+    loader = loader_over(SOURCE, dataset={"on_change": "restart"})
+    with pytest.warns(UserWarning, match="starts afresh"):
+        loader.load_state_dict(source.state_dict())
+    assert (loader.epoch, loader.step) == (source.state_dict().get("epoch", 0), 0)

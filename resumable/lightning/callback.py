@@ -1,19 +1,21 @@
 """The callback that ties our loaders to a Trainer."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from resumable.lightning.fit import FitLoopAdapter
+from resumable.lightning.adoption import StockCheckpoint
+from resumable.lightning.evaluation import Evaluation
+from resumable.lightning.fit import FitLoopAdapter, Point
 from resumable.lightning.internals import Internals
-from resumable.lightning.loaders import FromTheStart, replace_ours
+from resumable.lightning.loaders import replace_ours
 from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import KEY, TrainerProgress
-from resumable.loader import ResumableDataLoader, control_of
-from resumable.order.steps import LastStep
+from resumable.lightning.rank_state import plain
+from resumable.loader import control_of
 
 # A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.
 _DISTRIBUTIONS = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
@@ -23,7 +25,7 @@ _Callback: Any = type(
 
 
 class ResumeCallback(_Callback):
-    """Makes every checkpoint of a Trainer resume on the next batch that was not trained.
+    """Makes every checkpoint of a Trainer resume as the same run, on the next batch that was not trained.
 
     Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`.
     It takes no arguments.
@@ -36,15 +38,15 @@ class ResumeCallback(_Callback):
     def __init__(self) -> None:
         self._overrides = Overrides()
         self._fit: FitLoopAdapter | None = None
-        self._evaluated: list[FromTheStart] = []
-        self._even_validation = self._alone = False
+        self._evaluation: Evaluation | None = None
+        self._alone = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._overrides.undo()
-        earlier = self._saved(gather=not self._alone) if stage == "fit" else None
+        earlier = self._saved(gather=not self._alone, with_ranks=False) if stage == "fit" else None
         # First, so that its progress is up to date when another callback saves.
         trainer.callbacks = [
             self,
@@ -53,21 +55,19 @@ class ResumeCallback(_Callback):
         lightning = self._lightning = Internals(trainer, self._overrides)
         self._preemption, self._alone = Preemption(lightning), False
         self._group = self._preemption.data_group()
-        for method in ("fit_validation_loaders", "validation_loaders", "test_loaders"):
-            lightning.wrap(method, partial(self._evaluation_loaders, None))
-        lightning.wrap("predict_loaders", partial(self._evaluation_loaders, "uneven"))
+        self._evaluation = Evaluation(lightning, self._group)
         if stage == "fit":
-            fit = self._fit = FitLoopAdapter(lightning, self._preemption.act)
+            fit = self._fit = FitLoopAdapter(lightning, self._preemption, self._group.rank)
             if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to go on
-                fit.go_on_from(earlier)
-            lightning.wrap(
-                "train_loaders", lambda request: replace_ours(request(), self._group, None, fit.loaders.park)
-            )
+                fit.start.progress, fit.start.is_from_checkpoint = earlier, False
+            lightning.wrap("train_loaders", lambda request: replace_ours(request(), self._group, fit.loaders.park))
             lightning.wrap("register_signals", self._preemption.take_over_signals)
+            lightning.wrap("dump_checkpoint", self._dump_checkpoint)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._overrides.undo()
-        self._close_evaluated()
+        if self._evaluation:
+            self._evaluation.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
@@ -76,56 +76,62 @@ class ResumeCallback(_Callback):
             self._preemption.go_on_alone(self._overrides)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if progress := self._saved(gather=not self._alone):
+        if progress := self._saved(gather=not self._alone and Internals.all_ranks_save()):
             checkpoint[KEY] = progress.dump()
             # Lightning's own copies include batches whose optimizer step is still to come.
             states = Internals.loader_states(checkpoint)
-            states[:] = [{} if isinstance(state, dict) and KEY in state else state for state in states]
+            states[:] = [{} for _ in states]
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._fit and trainer.state.fn == "fit":
-            saved = checkpoint.get(KEY)
-            if saved:
-                self._lightning.check_counters(checkpoint)
-            self._fit.load(
-                TrainerProgress.parse(saved) if saved else None, foreign=not saved and checkpoint["global_step"] > 0
-            )
+        if not self._fit or trainer.state.fn != "fit" or self._fit.is_running:  # a finder loads its own
+            return
+        start, saved = self._fit.start, checkpoint.get(KEY)
+        if saved or checkpoint["global_step"]:
+            self._lightning.check_counters(checkpoint)
+        start.progress, start.is_from_checkpoint = TrainerProgress.parse(saved) if saved else None, True
+        start.stock = StockCheckpoint.of(checkpoint) if not saved and checkpoint["global_step"] else None
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
+        if self._fit and self._fit.fetcher:
+            self._fit.hooks.begin_round("on_train_batch_end", *args)
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        if trainer.state.fn == "fit" and (self._even_validation or trainer.world_size == 1):
+        is_even = trainer.world_size == 1 or (self._evaluation and self._evaluation.is_even)
+        if trainer.state.fn == "fit" and is_even:
             self._preemption.act()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit and trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if self._fit and self._fit.fetcher and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._fit.note_validation()
+            self._fit.hooks.begin_round("on_validation_end")
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # Reading them reduces the epoch's metrics on all ranks, before a progress bar does it on rank 0 alone.
         _ = trainer.progress_bar_metrics
 
-    def _evaluation_loaders(self, last_step: LastStep | None, request: Any) -> Any:
-        self._close_evaluated()
+    def _dump_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._fit and Internals.all_ranks_save():
+            self._fit.hooks.finish_round()
+        return original(*args, **kwargs)
 
-        def stand_in(loader: ResumableDataLoader) -> FromTheStart:
-            self._evaluated.append(FromTheStart(loader))
-            return self._evaluated[-1]
-
-        loaders = replace_ours(request(), self._group, last_step, stand_in)
-        every = loaders if isinstance(loaders, list) else [loaders]
-        self._even_validation = all(isinstance(each, FromTheStart) and each.last_step != "uneven" for each in every)
-        return loaders
-
-    def _close_evaluated(self) -> None:
-        while self._evaluated:
-            control_of(self._evaluated.pop().loader).close()
-
-    def _saved(self, gather: bool) -> TrainerProgress | None:
+    def _saved(self, gather: bool, with_ranks: bool = True) -> TrainerProgress | None:
         fit = self._fit
-        if not fit or fit.resume_from or not fit.fetcher:
-            return fit.resume_from if fit else None
-        progress, marks = fit.progress()
+        if not fit or not fit.has_begun or not fit.fetcher:
+            return fit.start.progress if fit else None
+        point = fit.point()
         states = [
             position and control_of(loader).state_dict(position, gather)
-            for loader, (position, _) in zip(fit.fetcher.loaders, marks, strict=True)
+            for loader, (position, _) in zip(fit.fetcher.loaders, point.marks, strict=True)
         ]
-        return replace(progress, loaders=states, spent=[mark.spent for mark in marks])
+        ranks = self._rank_states(point, gather) if with_ranks else []
+        return replace(point.progress, loaders=states, spent=[mark.spent for mark in point.marks], ranks=ranks)
+
+    def _rank_states(self, point: Point, gather: bool) -> list[Any]:
+        """None stands for a rank that does not save, or that an error has stopped at another point."""
+        job, place = self._preemption.job, (point.progress.total_batches, point.progress.begun)
+        own = place, plain(point.rank)
+        if gather:
+            every = self._preemption.gather(own, "the other ranks to save the checkpoint")
+        else:
+            every = [own if rank == job.rank else (None, None) for rank in range(job.world_size)]
+        return [state if theirs == place else None for theirs, state in every]

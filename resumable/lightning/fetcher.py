@@ -1,5 +1,6 @@
 """Takes the place of Lightning's fetcher. It knows an epoch's last batch without taking the next one."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from resumable.errors import StateMismatchError
 from resumable.lightning.internals import FetcherBase
 from resumable.loader import ResumableDataLoader, control_of
 from resumable.runtime.control import LoaderControl
-from resumable.state.saved import Position
+from resumable.state.saved import Position, State
 
 _NOTHING = object()
 
@@ -27,6 +28,9 @@ class _Feed:
         self.loaded_skip = self.later_skip = 0
         self._batches: Any = None
         self._peeked: Any = _NOTHING
+        # These two are states of a loader that is not ours.
+        self._before_peek: Any = None
+        self._left_pass: Any = None
 
     @property
     def control(self) -> LoaderControl:
@@ -38,14 +42,39 @@ class _Feed:
             if not (self._batches and self._batches.is_open):
                 self._batches = iter(self.loader)
             return self._batches.has_next()
-        if self._peeked is _NOTHING:
+        if self._before_peek is None:
             self._batches = iter(self.loader) if self._batches is None else self._batches
+            self._before_peek = copy.deepcopy(self.loader.state_dict())
             self._peeked = next(self._batches, _NOTHING)
         return self._peeked is not _NOTHING
 
     def next(self) -> Any:
         batch, self._peeked = next(self._batches) if self.ours else self._peeked, _NOTHING
+        self._before_peek = None
         return batch
+
+    def foreign_state(self) -> tuple[Any, bool] | None:
+        """The state of a loader that is not ours, and whether that is of a pass which has been left."""
+        if self.ours or self._batches is None:
+            return self._left_pass and (self._left_pass, True)
+        return self._before_peek or copy.deepcopy(self.loader.state_dict()), False
+
+    def load_foreign(self, state: Any, is_left: bool) -> None:
+        self.loader.load_state_dict(state)
+        self._batches = self._before_peek = None
+        self.has_next()
+        if is_left:  # its sampler's generator goes on from there
+            self.start_again()
+
+    def go_on(self, state: Any, is_limited: bool) -> None:
+        """After a reload. The same data goes on, and other data starts at its beginning.
+
+        A stream that goes on from epoch to epoch would repeat its rows if it began again, so `on_change` decides.
+        """
+        runtime, position = self.control.runtime, State.parse(state).position
+        goes_on = is_limited and position.cursors and self.control.maybe_endless
+        if runtime.fits(position) or (goes_on and runtime.shares_rows_with(position)):
+            self.load(state, strict=True)
 
     def load(self, state: Any, strict: bool) -> None:
         """Unless strict, a state of other data leaves the loader at its beginning."""
@@ -67,7 +96,9 @@ class _Feed:
             epoch = self.loader.epoch
             self.drain()
             self.loader.set_epoch(epoch + 1)
-        self._batches, self._peeked = None, _NOTHING
+        elif state := self.foreign_state():
+            self._left_pass = state[0]
+        self._batches, self._peeked, self._before_peek = None, _NOTHING, None
 
     def drain(self) -> None:
         """Rows skipped after the last batch are counted only when the end is read."""
@@ -101,12 +132,40 @@ class Fetcher(FetcherBase, Iterator[Any]):
             if feed.ours and state:
                 feed.load(state, strict)
 
+    def load_after_reload(self, states: list[Any]) -> None:
+        for feed, state in zip(self._feeds, states, strict=False):
+            if feed.ours and state:
+                feed.go_on(state, self.limit < math.inf)
+
+    def foreign_states(self) -> list[Any]:
+        return [feed.foreign_state() for feed in self._feeds]
+
+    def load_foreign(self, states: list[Any], prepare: Callable[[Any], None]) -> None:
+        for feed, state in zip(self._feeds, states, strict=False):
+            if not feed.ours and state is not None:
+                prepare(feed.loader)
+                feed.load_foreign(*state)
+
     def go_on_from(self, before: "Fetcher") -> None:
-        """After a reload, the same data goes on. Other data starts at its beginning."""
+        """After a reload."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
-            if feed.ours and old.ours and feed.control.runtime.settings == old.control.runtime.settings:
-                feed.control.go_on_from(old.control)
+            if feed.ours and old.ours:
+                if feed.control.runtime.settings == old.control.runtime.settings:
+                    feed.control.go_on_from(old.control)
+                else:
+                    feed.go_on(old.control.state_dict(old.control.position, gather=True), self.limit < math.inf)
                 feed.later_skip = old.later_skip
+
+    def move_to(self, marks: list[Mark]) -> None:
+        for feed, mark in zip(self._feeds, marks, strict=False):
+            if feed.ours and mark.position:
+                feed.control.move_to(mark.position)
+
+    def pass_ends(self) -> None:
+        """Move on the loaders whose data ended with the epoch's limit, so that no reload takes them for endless."""
+        for feed in self._feeds:
+            if feed.ours and feed.control.maybe_endless and not feed.has_next():
+                feed.drain()
 
     def put_off_new_skips(self) -> None:
         """A skip asked for while resuming at an epoch's end is meant for the steps that come next."""

@@ -3,34 +3,46 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from resumable.diagnostics import Announcer
-from resumable.errors import StateMismatchError
+from resumable.lightning.epoch_setup import overrides_epoch_start
 from resumable.lightning.fetcher import Fetcher, Mark
+from resumable.lightning.hooks import Hooks
 from resumable.lightning.internals import Internals
-from resumable.lightning.overrides import Overrides
+from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, TrainerProgress
+from resumable.lightning.rank_state import RankRecorder, RankState
+from resumable.lightning.starting import Start
 from resumable.lightning.train_loaders import TrainLoaders
-from resumable.loader import ResumableDataLoader, control_of
 
 Original = Callable[..., Any]
+
+_LOGGER = "the logger"  # it stands among the hooks that end an epoch
+
+
+class Point(NamedTuple):
+    """A moment from which the run can go on."""
+
+    progress: TrainerProgress
+    marks: list[Mark]
+    rank: RankState
 
 
 class FitLoopAdapter:
     """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is ours."""
 
-    def __init__(self, lightning: Internals, between_steps: Callable[[], None]) -> None:
-        self._lightning, self._trainer, self._between_steps = lightning, lightning.trainer, between_steps
-        self.resume_from: TrainerProgress | None = None
-        self._foreign = False
+    def __init__(self, lightning: Internals, ranks: Preemption, data_rank: int) -> None:
+        self._lightning, self._trainer, self._ranks = lightning, lightning.trainer, ranks
         self.now = TrainerProgress()  # its counters are filled in by `_live`
-        self._before_batch: tuple[TrainerProgress, list[Mark]] | None = None  # while batches await an optimizer step
-        self._stepped = self._resuming = self._strict = False
-        self._announcer = Announcer()
-        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), self._announcer)
-        for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch"):
+        self.has_begun = self.is_running = self._stepped = self._resuming = False
+        self._before_batch: Point | None = None  # while batches await an optimizer step
+        self._held: RankState | None = None  # while the loop is in something that a resume begins anew
+        self._unrestored: RankState | None = None
+        self._validated: dict[int, RankState] = {}  # see `RankState`
+        self.hooks, self._recorder = Hooks(lightning), RankRecorder(lightning)
+        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw))
+        self.start = Start(lightning, self.loaders, self._recorder, data_rank)
+        for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch", "log_epoch"):
             lightning.wrap(method, getattr(self, f"_{method}"))
         lightning.wrap("step_schedulers", self._step_schedulers)
         lightning.wrap("should_validate", self._should_validate)
@@ -39,31 +51,31 @@ class FitLoopAdapter:
     def fetcher(self) -> Fetcher | None:
         return self.loaders.fetcher
 
-    def load(self, progress: TrainerProgress | None, foreign: bool) -> None:
-        self.resume_from, self._strict, self._foreign = progress, True, foreign
-
-    def go_on_from(self, progress: TrainerProgress) -> None:
-        """From an earlier `fit` of the same Trainer, which may have had other data."""
-        self.resume_from, self._strict = progress, False
-
     def note_validation(self) -> None:
         self.now = replace(self.now, validated_at=self._lightning.total_batches)
 
-    def progress(self) -> tuple[TrainerProgress, list[Mark]]:
-        """The latest point that the weights agree with."""
-        if self._before_batch and not self._has_stepped():
-            progress, marks = self._before_batch
-            return replace(progress, validated_at=self.now.validated_at, metrics=self._metrics()), marks
-        return self._live()
+    def point(self) -> Point:
+        """The latest one that the weights agree with."""
+        lightning, live = self._lightning, self._live()
+        progress, marks, rank = self._before_batch if self._before_batch and not self._has_stepped() else live
+        validated = dict(self._validated)
+        if progress.total_batches < self.now.validated_at == lightning.total_batches:
+            validated.setdefault(self.now.validated_at, live.rank)
+        progress = replace(
+            progress,
+            validated_at=self.now.validated_at,
+            metrics=dict(lightning.metrics),
+            savers=lightning.saver_states(self.hooks.running),
+            stopped_by=self.hooks.stopped_by,
+        )
+        later = {batches: state for batches, state in validated.items() if batches > progress.total_batches}
+        return Point(progress, marks, {**rank, "validated": later})
 
     def _has_stepped(self) -> bool:
         assert self._before_batch
         return self._stepped or self._trainer.global_step != self._before_batch[0].global_step
 
-    def _metrics(self) -> dict[str, Any]:
-        return dict(self._lightning.metrics)
-
-    def _live(self) -> tuple[TrainerProgress, list[Mark]]:
+    def _live(self, with_statistics: bool = False) -> Point:
         assert self.fetcher
         lightning, step = self._lightning, self._trainer.global_step
         if self._before_batch and self._stepped and self._trainer.lightning_module.automatic_optimization:
@@ -75,72 +87,73 @@ class FitLoopAdapter:
             global_step=step,
             logged_steps=lightning.logged_steps,
             loaded_in_epoch=lightning.loaded_in_epoch,
-            metrics=self._metrics(),
         )
-        return progress, self.fetcher.marks()
+        return Point(progress, self.fetcher.marks(), self._rank_state(with_statistics))
+
+    def _rank_state(self, with_statistics: bool = False) -> RankState:
+        live = self._recorder.take(self.fetcher.foreign_states() if self.fetcher else [], with_statistics)
+        if not (held := self._held):
+            return live
+        if self._trainer.validating and self.now.validated_at == self._lightning.total_batches:
+            return {**live, "setup": held["setup"]}  # it is over, but the module is still in eval mode
+        if self.now.ended_hooks and not self.now.last:  # what the hooks of a stopped run have logged
+            return {**held, "sums": held["sums"] | live["sums"], "logged_last": live["logged_last"]}
+        return held
 
     # Starting
 
     def _run(self, original: Original) -> None:
-        lightning, self._before_batch = self._lightning, None
-        if self.resume_from:
-            self._restore(self.resume_from)
-            self.resume_from = None  # only now: a checkpoint saved on a refusal must keep the position
-        elif self.loaders.set_up():
-            self._start_afresh()
+        if self.hooks.is_searching():
+            return self._search(original)
+        self.now, self._unrestored = self.start.set_up()
+        self._resuming, self.hooks.stopped_by = self.now.begun and bool(self.fetcher), self.now.stopped_by
+        self._before_batch, self._held = None, self._unrestored
+        if not self.now.begun:
+            self._begin_data()
+            self._stop_if_decided()
+            if not self.now.total_batches and not self.now.started_hooks:  # `on_train_start` has yet to draw
+                self._restore_rank()
+        self._held = self._unrestored or self._rank_state()
+        self.has_begun = self.is_running = True
+        try:
+            at_the_limit = self._resuming and self._trainer.global_step == self._trainer.max_steps
+            self._with_step_hooks(self._lightning.run_one_epoch if at_the_limit else original)
+        finally:
+            self.is_running = False
+            self.hooks.end_round()
+        return None
+
+    def _with_step_hooks(self, run: Callable[[], None]) -> None:
         hooks = [optimizer.register_step_post_hook(self._on_step) for optimizer in self._trainer.optimizers]
         try:
-            at_the_limit = self._trainer.global_step == self._trainer.max_steps
-            lightning.run_one_epoch() if self._resuming and at_the_limit else original()
+            run()
         finally:
             for hook in hooks:
                 hook.remove()
 
-    def _start_afresh(self) -> None:
-        lightning = self._lightning
-        epoch = lightning.epoch
-        if self._foreign:
-            self._announcer.warn(
-                f"The checkpoint holds no position of resumable, so the data starts afresh, at the beginning of "
-                f"epoch {epoch}. Checkpoints from now on resume exactly."
-            )
-        self._foreign = False
-        self.now = TrainerProgress(epoch)
-        self._set_counters(self._live()[0])
-        self._begin_data()
-
-    def _set_counters(self, progress: TrainerProgress) -> None:
-        self._lightning.set_epoch(progress.epoch, progress.begun)
-        self._lightning.set_batches(
-            progress.batches, progress.total_batches, progress.logged_steps, progress.global_step
-        )
+    def _search(self, original: Original) -> None:
+        """A finder's trial run, which must leave the data and all that we know where they were."""
+        fetcher, kept = self.loaders.set_up(), dict(vars(self))
+        marks = fetcher.marks() if fetcher else []
+        self.now, self._resuming, self._unrestored = TrainerProgress(self._lightning.epoch), False, None
+        self._before_batch, self._validated = None, {}
         self._lightning.forget_restart()
+        try:
+            self._with_step_hooks(original)
+        finally:
+            vars(self).update(kept)
+            self._recorder.setup.has_searched = True
+            if self.fetcher:
+                self.fetcher.move_to(marks)
 
-    def _restore(self, progress: TrainerProgress) -> None:
-        lightning, every = self._lightning, self._trainer.reload_dataloaders_every_n_epochs
-        reloads = bool(every) and not progress.begun and progress.epoch - progress.loaded_in_epoch >= every
-        strict = self._strict and not reloads
-        # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
-        lightning.set_epoch(progress.loaded_in_epoch if every and not reloads else progress.epoch, False)
-        self.loaders.set_up(anew=True)
-        self._set_counters(progress)
-        loaders: list[Any] = self.fetcher.loaders if self.fetcher else []
-        if [isinstance(each, ResumableDataLoader) for each in loaders] != [bool(each) for each in progress.loaders]:
-            ours = [control_of(each).runtime for each in loaders if isinstance(each, ResumableDataLoader)]
-            if strict and ours and all(runtime.on_change == "restart" for runtime in ours):
-                self._announcer.warn('The train loaders differ, so their data starts afresh (on_change="restart").')
-            elif strict:
-                raise StateMismatchError(
-                    f"The train loaders differ: the checkpoint has {sum(map(bool, progress.loaders))} of "
-                    f"{len(progress.loaders)} over a ResumableDataset. Return the same loaders in the same order."
-                )
-        elif self.fetcher:
-            self.fetcher.load(progress.loaders, strict)
-            self.fetcher.mark_spent(progress.spent)
-        lightning.metrics.update(progress.metrics)
-        self.now, self._resuming = replace(progress, loaders=[]), progress.begun and bool(self.fetcher)
-        if self.fetcher and not progress.begun:
-            self._begin_data()
+    def _restore_rank(self) -> None:
+        if state := self._unrestored:
+            self._recorder.restore(state)
+            self._unrestored, self._validated = None, state["validated"]
+
+    def _stop_if_decided(self) -> None:
+        if self.hooks.stopped_by and self._lightning.total_batches >= self.now.validated_at:
+            self._trainer.should_stop = True
 
     def _begin_data(self) -> None:
         if self.fetcher:
@@ -149,26 +162,50 @@ class FitLoopAdapter:
     # An epoch
 
     def _start_epoch(self, original: Original) -> None:
+        lightning = self._lightning
+        if self._unrestored:
+            repeat = lightning.call_epoch_start if self._resuming else None
+            self._recorder.setup.restore(self._unrestored["setup"], self.hooks.owners(), repeat)
         if self._resuming:
             if bar := self._trainer.progress_bar_callback:
                 bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
+        self._restore_rank()
         self.loaders.set_up()
-        if self.now.epoch != self._lightning.epoch or self.now.begun:
-            self.now = TrainerProgress(self._lightning.epoch)
+        if self.now.epoch != lightning.epoch or self.now.begun:
+            self.now = TrainerProgress(lightning.epoch)
         self._begin_data()
-        original()
+        with self.hooks.around_each("on_train_epoch_start", self._start_hook):
+            original()
+        self._recorder.look_at_module()
+        if self.fetcher:
+            lightning.forget_restart()  # a finder has loaded a checkpoint
+
+    def _start_hook(self, name: str, owner: Any, call: Callable[[], None]) -> None:
+        """A checkpoint that a hook saves does not count that hook as run, as what it sets up is not yet known."""
+        if not self.fetcher or owner is self._trainer.progress_bar_callback:
+            return call()
+        setup = self._recorder.setup
+        if overrides_epoch_start(owner) and (name not in self.now.started_hooks or setup.repeats(name)):
+            with setup.watching(name, owner):
+                call()
+        self.now, self._held = replace(self.now, started_hooks=[*self.now.started_hooks, name]), None
+        self._held = self._rank_state()
+        return None
 
     def _reset_batches(self, original: Original) -> None:
         if not self._resuming:
             original()
-            self.now = replace(self.now, begun=True)
+            self.now, self._held = replace(self.now, begun=True, started_hooks=[]), None
             return
         self._resuming = False
         if self.now.last and self.fetcher:
             self.fetcher.put_off_new_skips()
         if self._trainer.global_step != self._trainer.max_steps or self.now.owed:
             self._settle_last(self._lightning.batches, known=self.now.last)
+        self._restore_rank()
+        self._held = None
+        self._stop_if_decided()
         if STEP_SCHEDULERS in self.now.owed:
             self._lightning.call("step_schedulers", STEP_SCHEDULERS, update_plateau_schedulers=False)
         if AFTER_BATCH in self.now.owed:
@@ -186,7 +223,10 @@ class FitLoopAdapter:
     def _before_draw(self) -> None:
         if not self._before_batch or self._has_stepped():
             self._before_batch, self._stepped = None, False
-            self._before_batch = self._live()
+            self._before_batch = self._live(with_statistics=True)
+            self._validated = {
+                batches: each for batches, each in self._validated.items() if batches > self._lightning.total_batches
+            }
 
     def _after_draw(self) -> None:
         self.now = replace(self.now, owed=[STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH], ended_hooks=[])
@@ -209,20 +249,37 @@ class FitLoopAdapter:
             self._lightning.call("step_schedulers", EPOCH_SCHEDULERS, update_plateau_schedulers=False)
 
     def _should_validate(self, original: Original, *args: Any) -> bool:
-        return not (self.fetcher and self._lightning.total_batches <= self.now.validated_at) and original(*args)
+        batches = self._lightning.total_batches
+        if self.fetcher and batches <= self.now.validated_at:  # it ran before the checkpoint
+            if batches in self._validated:
+                self._recorder.restore(self._validated[batches])
+            self._stop_if_decided()
+            return False
+        is_due = original(*args)
+        if self._lightning.validates_by_time:  # each rank has its own clock
+            is_due = self._ranks.gather(is_due, "the other ranks to finish their step")[0]
+        if is_due and self.fetcher:
+            self._held = self._rank_state()
+        return is_due
 
     def _after_batch(self, original: Original, *args: Any) -> None:
+        self.hooks.end_round()
         if self.fetcher:
             self._settle_last(self._lightning.batches, known=self.now.last)
             self._step_epoch_schedulers()
         at_rest = not self._lightning.is_accumulating
         if at_rest:
-            self._between_steps()
+            self._ranks.act()
         validated_at = self.now.validated_at
         original(*args)
+        self.hooks.end_round()
+        self._held = None
         self._mark_done(AFTER_BATCH)
-        if at_rest and self.now.validated_at != validated_at:
-            self._between_steps()
+        if self.now.validated_at != validated_at:
+            if at_rest:
+                self._ranks.act()
+            else:
+                self._validated[self.now.validated_at] = self._rank_state()
 
     def _end_epoch(self, original: Original) -> None:
         if not self.fetcher:
@@ -230,28 +287,31 @@ class FitLoopAdapter:
         trainer = self._trainer
         stopped = trainer.global_step == trainer.max_steps or trainer.should_stop
         if self.now.last or not stopped:
-            self._before_batch, self.now = None, replace(self.now, last=True)
-        overrides, names = Overrides(), []
-        for owner in (*trainer.callbacks, trainer.lightning_module):
-            name = getattr(owner, "state_key", "the module").partition("{")[0]
-            names.append(name)
-            overrides.wrap(owner, "on_train_epoch_end", partial(self._end_hook, f"{name} {names.count(name)}", owner))
-        try:
+            self._before_batch, self.now = None, replace(self.now, last=True, owed=[])
+        else:
+            self._held = self._rank_state()  # the run may be taken up again within this epoch
+        with self.hooks.around_each("on_train_epoch_end", self._end_hook):
             original()
-        finally:
-            overrides.undo()
         if self.now.last:
+            if trainer.reload_dataloaders_every_n_epochs and self.fetcher.limit < math.inf:
+                self.fetcher.pass_ends()
             self.now = TrainerProgress(self.now.epoch + 1, validated_at=self.now.validated_at)
+            self._held = self._rank_state()
         return None
 
-    def _end_hook(self, name: str, owner: Any, original: Original, *args: Any) -> None:
+    def _end_hook(self, name: str, owner: Any, call: Callable[[], None]) -> None:
         """Run each hook once. A checkpoint that a hook saves counts that hook as run, unless it raises."""
-        before = self.now
+        before, state = self.now, self._rank_state()
         if name in before.ended_hooks and owner is not self._trainer.progress_bar_callback:
             return
         self.now = replace(before, ended_hooks=[*before.ended_hooks, name])
         try:
-            original(*args)
+            call()
         except BaseException:
-            self.now = before
+            self.now, self._held = before, state
             raise
+
+    def _log_epoch(self, original: Original) -> None:
+        if _LOGGER not in self.now.ended_hooks:
+            original()
+            self.now = replace(self.now, ended_hooks=[*self.now.ended_hooks, _LOGGER])

@@ -1,14 +1,22 @@
-"""Every private name of Lightning that we use."""
+"""Every private name of Lightning that we use, but for those of its logged results: see `logs`."""
 
+import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
-from typing import Any
+from typing import Any, TypedDict
 
 from resumable.errors import ResumableError
 from resumable.lightning.overrides import Overrides
 
+_EVALUATION_LOOPS = {
+    "fit_validation": "fit_loop.epoch_loop.val_loop",
+    "validation": "validate_loop",
+    "test": "test_loop",
+    "predict": "predict_loop",
+}
 # By our name for it: the owner's path from the Trainer, and the attribute.
 _METHODS = {
     "run": ("fit_loop", "run"),
@@ -22,10 +30,14 @@ _METHODS = {
     "register_signals": ("_signal_connector", "register_signal_handlers"),
     "requeue": ("_signal_connector", "_slurm_sigusr_handler_fn"),
     "train_loaders": ("fit_loop._data_source", "dataloader"),
-    "fit_validation_loaders": ("fit_loop.epoch_loop.val_loop._data_source", "dataloader"),
-    "validation_loaders": ("validate_loop._data_source", "dataloader"),
-    "test_loaders": ("test_loop._data_source", "dataloader"),
-    "predict_loaders": ("predict_loop._data_source", "dataloader"),
+    "dump_checkpoint": ("_checkpoint_connector", "dump_checkpoint"),
+    "end_logged_batch": ("_logger_connector", "on_batch_end"),
+    "log_step": ("_logger_connector", "update_train_step_metrics"),
+    "log_epoch": ("_logger_connector", "update_train_epoch_metrics"),
+    **{f"{name}_loaders": (f"{loop}._data_source", "dataloader") for name, loop in _EVALUATION_LOOPS.items()},
+    **{f"{name}_reset": (loop, "reset") for name, loop in _EVALUATION_LOOPS.items()},
+    **{f"{name}_step": (loop, "_evaluation_step") for name, loop in _EVALUATION_LOOPS.items()},
+    "predict_step": ("predict_loop", "_predict_step"),
 }
 _STAGES = ("ready", "started", "processed", "completed")
 _COUNTERS = [
@@ -47,14 +59,30 @@ _ATTRIBUTES = [
     "fit_loop.epoch_loop.batch_progress.is_last_batch",
     "fit_loop.max_batches",
     "_accelerator_connector.cluster_environment",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
+    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
     "_logger_connector._callback_metrics",
+    "_logger_connector._current_fx",
+    "_logger_connector._first_loop_iter",
     "_signal_connector._original_handlers",
     "_signal_connector.received_sigterm",
 ]
 
 
+class ValidationState(TypedDict):
+    steps: dict[int, int]  # of each loader so far, which number the rows that it logs
+    loaded_in_epoch: float
+    have_workers: list[bool]  # whether each loader has started persistent workers, which draws a seed only once
+    seconds_since: float  # for a `val_check_interval` that is a time
+
+
 def _follow(root: Any, path: str) -> Any:
     return reduce(getattr, path.split("."), root)
+
+
+def _has_workers(loader: Any) -> bool:
+    return getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
 
 
 def combined_mode(loaders: Any) -> str:
@@ -79,7 +107,7 @@ class FetcherBase:
 
 class Internals:
     def __init__(self, trainer: Any, overrides: Overrides) -> None:
-        self.trainer, self._overrides = trainer, overrides
+        self.trainer, self.overrides = trainer, overrides
         self._fit, self._package = trainer.fit_loop, type(trainer.fit_loop).__module__.rpartition(".loops")[0]
         for path in _ATTRIBUTES:
             try:
@@ -102,7 +130,7 @@ class Internals:
 
     def wrap(self, method: str, wrapper: Callable[..., Any]) -> None:
         owner, name = _METHODS[method]
-        self._overrides.wrap(_follow(self.trainer, owner), name, wrapper)
+        self.overrides.wrap(_follow(self.trainer, owner), name, wrapper)
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return _follow(self.trainer, ".".join(_METHODS[method]))(*args, **kwargs)
@@ -169,11 +197,102 @@ class Internals:
         """Make the data, and not a length, say whether the nth batch is the last."""
         self._epoch.batch_progress.is_last_batch = last
         self._fit.max_batches = length if last else max(length, batch + 1)
-        interval = self.trainer.val_check_interval
+        interval = getattr(self.trainer, "val_check_interval", None)  # a time sets none
         if isinstance(interval, float) and interval == 1.0 and self.trainer.val_check_batch is not None:
             self.trainer.val_check_batch = max(1, batch) if last else batch + 1
 
+    # Logs, validation and callbacks
+
+    @property
+    def train_results(self) -> Any:
+        return self._epoch._results
+
+    @property
+    def validation_results(self) -> Any:
+        return self._epoch.val_loop._results
+
+    @property
+    def active_results(self) -> Any:
+        return self.trainer._results
+
+    @property
+    def logged_last(self) -> str | None:
+        return self.trainer._logger_connector._current_fx
+
+    def resume_logging(self, logged_last: str | None) -> None:
+        """Lightning resets a hook's sums when that logs in what it takes for the epoch's first batch."""
+        connector, begun = self.trainer._logger_connector, self._fit.epoch_progress.current.started > self.epoch
+        connector._current_fx = logged_last
+        connector._first_loop_iter = self.batches == 1 if begun and self.batches else None
+
+    @property
+    def validates_by_time(self) -> bool:
+        return getattr(self.trainer, "_val_check_time_interval", None) is not None
+
+    def validation_state(self) -> ValidationState:
+        loop = self._epoch.val_loop
+        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else ()
+        since = getattr(self.trainer, "_last_val_time", None) if self.validates_by_time else None
+        return ValidationState(
+            steps=dict(loop._seen_batches_per_dataloader),
+            loaded_in_epoch=loop._last_val_dl_reload_epoch,
+            have_workers=list(map(_has_workers, loaders)),
+            seconds_since=time.monotonic() - since if since else 0.0,
+        )
+
+    def restore_validation(self, saved: ValidationState) -> None:
+        loop = self._epoch.val_loop
+        if saved["have_workers"] and loop._combined_loader is None and self.trainer.enable_validation:
+            self.trainer.validating = True
+            loop.setup_data()
+            self.trainer.training = True
+        loop._last_val_dl_reload_epoch = saved["loaded_in_epoch"]
+        loop._seen_batches_per_dataloader.clear()
+        loop._seen_batches_per_dataloader.update(saved["steps"])
+        loaders = loop._combined_loader.flattened if loop._combined_loader is not None else ()
+        for loader, had_workers in zip(loaders, saved["have_workers"], strict=False):
+            if had_workers and not _has_workers(loader):
+                iter(loader)
+        if self.validates_by_time:
+            self.trainer._last_val_time = time.monotonic() - saved["seconds_since"]
+
+    def evaluated_loaders(self, loop: str) -> Any:
+        return _follow(self.trainer, _EVALUATION_LOOPS[loop])._combined_loader
+
+    def is_early_stopping(self, callback: Any) -> bool:
+        return isinstance(callback, self.public("callbacks", "EarlyStopping"))
+
+    def saver_states(self, saving: Iterable[Any]) -> dict[str, tuple[int, bool]]:
+        """What each `ModelCheckpoint` leaves out of its own state: its last step, and whether a save is put off."""
+        states = {}
+        for saver in self._savers():
+            own = saver._last_global_step_saved, getattr(saver, "_defer_save_until_validation", False)
+            states[saver.state_key] = (self.trainer.global_step, False) if saver in saving else own
+        return states
+
+    def restore_savers(self, states: dict[str, tuple[int, bool]]) -> None:
+        for saver in self._savers():
+            if saver.state_key in states:
+                saver._last_global_step_saved, saver._defer_save_until_validation = states[saver.state_key]
+
+    def _savers(self) -> list[Any]:
+        return [each for each in self.trainer.checkpoint_callbacks if hasattr(each, "_last_global_step_saved")]
+
+    def call_epoch_start(self, owner: Any) -> None:
+        module = self.trainer.lightning_module
+        before, module._current_fx_name = module._current_fx_name, "on_train_epoch_start"
+        owner.on_train_epoch_start(*(() if owner is module else (self.trainer, module)))
+        module._current_fx_name = before
+
+    @staticmethod
+    def all_ranks_save() -> bool:
+        """Whether the call comes from `Trainer.save_checkpoint`, which ends in a barrier."""
+        return any(frame.f_code.co_name == "save_checkpoint" for frame, _ in traceback.walk_stack(None))
+
     # Loaders
+
+    def set_sampler_epoch(self, loader: Any) -> None:
+        import_module(type(self._fit).__module__)._set_sampler_epoch(loader, self.epoch)
 
     @property
     def loaded_in_epoch(self) -> int:

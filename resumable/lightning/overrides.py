@@ -6,19 +6,32 @@ from typing import Any
 
 
 class Overrides:
-    """Methods replaced on single objects, until `undo`. No class is changed."""
+    """Methods and properties replaced on single objects, until `undo`. No class is changed."""
 
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any]] = []
+        self._classes: list[tuple[Any, type]] = []
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """The wrapper is called with the original, and then its arguments."""
         self._made.append((owner, name, vars(owner).get(name)))
         vars(owner)[name] = partial(wrapper, getattr(owner, name))
 
-    def undo(self) -> None:
-        while self._made:
-            owner, name, before = self._made.pop()
+    def wrap_property(self, owner: Any, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+        """Only a class can hold a property, so the owner gets a subclass of its own."""
+        kind = type(owner)
+        self._classes.append((owner, kind))
+        wrapped = property(lambda each: wrapper(partial(getattr(kind, name).__get__, each)))
+        owner.__class__ = type(kind.__name__, (kind,), {name: wrapped, "__module__": kind.__module__})
+
+    def undo(self, only: Any = None) -> None:
+        """For all owners, or for the methods of one."""
+        undone = [each for each in self._made if only is None or each[0] is only]
+        self._made = [each for each in self._made if only is not None and each[0] is not only]
+        for owner, name, before in reversed(undone):
             vars(owner).pop(name, None)
             if before is not None:
                 vars(owner)[name] = before
+        while only is None and self._classes:
+            owner, kind = self._classes.pop()
+            owner.__class__ = kind

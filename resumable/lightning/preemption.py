@@ -38,18 +38,21 @@ class Preemption:
     def act(self) -> None:
         own = set(self._received)
         self._received -= own
-        signals = set().union(*self._gather(own, "the other ranks to finish their step"))
+        signals = set().union(*self.gather(own, "the other ranks to finish their step"))
         for signum in signals - {signal.SIGTERM}:
             self._lightning.call("requeue", signum, None)
         if signal.SIGTERM in signals:
             self._lightning.stop_for_sigterm()
+
+    def gather(self, message: object, what: str) -> list[Any]:
+        return self._channel.gather(message, what) if self._channel else [message]
 
     def data_group(self) -> DataParallelGroup:
         """The ranks that the strategy gives different data. Tensor-parallel peers are in different groups."""
         sampler = self._lightning.trainer.distributed_sampler_kwargs
         if not sampler or sampler["num_replicas"] == self.job.world_size:
             return self.job
-        data_ranks = self._gather(sampler["rank"], "the other ranks' data ranks")
+        data_ranks = self.gather(sampler["rank"], "the other ranks' data ranks")
         peer = data_ranks[: self.job.rank].count(sampler["rank"])
         by_data_rank: list[list[int]] = [[] for _ in range(sampler["num_replicas"])]
         for rank, data_rank in enumerate(data_ranks):
@@ -59,6 +62,8 @@ class Preemption:
     def all_have_raised(self) -> bool:
         if not self._channel:
             return True
+        if self._channel.broken:
+            return False
         try:
             store = self._channel.fresh_store("exception")
             together = wait_for_members(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
@@ -73,9 +78,6 @@ class Preemption:
         overrides.wrap(strategy, "barrier", lambda *_, **__: None)
         for name in ("broadcast", "reduce_boolean_decision"):
             overrides.wrap(strategy, name, lambda _, value, *__, **___: value)
-
-    def _gather(self, message: object, what: str) -> list[Any]:
-        return self._channel.gather(message, what) if self._channel else [message]
 
     def _note(self, signum: int, frame: Any) -> None:
         self._received.add(signum)

@@ -1,15 +1,12 @@
 """What a Trainer checkpoint holds of ours: a point at which the weights and the data agree."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from resumable.errors import DamagedStateError, damaged
 
 KEY = "resumable"
-FORMAT_VERSION = 1
-# From each earlier version's fields to the next one's. The loaders' states inside have versions of their own.
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+FORMAT_VERSION = 2  # the loaders' states inside have versions of their own
 
 # What Lightning does for a batch after its optimizer step, in order.
 STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH = "step", "epoch", "after_batch"
@@ -31,22 +28,24 @@ class TrainerProgress:
     metrics: dict[str, Any] = field(default_factory=dict)  # for callbacks and schedulers that monitor one
     loaders: list[Any] = field(default_factory=list)  # a state for each train loader; None if it is not ours
     spent: list[bool] = field(default_factory=list)
+    ranks: list[Any] = field(default_factory=list)  # a `RankState` for each; None for one that did not take part
+    started_hooks: list[str] = field(default_factory=list)  # the epoch-start hooks that have run
+    savers: dict[str, Any] = field(default_factory=dict)  # see `Internals.saver_states`
+    stopped_by: str = ""  # the `EarlyStopping` that has ended the run
 
     def dump(self) -> dict[str, Any]:
-        return {"trainer_format_version": FORMAT_VERSION, **asdict(self)}
+        return {"trainer_format_version": FORMAT_VERSION, **vars(self)}
 
     @classmethod
     def parse(cls, saved: dict[str, Any]) -> "TrainerProgress":
         fields = dict(saved)
         version = fields.pop("trainer_format_version", None)
-        while version in MIGRATIONS:
-            fields, version = MIGRATIONS[version](fields), version + 1
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):  # each has only added fields
             raise DamagedStateError(
                 f"The checkpoint has format version {version!r} of resumable, and this release reads up to version "
                 f"{FORMAT_VERSION}. If it is newer, upgrade resumable."
             )
-        defaults = asdict(cls())
+        defaults = vars(cls())
         for name, value in fields.items():
             least = -1 if name == "validated_at" else 0
             if (

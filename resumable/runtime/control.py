@@ -24,6 +24,7 @@ from resumable.runtime.steps import EpochPass, Step
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
+from resumable.state.stock import StockState
 from resumable.streams.lane import Batching
 
 GATHER_BYTES = 1 << 30
@@ -109,6 +110,9 @@ class LoaderControl:
         self._loaded, self._loaded_lanes = accept(self.runtime, state, may_lack_rows), state.lanes
         self.move_to(self._loaded)
 
+    def adopt(self, stock: StockState) -> None:
+        self.move_to(self.runtime.adopt(stock))
+
     def go_on_from(self, other: "LoaderControl") -> None:
         """Take over from another loader of the same data."""
         self.move_to(other._position)
@@ -152,9 +156,11 @@ class LoaderControl:
         key = self.runtime.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
         return entropy(key) >> 65
 
-    def estimate(self, batching: Batching, last_step: LastStep, steps: int | None) -> dict[str, Any]:
+    def estimate(
+        self, batching: Batching, last_step: LastStep, steps: int | None, epoch: int | None = None
+    ) -> dict[str, Any]:
         lanes = self._lanes or self.state(self.position).lanes
-        start = self.runtime.with_sizes(self.start_of(self._position.epoch), lanes)
+        start = self.runtime.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
         return estimate(self.runtime.spec_at(start), start, StepShape(lanes, batching, last_step, self.group), steps)
 
     # A pass
@@ -189,6 +195,10 @@ class LoaderControl:
 
     def has_next(self) -> bool:
         return self._advance(EpochPass.has_next)
+
+    def has_whole_step(self) -> bool:
+        """After `has_next`: whether the next step has a batch for every rank."""
+        return self._pass is not None and self._pass.waiting_batches >= self.group.world_size
 
     def next_step(self) -> Step | None:
         """None at the end, which moves the position to the next epoch."""

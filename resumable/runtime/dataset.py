@@ -12,7 +12,7 @@ from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, run_here
 from resumable.changes.compare import Comparison, compare, described, difference
 from resumable.changes.unverified import without_values
-from resumable.errors import DataChangedError, OptionError, OtherRowsError, ResumableError
+from resumable.errors import DataChangedError, OptionError, OtherRowsError, ResumableError, StateMismatchError
 from resumable.garbage import without_garbage_collection
 from resumable.order.rules import BY_VERSION, CURRENT
 from resumable.runtime.choices import SharedChoices
@@ -23,6 +23,7 @@ from resumable.sources.base import Options, Source
 from resumable.state.layout import Layout
 from resumable.state.progress import carried_over
 from resumable.state.saved import Position, Snapshot, WrittenLayout
+from resumable.state.stock import StockState
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
 from resumable.streams.lane import PipelineSpec
@@ -187,6 +188,12 @@ class DatasetRuntime:
             layout=WrittenLayout(carried_over(position, fresh.layout.value)._replace(last_epoch=None))
         )
 
+    def adopt(self, stock: StockState) -> Position:
+        """Another library's state can only tell which epoch to start."""
+        if self.on_change != "restart":
+            raise stock.refusal()
+        return self.restart(self.start_of(stock.epoch), stock.cause)
+
     def can_get_past(self, error: BaseException) -> bool:
         """Whether `on_change` has an answer to what a resume has found."""
         if self.on_change == "continue":
@@ -215,6 +222,19 @@ class DatasetRuntime:
         change = position.layout.value.changes[-1]
         diagnostics.log(f"Continuing at epoch {change.epoch}, step {change.step} with a change: {change.text}.")
         return position
+
+    def fits(self, position: Position) -> bool:
+        saved = position.layout.value
+        return not difference(self.completed(position, continues=False).layout.value, self.layout_for(saved))
+
+    def shares_rows_with(self, position: Position) -> bool:
+        """Whether some source of this position's dataset is here too, with the same order and some of its files."""
+        try:
+            carried = self.compare(self.completed(position, continues=True).layout.value).carried.values()
+        except StateMismatchError:
+            return False
+        tables = (pair for each in carried for pair in zip(each.old.tables, each.tables, strict=True))
+        return any(len(after.removed) < before.files for before, after in tables)
 
     def compare(self, saved: Layout) -> Comparison:
         """Raises unless on_change="continue" can follow the differences."""

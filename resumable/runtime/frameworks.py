@@ -44,5 +44,14 @@ def refusing(message: str) -> Iterator[Any]:
     yield
 
 
+def offer_members_to_fabric(loader: object) -> None:
+    """Fabric's wrapper copies a loader's `__dict__`, and so lacks its methods and properties. Make it pass those on."""
+    frame = sys._getframe(2)
+    wrapper = frame.f_locals.get("self") if _module(frame).endswith("fabric.wrappers") else None
+    if wrapper is not None and frame.f_code.co_name == "__init__":
+        kind, members = type(wrapper), {"__getattr__": lambda _, name: getattr(loader, name)}
+        wrapper.__class__ = type(kind.__name__, (kind,), members)
+
+
 def _module(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")

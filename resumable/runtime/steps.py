@@ -69,6 +69,10 @@ class EpochPass:
         saved = zip(position.cursors or ("",) * lanes, position.buffers or ((),) * lanes, strict=True)
         self._start([LaneStart(lane, *each) for lane, each in enumerate(saved)], extended)
 
+    @property
+    def waiting_batches(self) -> int:
+        return self._sequencer.batches
+
     def has_next(self) -> bool:
         """Whether the job has another step, or an error to raise in its place. It gives out nothing."""
         sequencer, size = self._sequencer, self._group.world_size

@@ -124,10 +124,18 @@ def test_a_reloaded_endless_stream_with_saved_rows_goes_on_under_ddp():
         assert reloaded == kept
 
 
+SHORT_EPOCHS = {"accumulate_grad_batches": 2, "max_epochs": 4, "limit_train_batches": 3}
+
+
+@pytest.fixture(scope="module")
+def uninterrupted():
+    return fit(**SHORT_EPOCHS)
+
+
 @pytest.mark.parametrize("where", ["step", "stepped", "scheduler", "validation", "epoch end"])
 @pytest.mark.parametrize("call", [1, 2, 4])
-def test_an_exception_anywhere(where, call, tmp_path):
-    options, calls = {"accumulate_grad_batches": 2, "max_epochs": 4, "limit_train_batches": 3}, []
+def test_an_exception_anywhere(where, call, uninterrupted, tmp_path):
+    options, calls = SHORT_EPOCHS, []
 
     def fault(model, place):
         if place == where and (place != "stepped" or not model.trainer.fit_loop._should_accumulate()):
@@ -135,7 +143,7 @@ def test_an_exception_anywhere(where, call, tmp_path):
             if len(calls) == call:
                 raise InterruptedError
 
-    events, weights, step = fit(**options)
+    events, weights, step = uninterrupted
     with pytest.raises(InterruptedError):
         fit(model=Model(fault=fault), callbacks=[OnExceptionCheckpoint(tmp_path)], **options)
     assert fit(checkpoint=tmp_path / "on_exception.ckpt", **options) == (calls[-1](events), weights, step)

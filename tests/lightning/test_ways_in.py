@@ -13,7 +13,20 @@ from resumable import ResumableDataset, ResumableError, StateMismatchError
 from resumable.lightning import ResumableDataModuleMixin, ResumeCallback
 from tests.support import data
 from tests.support.ranks import run_ranks
-from tests.support.training import COUNTED, HELD_OUT, UNCOUNTED, Data, Model, Steps, ddp, fit, plain, trained, trainer
+from tests.support.training import (
+    COUNTED,
+    HELD_OUT,
+    UNCOUNTED,
+    Data,
+    Model,
+    SaveEverywhere,
+    Steps,
+    ddp,
+    fit,
+    plain,
+    trained,
+    trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -79,26 +92,34 @@ def test_the_datamodules_own_hooks_work_and_it_may_be_renamed(tmp_path):
     "make",
     [lambda: data.loader_over(COUNTED), lambda: StatefulDataLoader(ResumableDataset(COUNTED), 4, num_workers=2)],
 )
-def test_a_trainer_with_neither_gets_one_warning(make, capfd):
-    def work(_):
-        warnings.simplefilter("always")
-        warnings.showwarning = lambda message, *_: print(message, flush=True)
+def test_a_trainer_with_neither_is_refused(make):
+    with pytest.raises(ResumableError, match="Add ResumableDataModuleMixin"):
         trainer(limit_val_batches=0).fit(Model(), make())
-
-    run_ranks(1, work, join=False)
-    assert capfd.readouterr().out.count("Add ResumableDataModuleMixin") == 1
     assert ours(lambda: fit(Data(lambda _: make()), num_sanity_val_steps=2))[1] == []
 
 
 @pytest.mark.parametrize(("step", "epoch"), [(3, 0), (9, 1)])
-def test_a_checkpoint_from_before_starts_the_data_afresh(step, epoch, tmp_path):
-    stock = StatefulDataLoader(UNCOUNTED, 4)
-    trainer(limit_val_batches=0, **saving(tmp_path)).fit(Model(), stock)
-    (events, _, end), said = ours(lambda: fit(checkpoint=tmp_path / f"step={step}.ckpt"))
+def test_a_stock_checkpoint_from_mid_epoch_is_refused_unless_the_data_may_restart(step, epoch, tmp_path):
+    trainer(limit_val_batches=0, **saving(tmp_path)).fit(Model(), StatefulDataLoader(UNCOUNTED, 4))
+    path = tmp_path / f"step={step}.ckpt"
+    for _ in range(2):
+        with pytest.raises(StateMismatchError, match=rf"{step % 7} batches into epoch {epoch}.*restart"):
+            fit(checkpoint=path, callbacks=[pl.callbacks.OnExceptionCheckpoint(tmp_path)])
+        path = tmp_path / "on_exception.ckpt"
+    restarting = Data(lambda _: plain(UNCOUNTED, on_change="restart"))
+    (events, _, end), said = ours(lambda: fit(restarting, checkpoint=tmp_path / f"step={step}.ckpt"))
     assert len(said) == 1
     assert "afresh" in said[0]
     assert trained(events) == trained(fit()[0])[7 * epoch :]
     assert (events[0][1:4], end) == ((epoch, 0, step), step + 7 * (2 - epoch))
+
+
+@pytest.mark.parametrize("every", [{"every_n_epochs": 1}, {"every_n_train_steps": 7}])
+def test_a_stock_checkpoint_from_an_epochs_end_is_accepted(every, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **every)
+    trainer(limit_val_batches=0, callbacks=[saver]).fit(Model(), DataLoader(UNCOUNTED, 4))
+    (events, _, end), said = ours(lambda: fit(checkpoint=tmp_path / "step=7.ckpt"))
+    assert (trained(events), end, said) == (trained(fit()[0])[7:], 14, [])
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
@@ -237,16 +258,21 @@ def test_estimated_steps_and_manual_optimization(tmp_path):
     assert run(checkpoint=tmp_path / "step=3.ckpt") == (events[6:], *end)
 
 
-def test_other_loaders_are_left_to_lightning(tmp_path):
-    def other():
-        return StatefulDataLoader([{"id": number} for number in range(900, 928)], 4)
+def test_other_loaders_are_left_to_lightning_and_need_a_state_beside_ours(tmp_path):
+    rows = [{"id": number} for number in range(900, 920)]
+    assert len(trained(fit(Data(lambda _: DataLoader(rows, 4)))[0])) == 10
+    with pytest.raises(ResumableError, match="DataLoader without a state"):
+        fit(Data(lambda _: {"ours": plain(COUNTED), "other": DataLoader(rows, 4)}))
 
-    assert len(trained(fit(Data(lambda _: DataLoader(other().dataset, 4)))[0])) == 14
-    both = Data(lambda _: {"ours": plain(COUNTED), "other": other()})
-    (events, _, _), said = ours(lambda: fit(both))
-    assert [batch[4:] for batch in trained(events)] == data.ids(other()) * 2
-    assert len(said) == 1
-    assert "not over a ResumableDataset" in said[0]
+    def work(_):
+        def other():
+            return StatefulDataLoader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows))
+
+        both = Data(lambda _: {"ours": plain(COUNTED, 2), "other": other()})
+        events, *end = fit(both, callbacks=[saver := SaveEverywhere(tmp_path)], **ddp(2))
+        return [fit(both, checkpoint=path, **ddp(2)) == (select(events), *end) for path, select in saver.saved[::2]]
+
+    assert set(data.flat(run_ranks(2, work))) == {True}
 
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
@@ -268,6 +294,9 @@ def test_fabric(tmp_path):
             if step == 2:
                 fabric.save(tmp_path / "state.ckpt", {"loader": loader})
         given += data.ids(loader)
+        assert (loader.epoch, loader.progress()["rows"], loader.is_padding) == (2, 28, fabric.global_rank == 1)
+        loader.set_epoch(5)
+        assert loader.epoch == 5
         fresh = fabric.setup_dataloaders(data.loader_over(UNCOUNTED, 2))
         fabric.load(tmp_path / "state.ckpt", {"loader": fresh})
         return given[3:], data.ids(fresh) + data.ids(fresh)

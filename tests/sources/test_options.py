@@ -109,3 +109,10 @@ def test_a_transform_gets_the_whole_batch(buffer):
     batches = list(loader_over(source, 7, {"shuffle_buffer": buffer}))
     assert sum(batch["padded"].sum() for batch in batches) == sum(1 + n % 9 for n in range(1100))
     assert buffer or data.exactly(batches) == data.exactly(list(torch.utils.data.DataLoader(source, 7)))
+
+
+def test_a_state_of_litdata_is_named(tmp_path):
+    source = litdata.StreamingDataset(str(write_litdata(tmp_path, 8)))
+    for state in source.state_dict(4, 1, 4), litdata.StreamingDataLoader(source).state_dict():
+        with pytest.raises(ResumableError, match="state of litdata"):
+            loader_over(source).load_state_dict(state)

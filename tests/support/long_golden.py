@@ -391,8 +391,8 @@ def padded(count):
 
 
 def with_left_source(_):
-    members = {"heavy": range(40), "a": range(1000, 3000), "b": range(5000, 7000)}
-    return over(mix(members, {"heavy": 9, "a": 2, "b": 2**0.5}, max_passes={"heavy": 1}))
+    members = {"heavy": range(40), "a": range(1000, 3000), "b": range(5000, 7000), "c": range(8000, 9000)}
+    return over(mix(members, {"heavy": 9, "a": 2, "b": 2**0.5, "c": 1}, max_passes={"heavy": 1}))
 
 
 NEW_IN_4 = {

@@ -1,0 +1,119 @@
+"""Follows the hooks inside which a checkpoint may be saved, so that a resume neither loses nor repeats one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+from resumable.lightning.internals import Internals
+from resumable.lightning.overrides import Overrides
+
+Around = Callable[[str, Any, Callable[[], None]], None]  # gets an owner's name, the owner, and the call of its hook
+
+
+class Hooks:
+    def __init__(self, lightning: Internals) -> None:
+        self._lightning, self._trainer = lightning, lightning.trainer
+        self.running: list[Any] = []  # the owners whose hooks are being called
+        self.stopped_by = ""  # the `EarlyStopping` that has ended the run
+        self._own = lightning.trainer.callbacks[0]
+        self._round: _Round | None = None
+        self._has_logged = False
+        lightning.wrap("log_step", self._log_step)
+
+    def is_searching(self) -> bool:
+        """Whether a finder of the rate or the batch size runs the loop. It takes the callbacks out meanwhile."""
+        return all(callback is not self._own for callback in self._trainer.callbacks)
+
+    def owners(self) -> dict[str, Any]:
+        """The callbacks and the module, under names that a resumed job gives them too."""
+        kinds: list[str] = []
+        owners = {}
+        for owner in (*self._trainer.callbacks, self._trainer.lightning_module):
+            kinds.append(kind := getattr(owner, "state_key", "the module").partition("{")[0])
+            owners[f"{kind} {kinds.count(kind)}"] = owner
+        return owners
+
+    @contextmanager
+    def around_each(self, hook: str, around: Around) -> Iterator[None]:
+        overrides = Overrides()
+
+        def call(name: str, owner: Any, original: Callable[..., None], *args: Any) -> None:
+            if self.is_searching():
+                return original(*args)
+            overrides.undo(owner)  # it may copy itself
+            with self.calling(owner):
+                return around(name, owner, partial(original, *args))
+
+        for name, owner in self.owners().items():
+            overrides.wrap(owner, hook, partial(call, name, owner))
+        try:
+            yield
+        finally:
+            overrides.undo()
+
+    @contextmanager
+    def calling(self, owner: Any) -> Iterator[None]:
+        trainer, was_stopping = self._trainer, self._trainer.should_stop
+        self.running.append(owner)
+        try:
+            yield
+        finally:
+            self.running.pop()
+        # Others stop a job so that it can be resumed, as when its time is up.
+        if trainer.should_stop and not was_stopping and self._lightning.is_early_stopping(owner):
+            self.stopped_by = owner.state_key
+
+    def begin_round(self, hook: str, *args: Any) -> None:
+        """Call it from the first callback. A checkpoint that a later one saves will first finish the round."""
+        self.end_round()
+        self._round, self._has_logged = _Round(self._trainer, hook, args, self.calling), False
+
+    def end_round(self) -> None:
+        if self._round:
+            self._round.close()
+        self._round = None
+
+    def finish_round(self) -> None:
+        """Call the hooks that are still to come, since a resume no longer has their batch or their results."""
+        if current := self._round:
+            current.finish(is_in_callback=bool(self.running))
+            if current.hook == "on_train_batch_end" and not self._has_logged:
+                self._lightning.call("end_logged_batch")
+                self._lightning.call("log_step")
+
+    def _log_step(self, original: Callable[[], None]) -> None:
+        if not (self._round and self._has_logged):
+            self._has_logged = True
+            original()
+
+
+class _Round:
+    """The calls of one hook, on each later callback and then on the module."""
+
+    def __init__(
+        self, trainer: Any, hook: str, args: tuple[Any, ...], calling: Callable[[Any], AbstractContextManager[None]]
+    ) -> None:
+        self._trainer, self.hook, self._args, self._calling = trainer, hook, args, calling
+        self._overrides, self._waiting = Overrides(), list(trainer.callbacks[1:])
+        self._is_finished = False
+        for callback in self._waiting:
+            self._overrides.wrap(callback, hook, partial(self._call, callback))
+
+    def finish(self, is_in_callback: bool) -> None:
+        module = self._trainer.lightning_module
+        while is_in_callback and self._waiting:
+            getattr(self._waiting[0], self.hook)(self._trainer, module, *self._args)  # which takes it off the list
+        if is_in_callback and not self._is_finished:
+            self._is_finished = True
+            getattr(module, self.hook)(*self._args)
+            self._overrides.wrap(module, self.hook, lambda *_: None)
+
+    def close(self) -> None:
+        self._overrides.undo()
+
+    def _call(self, callback: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._waiting and self._waiting[0] is callback:
+            del self._waiting[0]
+            with self._calling(callback):
+                original(*args, **kwargs)

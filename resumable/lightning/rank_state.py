@@ -1,0 +1,112 @@
+"""What one rank needs beside the weights and the data to go on as if it had never stopped."""
+
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import torch
+
+from resumable.lightning.epoch_setup import EpochSetup, SavedSetup
+from resumable.lightning.generators import Generators, current_generators, plain_generators, restore_generators
+from resumable.lightning.internals import Internals, ValidationState
+from resumable.lightning.logs import Sums, logged_metrics, merged_sums, restore_sums, sums_in
+from resumable.lightning.metrics import MetricStates, ModuleMetrics
+from resumable.order.rng import digest
+from resumable.streams.stages.randomness import seed_training
+from resumable.torch_internals import tree_map
+
+
+class RankState(TypedDict):
+    generators: Generators
+    sums: Sums
+    logged_last: str | None  # the hook that logged last, by which Lightning decides whether to reset a sum
+    metrics: MetricStates
+    setup: SavedSetup
+    validation: ValidationState
+    statistics: list[torch.Tensor]  # of the batch norms; only from before batches that a resume takes again
+    loaders: list[Any]  # the state of each train loader that is not ours
+    validated: "dict[int, RankState]"  # after each validation among those batches, by the total of batches
+
+
+class RankRecorder:
+    """Takes and restores this rank's state. Taking it is quick, since that happens before each optimizer step."""
+
+    def __init__(self, lightning: Internals) -> None:
+        self._lightning, self._trainer = lightning, lightning.trainer
+        self.setup = EpochSetup(lightning.trainer)
+        self.look_at_module()
+
+    def look_at_module(self) -> None:
+        module = self._trainer.lightning_module
+        self._metrics = ModuleMetrics(module)
+        self._norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+
+    def take(self, loaders: list[Any], with_statistics: bool = False) -> RankState:
+        lightning = self._lightning
+        return RankState(
+            generators=current_generators(self._trainer.strategy.root_device),
+            sums=sums_in(lightning.train_results),
+            logged_last=None if self._trainer.validating else lightning.logged_last,
+            metrics=self._metrics.states(omitted=logged_metrics(lightning.validation_results)),
+            setup=self.setup.saved(),
+            validation=lightning.validation_state(),
+            statistics=[torch.cat(group) for group in self._statistics()] if with_statistics else [],
+            loaders=loaders,
+            validated={},
+        )
+
+    def own_part(self, by_rank: Sequence[RankState | None]) -> RankState:
+        """This rank's state, or one made of the saved ones. Those have None for a rank that the checkpoint lacks.
+
+        The generators of a made one are empty.
+        """
+        rank, ranks = self._trainer.global_rank, self._trainer.world_size
+        first = next(filter(None, by_rank))
+        if len(by_rank) == ranks and (own := by_rank[rank]):
+            return own
+        made: RankState = {**first, "generators": {}, "validated": {}}
+        if len(by_rank) != ranks:
+            every = [each or first for each in by_rank]
+            made["sums"] = merged_sums([each["sums"] for each in every], ranks)
+            made["metrics"] = self._metrics.merged([each["metrics"] for each in every], rank, ranks)
+        if rank:
+            made["sums"] = {key: each for key, each in made["sums"].items() if not each["options"]["rank_zero_only"]}
+        return made
+
+    def new_generators(self, by_rank: Sequence[RankState | None], data_rank: int) -> Generators:
+        """Ones whose draws no rank has made. Ranks that share a model and its data get the same."""
+        saved = next(filter(None, by_rank))["generators"]
+        seed_training((digest(saved["cpu"].tolist()), self._lightning.total_batches, data_rank))
+        return current_generators(self._trainer.strategy.root_device)
+
+    def restore(self, state: RankState) -> None:
+        """All but the loaders and what the epoch's start has set up."""
+        self.look_at_module()
+        self._lightning.restore_validation(state["validation"])
+        self._metrics.restore(state["metrics"])
+        restore_sums(self._lightning.train_results, state["sums"], self._trainer, self._lightning.overrides)
+        self._lightning.resume_logging(state["logged_last"])
+        for group, values in zip(self._statistics(), state["statistics"], strict=False):
+            for view, own in zip(group, values.split(list(map(len, group))), strict=True):
+                view.copy_(own)
+        self.restore_generators(state)
+
+    def restore_generators(self, state: RankState) -> None:
+        restore_generators(state["generators"], self._trainer.strategy.root_device)
+
+    def _statistics(self) -> list[list[torch.Tensor]]:
+        """Flat views of the batch norms' buffers, in groups that one call can copy."""
+        groups: dict[Any, list[torch.Tensor]] = {}
+        for buffer in (buffer for norm in self._norms for buffer in norm.buffers(recurse=False)):
+            groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.detach().view(-1))
+        return list(groups.values())
+
+
+def plain(state: RankState) -> RankState:
+    """As a checkpoint holds it, and as it can travel to another rank."""
+    validated = {batches: plain(each) for batches, each in state["validated"].items()}
+    rest = tree_map(_on_cpu, {name: value for name, value in state.items() if name not in ("generators", "validated")})
+    return {**rest, "generators": plain_generators(state["generators"]), "validated": validated}  # type: ignore[typeddict-item]
+
+
+def _on_cpu(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value

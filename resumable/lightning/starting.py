@@ -1,0 +1,131 @@
+"""Where a fit starts: afresh, from a checkpoint of ours, or from one that was written without us."""
+
+from dataclasses import replace
+from typing import Any
+
+from resumable.diagnostics import Announcer
+from resumable.errors import StateMismatchError
+from resumable.lightning.adoption import StockCheckpoint
+from resumable.lightning.fetcher import Fetcher
+from resumable.lightning.generators import current_generators
+from resumable.lightning.internals import Internals
+from resumable.lightning.progress import TrainerProgress
+from resumable.lightning.rank_state import RankRecorder, RankState
+from resumable.lightning.train_loaders import TrainLoaders
+from resumable.loader import ResumableDataLoader, control_of
+
+
+class Start:
+    """It holds what was loaded until the fit has taken it over, so that a checkpoint saved on a refusal keeps that."""
+
+    def __init__(self, lightning: Internals, loaders: TrainLoaders, recorder: RankRecorder, data_rank: int) -> None:
+        self._lightning, self._trainer = lightning, lightning.trainer
+        self._loaders, self._recorder, self._data_rank = loaders, recorder, data_rank
+        self._announcer = Announcer()
+        self.progress: TrainerProgress | None = None
+        self.is_from_checkpoint = True  # else from an earlier `fit` of the same Trainer, which may have had other data
+        self.stock: StockCheckpoint | None = None
+
+    def set_up(self) -> tuple[TrainerProgress, RankState | None]:
+        """Set up the train loaders and the counters. Returns the point, and what this rank has yet to restore."""
+        found = self._resume(self.progress) if self.progress else (self._afresh(), None)
+        self.progress = self.stock = None
+        return found
+
+    def _afresh(self) -> TrainerProgress:
+        lightning, stock = self._lightning, self.stock
+        fetcher = self._loaders.set_up()
+        progress = TrainerProgress(
+            stock.epoch if stock else lightning.epoch,
+            total_batches=lightning.total_batches,
+            global_step=self._trainer.global_step,
+            logged_steps=lightning.logged_steps,
+        )
+        if fetcher and stock and stock.batches:
+            cause = (
+                f"The checkpoint lies {stock.batches} batches into epoch {stock.epoch}, and has no position of ours."
+            )
+            if not _restarts(fetcher):
+                raise StateMismatchError(
+                    f"{cause} Those batches would be trained on again. Resume from a checkpoint at an epoch's end, "
+                    'or give the ResumableDataset on_change="restart" to start that epoch\'s data afresh.'
+                )
+            self._announcer.warn(f'{cause} That epoch\'s data starts afresh (on_change="restart").')
+        if fetcher:
+            self._set_counters(progress)
+        return progress
+
+    def _resume(self, progress: TrainerProgress) -> tuple[TrainerProgress, RankState | None]:
+        lightning, every = self._lightning, self._trainer.reload_dataloaders_every_n_epochs
+        reloads = bool(every) and not progress.begun and progress.epoch - progress.loaded_in_epoch >= every
+        self._set_counters(progress)
+        own = self._own_state(progress.ranks) if any(progress.ranks) else None
+        if own and reloads:  # the hook may draw
+            self._recorder.restore_generators(own)
+        # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
+        lightning.set_epoch(progress.loaded_in_epoch if every and not reloads else progress.epoch, False)
+        fetcher = self._loaders.set_up(anew=True)
+        if own and reloads:
+            own["generators"] = current_generators(self._trainer.strategy.root_device)
+        self._set_counters(progress)
+        if self._has_same_loaders(progress, fetcher, strict=self.is_from_checkpoint and not reloads) and fetcher:
+            if reloads:
+                fetcher.load_after_reload(progress.loaders)
+            else:
+                fetcher.load(progress.loaders, self.is_from_checkpoint)
+                self._load_foreign(fetcher, progress)
+            fetcher.mark_spent(progress.spent)
+        lightning.metrics.update(progress.metrics)
+        if self.is_from_checkpoint:
+            lightning.restore_savers(progress.savers)
+        keys = [callback.state_key for callback in self._trainer.callbacks]
+        stopped_by = progress.stopped_by if self.is_from_checkpoint and progress.stopped_by in keys else ""
+        return replace(progress, loaders=[], ranks=[], stopped_by=stopped_by), own
+
+    def _own_state(self, by_rank: list[Any]) -> RankState:
+        if None in by_rank:
+            self._announcer.warn(
+                "One rank wrote this checkpoint alone, so it lacks the others' random generators and running sums. "
+                "Those ranks get new draws, and take the first one's sums for theirs."
+            )
+        self._recorder.look_at_module()
+        own = self._recorder.own_part(by_rank).copy()
+        own["generators"] = own["generators"] or self._recorder.new_generators(by_rank, self._data_rank)
+        return own
+
+    def _has_same_loaders(self, progress: TrainerProgress, fetcher: Fetcher | None, strict: bool) -> bool:
+        loaders = fetcher.loaders if fetcher else []
+        if [isinstance(each, ResumableDataLoader) for each in loaders] == [bool(each) for each in progress.loaders]:
+            return True
+        if strict and fetcher and _restarts(fetcher):
+            self._announcer.warn('The train loaders differ, so their data starts afresh (on_change="restart").')
+        elif strict:
+            raise StateMismatchError(
+                f"The train loaders differ: the checkpoint has {sum(map(bool, progress.loaders))} of "
+                f"{len(progress.loaders)} over a ResumableDataset. Return the same loaders in the same order."
+            )
+        return False
+
+    def _load_foreign(self, fetcher: Fetcher, progress: TrainerProgress) -> None:
+        """Each rank has its own state of a loader that is not ours."""
+        if all(progress.loaders) or not progress.ranks:
+            return
+        if len(progress.ranks) == self._trainer.world_size and all(progress.ranks):
+            states = progress.ranks[self._trainer.global_rank]["loaders"]
+            fetcher.load_foreign(states, self._lightning.set_sampler_epoch)
+        elif progress.begun and not _restarts(fetcher):
+            raise StateMismatchError(
+                "A train loader is not over a ResumableDataset, and the checkpoint lacks its state for some of these "
+                'ranks. Resume on as many ranks as saved it, or pass on_change="restart" to start that loader afresh.'
+            )
+
+    def _set_counters(self, progress: TrainerProgress) -> None:
+        lightning = self._lightning
+        lightning.set_epoch(progress.epoch, progress.begun)
+        lightning.set_batches(progress.batches, progress.total_batches, progress.logged_steps, progress.global_step)
+        lightning.forget_restart()
+
+
+def _restarts(fetcher: Fetcher) -> bool:
+    ours = [control_of(each).runtime for each in fetcher.loaders if isinstance(each, ResumableDataLoader)]
+    return all(runtime.on_change == "restart" for runtime in ours)

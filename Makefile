@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
 NEWEST ?= .venv-newest
+TITAN ?= .venv-titan
 NEWEST_PYTHON ?= python3.14
 INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest -n 2 --dist loadgroup
+LIGHT = --ignore tests/heavy --ignore tests/torchtitan
 ADAPTER_TESTS = tests/sources/huggingface tests/sources/litdata tests/sources/test_options.py tests/lightning \
 	tests/stacks tests/state/test_golden.py tests/streams/test_bad_data.py tests/storage/test_remote.py \
 	-k "not torchrun and not spawned and not misbehaves"
@@ -13,25 +15,28 @@ NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 # Packages are installed uncompiled, which is quicker. Only those that are imported are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-stacks test-oldest test-newest lint soak bench
+.PHONY: demo test test-slow test-stacks test-torchtitan test-oldest test-newest lint soak bench
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python examples/crash_and_resume.py $(ARGS)
 
 test: $(VENV)/test.installed
-	$(VENV)/bin/python $(PYTEST) --ignore tests/heavy -m "not slow" $(ARGS)
+	$(VENV)/bin/python $(PYTEST) $(LIGHT) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/test.installed
-	$(VENV)/bin/python $(PYTEST) --ignore tests/heavy -m slow $(ARGS)
+	$(VENV)/bin/python $(PYTEST) $(LIGHT) -m slow $(ARGS)
 
 test-stacks: $(VENV)/stacks.installed
 	$(VENV)/bin/python $(PYTEST) tests/heavy $(ARGS)
+
+test-torchtitan: $(TITAN)/torchtitan.installed
+	$(TITAN)/bin/python -m pytest tests/torchtitan $(ARGS)
 
 test-oldest: $(OLDEST)/oldest.installed
 	$(OLDEST)/bin/python $(PYTEST) $(ADAPTER_TESTS) $(ARGS)
 
 test-newest: $(NEWEST)/newest.installed
-	$(NEWEST)/bin/python $(PYTEST) --ignore tests/heavy $(ARGS)
+	$(NEWEST)/bin/python $(PYTEST) $(LIGHT) $(ARGS)
 
 lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
@@ -44,7 +49,7 @@ soak: $(VENV)/test.installed
 bench: $(VENV)/bench.installed
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
-$(VENV)/bin/python $(OLDEST)/bin/python:
+$(VENV)/bin/python $(OLDEST)/bin/python $(TITAN)/bin/python:
 	$(PYTHON) -m venv $(patsubst %/bin/python,%,$@)
 
 $(VENV)/demo.installed: $(NEEDS) | $(VENV)/bin/python
@@ -67,6 +72,10 @@ $(VENV)/bench.installed: $(VENV)/test.installed
 $(OLDEST)/oldest.installed: $(NEEDS) | $(OLDEST)/bin/python
 	$(OLDEST)/bin/python $(INSTALL) -r requirements/oldest.txt
 	$(OLDEST)/bin/python $(INSTALL) --no-deps -r requirements/chunked-oldest.txt
+	touch $@
+
+$(TITAN)/torchtitan.installed: $(NEEDS) | $(TITAN)/bin/python
+	$(TITAN)/bin/python $(INSTALL) -r requirements/torchtitan.txt
 	touch $@
 
 $(NEWEST)/bin/python:

@@ -4,7 +4,8 @@ PYTHONPATH=examples torchrun --nproc-per-node 8 -m torchtitan.train --module wit
 """
 
 import datasets
-from torchtitan.models.llama3.config_registry import llama3_debugmodel
+from torchtitan.components.checkpointer.dcp import CheckpointManager
+from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
 from resumable import Pipeline
 from resumable.torchtitan import ResumableTitanLoader
@@ -15,8 +16,10 @@ def documents(tokenizer):
     return Pipeline(lines).map(lambda row: {"input_ids": tokenizer.encode(row["text"], add_bos=True, add_eos=True)})
 
 
-def llama3_on_text():
-    config = llama3_debugmodel()
-    config.dataloader = ResumableTitanLoader.Config(source=documents, shuffle_buffer=1000)
-    config.checkpoint.enable = True
+def llama3_on_text(seq_len=2048):
+    config = llama3_debugmodel(seq_len)
+    config.dataloader = ResumableTitanLoader.Config(
+        source=documents, shuffle_buffer=1000, max_num_documents=config.dataloader.max_num_documents
+    )
+    config.checkpointer = CheckpointManager.Config()
     return config

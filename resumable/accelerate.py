@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import recursively_apply, send_to_device
 
 from resumable.dataset import ResumableDataset
 from resumable.errors import OptionError
-from resumable.loader import ResumableDataLoader, as_resumable, control_of
+from resumable.loader import ResumableDataLoader, as_resumable, control_of, has_chosen_last_step, set_batch_size
+from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
 
 __all__ = ["prepare"]
+
+_STEP = "accelerator_step"  # a key of a state from between two accumulated batches
+_END = object()
 
 
 def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
@@ -33,10 +38,27 @@ def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
     """
     if not isinstance(getattr(loader, "dataset", None), ResumableDataset) or isinstance(loader, PreparedLoader):
         raise OptionError("prepare takes a loader over a ResumableDataset, once. Give others to accelerator.prepare.")
-    prepared = PreparedLoader(accelerator, as_resumable(loader))
-    accelerator.register_for_checkpointing(prepared)
+    ours = as_resumable(loader)
+    split_batches(accelerator, ours)
+    if not accelerator.even_batches and ours.last_step == "pad" and not has_chosen_last_step(ours):
+        ours.last_step = "uneven"
+    prepared = _SavedLoader(accelerator, ours)
     _tell_deepspeed(accelerator, prepared.batch_size)
     return prepared
+
+
+def split_batches(accelerator: Any, loader: ResumableDataLoader) -> None:
+    """With `split_batches=True`, the loader's batch size is that of all ranks together."""
+    control = control_of(loader)
+    ranks, whole = control.group.world_size, control.asked_batch_size
+    if not accelerator.split_batches or ranks == 1:
+        return
+    if not whole or whole % ranks:
+        raise OptionError(
+            f"split_batches=True needs a batch size that is a multiple of the {ranks} ranks, and not {whole}. Change "
+            "the batch size, or leave that option out."
+        )
+    set_batch_size(loader, whole // ranks if control.rules.follows_trainer_options else whole)
 
 
 def ulysses_ranks(accelerator: Any) -> int:
@@ -94,7 +116,7 @@ class PreparedLoader:
         self.end_of_dataloader, self.rows_given = False, 0
         accelerator.gradient_state._add_dataloader(self)
         try:
-            for batch in batches:
+            for batch in self._taken_from(batches):
                 self.rows_given += sum(control.last.rows if control.last else ())
                 self.end_of_dataloader = not batches.has_next()
                 if accelerator.device_placement:
@@ -104,13 +126,70 @@ class PreparedLoader:
             accelerator.gradient_state._remove_dataloader(self)
             batches.close()
 
+    def _taken_from(self, batches: Iterator[Any]) -> Iterator[Any]:
+        return batches
+
+
+class _SavedLoader(PreparedLoader):
+    """One that `save_state` carries. Gradients are not saved, so a resume goes on from the last optimizer step."""
+
+    def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
+        super().__init__(accelerator, loader)
+        self._control = control_of(loader)
+        self._control.is_saved_by_trainer = True
+        self._held: _AccumulationStart | None = None
+        self._file = f"resumable_{len(accelerator._custom_objects)}_{accelerator.process_index}.pt"
+        self._loaded_from = Path()
+        accelerator.register_for_checkpointing(self)
+        accelerator.register_save_state_pre_hook(self._save_generators)
+        accelerator.register_load_state_pre_hook(self._note_folder)
+
     def state_dict(self) -> dict[str, Any]:
         """Accelerate calls it on every rank, so it can gather the rows of `snapshot="rows"`."""
-        control = control_of(self.loader)
-        return control.state_dict(control.position, gather=True)
+        held, state = self._still_held(), self._control.state_dict(gather=True)
+        return {**state, _STEP: held.step} if held else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Accelerate has loaded its own count of batches and the generators by now."""
         self.loader.load_state_dict(state_dict)
+        split_batches(self._accelerator, self.loader)
+        self._held = None
+        if _STEP in state_dict:
+            self._accelerator.step = state_dict[_STEP]
+            self._accelerator.gradient_state._set_sync_gradients(True)
+            if (path := self._loaded_from / self._file).exists():  # a rank that the job has gained has none
+                restore_generators(torch.load(path, weights_only=True), self._accelerator.device)
+
+    def _taken_from(self, batches: Iterator[Any]) -> Iterator[Any]:
+        accelerator = self._accelerator
+        while True:
+            if not self._still_held() and self.loader.auto_ack and accelerator.gradient_accumulation_steps > 1:
+                self._held = _AccumulationStart(accelerator.step, current_generators(accelerator.device))
+                self._control.hold()
+            if (batch := next(batches, _END)) is _END:
+                return
+            yield batch
+
+    def _still_held(self) -> "_AccumulationStart | None":
+        """Releases the batches unless their gradients await an optimizer step."""
+        accelerator, held = self._accelerator, self._held
+        is_waiting = held and not accelerator.sync_gradients and accelerator.step != held.step
+        if held and not (is_waiting and self._control.acknowledgements.oldest):
+            self._held = None
+            self._control.release()
+        return self._held
+
+    def _save_generators(self, models: Any, weights: Any, folder: str) -> None:
+        if held := self._still_held():
+            torch.save(plain_generators(held.generators), Path(folder, self._file))
+
+    def _note_folder(self, models: Any, folder: str) -> None:
+        self._loaded_from = Path(folder)
+
+
+class _AccumulationStart(NamedTuple):
+    step: int  # the accelerator's count of batches
+    generators: Generators
 
 
 def _gather_rows(

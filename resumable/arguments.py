@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from numbers import Integral, Real
 
 from resumable.errors import OptionError
@@ -58,3 +59,16 @@ def require_amount(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise OptionError(f"{name} must be a number above 0, not {value!r}.")
     return int(value) if isinstance(value, Integral) else float(value)
+
+
+def require_weights(weights: Mapping[str, float]) -> dict[str, float]:
+    """A weight may also be a tensor or an array of one number, such as a loss."""
+    if not isinstance(weights, Mapping):
+        raise OptionError(f'Weights must be given by name, as in {{"web": 9, "math": 1}}, not as {weights!r}.')
+    numbers = {name: each.item() if getattr(each, "ndim", None) == 0 else each for name, each in weights.items()}  # type: ignore[attr-defined]
+    for name, weight in numbers.items():
+        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise OptionError(f"The weight of {name!r} must be a number of at least 0, not {weight!r}.")
+    if not any(numbers.values()):
+        raise OptionError("At least one weight must be above 0.")
+    return numbers

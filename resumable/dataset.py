@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
@@ -227,17 +227,23 @@ def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
     return dataset._runtime
 
 
-def rebuilt(
-    dataset: ResumableDataset, stages: Callable[[Any], Any] = lambda source: source, *, undivided: bool = False
-) -> ResumableDataset:
-    """One with the same options, over `stages(source)`. If it is `undivided`, each rank reads all of it."""
-    if not (arguments := dataset._arguments):
-        raise OptionError("This needs the ResumableDataset as it was built, and not a copy of it.")
-    arguments = arguments._replace(source=stages(arguments.source))
+def arguments_of(dataset: ResumableDataset) -> DatasetArguments:
+    if not dataset._arguments:
+        raise OptionError("This needs the ResumableDataset as it was built, and not a copy of it. Build it here.")
+    return dataset._arguments
+
+
+def rebuilt(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
+    """The same dataset, with other values for some of its `DatasetArguments`."""
     other = copy.copy(dataset)
-    other._arguments = arguments._replace(group=None, stated_ranks=(0, 1)) if undivided else arguments
+    other._arguments = arguments_of(dataset)._replace(**changes)
     other._begin(other._arguments)
     return other
+
+
+def undivided(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
+    """As `rebuilt`, and each rank reads all of it."""
+    return rebuilt(dataset, group=None, stated_ranks=(0, 1), **changes)
 
 
 class _Reading:

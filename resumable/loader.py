@@ -7,7 +7,7 @@ import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable import diagnostics
-from resumable.arguments import optional_count, require_choice, require_count, require_seconds
+from resumable.arguments import optional_count, require_choice, require_count, require_seconds, require_weights
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
@@ -15,12 +15,15 @@ from resumable.runtime.batches import Batches
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
 from resumable.runtime.frameworks import offer_members_to_fabric, refusing
 from resumable.runtime.workers.pool import WORKER_OPTIONS
+from resumable.state.ahead import Ticket
 from resumable.state.lanes import read_lane
+from resumable.state.metrics import metrics_of
 from resumable.state.progress import progress_of
 from resumable.state.saved import MOST_LANES, State
 from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching
 from resumable.streams.rows.origins import Origin
+from resumable.torch_internals import can_pin
 
 SYNC_TIMEOUT = 1800.0
 
@@ -38,6 +41,8 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         sync_timeout: The seconds that a rank waits for the others.
         seed_steps: Before each batch is trained on, seed `random`, NumPy and torch from the seed, the epoch, the
             step and the data rank. Dropout then repeats after a resume.
+        auto_ack: With False, a batch counts as given only once `ack` says so. Use it if anything fetches ahead of the
+            loop.
         **kwargs: As for torch's DataLoader.
 
     >>> from datasets import Dataset
@@ -61,6 +66,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         last_step: LastStep | None = None,
         sync_timeout: float = SYNC_TIMEOUT,
         seed_steps: bool = False,
+        auto_ack: bool = True,
         **kwargs: Any,
     ) -> None:
         if not isinstance(dataset, ResumableDataset):
@@ -85,7 +91,8 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
         self.sync_timeout = sync_timeout
         self.seed_steps = seed_steps
-        self._control = LoaderControl(runtime_of(dataset), lanes, self.num_workers, sync_timeout)
+        self._control = LoaderControl(runtime_of(dataset), lanes, self.num_workers, self.batch_size, sync_timeout)
+        self.auto_ack = self._control.auto_ack = bool(auto_ack)
         self._control.seeds_steps = seed_steps
 
     @property
@@ -96,8 +103,19 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     @property
     def step(self) -> int:
         """The steps given or skipped in this epoch."""
-        position = self._control.position
-        return position.step + -(-position.to_skip // self._control.group.world_size)
+        return self._control.step_of(self._control.position)
+
+    @property
+    def ticket(self) -> Ticket:
+        """Names the batch given last, for `ack` and `origins`. It is the pair of its epoch and its step."""
+        if not self._control.ticket:
+            raise ResumableError("This loader has given no batch yet. Ask for its ticket or its origins() after one.")
+        return self._control.ticket
+
+    @property
+    def source_names(self) -> list[str]:
+        """The sources of the outermost mixture, as `pack(source_ids=True)` numbers them. Each keeps its index."""
+        return self._control.runtime.source_names(self._control.position)
 
     @property
     def is_padding(self) -> bool:
@@ -111,6 +129,55 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def skip_steps(self, n: int) -> None:
         """Move past the next `n` steps, at most to the epoch's end. Call it on every rank."""
         self._control.skip(require_count("n", n, 0) * self._control.group.world_size)
+
+    def ack(self, ticket: Ticket | None = None) -> None:
+        """Say that a batch has been trained on, with `auto_ack=False`. Any thread may call it.
+
+        Args:
+            ticket: What `loader.ticket` was for that batch. None means the oldest batch that waits.
+
+        >>> def make():
+        ...     return ResumableDataLoader(ResumableDataset(range(4)), batch_size=None, auto_ack=False)
+        >>> loader, resumed = make(), make()
+        >>> tickets = [loader.ticket for _ in loader]
+        >>> loader.ack(), loader.ack(tickets[2])
+        (None, None)
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [1, 3]
+        """
+        if self.auto_ack:
+            raise OptionError("This loader counts each batch as it gives it. To use ack(), pass auto_ack=False.")
+        self._control.acknowledgements.acknowledge(ticket)
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Replace the weights or the schedule of the outermost mixture. Call it on every rank, at the same step.
+
+        They hold from the next step, apart from what a packer has already read. The state keeps them.
+
+        Args:
+            weights: A share for each source, in any scale. A source with weight 0 waits where it is.
+
+        >>> from resumable import mix
+        >>> loader = ResumableDataLoader(ResumableDataset(mix({"a": ["a"] * 9, "b": ["b"] * 9})), batch_size=4)
+        >>> batches = iter(loader)
+        >>> next(batches), loader.set_weights({"a": 0, "b": 1}), next(batches)
+        (['a', 'b', 'a', 'b'], None, ['b', 'b', 'b', 'b'])
+        """
+        self._control.set_weights(require_weights(weights))
+
+    def metrics(self) -> dict[str, float]:
+        """This epoch's figures for a logger, as one flat dict of numbers. It talks to no other rank.
+
+        `data/waiting` is the share of the time since the first pass that this rank has spent waiting for batches.
+
+        >>> from resumable import mix
+        >>> loader = ResumableDataLoader(ResumableDataset(mix({"web": range(9), "code": range(9)})), batch_size=4)
+        >>> batch = next(iter(loader))
+        >>> loader.metrics()["data/web/share"]
+        0.5
+        """
+        return metrics_of(self.progress(), self.source_names, self._control.waiting_share())
 
     def progress(self) -> dict[str, Any]:
         """How far the job has come, as plain data. Between two epochs, its figures are those of the finished one.
@@ -148,21 +215,22 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         """
         return dict(sorted(self._control.seconds.items(), key=lambda each: -each[1]))
 
-    def origins(self) -> list[tuple[Origin, ...]]:
+    def origins(self, ticket: Ticket | None = None) -> list[tuple[Origin, ...]]:
         """Where the batch just given came from: for each of its rows, the raw rows that it was made of.
 
         A packed row has several. Where a batched stage hides which row became which, each has all the candidates.
+
+        Args:
+            ticket: Name the rows of this batch, which waits for `ack`, and not of the one just given.
 
         >>> loader = ResumableDataLoader(ResumableDataset([10, 11, 12]), batch_size=2)
         >>> [loader.origins() for batch in loader][-1]
         [(Origin(source=None, shard='dataset', row=2, offset=None),)]
         """
         control = self._control
-        if not control.last:
-            raise ResumableError("This loader has given no batch yet. Call origins() after one.")
-        return control.runtime.spec_at(control.position).names.origins(
-            control.last.origins, self.batch_size is not None
-        )
+        is_last = (ticket is None and self.ticket) or ticket == control.ticket
+        origins = control.last.origins if is_last and control.last else control.acknowledgements.origins(ticket)
+        return control.runtime.spec_at(control.position).names.origins(origins, self.batch_size is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
@@ -170,7 +238,8 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
         """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank."""
-        return self._control.state_dict(self._control.with_all_buffers(self._control.position, max_bytes))
+        control = self._control
+        return control.state(control.with_all_buffers(control.saved_position, max_bytes)).dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
@@ -201,12 +270,15 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         if refusal := self._control.runtime.refusal_of_callers():
             return cast(Batches, refusing(refusal))
         self._control.end_pass()
+        self._control.return_to_waiting_batches()
         options = {name: getattr(self, name) for name in WORKER_OPTIONS}
         # Without a generator of its own, a DataLoader draws from the training process's.
-        options["generator"] = self.generator or torch.Generator().manual_seed(self._control.worker_seed())
+        generator = self.generator or torch.Generator(torch.get_default_device())
+        options["generator"] = self.generator or generator.manual_seed(self._control.worker_seed())
+        options["pin_memory"] = pins = self.pin_memory and can_pin()
         options["timeout"] = self._batching().timeout
         self._control.start(PassSettings(self._batching(), self.last_step, options))
-        return Batches(self._control, pins=self.pin_memory and torch.accelerator.is_available())
+        return Batches(self._control, pins)
 
     def _batching(self) -> Batching:
         retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
@@ -219,6 +291,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
 def control_of(loader: ResumableDataLoader) -> LoaderControl:
     return loader._control
+
+
+def set_batch_size(loader: ResumableDataLoader, size: int) -> None:
+    loader._control.batch_size = size
+    object.__setattr__(loader, "batch_size", size)  # a DataLoader guards it for a sampler that ours does not use
 
 
 def has_chosen_last_step(loader: ResumableDataLoader) -> bool:

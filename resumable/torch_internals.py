@@ -16,6 +16,12 @@ NO_SHARED_MEMORY = (
 )
 
 
+def can_pin() -> bool:
+    """As torch's DataLoader decides it. MPS has no pinned memory."""
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return accelerator is not None and accelerator.type != "mps"
+
+
 def pinned(batch: Any) -> Any:
     return pin_memory.pin_memory(batch)
 

@@ -3,32 +3,31 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import torch
-import tyro
+from grain.python import ReadOptions
 from torch.nn import functional
-from torchtitan.components.dataloader import BaseDataLoader
+from torchtitan.components.data import DatasetBuildContext, TextCollator, TextSequence
+from torchtitan.components.data.loader import BaseDataLoader
 
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError
 from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
 from resumable.runtime.distributed.group import gathered_group
 from resumable.storage.retry import RETRY_TIMEOUT
-from resumable.streams.packing.packers import IGNORED_LABEL
-from resumable.transforms.packing import pack
+from resumable.streams.packing.packers import IGNORED_LABEL, SOURCE_IDS
+from resumable.transforms.packing import pack, with_document_limit
 
 __all__ = ["ResumableTitanLoader"]
 
-Batch = tuple[dict[str, torch.Tensor], torch.Tensor]
-
-_PACK_OPTIONS = ("method", "column", "eos", "pad", "overlong")
+_PACK_OPTIONS = ("method", "column", "eos", "pad", "overlong", "separate")
 _DATASET_OPTIONS = (
     *("shuffle_buffer", "seed", "open_shards", "max_bad_rows", "on_change", "exclude"),
-    *("retry_timeout", "cache_dir", "cache_size"),
+    *("verify", "retry_timeout", "cache_dir", "cache_size"),
 )
 _LOADER_OPTIONS = (
-    *("num_workers", "persistent_workers", "pin_memory", "prefetch_factor", "multiprocessing_context"),
+    *("num_workers", "persistent_workers", "prefetch_factor", "multiprocessing_context"),
     *("lanes", "last_step", "sync_timeout", "seed_steps"),
 )
 
@@ -43,9 +42,9 @@ class ResumableTitanLoader(BaseDataLoader):
         dp_world_size: The number of data ranks.
         dp_rank: This process's data rank.
         tokenizer: What `config.source` is called with.
-        seq_len: The tokens in a row.
-        local_batch_size: The rows in a batch. A short batch at an epoch's end is filled with rows that have no labels.
-        snapshot_every_n_steps: Not needed, since a state can be taken at any step.
+        max_context_length: The tokens in a packed row.
+        num_tokens_per_microbatch: A microbatch is so many tokens of rows, end to end. A short one at an epoch's end is
+            filled with padding.
 
     Example::
 
@@ -54,32 +53,35 @@ class ResumableTitanLoader(BaseDataLoader):
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):
-        """The options after `infinite` are those of `pack`, `ResumableDataset` and `ResumableDataLoader`."""
+        """The options after `repeat` are those of `pack`, `ResumableDataset` and `ResumableDataLoader`."""
 
-        source: Annotated[Callable[[Any], Any] | None, tyro.conf.Suppress] = None
+        source: Callable[[Any], Any] | None = None
         """A function from the tokenizer to a source of tokenized documents."""
         infinite: bool = True
         """Whether the next epoch follows each."""
+        repeat: bool = True
+        """torchtitan's validator sets it to False for a single pass."""
 
         method: Literal["split", "fit"] = "split"
         column: str = "input_ids"
         eos: int | None = None
         pad: int = 0
         overlong: Literal["split", "truncate", "drop"] = "split"
+        separate: bool = True
 
         shuffle_buffer: int | None = None
         seed: int | None = None
         open_shards: int | None = None
         max_bad_rows: int = 0
         on_change: Literal["refuse", "continue", "restart"] = "refuse"
-        exclude: Annotated[Sequence[Any], tyro.conf.Suppress] = ()
+        exclude: Sequence[Any] = ()
+        verify: bool = True
         retry_timeout: float = RETRY_TIMEOUT
         cache_dir: str | None = None
         cache_size: str | None = None
 
         num_workers: int = 0
         persistent_workers: bool = False
-        pin_memory: bool = False
         prefetch_factor: int | None = None
         multiprocessing_context: str | None = None
         lanes: int | None = None
@@ -94,35 +96,50 @@ class ResumableTitanLoader(BaseDataLoader):
         dp_world_size: int,
         dp_rank: int,
         tokenizer: Any,
-        seq_len: int,
-        local_batch_size: int,
-        snapshot_every_n_steps: int | None = None,
+        max_context_length: int,
+        num_tokens_per_microbatch: int,
     ) -> None:
-        if not callable(config.source) or config.dataset or config.dataset_path:
-            raise OptionError(
-                "Give the Config a source: a function from the tokenizer to a source of tokenized documents. Leave "
-                "out dataset and dataset_path."
-            )
+        if not callable(config.source):
+            raise OptionError("Give the Config a source: a function from the tokenizer to tokenized documents.")
         if config.last_step not in ("pad", "drop"):
             raise OptionError('torchtitan needs a batch on every rank at each step. Use last_step="pad" or "drop".')
-        packed = pack(config.source(tokenizer), seq_len, **_options(config, _PACK_OPTIONS))
+        length = min(max_context_length, num_tokens_per_microbatch)
+        if num_tokens_per_microbatch % length:
+            raise OptionError(
+                f"A microbatch consists of whole rows of {length} tokens. Make num_tokens_per_microbatch_per_dp_rank a "
+                f"multiple of that, and not {num_tokens_per_microbatch}."
+            )
+        rows = num_tokens_per_microbatch // length
+        packed = pack(config.source(tokenizer), length, source_ids=True, **_options(config, _PACK_OPTIONS))
+        if config.max_num_documents:
+            documents = _documents_a_row(config, rows)
+            packed = with_document_limit(packed, documents) if config.separate else packed
         group = gathered_group(dp_rank, dp_world_size)
         dataset = ResumableDataset(packed, group=group, **_options(config, _DATASET_OPTIONS))
         if any(child.gives_packed_rows for child in runtime_of(dataset).plan.children()):
             raise OptionError("The source must give documents, since this loader packs them. Leave out your pack().")
-        collate = partial(_shifted, local_batch_size, config.pad)
-        self.loader = ResumableDataLoader(
-            dataset, local_batch_size, collate_fn=collate, **_options(config, _LOADER_OPTIONS)
+        collate = partial(_joined, rows, config.pad)
+        self.loader = ResumableDataLoader(dataset, rows, collate_fn=collate, **_options(config, _LOADER_OPTIONS))
+        self.max_num_documents, self._is_infinite = config.max_num_documents, config.infinite and config.repeat
+        context = DatasetBuildContext(
+            tokenizer=tokenizer,
+            max_context_length=max_context_length,
+            num_tokens_per_microbatch=num_tokens_per_microbatch,
+            read_options=ReadOptions(),
+            max_num_documents=config.max_num_documents,
+            num_mtp_layers=config.num_mtp_layers,
         )
-        self._is_infinite = config.infinite
+        self._microbatch_of = TextCollator.Config().build(context=context)  # it pins, and counts the tokens
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         control = control_of(self.loader)
         while True:
             is_empty = not self.loader.step
-            for inputs, labels in self.loader:
+            for columns in self.loader:
                 is_empty = False
-                yield inputs, labels if control.own_rows else torch.full_like(labels, IGNORED_LABEL)
+                if not control.own_rows:
+                    columns = {**columns, "labels": torch.full_like(columns["labels"], IGNORED_LABEL)}
+                yield self._microbatch_of([TextSequence(**columns)])
             if not self._is_infinite:
                 return
             if is_empty:
@@ -136,19 +153,33 @@ class ResumableTitanLoader(BaseDataLoader):
         """Go on from what `state_dict` returned, on any number of ranks."""
         self.loader.load_state_dict(state_dict)
 
+    def close(self) -> None:
+        """Stop the workers."""
+        control_of(self.loader).close()
+
 
 def _options(config: Any, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(config, name) for name in names}
 
 
-def _shifted(batch_size: int, pad: int, rows: list[dict[str, torch.Tensor]]) -> Batch:
+def _documents_a_row(config: Any, rows: int) -> int:
+    if config.method != "split" or config.max_num_documents < rows:
+        raise OptionError(
+            f'max_num_documents needs method="split", and at least one document for each of a microbatch\'s {rows} rows.'
+        )
+    return config.max_num_documents // rows
+
+
+def _joined(batch_size: int, pad: int, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     """Each label is of the next token. That leaves the last token of each document without one."""
-    tokens, labels, positions = (
-        torch.stack([row[name] for row in rows]) for name in ("input_ids", "labels", "position_ids")
+    tokens, labels, positions, sources = (
+        torch.stack([row[name] for row in rows]) for name in ("input_ids", "labels", "position_ids", SOURCE_IDS)
     )
     lacking = batch_size - len(rows)
-    inputs = {
-        "input": functional.pad(tokens, (0, 0, 0, lacking), value=pad),
+    columns = {
+        "input_ids": functional.pad(tokens, (0, 0, 0, lacking), value=pad),
+        "labels": functional.pad(labels[:, 1:], (0, 1, 0, lacking), value=IGNORED_LABEL),
         "positions": torch.cat([positions, torch.arange(positions.shape[1]).expand(lacking, -1)]),
+        "padding_mask": functional.pad(sources < 0, (0, 0, 0, lacking), value=True),
     }
-    return inputs, functional.pad(labels[:, 1:], (0, 1, 0, lacking), value=IGNORED_LABEL)
+    return {name: column.flatten() for name, column in columns.items()}

@@ -1,5 +1,6 @@
 """The examples run, and resume."""
 
+import json
 import os
 import re
 import runpy
@@ -89,3 +90,45 @@ def test_an_example_survives_a_kill(name, tmp_path, capfd, monkeypatch):
     assert list(tmp_path.glob("*.pt"))
     run_ranks(1, lambda _: run_example(name), join=False)
     assert re.search(r"trained on 200 \w+, of which 200 differ", capfd.readouterr().out)
+
+
+@pytest.mark.parametrize("way", ["prefetch", "rollouts"])
+def test_work_that_runs_ahead_survives_two_kills(way, tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        assert run_ranks(1, lambda _: run_example("rollouts", way, "--die-at", 12), join=False) == [DIED]
+    run_ranks(1, lambda _: run_example("rollouts", way), join=False)
+    assert "trained on 200 rows, of which 200 differ" in capfd.readouterr().out
+
+
+def test_batch_inference_writes_each_row_once(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for step in (3, 12):
+        assert (
+            run_ranks(2, lambda _, step=step: run_example("batch_inference", "--die-at", step), join=False)
+            == [DIED] * 2
+        )
+    for _ in range(2):
+        run_ranks(2, lambda _: run_example("batch_inference"), join=False)
+    lines = [line for path in tmp_path.glob("results-*") for line in path.read_text().splitlines()]
+    assert sorted(json.loads(line)["id"] for line in lines) == list(range(221))
+
+
+def test_a_job_that_steers_by_its_loss_survives_a_kill(tmp_path, capfd):
+    def work(folder, *arguments):
+        os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
+        os.environ["TORCHELASTIC_RUN_ID"] = "started by the test"
+        run_example("steer_by_loss", *arguments)
+
+    run_ranks(2, lambda _: work(tmp_path / "whole"), join=False)
+    assert run_ranks(2, lambda _: work(tmp_path, "--die-at", 22), join=False) == [DIED] * 2
+    run_ranks(2, lambda _: work(tmp_path), join=False)
+    whole, resumed = re.findall(
+        r"trained on (\d+) easy and (\d+) hard documents, with 0 repeats\n(.*)", capfd.readouterr().out
+    )
+    assert whole == resumed
+    assert int(whole[0]) + int(whole[1]) == 45 * 2 * 2 * 2
+    assert int(whole[1]) > int(whole[0]) + 20  # the script's own weights are equal
+    header = next(tmp_path.glob("whole/lightning_logs/*/metrics.csv")).read_text().splitlines()[0].split(",")
+    assert {"loss/easy", "loss/hard", "data/hard/share", "data/fraction", "data/waiting"} <= set(header)

@@ -10,7 +10,7 @@ import resumable
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "resumable"
 # Each may import itself and those before it.
-LAYERS = """errors notices arguments failures diagnostics garbage torch_internals cursors order state storage streams
+LAYERS = """errors notices arguments failures diagnostics garbage torch_internals support cursors order state storage streams
 sources changes transforms runtime dataset loader __init__ lightning accelerate transformers trl torchtitan testing cli
 __main__""".split()  # noqa: SIM905
 CONFINED = {

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from resumable import diagnostics
 from resumable.changes.balances import balances_after
@@ -50,7 +51,9 @@ def apply(
     change = _change(comparison, position, lanes)
     changes = (*saved.changes, change)[-CHANGES_KEPT:]
     layout = current._replace(changes=changes, last_epoch=saved.last_epoch, totals=saved.totals)
-    layout = layout._replace(partial_passes=saved.partial_passes)
+    layout = layout._replace(partial_passes=saved.partial_passes, earlier_names=earlier_names(saved, comparison))
+    if saved.has_mixture_of(current):  # else the script's new weights hold
+        layout = layout._replace(live_weights=saved.live_weights)
     if not position.cursors:
         return position._replace(layout=WrittenLayout(layout._replace(balances=saved.balances)))
 
@@ -104,6 +107,12 @@ def apply(
     )
     cursors = (_first_cursor(old_lanes, comparison.was_alone),) * lanes
     return position._replace(layout=WrittenLayout(layout), next_lane=0, cursors=cursors, buffers=((),) * lanes)
+
+
+def earlier_names(saved: Layout, comparison: Comparison) -> tuple[str, ...]:
+    if comparison.was_alone is None:
+        return tuple(saved.source_names)
+    return (unquote(comparison.was_alone.split("/")[1]),)
 
 
 def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from resumable.state.figures import LaneView, amounts, positions
 from resumable.state.layout import Balance, LaneStop, Layout, MixtureLayout
-from resumable.streams.mixing.mixture import MixtureCursor
+from resumable.streams.mixing.stream import MixtureCursor
 from resumable.streams.mixing.turns import dues_after, first_stretch, shares_in
 
 DIGITS = 3
@@ -35,6 +35,8 @@ def _owed(
     key: str, mixture: MixtureLayout, balance: Balance, lane: LaneView, number: int, lanes: int
 ) -> dict[str, float]:
     """What one lane owes each member, at the last row that was trained on."""
+    if not key and lane.cursor.switches:  # its weights may have changed among the rows that a packer holds
+        return {}
     at = MixtureCursor.expect(lane.stops.get(key, LaneStop()).at) or MixtureCursor({})
     recipe, stretch = mixture.recipe, at.stretch or first_stretch(mixture.recipe, balance, number)
     shares, _ = shares_in(stretch, recipe, balance.position + stretch.start * lanes, lanes)

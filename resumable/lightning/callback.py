@@ -15,7 +15,8 @@ from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import KEY, TrainerProgress
 from resumable.lightning.rank_state import plain
-from resumable.loader import control_of
+from resumable.loader import ResumableDataLoader
+from resumable.state.metrics import bounded
 
 # A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.
 _DISTRIBUTIONS = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
@@ -39,7 +40,7 @@ class ResumeCallback(_Callback):
         self._overrides = Overrides()
         self._fit: FitLoopAdapter | None = None
         self._evaluation: Evaluation | None = None
-        self._alone = False
+        self._alone = self._logs_data = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -63,6 +64,7 @@ class ResumeCallback(_Callback):
             lightning.wrap("train_loaders", lambda request: replace_ours(request(), self._group, fit.loaders.park))
             lightning.wrap("register_signals", self._preemption.take_over_signals)
             lightning.wrap("dump_checkpoint", self._dump_checkpoint)
+            lightning.wrap("log_row", self._log_row)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._overrides.undo()
@@ -94,6 +96,7 @@ class ResumeCallback(_Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
         if self._fit and self._fit.fetcher:
             self._fit.hooks.begin_round("on_train_batch_end", *args)
+            self._logs_data = trainer.is_global_zero and self._lightning.logs_this_step
 
     def on_validation_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         is_even = trainer.world_size == 1 or (self._evaluation and self._evaluation.is_even)
@@ -109,6 +112,13 @@ class ResumeCallback(_Callback):
         # Reading them reduces the epoch's metrics on all ranks, before a progress bar does it on rank 0 alone.
         _ = trainer.progress_bar_metrics
 
+    def _log_row(self, original: Callable[..., None], metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """The data's figures go into the same row as the step's own."""
+        if self._logs_data and self._fit and self._fit.fetcher and self._lightning.trainer.loggers:
+            metrics = {**_data_metrics(self._fit.fetcher.loaders), **metrics}
+        self._logs_data = False
+        original(metrics, *args, **kwargs)
+
     def _dump_checkpoint(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._fit and Internals.all_ranks_save():
             self._fit.hooks.finish_round()
@@ -119,12 +129,9 @@ class ResumeCallback(_Callback):
         if not fit or not fit.has_begun or not fit.fetcher:
             return fit.start.progress if fit else None
         point = fit.point()
-        states = [
-            position and control_of(loader).state_dict(position, gather)
-            for loader, (position, _) in zip(fit.fetcher.loaders, point.marks, strict=True)
-        ]
+        states = fit.fetcher.states(gather)
         ranks = self._rank_states(point, gather) if with_ranks else []
-        return replace(point.progress, loaders=states, spent=[mark.spent for mark in point.marks], ranks=ranks)
+        return replace(point.progress, loaders=states, spent=point.spent, ranks=ranks)
 
     def _rank_states(self, point: Point, gather: bool) -> list[Any]:
         """None stands for a rank that does not save, or that an error has stopped at another point."""
@@ -135,3 +142,12 @@ class ResumeCallback(_Callback):
         else:
             every = [own if rank == job.rank else (None, None) for rank in range(job.world_size)]
         return [state if theirs == place else None for theirs, state in every]
+
+
+def _data_metrics(loaders: list[Any]) -> dict[str, float]:
+    ours = {number: each for number, each in enumerate(loaders) if isinstance(each, ResumableDataLoader)}
+    return {
+        f"{name}/dataloader_idx_{number}" if len(ours) > 1 else name: value
+        for number, loader in ours.items()
+        for name, value in bounded(loader.metrics()).items()
+    }

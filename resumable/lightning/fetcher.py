@@ -3,22 +3,15 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from resumable.errors import StateMismatchError
 from resumable.lightning.internals import FetcherBase
 from resumable.loader import ResumableDataLoader, control_of
 from resumable.runtime.control import LoaderControl
-from resumable.state.saved import Position, State
+from resumable.state.saved import State
 
 _NOTHING = object()
-
-
-class Mark(NamedTuple):
-    """Where one train loader stands."""
-
-    position: Position | None  # None for a loader that is not ours
-    spent: bool  # whether it has run out once in this Trainer epoch
 
 
 class _Feed:
@@ -124,8 +117,27 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def loaders(self) -> list[Any]:
         return [feed.loader for feed in self._feeds]
 
-    def marks(self) -> list[Mark]:
-        return [Mark(feed.control.position if feed.ours else None, feed.spent) for feed in self._feeds]
+    @property
+    def controls(self) -> list[LoaderControl]:
+        return [feed.control for feed in self._feeds if feed.ours]
+
+    @property
+    def spent(self) -> list[bool]:
+        """Whether each loader has run out once in this Trainer epoch."""
+        return [feed.spent for feed in self._feeds]
+
+    def hold_positions(self) -> None:
+        """Until they are released, our loaders' states leave out the batches that come from here on."""
+        for control in self.controls:
+            control.release()
+            control.hold()
+
+    def release_positions(self) -> None:
+        for control in self.controls:
+            control.release()
+
+    def states(self, gather: bool) -> list[Any]:
+        return [feed.control.state_dict(gather) if feed.ours else None for feed in self._feeds]
 
     def load(self, states: list[Any], strict: bool) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
@@ -153,13 +165,8 @@ class Fetcher(FetcherBase, Iterator[Any]):
                 if feed.control.runtime.settings == old.control.runtime.settings:
                     feed.control.go_on_from(old.control)
                 else:
-                    feed.go_on(old.control.state_dict(old.control.position, gather=True), self.limit < math.inf)
+                    feed.go_on(old.control.state_dict(gather=True), self.limit < math.inf)
                 feed.later_skip = old.later_skip
-
-    def move_to(self, marks: list[Mark]) -> None:
-        for feed, mark in zip(self._feeds, marks, strict=False):
-            if feed.ours and mark.position:
-                feed.control.move_to(mark.position)
 
     def pass_ends(self) -> None:
         """Move on the loaders whose data ended with the epoch's limit, so that no reload takes them for endless."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from resumable.lightning.epoch_setup import overrides_epoch_start
-from resumable.lightning.fetcher import Fetcher, Mark
+from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.hooks import Hooks
 from resumable.lightning.internals import Internals
 from resumable.lightning.preemption import Preemption
@@ -24,7 +24,7 @@ class Point(NamedTuple):
     """A moment from which the run can go on."""
 
     progress: TrainerProgress
-    marks: list[Mark]
+    spent: list[bool]
     rank: RankState
 
 
@@ -57,7 +57,11 @@ class FitLoopAdapter:
     def point(self) -> Point:
         """The latest one that the weights agree with."""
         lightning, live = self._lightning, self._live()
-        progress, marks, rank = self._before_batch if self._before_batch and not self._has_stepped() else live
+        if self._before_batch and not self._has_stepped():
+            progress, spent, rank = self._before_batch
+        else:
+            progress, spent, rank = live
+            self._release_batches()
         validated = dict(self._validated)
         if progress.total_batches < self.now.validated_at == lightning.total_batches:
             validated.setdefault(self.now.validated_at, live.rank)
@@ -69,7 +73,11 @@ class FitLoopAdapter:
             stopped_by=self.hooks.stopped_by,
         )
         later = {batches: state for batches, state in validated.items() if batches > progress.total_batches}
-        return Point(progress, marks, {**rank, "validated": later})
+        return Point(progress, spent, {**rank, "validated": later})
+
+    def _release_batches(self) -> None:
+        if self.fetcher:
+            self.fetcher.release_positions()
 
     def _has_stepped(self) -> bool:
         assert self._before_batch
@@ -88,7 +96,7 @@ class FitLoopAdapter:
             logged_steps=lightning.logged_steps,
             loaded_in_epoch=lightning.loaded_in_epoch,
         )
-        return Point(progress, self.fetcher.marks(), self._rank_state(with_statistics))
+        return Point(progress, self.fetcher.spent, self._rank_state(with_statistics))
 
     def _rank_state(self, with_statistics: bool = False) -> RankState:
         live = self._recorder.take(self.fetcher.foreign_states() if self.fetcher else [], with_statistics)
@@ -134,7 +142,7 @@ class FitLoopAdapter:
     def _search(self, original: Original) -> None:
         """A finder's trial run, which must leave the data and all that we know where they were."""
         fetcher, kept = self.loaders.set_up(), dict(vars(self))
-        marks = fetcher.marks() if fetcher else []
+        positions = [control.position for control in fetcher.controls] if fetcher else []
         self.now, self._resuming, self._unrestored = TrainerProgress(self._lightning.epoch), False, None
         self._before_batch, self._validated = None, {}
         self._lightning.forget_restart()
@@ -143,8 +151,8 @@ class FitLoopAdapter:
         finally:
             vars(self).update(kept)
             self._recorder.setup.has_searched = True
-            if self.fetcher:
-                self.fetcher.move_to(marks)
+            for control, position in zip(self.fetcher.controls if self.fetcher else [], positions, strict=False):
+                control.move_to(position)
 
     def _restore_rank(self) -> None:
         if state := self._unrestored:
@@ -223,6 +231,8 @@ class FitLoopAdapter:
     def _before_draw(self) -> None:
         if not self._before_batch or self._has_stepped():
             self._before_batch, self._stepped = None, False
+            assert self.fetcher
+            self.fetcher.hold_positions()
             self._before_batch = self._live(with_statistics=True)
             self._validated = {
                 batches: each for batches, each in self._validated.items() if batches > self._lightning.total_batches
@@ -267,6 +277,8 @@ class FitLoopAdapter:
         if self.fetcher:
             self._settle_last(self._lightning.batches, known=self.now.last)
             self._step_epoch_schedulers()
+        if self._before_batch and self._has_stepped():
+            self._release_batches()
         at_rest = not self._lightning.is_accumulating
         if at_rest:
             self._ranks.act()
@@ -288,6 +300,7 @@ class FitLoopAdapter:
         stopped = trainer.global_step == trainer.max_steps or trainer.should_stop
         if self.now.last or not stopped:
             self._before_batch, self.now = None, replace(self.now, last=True, owed=[])
+            self._release_batches()
         else:
             self._held = self._rank_state()  # the run may be taken up again within this epoch
         with self.hooks.around_each("on_train_epoch_end", self._end_hook):

@@ -33,6 +33,7 @@ _METHODS = {
     "dump_checkpoint": ("_checkpoint_connector", "dump_checkpoint"),
     "end_logged_batch": ("_logger_connector", "on_batch_end"),
     "log_step": ("_logger_connector", "update_train_step_metrics"),
+    "log_row": ("_logger_connector", "log_metrics"),
     "log_epoch": ("_logger_connector", "update_train_epoch_metrics"),
     **{f"{name}_loaders": (f"{loop}._data_source", "dataloader") for name, loop in _EVALUATION_LOOPS.items()},
     **{f"{name}_reset": (loop, "reset") for name, loop in _EVALUATION_LOOPS.items()},
@@ -162,6 +163,11 @@ class Internals:
     @property
     def logged_steps(self) -> int:
         return self._epoch._batches_that_stepped
+
+    @property
+    def logs_this_step(self) -> bool:
+        is_held = self.is_accumulating and self.trainer.lightning_module.automatic_optimization
+        return self.trainer._logger_connector.should_update_logs and not is_held
 
     @property
     def is_accumulating(self) -> bool:

@@ -7,12 +7,12 @@ from resumable.diagnostics import Announcer
 from resumable.errors import StateMismatchError
 from resumable.lightning.adoption import StockCheckpoint
 from resumable.lightning.fetcher import Fetcher
-from resumable.lightning.generators import current_generators
 from resumable.lightning.internals import Internals
 from resumable.lightning.progress import TrainerProgress
 from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.train_loaders import TrainLoaders
 from resumable.loader import ResumableDataLoader, control_of
+from resumable.support.generators import current_generators
 
 
 class Start:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from resumable.errors import UnsupportedSourceError
+from resumable.errors import OptionError, UnsupportedSourceError
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.internals import Internals
 from resumable.lightning.lengths import needs_length, stepping_batches
@@ -24,6 +24,8 @@ class TrainLoaders:
         self._steps: dict[tuple[Any, ...], float] = {}
 
     def park(self, loader: ResumableDataLoader) -> Parked:
+        if not loader.auto_ack:
+            raise OptionError("The Trainer acknowledges each batch at its optimizer step. Leave out auto_ack=False.")
         self._saved_states += self._lightning.take_loader_states()
         self._found_ours = True
         return Parked(loader, needs_length(self._lightning.trainer))

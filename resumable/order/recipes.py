@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from resumable.order.quota import whole_weights
+from resumable.order.quota import WEIGHT_STEPS, whole_weights
 
 STEPS_A_RAMP = 4096  # part of the state format: moving weights are held for this share of the way between two points
 
@@ -20,11 +20,19 @@ class Recipe(NamedTuple):
     later: tuple[tuple[float, Weights], ...] = ()  # a schedule's other points
     interpolates: bool = False
     max_passes: dict[str, int] | None = None
+    paused: tuple[str, ...] = ()  # members to which `set_weights` has given no weight
 
     @property
     def names(self) -> list[str]:
         """The members that have any weight at any time."""
-        return [name for name, weight in self.weights.items() if weight or any(each[name] for _, each in self.later)]
+        ever = {name for weights in (self.weights, *self.coming(0)) for name, weight in weights.items() if weight}
+        ever.update(self.paused)
+        return [name for name in self.weights if name in ever]
+
+    def steered(self, weights: Weights) -> "Recipe":
+        """With these weights in place of its own and of its schedule."""
+        paused = tuple(name for name in self.names if not weights[name])
+        return Recipe(weights, staggered=True, max_passes=self.max_passes, paused=paused)
 
     def cap(self, name: str) -> int | None:
         return (self.max_passes or {}).get(name)
@@ -54,3 +62,7 @@ def scaled(weights: Mapping[str, float]) -> Weights:
 
 def fixed_recipe(weights: Mapping[str, float]) -> Recipe:
     return Recipe(scaled(weights), staggered=True)
+
+
+def shares_of(weights: Weights) -> dict[str, float]:
+    return {name: weight / WEIGHT_STEPS for name, weight in weights.items()}

@@ -32,13 +32,15 @@ class Rules(NamedTuple):
     finds_renamed_shards: bool = True  # else an exclusion needs its shard's exact name
     reruns_without_excluded: bool = True  # else a batch whose rows cannot be traced is excluded whole
     drops_empty_members: bool = True  # else a member that has left a mixture keeps its turns
+    follows_trainer_options: bool = True  # else a trainer adds no shuffle, splits no batch, and fills GRPO's last one
+    prepares_each_source: bool = True  # else TRL's preparation follows the first row, and "wrapped" packing separates
 
     def differ_in(self, other: "Rules", names: Iterable[str]) -> bool:
         return any(getattr(self, name) != getattr(other, name) for name in names)
 
 
 CURRENT = Rules(4)
-_FORMAT_3 = Rules(3, *[True] * 10, *[False] * 10)
-_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 14)
-_FORMAT_1 = Rules(1, *[False] * 20)
+_FORMAT_3 = Rules(3, *[True] * 10, *[False] * 12)
+_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 16)
+_FORMAT_1 = Rules(1, *[False] * 22)
 BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_3, _FORMAT_2, _FORMAT_1)}  # the newest first

@@ -1,17 +1,23 @@
 """What is checked before a pass starts."""
 
+from typing import TypeVar
+
 from resumable.diagnostics import Announcer
 from resumable.errors import ResumableError
+from resumable.order.recipes import shares_of
 from resumable.order.rng import digest
 from resumable.order.steps import LastStep
 from resumable.runtime.dataset import DatasetRuntime
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.state import codec
 from resumable.state.saved import Position
 from resumable.state.settings import differences
 from resumable.streams.lane import Batching
 
 MANY_LANES_A_PROCESS = 4
+
+Message = TypeVar("Message")
 
 
 def require_agreement(
@@ -28,14 +34,26 @@ def require_agreement(
         "epoch": position.epoch,
         "step": position.step,
         "position": digest([position.cursors, position.next_lane, position.to_skip, layout.rules, layout.generation]),
+        "set_weights": layout.live_weights and shares_of(layout.live_weights),
+        "the acknowledged steps": position.ahead and codec.write(position.ahead),
     }
-    first, *others = channel.gather(own, f"the other ranks to start epoch {position.epoch}")
+    first, *others = in_step(channel.gather(own, f"the other ranks to start epoch {position.epoch}"))
     for rank, theirs in enumerate(others, 1):
         if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
             raise ResumableError(
                 f"The ranks disagree: {found}. Build the same source and loader on every rank, from sorted file "
-                "names and with the same seed, and load the same state on each."
+                "names and with the same seed. Load the same state on each, and give each the same set_weights."
             )
+
+
+def in_step(messages: list[Message]) -> list[Message]:
+    """Those of all ranks, unless some begin a pass while the others go on with theirs."""
+    if len(set(map(type, messages))) > 1:
+        raise ResumableError(
+            "The ranks disagree: some have begun a new pass or called set_weights, and others have not. Make the same "
+            "calls on every rank, at the same step."
+        )
+    return messages
 
 
 def advise_on_lanes(announcer: Announcer, lanes: int, group: DataParallelGroup, workers: int, connected: bool) -> None:

@@ -1,4 +1,4 @@
-"""Where a loader stands, and the one open pass that moves it on. It is all that a training stack needs of us."""
+"""The one open pass that moves a loader on. With its position, it is all that a training stack needs of us."""
 
 import os
 from collections.abc import Callable
@@ -9,22 +9,22 @@ from typing import Any, NamedTuple, TypeVar
 from resumable import diagnostics
 from resumable.changes.apply import Share, run_here
 from resumable.errors import DataChangedError, ResumableError
-from resumable.order.rng import Key, digest, entropy
+from resumable.order.rng import digest
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
 from resumable.runtime.dataset import DatasetRuntime
 from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
-from resumable.runtime.distributed.group import DataParallelGroup, whole_job
+from resumable.runtime.distributed.group import whole_job
 from resumable.runtime.estimate import StepShape, estimate
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
-from resumable.runtime.loading import accept
+from resumable.runtime.position import LoaderPosition
 from resumable.runtime.steps import EpochPass, Step
 from resumable.runtime.workers.pool import WorkerPool
+from resumable.state.ahead import Ticket
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
-from resumable.state.stock import StockState
 from resumable.streams.lane import Batching
 
 GATHER_BYTES = 1 << 30
@@ -38,26 +38,25 @@ class PassSettings(NamedTuple):
     worker_options: dict[str, Any]
 
 
-class LoaderControl:
+class LoaderControl(LoaderPosition):
     """Behind a `ResumableDataLoader`. It knows no framework.
 
-    A stack marks a point by keeping `position`, returns to it with `move_to`, and saves it with `state_dict`. The
-    iterator's `has_next` tells an epoch's last batch without taking another, and `group` says who the ranks are.
+    A stack calls `hold` before the first batch of an optimizer step, `release` after that step, and `state_dict` at
+    any time. The iterator's `has_next` tells an epoch's last batch without taking another.
     """
 
-    def __init__(self, runtime: DatasetRuntime, lanes: int | None, workers: int, sync_timeout: float) -> None:
-        self.runtime = runtime
-        self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
+    def __init__(
+        self, runtime: DatasetRuntime, lanes: int | None, workers: int, batch_size: int | None, sync_timeout: float
+    ) -> None:
+        super().__init__(runtime, lanes, workers, batch_size)
         self.is_saved_by_trainer = False  # then it does no harm if the user also saves the dataset's own state
-        self.seeds_steps, self.advises_on_lanes = False, True
+        self.seeds_steps, self.advises_on_lanes, self.auto_ack = False, True, True
         self.last: Step | None = None  # the step just given, without its batch
+        self.ticket: Ticket | None = None  # of that step
         self.handed_out: dict[str, Any] | None = None  # the latest `public_state_dict`
         self.seconds = Seconds(waiting=0.0)  # for `profile()`
-        self._lanes, self._workers, self._timeout = lanes, workers, sync_timeout
-        self._position = runtime.start_of(0)
-        self._loaded: Position | None = None  # until the next pass
-        self._loaded_lanes: int | None = None
-        self._choices_seen = 0
+        self.began_at: float | None = None  # the first pass, by `perf_counter`
+        self._timeout = sync_timeout
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
         self._is_starting = False  # whether the pass has yet to make its first batch
@@ -69,61 +68,11 @@ class LoaderControl:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), **dict.fromkeys(("_pass", "_settings", "_channel", "_running"))}
 
-    # The position
+    # The state
 
-    @property
-    def group(self) -> DataParallelGroup:
-        return self.runtime.group(self.default_group)
-
-    @property
-    def position(self) -> Position:
-        """A `set_epoch` on the dataset takes effect here, and so does one on its source between two passes."""
-        if not self._pass:
-            self.runtime.follow_source_epoch(self._position)
-        if self.runtime.choices.count != self._choices_seen:
-            self.set_epoch(self.runtime.choices.epoch)
-        return self._position
-
-    @property
-    def maybe_endless(self) -> bool:
-        return self.runtime.spec_at(self._position).plan.maybe_endless
-
-    def move_to(self, position: Position) -> None:
-        """It ends the open pass, and overrules any earlier `set_epoch` on the dataset."""
-        self.end_pass()
-        self.runtime.follow_source_epoch(position)
-        self._position, self._choices_seen = position, self.runtime.choices.count
-
-    def start_of(self, epoch: int) -> Position:
-        return self.runtime.start_of(epoch, self._position)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.move_to(self._loaded if self._loaded and self._loaded.epoch == epoch else self.start_of(epoch))
-
-    def skip(self, batches: int) -> None:
-        position = self.position
-        self._position = position._replace(to_skip=position.to_skip + batches)
-        if self._loaded is position:
-            self._loaded = self._position
-
-    def load(self, state: State, may_lack_rows: bool = False) -> None:
-        self._loaded, self._loaded_lanes = accept(self.runtime, state, may_lack_rows), state.lanes
-        self.move_to(self._loaded)
-
-    def adopt(self, stock: StockState) -> None:
-        self.move_to(self.runtime.adopt(stock))
-
-    def go_on_from(self, other: "LoaderControl") -> None:
-        """Take over from another loader of the same data."""
-        self.move_to(other._position)
-        self._loaded_lanes = other._loaded_lanes
-
-    def state(self, position: Position) -> State:
-        known = len(position.cursors) or self._lanes or self._loaded_lanes
-        return State(position, known or self.group.world_size * max(1, self._workers), None, self.runtime.snapshot)
-
-    def state_dict(self, position: Position, gather: bool = False) -> dict[str, Any]:
+    def state_dict(self, gather: bool = False) -> dict[str, Any]:
         """With `gather`, every rank must call it, and it holds all ranks' saved rows unless they are too large."""
+        position = self.saved_position
         try:
             position = self.with_all_buffers(position) if gather else position
         except collectives.TooManyRowsError:  # better a checkpoint without the rows than none
@@ -133,7 +82,7 @@ class LoaderControl:
 
     def public_state_dict(self) -> dict[str, Any]:
         """The state for the user, who may hand it to `torch.distributed.checkpoint`."""
-        state = self.state(self.position).dump()
+        state = self.state_dict()
         self.handed_out = IdleState(state, digest(self.runtime.settings)) if self._may_idle() else state
         return self.handed_out
 
@@ -144,17 +93,6 @@ class LoaderControl:
     def with_all_buffers(self, position: Position, max_bytes: int = GATHER_BYTES) -> Position:
         channel = self._connect() if self.runtime.snapshot == "rows" else None
         return collectives.with_all_buffers(channel, position, max_bytes) if channel else position
-
-    def step_key(self) -> Key:
-        """For `seed_training`, before the batch just given is trained on."""
-        position = self._position
-        return self.runtime.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
-
-    def worker_seed(self) -> int:
-        """For the draws that no key seeds, such as those on the threads of a `map`."""
-        position = self.position
-        key = self.runtime.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
-        return entropy(key) >> 65
 
     def estimate(
         self, batching: Batching, last_step: LastStep, steps: int | None, epoch: int | None = None
@@ -167,6 +105,7 @@ class LoaderControl:
 
     def start(self, settings: PassSettings) -> None:
         position = self.position
+        self.began_at = self.began_at or perf_counter()
         self.runtime.check_before_pass()
         if self.runtime.has_unread_state and not self._loaded and not self.is_saved_by_trainer:
             raise ResumableError(
@@ -177,11 +116,21 @@ class LoaderControl:
         self.runtime.choices.note_reader(is_elsewhere=not self.is_saved_by_trainer)
         if self._may_idle():
             note_iterating(digest(self.runtime.settings))
-        self.move_to(position)
+        self._go_on_at(position)
         self._settings, self._pid = settings, os.getpid()
         self._is_resuming = self._loaded is not None
         self._begin_pass(settings)
         self._loaded = None
+
+    def return_to_waiting_batches(self) -> None:
+        """After a loop that broke off, the batches that it fetched and did not acknowledge must come again."""
+        position = self.position
+        if not self.auto_ack and position.step and self.acknowledgements.oldest:
+            self.move_to(self.saved_position)
+
+    @property
+    def has_open_pass(self) -> bool:
+        return self._pass is not None
 
     @property
     def open_pass(self) -> object:
@@ -193,7 +142,11 @@ class LoaderControl:
         """Those of this rank's latest batch; 0 if that only pads a step."""
         return self.last.rows[self.group.rank] if self.last else 0
 
+    def waiting_share(self) -> float:
+        return min(1.0, self.seconds["waiting"] / (perf_counter() - self.began_at)) if self.began_at else 0.0
+
     def has_next(self) -> bool:
+        self._pass_done_steps()
         return self._advance(EpochPass.has_next)
 
     def has_whole_step(self) -> bool:
@@ -202,12 +155,41 @@ class LoaderControl:
 
     def next_step(self) -> Step | None:
         """None at the end, which moves the position to the next epoch."""
-        step, self._is_resuming = self._advance(EpochPass.next_step), False
+        self._pass_done_steps()
+        step = self._advance(EpochPass.next_step) if self.auto_ack else self._next_waiting_step()
+        self._is_resuming = False
         if step is None:
-            self.move_to(self.start_of(self._position.epoch + 1))
+            self._go_on_at(self.start_of(self._position.epoch + 1))
         else:
-            self.last = Step(None, step.origins, step.rows)
+            self.last, self.ticket = Step(None, step.origins, step.rows), (self._position.epoch, self._position.step)
         return step
+
+    def _next_waiting_step(self) -> Step | None:
+        if not self._advance(EpochPass.has_next):  # it makes any skip, which would change the ticket
+            return self._advance(EpochPass.next_step)
+        ticket, step = self.acknowledgements.hold(self._position), None
+        try:
+            step = self._advance(EpochPass.next_step)
+        finally:
+            if step is None:
+                self.acknowledgements.cancel(ticket)
+        if step:
+            self.acknowledgements.note_given(ticket, step.origins)
+        return step
+
+    def _pass_done_steps(self) -> None:
+        """Do again what the job had done beyond the position that it was saved at."""
+        while self.acknowledgements.has_ahead:
+            self._make_due_weight_change()
+            position = self._position
+            if not self.acknowledgements.oldest:
+                self.acknowledgements.forget_before((position.epoch, position.step))
+            if not (steps := self.acknowledgements.done_after(position.epoch, self.step_of(position))):
+                return
+            self._position = position._replace(to_skip=position.to_skip + steps * self.group.world_size)
+            self._advance(EpochPass.has_next)
+            if self._position.step < self.step_of(position) + steps:  # the epoch ended before
+                return
 
     def end_pass(self) -> None:
         self._pass = None
@@ -226,12 +208,17 @@ class LoaderControl:
         runtime, position, group, channel = self.runtime, self._position, self.group, self._connect()
         lanes = (runtime.on_change == "continue" and self._lanes) or self.state(position).lanes
         if channel:
-            require_agreement(channel, runtime, position, lanes, settings.batching, settings.last_step)
+            ahead = self.saved_position.ahead if self._loaded else None
+            require_agreement(
+                channel, runtime, position._replace(ahead=ahead), lanes, settings.batching, settings.last_step
+            )
         share = self._share()
         if self._loaded and not runtime.needs_change(position, lanes):  # a change logs its own line
             diagnostics.log(_resume_line(self.state(position), group.world_size))
         if runtime.needs_change(position, lanes):
-            position = runtime.apply_change(position, lanes, share)
+            before, position = position.layout.value, runtime.apply_change(position, lanes, share)
+            if not before.has_mixture_of(position.layout.value):
+                self.acknowledgements.reset(None)  # with any call of `set_weights` that a resume would make again
         with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
             position = self._position = runtime.with_sizes(position, lanes, share)
         if self.advises_on_lanes:
@@ -257,9 +244,12 @@ class LoaderControl:
 
     def _advance(self, move: Callable[[EpochPass], Result]) -> Result:
         assert self._pass and self._settings
-        self._pass.position = self._position  # with any steps to skip
         began = perf_counter()
         try:
+            if self._pass.position.layout is not self._position.layout:  # the lanes ran ahead on other weights
+                self.end_pass()
+                self._begin_pass(self._settings)
+            self._pass.position = self._position  # with any steps to skip
             if self._is_starting:
                 self._is_starting = False
                 with diagnostics.telling_if_slow("opening shards and filling the buffers for the first batch"):

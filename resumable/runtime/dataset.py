@@ -9,7 +9,7 @@ from torch.utils.data import get_worker_info
 
 from resumable import diagnostics, sources
 from resumable.changes import format1, pipeline
-from resumable.changes.apply import Share, apply, run_here
+from resumable.changes.apply import Share, apply, earlier_names, run_here
 from resumable.changes.compare import Comparison, compare, described, difference
 from resumable.changes.unverified import without_values
 from resumable.errors import DataChangedError, OptionError, OtherRowsError, ResumableError, StateMismatchError
@@ -92,6 +92,11 @@ class DatasetRuntime:
         return described(layout if self.verifies else layout._replace(settings=without_values(layout.settings)))
 
     @property
+    def own_layout(self) -> Layout:
+        """That of a fresh run."""
+        return self._layouts[CURRENT.version]
+
+    @property
     def plan(self) -> Plan:
         """That of a fresh run."""
         return self.specs[CURRENT.version].plan
@@ -111,7 +116,9 @@ class DatasetRuntime:
         if not run:
             return Position(self._written, epoch)
         old = run.layout.value
-        layout = self.layout_for(old)._replace(changes=old.changes)
+        layout = self.layout_for(old)._replace(
+            changes=old.changes, live_weights=old.live_weights, earlier_names=old.earlier_names
+        )
         if epoch > run.epoch:
             layout = carried_over(run, layout)
         elif epoch:  # what was given of an epoch that starts again does not count
@@ -140,6 +147,14 @@ class DatasetRuntime:
             )
         self.choices.follow_sources(epochs, chosen.pop())
         self._source_epochs = epochs
+
+    def source_names(self, position: Position) -> list[str]:
+        """A change that the next pass will make may add some."""
+        saved = position.layout.value
+        if not self.needs_change(position, len(position.cursors)):
+            return saved.source_names
+        earlier = earlier_names(saved, self.compare(saved))
+        return self._layouts[saved.rules]._replace(earlier_names=earlier).source_names
 
     def layout_for(self, run: Layout) -> Layout:
         """The dataset's layout, under the order rules that this run follows."""

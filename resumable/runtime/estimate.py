@@ -16,19 +16,19 @@ from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.lane_group import LaneGroup, Seconds
 from resumable.runtime.steps import EpochPass
 from resumable.state.lanes import read_lane
-from resumable.state.layout import Balance
+from resumable.state.layout import LONE_SOURCE, Balance
 from resumable.state.saved import Position
 from resumable.streams.context import Context
 from resumable.streams.estimating.estimator import Estimator
 from resumable.streams.estimating.expected import PASS_POINTS
 from resumable.streams.lane import Batching, PipelineSpec
-from resumable.streams.mixing.mixture import Mixed, MixtureCursor
+from resumable.streams.mixing.mixture import Mixed
 from resumable.streams.mixing.sequence import total
+from resumable.streams.mixing.stream import MixtureCursor
 from resumable.streams.reading_list import ReadingList
 
 MOST_REHEARSED_BATCHES = 50_000
 MOST_SCHEDULED_EPOCHS = 200  # later ones are taken to be like the last of these
-LONE_SOURCE = "dataset"
 
 
 class Estimate(NamedTuple):

@@ -10,6 +10,7 @@ from resumable.errors import StateMismatchError
 from resumable.failures import Failure, locate
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import LaneBatch, LastStep, Sequencer, any_source_whole, assign_batches, rank_of
+from resumable.runtime.checks import in_step
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.lane_group import LaneStart, Round, Seconds, Task
@@ -142,7 +143,7 @@ class EpochPass:
         report = Round([batch.report() for batch in own.batches], own.notices)
         what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
         finish = channel.start_gather(report, what)
-        return lambda: Round.join([own if other == rank else theirs for other, theirs in enumerate(finish())])
+        return lambda: Round.join([own if other == rank else theirs for other, theirs in enumerate(in_step(finish()))])
 
     def _step(self, count: int) -> list[LaneBatch]:
         """Move past the next so many batches. An error leaves the position before them."""

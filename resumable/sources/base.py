@@ -1,7 +1,7 @@
 """What every kind of source is turned into."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsInt
 
@@ -81,6 +81,14 @@ class SourceSpec:
         """One line for `repr`, and the sources beneath it by their labels."""
         raise NotImplementedError
 
+    def with_leaves(self, change: Callable[[Any], Any]) -> Any:
+        """The same steps and mixtures, over `change(source)` for each source at the bottom."""
+        return change(self)
+
+    def each_alone(self) -> Iterator[tuple[str | None, Any]]:
+        """Each source that is mixed beneath it, by its name in an `Origin`, with all the steps that lie above it."""
+        yield None, self
+
 
 def shuffle_settings(seed: int, shuffle: Shuffle | None, source: Contents) -> Settings:
     """For a source that goes through a shuffle buffer, or could."""
@@ -116,3 +124,11 @@ def mixed_source(
         frozenset(rule for member in members.values() for rule in member.depends_on),
         members=members,
     )
+
+
+def with_leaves(source: Any, change: Callable[[Any], Any]) -> Any:
+    return source.with_leaves(change) if isinstance(source, SourceSpec) else change(source)
+
+
+def each_alone(source: Any) -> Iterator[tuple[str | None, Any]]:
+    return source.each_alone() if isinstance(source, SourceSpec) else iter([(None, source)])

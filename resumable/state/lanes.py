@@ -4,10 +4,18 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from resumable.cursors import Cursor
+from resumable.order.recipes import Weights
 from resumable.state import codec
 from resumable.state.given import Given
 from resumable.state.layout import LaneStop, MixtureLayout
 from resumable.state.samples import Samples
+
+
+class Switch(NamedTuple):
+    """Where `set_weights` took effect in one lane."""
+
+    rows: int  # that the outermost mixture had given
+    weights: Weights
 
 
 class LaneCursor(NamedTuple):
@@ -21,6 +29,7 @@ class LaneCursor(NamedTuple):
     listed: int = 0  # the rows inside its rows, where those are lists
     samples: Samples | None = None  # of the sources that have no files, as this lane's process saw them
     last: int = 0  # with `into`, the `row_mark` of the last row given
+    switches: tuple[Switch, ...] = ()  # the one that holds at `at`, and those among the rows that a packer has read
 
     def exhausted_sources(self) -> tuple[str, ...]:
         return self.at.exhausted_sources() if self.at else ()

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from resumable.cursors import Cursor, Record
 from resumable.order.assignment import Piece
-from resumable.order.recipes import Recipe
+from resumable.order.recipes import Recipe, Weights
 from resumable.order.rng import Key
 from resumable.state.given import Given, flags, marked
 from resumable.state.settings import Seed, Settings
 
 REPEATS = "*"  # the last step of the key or address of a member's repeats
+LONE_SOURCE = "dataset"  # the name of a source that is in no mixture
 
 
 class FileGroup(NamedTuple):
@@ -224,6 +225,13 @@ class Layout(NamedTuple):
     last_epoch: FinishedEpoch | None = None
     totals: dict[str, SourceFigures] | None = None  # of all earlier epochs, by key
     partial_passes: dict[str, PartialPasses] | None = None  # by key
+    live_weights: Weights | None = None  # what `set_weights` has given the outermost mixture
+    earlier_names: tuple[str, ...] = ()  # the `source_names` before the last change
+
+    @property
+    def source_names(self) -> list[str]:
+        """The members of the outermost mixture. One that leaves keeps its place, and a new one comes last."""
+        return list(dict.fromkeys([*self.earlier_names, *(self.settings.members or [LONE_SOURCE])]))
 
     @property
     def is_undisturbed(self) -> bool:
@@ -237,6 +245,11 @@ class Layout(NamedTuple):
         for key, source in (self.sources or {}).items():
             recipes |= {inner_key(key, number): recipe for number, recipe in (source.recipes or {}).items()}
         return recipes
+
+    def has_mixture_of(self, other: "Layout") -> bool:
+        """Whether the script gives both the same outermost mixture, so that the same `live_weights` suit both."""
+        own, theirs = ((each.unstaggered().mixtures or {}).get("") for each in (self, other))
+        return own == theirs
 
     def unstaggered(self) -> "Layout":
         """The same layout for a run whose lanes all mix their sources alike."""

@@ -10,6 +10,7 @@ from resumable.errors import DamagedStateError, damaged, require
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
+from resumable.state.ahead import Ahead
 from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
 from resumable.state.migrations import format1, format2, format3
@@ -55,6 +56,7 @@ class Position(NamedTuple):
     bad_places: tuple[str, ...] = ()
     cursors: tuple[str, ...] = ()  # each a `LaneCursor` as text
     buffers: tuple[tuple[bytes, ...], ...] = ()
+    ahead: Ahead | None = None  # only in a position that is saved or loaded
 
     def with_bad_row(self, bad_row: BadRow) -> "Position":
         places = (*self.bad_places, bad_row.place[-80:])[-BAD_PLACES_KEPT:]
@@ -62,7 +64,7 @@ class Position(NamedTuple):
 
     def after(self, batches: Sequence[LaneBatch], lanes: int) -> "Position":
         """The position after a step made of these."""
-        layout, epoch, step, rows, _, to_skip, bad_rows, bad_places, _, _ = self
+        layout, epoch, step, rows, _, to_skip, bad_rows, bad_places, *_ = self
         cursors, buffers = list(self.cursors or ("",) * lanes), list(self.buffers or ((),) * lanes)
         for batch in batches:
             cursors[batch.lane] = batch.cursor
@@ -88,6 +90,7 @@ class _Head(NamedTuple):
     lanes: int
     lane: int | None
     snapshot: Snapshot
+    ahead: Ahead | None = None
 
 
 @lru_cache
@@ -103,9 +106,11 @@ class State(NamedTuple):
 
     def dump(self) -> dict[str, Any]:
         """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
-        layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers = self.position
+        layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers, ahead = self.position
         # A loop may ask at every step, and the JSON encoder is slow to start.
         rest = _end_of_head(bad_places, self.lanes, self.lane, self.snapshot)
+        if ahead:
+            rest = f"{rest[:-1]},{codec.write(ahead)}]"
         text = "\n".join((f"[{epoch},{step},{rows},{next_lane},{to_skip},{bad_rows},{rest}", *cursors))
         checksum = zlib.crc32(text.encode(), layout.checksum)
         # The text vouches for itself, since a distributed checkpoint may take each key from another rank.
@@ -149,7 +154,8 @@ class State(NamedTuple):
         require(len(buffers) in (0, len(cursors)), "the number of saved buffers")
         for cursor in cursors:
             read_lane(cursor)
-        position = Position(WrittenLayout(layout), *head[:7], cursors, tuple(buffers) or ((),) * len(cursors))
+        own_buffers = tuple(buffers) or ((),) * len(cursors)
+        position = Position(WrittenLayout(layout), *head[:7], cursors, own_buffers, head.ahead)
         return cls(position, head.lanes, head.lane, head.snapshot)
 
 

@@ -15,6 +15,7 @@ from resumable.streams.rows.origins import ShardNames
 from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.stages.bad_rows import BadRowPolicy
+from resumable.streams.steering import Steering
 
 ROWS_READ_AHEAD_AT_ONCE = 512
 TIMEOUT = 1800.0
@@ -62,6 +63,7 @@ class LaneServices:
     verifies: bool  # see `verify=`
     timeout: float = TIMEOUT  # the seconds to wait for a call on another thread
     profile: Profile = field(default_factory=Profile)
+    steering: Steering = field(default_factory=Steering)
     saves_rows: bool = False  # for `snapshot="rows"`
     purpose: Purpose = "read"
     resources: Resources = field(default_factory=Resources)

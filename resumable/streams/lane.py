@@ -17,6 +17,7 @@ from resumable.state.layout import Layout
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan, Stream, restored
 from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, TIMEOUT, Consumer, Context, Ending, LaneServices
+from resumable.streams.mixing.stream import MixtureCursor
 from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows import checks
 from resumable.streams.rows.collation import advice, collate
@@ -26,6 +27,7 @@ from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.stages.bad_rows import BadRowPolicy
 from resumable.streams.stages.randomness import seeded
+from resumable.streams.steering import Steering
 
 ROWS_AT_ONCE = 64
 
@@ -71,6 +73,7 @@ class Lane:
         self.rows, self._at, self._into = start.rows, start.at, start.into
         self._through, self.listed = start.through, start.listed
         self._samples, self._last = start.samples, start.last
+        self._steering = context.services.steering = Steering(start.switches)
         self._writer = codec.Writer()
         self.profile = context.services.profile
         self._extended = context.consumer.ending == "extended"
@@ -80,7 +83,7 @@ class Lane:
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
         place = self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
-        return self._writer.write(LaneCursor(*place, self._samples, self._last))
+        return self._writer.write(LaneCursor(*place, self._samples, self._last, self._steering.switches))
 
     def validate(self) -> None:
         """Raise unless the cursor fits the plan. It reads nothing."""
@@ -109,6 +112,7 @@ class Lane:
                     listed = listed_rows(origins.groups) if origins else 0
                     self.rows, self.listed, count = self.rows + count, self.listed + listed, listed or count
                     self._at = stream.cursor()
+                    self._forget_passed_switches()
                     services.retrier.warn()
                 cursor, buffers = self.cursor()
                 exhausted = self._at.exhausted_sources() if self._at and (self._extended or not count) else ()
@@ -172,7 +176,13 @@ class Lane:
         if self._done:
             return None
         self._samples = self._context.services.sampling.checked(self._samples)
-        return restored(self._opened())
+        stream = restored(self._opened())
+        self._steering.follow(self._context.reading.layout.live_weights)
+        return stream
+
+    def _forget_passed_switches(self) -> None:
+        if len(self._steering.switches) > 1 and (mixture := MixtureCursor.find(self._at)):
+            self._steering.forget_before(mixture.rows)
 
     def _batch(
         self, stream: Stream, batching: Batching, bad_rows: list[BadRow]

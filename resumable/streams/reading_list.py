@@ -60,6 +60,11 @@ class ReadingList:
     # Whether it lists a lane's share of the source, and not only some rows that another lane had in hand.
     is_share: ClassVar[bool] = True
 
+    @property
+    def is_outermost(self) -> bool:
+        """Whether no mixture and no source lies above."""
+        return not self.source and not self.address
+
     def at(self, step: int | str) -> Self:
         """The list for one part or member."""
         return replace(self, address=step_into(self.address, step))

@@ -1,8 +1,9 @@
-"""Our file in a Trainer's checkpoint folder."""
+"""Our part of a Trainer's checkpoint folder."""
 
 import json
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,48 +11,85 @@ from typing import Any, NamedTuple
 import torch
 
 from resumable.errors import DamagedStateError
-from resumable.state.saved import KEY, TRAINER_FILE
+from resumable.order.rules import BY_VERSION, CURRENT, Rules
+from resumable.state.saved import KEY, TRAINER_FILE, State
 
 TRAINER_STATE = "trainer_state.json"  # the last file that a Trainer writes, so it marks the folder as complete
+
+
+class Figures(NamedTuple):
+    """What a run needs beside the loader's state. `trainer_state.json` holds it."""
+
+    estimated_steps: int = 0  # of an epoch, where a schedule was made from an estimate
+    repeats_done: int = 0  # how often the next batch has been given, where each is given several times
+    losses: tuple[float, ...] = ()  # each rank's sum since the step that was logged last
+    logged_step: int = 0
+    logged_loss: float = 0  # the sum of those before
+    first_step: int = 0  # from which that sum counts
+    own: dict[str, Any] | None = None  # what a subclass of the Trainer keeps
 
 
 class Start(NamedTuple):
     """Where a run begins."""
 
+    folder: Path | None = None
     state: dict[str, Any] | None = None  # None also for a checkpoint from before this library was used
-    global_step: int = 0
-    estimated_steps: int = 0  # of an epoch, where a schedule was made from an estimate
-    repeats_done: int = 0  # how often the next batch has been given, where each is given several times
+    trainer_state: dict[str, Any] | None = None
+    figures: Figures = Figures()
+
+    @property
+    def global_step(self) -> int:
+        return self.trainer_state["global_step"] if self.trainer_state else 0
+
+    @property
+    def rules(self) -> Rules:
+        return BY_VERSION[State.parse(self.state).position.layout.value.rules] if self.state else CURRENT
+
+    def stock_epoch(self, saves_by_epoch: bool) -> tuple[int, bool]:
+        """For a checkpoint without our state: the epoch to start, and whether some of its data has been trained on."""
+        assert self.trainer_state
+        state, step = self.trainer_state, self.global_step
+        epoch = state["epoch"] or 0
+        if state.get("num_train_epochs") != sys.maxsize:
+            return int(epoch), bool(epoch % 1)
+        # Without a length, a Trainer's epochs are `max_steps` long, and only the kind of save shows an epoch's end.
+        is_at_end = saves_by_epoch and step < state["max_steps"] and step % state["save_steps"]
+        return (int(epoch) + 1, False) if is_at_end else (max(0, int(-(-epoch // 1)) - 1), bool(step))
 
 
-def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: dict[str, int]) -> None:
-    """Call it before the Trainer's own save, whose state then names this file and holds the `figures` of a `Start`."""
-    folder.mkdir(parents=True, exist_ok=True)
+def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: Figures) -> None:
+    """Call it before the Trainer's own save, whose state then names this file and holds the `figures`."""
     (folder / TRAINER_STATE).unlink(missing_ok=True)  # of an earlier run that came to the same step
-    with (folder / TRAINER_FILE).open("wb") as file:
-        torch.save(state, file)
-        file.flush()
-        os.fsync(file.fileno())
-    trainer_state.stateful_callbacks[KEY] = {"args": {}, "attributes": {"checksum": state["checksum"], **figures}}
+    write(folder / TRAINER_FILE, state)
+    attributes = {"checksum": state["checksum"], **figures._asdict()}
+    trainer_state.stateful_callbacks[KEY] = {"args": {}, "attributes": attributes}
 
 
 def load(folder: Path) -> Start:
     trainer_state = json.loads((folder / TRAINER_STATE).read_text())
     mark, path = (trainer_state.get("stateful_callbacks") or {}).get(KEY), folder / TRAINER_FILE
     if not mark and not path.exists():
-        return Start(None, trainer_state["global_step"])
+        return Start(folder, None, trainer_state)
+    state, figures = read(path, "the position of the data"), dict(mark["attributes"] if mark else {})
+    if mark and (not isinstance(state, dict) or state.get("checksum") != figures.pop("checksum")):
+        raise _damaged(path, "the position of the data", "damaged (it belongs to another checkpoint)")
+    return Start(folder, state, trainer_state, Figures(**figures))
+
+
+def write(path: Path, value: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        torch.save(value, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read(path: Path, contents: str, device: torch.device | str = "cpu") -> Any:
     try:
-        state = torch.load(path, weights_only=True)
-        if mark and state["checksum"] != mark["attributes"]["checksum"]:
-            raise ValueError("it belongs to another checkpoint")
+        return torch.load(path, device, weights_only=True)
     except Exception as error:
         cause = "missing" if isinstance(error, FileNotFoundError) else f"damaged ({type(error).__name__})"
-        raise DamagedStateError(
-            f"{path}, which holds the position of the data, is {cause}. Copy the whole folder again, or use an "
-            "earlier checkpoint."
-        ) from error
-    figures = mark["attributes"] if mark else {}
-    return Start(state, trainer_state["global_step"], figures.get("estimated_steps", 0), figures.get("repeats_done", 0))
+        raise _damaged(path, contents, cause) from error
 
 
 def last_complete(output_dir: str) -> str | None:
@@ -62,3 +100,9 @@ def last_complete(output_dir: str) -> str | None:
             json.loads(Path(output_dir, folder[0], TRAINER_STATE).read_text())
             return os.path.join(output_dir, folder[0])
     return None
+
+
+def _damaged(path: Path, contents: str, cause: str) -> DamagedStateError:
+    return DamagedStateError(
+        f"{path}, which holds {contents}, is {cause}. Copy the whole folder again, or use an earlier checkpoint."
+    )

@@ -1,26 +1,44 @@
-"""Getting packed rows to a model whole: with their positions and labels, and with no mask that would join them."""
+"""Collating packed rows whole: with their positions and labels, and with no mask that would join their documents."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from resumable import diagnostics
-from resumable.streams.packing.packers import IGNORED_LABEL
+from resumable.errors import OptionError
+from resumable.streams.packing.packers import IGNORED_LABEL, SOURCE_IDS
 from resumable.streams.rows.collation import collate
 
 Collator = Callable[[list[Any]], Any]
 
 _PADDING_COLLATORS = ("DataCollatorWithPadding", "DataCollatorForLanguageModeling", "DataCollatorWithFlattening")
+_OWN_COLUMNS = ("input_ids", "position_ids", "labels", SOURCE_IDS)
 
 
-def without_padding(collator: Collator) -> Collator:
-    """The usual collators of transformers and TRL would pad, and make masks and labels. `pack` has done that."""
-    kind = type(collator)
-    only_pads = kind.__module__.partition(".")[0] in ("transformers", "trl") and kind.__name__ in _PADDING_COLLATORS
-    return collate if only_pads and not getattr(collator, "mlm", False) else collator
+class _PackedRow(dict[str, Any]):
+    """It has `seq_lengths` for a collator that asks, as TRL's does. One that stacks every column never meets them."""
+
+    def __init__(self, columns: Mapping[str, Any] | None = None, positions: Any = None) -> None:
+        super().__init__(columns or {})
+        self._positions = positions
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or (name in ("seq_lengths", "position_ids") and self._positions is not None)
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self._positions if name == "position_ids" else document_bounds(self._positions).diff().tolist()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+def document_bounds(positions: torch.Tensor) -> torch.Tensor:
+    """Where each document starts among the flattened tokens, and where the last one ends."""
+    starts = (positions.flatten() == 0).nonzero().flatten()
+    return torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
 
 
 @dataclass(frozen=True)
@@ -28,49 +46,64 @@ class PackedCollator:
     """Runs a collator, and puts back what that took from the packed rows."""
 
     collator: Collator
-    takes_positions: bool
-    has_cache: bool
-    flattens: bool  # flash attention looks for documents only in a batch of one row
-
-    @classmethod
-    def for_model(cls, collator: Collator, model: Any) -> "PackedCollator":
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside a PEFT model
-        parameters, config = inspect.signature(model.forward).parameters, getattr(model, "config", None)
-        has_cache = "use_cache" in parameters and bool(getattr(config, "use_cache", False))
-        flattens = "flash" in (getattr(config, "_attn_implementation", None) or "")
-        return cls(collator, "position_ids" in parameters, has_cache, flattens)
+    without_unused_columns: Collator
+    separates: bool = True  # as in `pack`
+    label_masks: tuple[str, ...] = ()  # columns that are 0 where a token is not to be trained on
 
     def __call__(self, rows: list[Any]) -> Any:
         if not all(isinstance(row, Mapping) and "position_ids" in row and "input_ids" in row for row in rows):
-            return self.collator(rows)
-        names = [name for name in ("input_ids", "position_ids", "labels") if name in rows[0]]
+            return self.collator(self.without_unused_columns(rows))
+        rows = [self._with_masked_labels(row) for row in rows]
+        names = [name for name in _OWN_COLUMNS if name in rows[0]]
         own = {name: torch.cat([torch.as_tensor(row[name]) for row in rows]) for name in names}
-        batch = self.collator(rows)
-        if not self.takes_positions:
-            _warn("The model's forward takes no position_ids", "Use a model that does, or batch_by_length")
-        elif _has_tokens(batch, own["input_ids"]):
+        batch = self._collated(rows)
+        if _has_tokens(batch, own["input_ids"]):
             return self._restored(dict(batch), own)
-        elif not isinstance(batch, Mapping) or "position_ids" not in batch or _has_padding_mask(batch):
-            _warn(
-                "The data_collator changes the tokens, and it drops position_ids or adds an attention_mask",
-                "Leave out data_collator, or make it keep the positions and add no mask",
+        if self.separates and not _has_bounds(batch):
+            raise OptionError(
+                "The data_collator changes the tokens, and it drops position_ids or adds an attention_mask. The "
+                "documents in a packed row would attend to each other. Leave out data_collator, or make it keep the "
+                "positions and add no mask. For plain joined text, use pack(..., separate=False)."
             )
         return batch
 
+    def _with_masked_labels(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name in self.label_masks:
+            left_out = torch.as_tensor(row[name]) == 0
+            row = {**row, "labels": torch.as_tensor(row["labels"]).masked_fill(left_out, IGNORED_LABEL)}
+        return row
+
+    def _collated(self, rows: list[Any]) -> Any:
+        used = self.without_unused_columns(rows)
+        if _only_pads(self.collator):
+            return collate(used)
+        if self.separates:
+            pairs = zip(used, rows, strict=True)
+            return self.collator([_PackedRow(each, torch.as_tensor(row["position_ids"])) for each, row in pairs])
+        # The model numbers plain text itself, and RoBERTa does not begin at 0.
+        return self.collator([{name: row[name] for name in row if name != "position_ids"} for row in used])
+
     def _restored(self, batch: dict[str, Any], own: dict[str, torch.Tensor]) -> dict[str, Any]:
         shape = batch["input_ids"].shape
-        if _has_padding_mask(batch):
-            del batch["attention_mask"]
-        batch["position_ids"] = own["position_ids"].view(shape)
+        if self.separates:
+            batch["position_ids"] = own["position_ids"].view(shape)
+            if _has_padding_mask(batch):
+                del batch["attention_mask"]
+        if SOURCE_IDS in own:
+            batch[SOURCE_IDS] = own[SOURCE_IDS].view(shape)
         if "labels" in own and "shift_labels" not in batch:
             labels = own["labels"].view(shape)
             given = batch.get("labels", labels)
-            batch["labels"] = (
-                given.masked_fill(labels == IGNORED_LABEL, IGNORED_LABEL) if given.shape == shape else given
-            )
-        if self.flattens and "attention_mask" not in batch:
-            batch |= {name: each.reshape(1, -1) for name, each in batch.items() if getattr(each, "shape", 0) == shape}
-        return batch | ({"use_cache": False} if self.has_cache else {})
+            if given.shape == shape:
+                batch["labels"] = given.masked_fill(labels == IGNORED_LABEL, IGNORED_LABEL)
+        return batch
+
+
+def _only_pads(collator: Collator) -> bool:
+    """The usual collators of transformers and TRL would pad, and make masks and labels. `pack` has done that."""
+    kind = type(collator)
+    is_usual = kind.__module__.partition(".")[0] in ("transformers", "trl") and kind.__name__ in _PADDING_COLLATORS
+    return is_usual and not getattr(collator, "mlm", False)
 
 
 def _has_tokens(batch: Any, tokens: torch.Tensor) -> bool:
@@ -79,9 +112,11 @@ def _has_tokens(batch: Any, tokens: torch.Tensor) -> bool:
 
 
 def _has_padding_mask(batch: Mapping[str, Any]) -> bool:
-    """A mask of more dimensions can keep the documents apart itself."""
     return getattr(batch.get("attention_mask"), "ndim", None) == 2
 
 
-def _warn(cause: str, remedy: str) -> None:
-    diagnostics.warn(f"{cause}, so the documents in a packed row will attend to each other. {remedy}.")
+def _has_bounds(batch: Any) -> bool:
+    """A mask of more than two dimensions can keep the documents apart itself."""
+    if not isinstance(batch, Mapping) or _has_padding_mask(batch):
+        return False
+    return "position_ids" in batch or batch.get("attention_mask") is not None

@@ -6,7 +6,7 @@ a skip. So it is shown a loader with no length and nothing to skip, and this cal
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
@@ -15,7 +15,7 @@ from resumable.loader import ResumableDataLoader, control_of, steps_left
 from resumable.order.rng import Key
 from resumable.runtime.batches import Batches
 from resumable.streams.stages.randomness import seed_training
-from resumable.transformers.checkpoints import Start
+from resumable.transformers.checkpoints import Figures, Start
 
 UNKNOWN_STEPS = 2**31 - 1
 
@@ -23,14 +23,14 @@ UNKNOWN_STEPS = 2**31 - 1
 class TrainBatches:
     """What the Trainer iterates: no length, and no `set_epoch` by which it would discard a loaded position."""
 
-    def __init__(self, run: "Run") -> None:
-        self._run, self.loader, self.dataset = run, run.loader, run.loader.dataset
+    def __init__(self, run: "Run", finish: Callable[[Any], Any]) -> None:
+        self._run, self._finish, self.loader, self.dataset = run, finish, run.loader, run.loader.dataset
 
     def __iter__(self) -> Iterator[Any]:
-        return self._run.batches()
+        return map(self._finish, self._run.batches())
 
 
-class Pace(NamedTuple):
+class BatchUse(NamedTuple):
     """How the loader's batches become the Trainer's."""
 
     repeats: int = 1  # how often the Trainer is given each
@@ -38,48 +38,59 @@ class Pace(NamedTuple):
 
 
 class Run(TrainerCallback):
-    def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, pace: Pace) -> None:
-        self.loader, self._control, self._args, self._repeats = loader, control_of(loader), args, pace.repeats
+    def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, use: BatchUse) -> None:
+        self.loader, self._control, self._args, self._repeats = loader, control_of(loader), args, use.repeats
         self._control.seeds_steps = False  # the Trainer fetches a whole accumulation before it trains on any of it
         self._keys: deque[Key] = deque()
         self._batches: Batches | None = None
         self._batch: Any = None  # while it has repeats left
-        self._before_batch, self._repeats_done = self._control.position, start.repeats_done % pace.repeats
+        self._repeats_done = self._repeats_trained = start.figures.repeats_done % use.repeats
         self._fetched, self._at_end, self._is_short, self._goes_on = 0, False, False, False
+        self._saves_at_epoch_end = self._is_epoch_over = self.is_preempted = False
         self._accumulation: int = args.gradient_accumulation_steps
-        self._steps_a_batch = pace.repeats * pace.turns
+        self._steps_a_batch = use.repeats * use.turns
         self._epochs = None if max_steps > 0 else args.num_train_epochs
         self._length = self._left = self._estimated = 0
-        self._note_mark()
+        self._trained_step = self._control.position.step
         try:
             self._length, self._left = len(loader), steps_left(loader)
         except TypeError:
             if self._needs_steps_ahead():
-                self._estimated = start.estimated_steps or max(1, loader.estimate()["steps"])
+                self._estimated = start.figures.estimated_steps or max(1, loader.estimate()["steps"])
         self.max_steps = max_steps if max_steps > 0 else self._steps_for_epochs(start.global_step)
         self._outlasts_estimate = bool(self._estimated) and not args.num_train_epochs % 1
         is_at_limit = start.global_step >= self.max_steps and not self._outlasts_estimate
-        self.finished = is_at_limit or self.mark.epoch >= (self._epochs or math.inf)
+        self.finished = is_at_limit or loader.epoch >= (self._epochs or math.inf)
 
     @property
-    def figures(self) -> dict[str, int]:
-        """What a checkpoint needs beside the state at `mark`."""
-        figures = {"estimated_steps": self._estimated, "repeats_done": self._marked_repeats}
-        return {name: figure for name, figure in figures.items() if figure}
+    def figures(self) -> Figures:
+        return Figures(self._estimated, self._repeats_trained)
 
     def batches(self) -> Iterator[Any]:
         """It stops short of the epoch's end, to which `on_step_end` moves the position."""
         if not self._batches or not self._goes_on:
             self._batches = self._begin_epoch()
-        self._fetched = 0
+        self._fetched, self._is_epoch_over = 0, False
         while self._has_next() and self.loader.epoch < (self._epochs or math.inf):
             if self._batch is None:
-                self._before_batch = self._control.position
+                self._control.hold()
                 self._batch = next(self._batches)
             batch, self._repeats_done = self._batch, (self._repeats_done + 1) % self._repeats
             self._batch = batch if self._repeats_done else None
             self._keys.append(self._control.step_key())
             yield batch
+
+    def settle_save(self, state: Any, control: Any) -> bool:
+        """Before the Trainer logs, evaluates and saves. Returns whether it is to do those now.
+
+        A save at an epoch's last step waits for the epoch's own log and evaluation, which a resume would miss.
+        """
+        is_last = self._at_end or state.global_step >= state.max_steps
+        if self._is_epoch_over:
+            return is_last or not self.is_preempted  # else the epoch goes on in the next job
+        if control.should_save and (is_last or control.should_epoch_stop):
+            control.should_save, self._saves_at_epoch_end = False, True
+        return True
 
     def note_fetched(self, count: int, control: Any) -> None:
         """After the batches of one optimizer step have been fetched."""
@@ -102,6 +113,9 @@ class Run(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._epochs or self._length:
             state.num_train_epochs = math.ceil(self._epochs or self.max_steps / self._updates(self._length))
+        for name, share in self._intervals_by_share().items():
+            if getattr(state, name) > self.max_steps:  # a checkpoint's, from a run that did not know its steps
+                setattr(state, name, math.ceil(share * self.max_steps))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Without a length, a Trainer steps the optimizer only where the accumulation divides a batch's number."""
@@ -118,40 +132,42 @@ class Run(TrainerCallback):
                 control.should_training_stop = True
                 control.should_save = control.should_save or args.save_strategy == "steps"
         elif self._length:
-            self._left -= step - self._marked_step
+            self._left -= step - self._trained_step
             state.epoch = epoch + (self._length - max(1, self._left)) / self._length
         else:
             expected = self._estimated or self.max_steps * args.gradient_accumulation_steps
             state.epoch = epoch + step / max(step + 1, expected)
         if self._outlasts_estimate and not control.should_training_stop:
             state.max_steps = max(state.max_steps, state.global_step + 1)
-        self._note_mark()
+        self._note_trained()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keys.clear()
+        self._is_epoch_over = True
+        control.should_save, self._saves_at_epoch_end = control.should_save or self._saves_at_epoch_end, False
         # The Trainer ends an epoch itself after `max_steps`, which may be too low if it is an estimate.
         self._goes_on = not self._at_end and self._fetched >= self.max_steps * self._accumulation
         if not self._at_end and not self._goes_on and not control.should_training_stop:  # a callback has ended it
             self.loader.set_epoch(self.loader.epoch + 1)
             self._batch, self._repeats_done, self._left = None, 0, self._length
-            self._note_mark()
-            control.should_training_stop = self.mark.epoch >= (self._epochs or math.inf)
+            self._note_trained()
+            control.should_training_stop = self.loader.epoch >= (self._epochs or math.inf)
 
     def _begin_epoch(self) -> Batches:
         batches = iter(self.loader)
         if self.loader.step and not batches.has_next():  # a change has left nothing of this epoch
             next(batches, None)
             batches, self._left = iter(self.loader), self._length
-            self._note_mark()
+            self._note_trained()
         return batches
 
     def _has_next(self) -> bool:
         return self._batch is not None or (self._batches is not None and self._batches.has_next())
 
-    def _note_mark(self) -> None:
-        """The position at the last optimizer step. It lies before a batch that has repeats left."""
-        self.mark = self._before_batch if self._batch is not None else self._control.position
-        self._marked_step, self._marked_repeats = self._control.position.step, self._repeats_done
+    def _note_trained(self) -> None:
+        """After an optimizer step. A batch that has repeats left still waits."""
+        self._control.release(keep_last=self._batch is not None)
+        self._trained_step, self._repeats_trained = self._control.position.step, self._repeats_done
 
     def _updates(self, steps: int) -> int:
         return -(-steps * self._steps_a_batch // self._accumulation)
@@ -162,7 +178,7 @@ class Run(TrainerCallback):
         if not self._length:
             return UNKNOWN_STEPS
         an_epoch = self._updates(self._length)
-        later = math.ceil(self._args.num_train_epochs * an_epoch) - (self.mark.epoch + 1) * an_epoch
+        later = math.ceil(self._args.num_train_epochs * an_epoch) - (self.loader.epoch + 1) * an_epoch
         left = -(-(self._left * self._steps_a_batch - self._repeats_done) // self._accumulation)
         return max(1, global_step + left + later)
 
@@ -170,4 +186,10 @@ class Run(TrainerCallback):
         args = self._args
         share = 0 < (args.warmup_steps or 0) < 1 or getattr(args, "warmup_ratio", None)
         constant = args.lr_scheduler_type in ("constant", "constant_with_warmup") and not share
-        return bool(self._epochs and (self._epochs % 1 or not constant))
+        return bool(self._epochs and (self._epochs % 1 or not constant or self._intervals_by_share()))
+
+    def _intervals_by_share(self) -> dict[str, float]:
+        """Such as `save_steps=0.25`, which is a share of the run's steps."""
+        kinds = [kind for kind in ("logging", "eval", "save") if getattr(self._args, f"{kind}_strategy") == "steps"]
+        intervals = {f"{kind}_steps": getattr(self._args, f"{kind}_steps") or 0 for kind in kinds}
+        return {name: share for name, share in intervals.items() if 0 < share < 1}

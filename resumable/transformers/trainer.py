@@ -1,27 +1,29 @@
 """The mixin that gives a Trainer our loaders, and ties their position to its checkpoints."""
 
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import Trainer
 
-from resumable.accelerate import PreparedLoader, ulysses_ranks
+from resumable.accelerate import split_batches, ulysses_ranks
 from resumable.dataset import ResumableDataset, runtime_of
-from resumable.errors import OptionError
+from resumable.errors import OptionError, StateMismatchError
 from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
 from resumable.order.steps import LastStep
-from resumable.transformers import checkpoints, stand_ins
+from resumable.state.metrics import bounded
+from resumable.transformers import checkpoints, order, stand_ins, trl_options
 from resumable.transformers.checkpoints import Start
-from resumable.transformers.packed import Collator, PackedCollator, without_padding
-from resumable.transformers.run import Pace, Run, TrainBatches
+from resumable.transformers.loading import FinishingLoader, LoadingMixin, hiding_source_ids
+from resumable.transformers.run import BatchUse, Run, TrainBatches
+from resumable.transformers.same_run import LossSums, Preemption, has_stopped_early, restore_callbacks
+from resumable.transformers.separation import forked_generators
 
-_Base: Any = object  # the Trainer that follows it among the bases
+_SET_DURING_A_RUN = ("max_steps", "ignore_data_skip", "gradient_accumulation_steps", "eval_on_start")
 
 
-class ResumableTrainerMixin(_Base):
-    """Put it before a Trainer class, and `train(resume_from_checkpoint=...)` resumes on exactly the next batch.
+class ResumableTrainerMixin(LoadingMixin):
+    """Put it before a Trainer class, and `train(resume_from_checkpoint=...)` resumes as the same run.
 
     Pass a `ResumableDataset` as `train_dataset`, and as any dataset to evaluate or predict on. Other datasets are
     left to the Trainer.
@@ -56,7 +58,7 @@ class ResumableTrainerMixin(_Base):
         self._is_trl = any(kind.__module__.partition(".")[0] == "trl" for kind in type(self).__mro__)
         self._run: Run | None = None
         self._start: tuple[Start, int] | None = None  # with the user's `max_steps`, while `train` runs
-        self._has_loss_to_gather = False
+        self._undo_run, self._unprepared = ExitStack(), []
         if any(isinstance(each, ResumableDataset) for each in (*args, kwargs.get("train_dataset"))):
             self._refuse_own_sampler()
         datasets = {name: self._stand_in(value) for name, value in kwargs.items() if name.endswith("_dataset")}
@@ -72,15 +74,9 @@ class ResumableTrainerMixin(_Base):
             resume_from_checkpoint = checkpoints.last_complete(self.args.output_dir) or True
         resumes = resume_from_checkpoint not in (None, False, True)
         start = checkpoints.load(Path(resume_from_checkpoint)) if resumes else Start()
-        if resumes and start.state is None:
-            runtime_of(self.train_dataset).announcer.warn(
-                "The checkpoint holds no position of resumable, so the data starts afresh. Checkpoints from now on "
-                "resume exactly."
-            )
-        before = {
-            name: getattr(self.args, name) for name in ("max_steps", "ignore_data_skip", "gradient_accumulation_steps")
-        }
+        before = {name: getattr(self.args, name) for name in _SET_DURING_A_RUN}
         self._start, self.args.ignore_data_skip = (start, self.args.max_steps), True
+        self.args.eval_on_start = self.args.eval_on_start and not start.state  # the run has had that evaluation
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
@@ -108,85 +104,59 @@ class ResumableTrainerMixin(_Base):
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         dataset = self._stand_in(eval_dataset) if self._is_trl else eval_dataset
-        # A resume at an epoch's last step does not evaluate again, so evaluating must not move the training's draws.
-        devices = [self.args.device] if self.args.device.type == "cuda" else []
-        with torch.random.fork_rng(devices, enabled=self._run is not None):
+        # How often a run evaluates must not move the training's draws.
+        with forked_generators(self.args.device, enabled=self._run is not None):
             return super().evaluate(dataset, *args, **kwargs)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, PreparedLoader):
-            return super().evaluation_loop(dataloader, *args, **kwargs)
-        self.gather_function = partial(self._gather_evaluated, dataloader)
-        # Each rank's loss must be of its own batch alone, since batches may differ in size or only pad a step.
-        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
-        try:
-            return super().evaluation_loop(dataloader, *args, **kwargs)._replace(num_samples=dataloader.rows_given)
-        finally:
-            self.args.average_tokens_across_devices = averages
-            control_of(dataloader.loader).close()
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if self._run and "loss" in logs:
+            logs.update(bounded(self._run.loader.metrics()))
+        super().log(logs, *args, **kwargs)
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().prediction_step(*args, **kwargs)
-        self._has_loss_to_gather = result[0] is not None
-        return result
+    def _maybe_log_save_evaluate(self, loss_sum: Any, *args: Any, **kwargs: Any) -> None:
+        """The Trainer calls it after each optimizer step, and at each epoch's end."""
+        if self._run:
+            self._loss_sums.follow(loss_sum)
+            if not self._run.settle_save(self.state, self.control):
+                return
+        super()._maybe_log_save_evaluate(loss_sum, *args, **kwargs)
 
-    def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
-        """The Trainer gathers a step's loss first, repeated for a batch of its own size. A list may have any size."""
-        if self._has_loss_to_gather and loader.batch_size is None:
-            data = data[:1].repeat(control_of(loader.loader).own_rows)
-        self._has_loss_to_gather = False
-        return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+    def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
+        tables_seed = order.seed_for_tables(self.args, runtime_of(dataset).gives_batches)
+        own_seed = self.args.seed if getattr(self.args, "shuffle_dataset", False) else None  # TRL's
+        return order.shuffled(dataset, own_seed if tables_seed is None else tables_seed, own_seed)
 
-    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataset := stand_ins.real(dataset), ResumableDataset):
-            return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
-        collator = self._collator(dataset, description)
-        if description != "Training":
-            # One lane keeps predictions in the order of the source.
-            loader = self._loader(dataset, batch_size, collator, **{"lanes": 1} if description == "test" else {})
-            control_of(loader).advises_on_lanes = description != "test"
-            return PreparedLoader(self.accelerator, loader)
-        drop_last = self.args.dataloader_drop_last and not runtime_of(dataset).gives_batches
-        loader = self._loader(dataset, batch_size, collator, drop_last=drop_last, **self._train_options)
-        prepared = PreparedLoader(self.accelerator, loader)
-        return self._begin_run(loader) if self._start else prepared
-
-    def _collator(self, dataset: ResumableDataset, description: str) -> Collator:
-        if not runtime_of(dataset).plan.gives_packed_rows:
-            return self._get_collator_with_removed_columns(self.data_collator, description=description)
-        collator = self._get_collator_with_removed_columns(without_padding(self.data_collator), description=description)
-        return PackedCollator.for_model(collator, self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
-
-    def _loader(self, dataset: ResumableDataset, size: int, collator: Collator, **options: Any) -> ResumableDataLoader:
-        settings = self.args
-        return ResumableDataLoader(
-            dataset,
-            None if runtime_of(dataset).gives_batches else size,
-            collate_fn=collator,
-            num_workers=settings.dataloader_num_workers,
-            pin_memory=settings.dataloader_pin_memory and torch.accelerator.is_available(),
-            persistent_workers=settings.dataloader_persistent_workers,
-            prefetch_factor=settings.dataloader_prefetch_factor,
-            multiprocessing_context=getattr(settings, "dataloader_multiprocessing_context", None),
-            sync_timeout=self._sync_timeout,
-            **options,
-        )
+    def _for_training(self, prepared: FinishingLoader) -> Any:
+        if not self._start:
+            return prepared
+        self._load(prepared.loader)
+        split_batches(self.accelerator, prepared.loader)
+        return TrainBatches(self._begin_run(prepared.loader), prepared.finish)
 
     def _refuse_own_sampler(self) -> None:
         kinds = type(self).__mro__
         for kind in kinds[: kinds.index(Trainer)]:
             if "_get_train_sampler" in vars(kind):
                 raise _own_loading(kind.__name__, "_get_train_sampler")
-            if "_get_dataloader" in vars(kind) and not issubclass(kind, ResumableTrainerMixin):
+            if "_get_dataloader" in vars(kind) and not issubclass(kind, LoadingMixin):
                 raise _own_loading(kind.__name__, "_get_dataloader")
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self._run:
-            state = control_of(self._run.loader).state_dict(self._run.mark, gather=True)
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            state = control_of(self._run.loader).state_dict(gather=True)
+            figures = self._loss_sums.added_to(self._run.figures)._replace(own=self._save_own_state(folder))
             if self.args.should_save:
-                folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-                checkpoints.save(folder, state, self.state, self._run.figures)
+                checkpoints.save(folder, state, self.state, figures)
         super()._save_checkpoint(model, trial, *args, **kwargs)
+
+    def _save_own_state(self, folder: Path) -> dict[str, Any] | None:
+        """What a subclass sums between steps, as data for JSON. It may also write files of its own, on each rank."""
+        return trl_options.trl_sums(self) if self._is_trl else None
+
+    def _load_own_state(self, own: dict[str, Any], folder: Path) -> None:
+        if self._is_trl:
+            trl_options.restore_trl_sums(self, own)
 
     def _save_rng_state(self, *args: Any, **kwargs: Any) -> None:
         super()._save_rng_state(*args, **kwargs)
@@ -197,13 +167,28 @@ class ResumableTrainerMixin(_Base):
         """TRL's."""
         if stand_ins.real(dataset) is dataset:
             return super()._prepare_dataset(dataset, *args, **kwargs)
-        stand_ins.check_prepared(dataset, next((each for each in args if hasattr(each, "output_dir")), None))
+        self._unprepared.append(stand_ins.real(dataset))
+        trl_options.check_prepared(dataset, next((each for each in args if hasattr(each, "output_dir")), None))
         return dataset
 
     def _stand_in(self, dataset: Any) -> Any:
         return stand_ins.stand_in(dataset, self._is_trl)
 
-    def _begin_run(self, loader: ResumableDataLoader, repeats: int = 1) -> TrainBatches:
+    def _load(self, loader: ResumableDataLoader) -> None:
+        assert self._start
+        start, control = self._start[0], control_of(loader)
+        control.is_saved_by_trainer = True
+        if start.state:
+            loader.load_state_dict(start.state)
+        elif start.folder:
+            epoch, is_begun = start.stock_epoch(self.args.save_strategy == "epoch")
+            loader.set_epoch(epoch)
+            if is_begun:
+                _start_epoch_again(loader, f"The checkpoint lies within epoch {epoch}, and has no position of ours.")
+        else:
+            loader.set_epoch(0)  # an earlier Trainer may have left the source at another
+
+    def _begin_run(self, loader: ResumableDataLoader, repeats: int = 1) -> Run:
         assert self._start
         start, max_steps = self._start
         self._end_run()  # auto_find_batch_size starts again
@@ -212,18 +197,41 @@ class ResumableTrainerMixin(_Base):
                 f"Sequence parallelism fetches {turns} batches at once, and a checkpoint among them would lose some. "
                 f"Make gradient_accumulation_steps a multiple of {turns}."
             )
-        if start.state:
-            loader.load_state_dict(start.state)
-        self._run = run = Run(loader, self.args, max_steps, start, Pace(repeats, turns))
-        self.args.max_steps = run.max_steps
-        self.callback_handler.callbacks.insert(0, run)  # first, so that the others see the right epoch
-        return TrainBatches(run)
+        self._run = run = Run(loader, self.args, max_steps, start, BatchUse(repeats, turns))
+        self._undo_run.callback(run.close)
+        self._undo_run.enter_context(hiding_source_ids(self.model, loader))
+        self.args.max_steps, self._loss_sums = run.max_steps, LossSums(self, start)
+        self._add_callbacks(run)
+        if start.figures.own and start.folder:
+            self._load_own_state(start.figures.own, start.folder)
+        restore_callbacks(self.callback_handler.callbacks, start)
+        run.finished |= bool(start.folder) and has_stopped_early(self.callback_handler.callbacks)
+        return run
+
+    def _add_callbacks(self, run: Run) -> None:
+        callbacks = self.callback_handler.callbacks
+        ours: list[Any] = [run, self._loss_sums]
+        for stock in [each for each in callbacks if getattr(each, "jit_manager", None)]:
+            callbacks.remove(stock)
+            self._undo_run.callback(callbacks.append, stock)
+            ours.append(Preemption(stock, run, self.accelerator))
+        callbacks[:0] = ours  # first, so that the others see the right epoch
+        for each in ours:
+            self._undo_run.callback(callbacks.remove, each)
 
     def _end_run(self) -> None:
-        if self._run:
-            self._run.close()
-            self.callback_handler.callbacks.remove(self._run)
-            self._run = None
+        self._undo_run.close()
+        self._run = None
+
+
+def _start_epoch_again(loader: ResumableDataLoader, cause: str) -> None:
+    runtime = control_of(loader).runtime
+    if runtime.on_change != "restart":
+        raise StateMismatchError(
+            f"{cause} Its batches would be trained on again. Resume from a checkpoint at an epoch's end, or give the "
+            'ResumableDataset on_change="restart" to start that epoch\'s data afresh.'
+        )
+    runtime.announcer.warn(f'{cause} That epoch\'s data starts afresh (on_change="restart").')
 
 
 def _own_loading(trainer: str, method: str) -> OptionError:

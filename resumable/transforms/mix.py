@@ -1,17 +1,15 @@
 """Mixtures of named sources."""
 
-import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from resumable import sources
-from resumable.arguments import require_amount, require_choice, require_column, require_count
+from resumable.arguments import require_amount, require_choice, require_column, require_count, require_weights
 from resumable.errors import OptionError
 from resumable.order.recipes import Recipe, scaled
 from resumable.sources import require_unwrapped
-from resumable.sources.base import Options, Source, SourceSpec, mixed_source
+from resumable.sources.base import Options, Source, SourceSpec, each_alone, mixed_source, with_leaves
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.costs import Cost
 from resumable.transforms.pipeline import Pipeline
@@ -35,11 +33,10 @@ class Schedule:
             raise OptionError(
                 'A Schedule needs weights from position 0 on, as in {0: {"web": 9, "math": 1}, 1e9: ...}.'
             )
-        for position, weights in points.items():
+        for position in points:
             if position != 0:
                 require_amount("A position of a Schedule", position)
-            _require_weights(weights)
-        self.points = {float(position): dict(points[position]) for position in sorted(points)}
+        self.points = {float(position): require_weights(points[position]) for position in sorted(points)}
         self.interpolate = bool(interpolate)
 
     def __repr__(self) -> str:
@@ -66,6 +63,14 @@ class Mixture(SourceSpec):
         text = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
         branches = {f"{name} ({weights[name]:g})" if weights else name: each for name, each in self.members.items()}
         return f"mix({text})" if weights else f"mix(Schedule, {text})", branches
+
+    def with_leaves(self, change: Callable[[Any], Any]) -> "Mixture":
+        return replace(self, members={name: with_leaves(each, change) for name, each in self.members.items()})
+
+    def each_alone(self) -> Iterator[tuple[str | None, Any]]:
+        for name in self._recipe().names:
+            for inner, source in each_alone(self.members[name]):
+                yield name if inner is None else f"{name}/{inner}", source
 
     def _recipe(self) -> Recipe:
         schedule = self.weights if isinstance(self.weights, Schedule) else Schedule({0: self.weights})
@@ -110,21 +115,11 @@ def mix(
     if not isinstance(weights, Mapping | Schedule) or set(named) != set(sources):
         raise OptionError(f"weights must name exactly the sources {sorted(sources)}, not {weights!r}.")
     if isinstance(weights, Mapping):
-        _require_weights(weights := dict(weights))
+        weights = require_weights(weights)
     require_choice("until", until, "first", "all")
     if by is not None and not callable(by):
         require_column("by", by)
     return Pipeline(Mixture(dict(sources), weights, until, by, _caps(max_passes, sources)))
-
-
-def _require_weights(weights: Mapping[str, float]) -> None:
-    if not isinstance(weights, Mapping):
-        raise OptionError(f'Weights must be given by name, as in {{"web": 9, "math": 1}}, not as {weights!r}.')
-    for name, weight in weights.items():
-        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
-            raise OptionError(f"The weight of {name!r} must be a number of at least 0, not {weight!r}.")
-    if not any(weights.values()):
-        raise OptionError("At least one weight must be above 0.")
 
 
 def _caps(max_passes: Mapping[str, int] | int | None, names: Collection[str]) -> dict[str, int] | None:

@@ -1,6 +1,7 @@
 """Sources that regroup another source's rows: into packed rows, or into lists."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from resumable.streams.packing.documents import Overlong
 from resumable.streams.packing.length_batches import ByLength
 from resumable.streams.packing.packers import Packed
 from resumable.streams.profile import name_of_function
-from resumable.transforms.pipeline import OwnStep, Pipeline
+from resumable.transforms.pipeline import OwnStep, Pipeline, spec_of
 
 LONGEST_ROW = 1 << 26
 LARGEST_BUCKET = 1 << 16
@@ -36,6 +37,8 @@ def pack(
     pad: int = 0,
     keep: Sequence[str] = (),
     overlong: Overlong = "split",
+    separate: bool = True,
+    source_ids: bool = False,
 ) -> Pipeline:
     """Join tokenized documents into rows of exactly `length`.
 
@@ -63,6 +66,9 @@ def pack(
             document that has such a value is never cut.
         overlong: What becomes of a document that is longer than `length`. "split" cuts it into several, "truncate"
             leaves out its end, and "drop" leaves it out. With the last two, no document is cut at a row's end either.
+        separate: False gives plain joined text. Positions then run through the row, and a document's first token has a
+            label too.
+        source_ids: Add a column `source_ids` with each token's index in `loader.source_names`, and -1 on padding.
 
     >>> documents = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
     >>> for row in pack(documents, 5, eos=9).head():
@@ -82,6 +88,7 @@ def pack(
             raise OptionError(f"keep cannot name {name!r}, which pack makes itself. Copy it to another name in a map.")
     eos, pad = optional_count("eos", eos, 0), require_count("pad", pad, -100)
     plan = partial(Packed, column=column, length=length, method=method, eos=eos, pad=pad, keep=keep, overlong=overlong)
+    plan = partial(plan, separate=bool(separate), source_ids=bool(source_ids))
     return _regrouped(source, plan, f"pack({length}, method={method!r})")
 
 
@@ -135,6 +142,16 @@ def bucket(source: Any, key: Callable[[Any], Hashable], batch_size: int) -> Pipe
 def _regrouped(source: Any, plan_over: Callable[[Plan], Plan], text: str) -> Pipeline:
     require_unwrapped(source)
     return Pipeline(OwnStep(source, partial(_over, plan_over), text))
+
+
+def with_document_limit(packed: Pipeline, documents: int) -> Pipeline:
+    """What `pack` has returned, with rows that end after so many documents."""
+    step = spec_of(packed)
+
+    def plan_over(inner: Plan, number: int) -> Plan:
+        return replace(step.plan_over(inner, number), most_documents=documents)
+
+    return Pipeline(replace(step, plan_over=plan_over))
 
 
 def _over(plan_over: Callable[[Plan], Plan], inner: Plan, _: int) -> Plan:

@@ -11,7 +11,7 @@ from resumable import sources
 from resumable.arguments import require_count, require_function
 from resumable.changes.pipeline import build
 from resumable.errors import OptionError
-from resumable.sources.base import Options, Source, SourceSpec
+from resumable.sources.base import Options, Source, SourceSpec, each_alone, with_leaves
 from resumable.state.settings import Transform
 from resumable.streams.base import Plan
 from resumable.streams.lane import Lane, PipelineSpec
@@ -42,6 +42,12 @@ class OwnStep(SourceSpec):
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return self.text, {"": self.source}
+
+    def with_leaves(self, change: Callable[[Any], Any]) -> "OwnStep":
+        return replace(self, source=with_leaves(self.source, change))
+
+    def each_alone(self) -> Iterator[tuple[str | None, Any]]:
+        return ((name, replace(self, source=source)) for name, source in each_alone(self.source))
 
 
 class Pipeline(SourceSpec):
@@ -142,6 +148,15 @@ class Pipeline(SourceSpec):
     def adapt(self, options: Options) -> Source:
         return sources.adapt(self._source, options)
 
+    def with_leaves(self, change: Callable[[Any], Any]) -> "Pipeline":
+        return Pipeline(with_leaves(self._source, change))
+
+    def each_alone(self) -> Iterator[tuple[str | None, Any]]:
+        return each_alone(self._source)
+
+    def describe(self) -> tuple[str, Mapping[str, Any]]:
+        return self._source.describe() if isinstance(self._source, SourceSpec) else (type(self._source).__name__, {})
+
     def __getattr__(self, name: str) -> Any:
         """The arguments and figures of what it was made from, such as the `tokens_left` of `open_tokens`."""
         if name.startswith("_") or not isinstance(self._source, SourceSpec):
@@ -153,6 +168,10 @@ class Pipeline(SourceSpec):
 
     def _then(self, plan_over: Callable[[Plan, int], Plan], text: str) -> "Pipeline":
         return Pipeline(OwnStep(self._source, plan_over, text))
+
+
+def spec_of(pipeline: Pipeline) -> Any:
+    return pipeline._source
 
 
 def _row_by_row(function: Callable[[Any], Any], filters: bool, inner: Plan, number: int) -> Plan:
@@ -168,7 +187,6 @@ def _stateful(make_stage: Callable[[], Any], inner: Plan, number: int) -> Plan:
 
 
 def _tree(source: Any, label: str, indent: str) -> Iterator[str]:
-    source = source._source if isinstance(source, Pipeline) else source
     text, branches = source.describe() if isinstance(source, SourceSpec) else (type(source).__name__, {})
     line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in (f"{label}: {text}" if label else text))
     yield indent + (line if len(line) <= LONGEST_LINE else f"{line[: LONGEST_LINE - 3]}...")

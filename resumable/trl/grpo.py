@@ -7,29 +7,32 @@ import copy
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 from trl import GRPOTrainer
 
-from resumable.dataset import ResumableDataset, rebuilt, runtime_of
+from resumable.dataset import ResumableDataset, runtime_of, undivided
 from resumable.errors import OptionError
 from resumable.loader import control_of
 from resumable.sources.huggingface.samples import is_stream, table_of
-from resumable.transformers import stand_ins
+from resumable.transformers import checkpoints, order, stand_ins
+from resumable.transformers.checkpoints import Start
+from resumable.transformers.order import STREAM_BUFFER
+from resumable.transformers.run import TrainBatches
 from resumable.trl.trainers import WrappingMixin
-
-STREAM_BUFFER = 1000  # that of `datasets`, with which TRL shuffles a stream
 
 
 class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
-    """A `GRPOTrainer` that resumes with exactly the next prompts.
+    """A `GRPOTrainer` that resumes as the same run.
 
-    A checkpoint holds no completions. If it lies among the steps of one generation, those prompts are completed anew.
+    A checkpoint that lies among the steps of one generation holds its completions. On another number of ranks, or with
+    another batch size, those prompts are completed anew.
 
     Args:
         *args: As for `GRPOTrainer`. A dataset may also be a `ResumableDataset` of prompts.
-        **kwargs: As for `GRPOTrainer` and `ResumableSFTTrainer`. With `last_step="pad"`, the default, a lane's last
-            prompts are repeated to fill their batch. With "drop" they are left out, as in TRL.
+        **kwargs: As for `GRPOTrainer` and `ResumableSFTTrainer`. A lane's last prompts are left out if they do not
+            fill a batch, as in TRL. With `last_step="pad"` they are repeated to fill it.
 
     Example::
 
@@ -38,7 +41,9 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
     """
 
     def get_train_dataloader(self) -> Any:
-        args, dataset = self.args, rebuilt(self.train_dataset, undivided=True)
+        args, dataset = self.args, undivided(self._shuffled(self.train_dataset))
+        if self.accelerator.split_batches:
+            raise OptionError("GRPO divides each generation among the ranks itself. Leave out split_batches=True.")
         if runtime_of(dataset).gives_batches:
             raise OptionError("GRPO needs as many prompts in each batch. Leave out batch_by_length or bucket.")
         prompts = args.generation_batch_size // self.num_generations
@@ -46,19 +51,50 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
         first = self.accelerator.process_index * own
         collator = self._get_collator_with_removed_columns(self.data_collator, description="Training")
         collator = partial(_own_part, collator, prompts, self.num_generations, range(first, first + own))
-        drop_last = args.dataloader_drop_last or self._train_options["last_step"] == "drop"
-        loader = self._loader(dataset, prompts, collator, drop_last=drop_last, **self._train_options)
+        last_step, start = self._train_options["last_step"], self._start[0] if self._start else Start()
+        drops = last_step == "drop" or (last_step is None and start.rules.follows_trainer_options)
+        loader = self._loader(
+            dataset, prompts, collator, drop_last=drops or args.dataloader_drop_last, **self._train_options
+        )
         control_of(loader).advises_on_lanes = False
         if not self._start:
             return loader
-        self._step, self._buffered_inputs = self._start[0].repeats_done, None
-        return self._begin_run(loader, repeats=self.num_iterations * args.steps_per_generation)
+        self._step, self._buffered_inputs = start.figures.repeats_done, None
+        self._load(loader)
+        run = self._begin_run(loader, repeats=self.num_iterations * args.steps_per_generation)
+        return TrainBatches(run, lambda batch: batch)
+
+    def _save_own_state(self, folder: Path) -> dict[str, Any] | None:
+        own = {**(super()._save_own_state(folder) or {}), "step": self._step}
+        if self._run and self._run.figures.repeats_done and self._buffered_inputs is not None:
+            checkpoints.write(self._completions_file(folder), self._buffered_inputs)
+            own["generation"] = self._generation_shape()
+        return own
+
+    def _load_own_state(self, own: dict[str, Any], folder: Path) -> None:
+        super()._load_own_state(own, folder)
+        if own["step"] % (self.num_iterations * self.args.steps_per_generation) == self._step:
+            self._step = own["step"]
+        if own.get("generation") == self._generation_shape():
+            path, device = self._completions_file(folder), self.args.device
+            self._buffered_inputs = checkpoints.read(path, "the completions in use", device)
+
+    def _completions_file(self, folder: Path) -> Path:
+        return folder / f"resumable_completions_{self.args.process_index}.pt"
+
+    def _generation_shape(self) -> list[int]:
+        args = self.args
+        return [args.world_size, self._train_batch_size, args.steps_per_generation, self.num_iterations]
+
+    def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
+        seed = self.args.seed if self.shuffle_dataset and dataset is not self._wrapped else None
+        return order.shuffled(dataset, seed, seed)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = stand_ins.real(self.eval_dataset[dataset] if isinstance(dataset, str) else dataset)
         if isinstance(dataset, ResumableDataset):
-            eval_dataset = table_of(rebuilt(dataset, undivided=True))
+            eval_dataset = table_of(undivided(dataset))
         return super().get_eval_dataloader(eval_dataset)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,15 +1,19 @@
 """Supervised fine-tuning and DPO."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 from trl import DPOTrainer, SFTTrainer
+from trl.data_utils import is_conversational, is_conversational_from_value
 
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError
 from resumable.sources.huggingface.samples import is_stream, is_table
-from resumable.transformers import ResumableTrainerMixin, stand_ins
+from resumable.transformers import ResumableTrainerMixin, checkpoints, order, stand_ins
 from resumable.trl import preparation
+
+REFERENCE_FILE = "resumable_reference.pt"
 
 
 class WrappingMixin(ResumableTrainerMixin):
@@ -17,21 +21,44 @@ class WrappingMixin(ResumableTrainerMixin):
 
     def __init__(self, *args: Any, dataset_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self._moves_reference and is_sharded and self.args.save_strategy != "no":
+            raise OptionError(
+                "With sync_ref_model=True a checkpoint must hold the reference model, which we cannot save "
+                'from shards. Train without FSDP and DeepSpeed, leave that option out, or set save_strategy="no".'
+            )
         dataset: Any = self.train_dataset
+        self._wrapped = None  # TRL has shuffled that one
         if is_stream(dataset) or is_table(dataset):
-            self.train_dataset = ResumableDataset(dataset, **{**self._order_of(dataset), **(dataset_options or {})})
+            options = {**self._order_of(dataset), **(dataset_options or {})}
+            self.train_dataset = self._wrapped = ResumableDataset(dataset, **options)
         elif dataset_options:
             raise OptionError("dataset_options are for data that is not wrapped. Give them to your ResumableDataset.")
 
     def _order_of(self, dataset: Any) -> dict[str, Any]:
         """The options that shuffle raw data as the Trainer would."""
-        strategy = self.args.train_sampling_strategy
-        if is_stream(dataset) or strategy == "sequential":
+        seed = order.seed_for_tables(self.args)
+        if is_stream(dataset):
             return {}
-        if strategy != "random":
-            raise OptionError(f"train_sampling_strategy={strategy!r} cannot be resumed. Use batch_by_length for that.")
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        return {"shuffle_buffer": max(1, len(dataset)), "seed": seed}
+        return {} if seed is None else {"shuffle_buffer": max(1, len(dataset)), "seed": seed}
+
+    def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
+        return dataset if dataset is self._wrapped else super()._shuffled(dataset)
+
+    def _save_own_state(self, folder: Path) -> dict[str, Any] | None:
+        if self._moves_reference and self.args.should_save:
+            checkpoints.write(folder / REFERENCE_FILE, self.accelerator.unwrap_model(self.ref_model).state_dict())
+        return {**(super()._save_own_state(folder) or {}), "has_reference": self._moves_reference}
+
+    def _load_own_state(self, own: dict[str, Any], folder: Path) -> None:
+        super()._load_own_state(own, folder)
+        if self._moves_reference and own.get("has_reference"):
+            weights = checkpoints.read(folder / REFERENCE_FILE, "the reference model")
+            self.accelerator.unwrap_model(self.ref_model).load_state_dict(weights)
+
+    @property
+    def _moves_reference(self) -> bool:
+        return bool(getattr(self.args, "sync_ref_model", False))
 
     def _get_dataloader(self, dataset: Any, description: str, *args: Any, **kwargs: Any) -> Any:
         # Accelerate would count some rows of a stream twice, to fill the last step.
@@ -62,18 +89,28 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):
         trainer.train(resume_from_checkpoint=True)
     """
 
+    completion_only_loss: bool
+
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, packing: bool, *others: Any) -> Any:
         if not _has_single_rows(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, packing, *others)
-        if args.shuffle_dataset:
-            runtime_of(dataset.stands_for).announcer.warn(
-                "shuffle_dataset does not apply to a ResumableDataset. Give it shuffle_buffer=, or shuffle its source."
-            )
         own = copy.copy(args)
         own.shuffle_dataset, own.max_length = False, None if packing else args.max_length
 
         def prepare(sample: Any) -> Any:
-            return SFTTrainer._prepare_dataset(self, sample, processing_class, own, False, *others)
+            """As the constructor would for a dataset that begins with this sample."""
+            row, before = next(iter(sample)), self.completion_only_loss
+            if args.assistant_only_loss and not is_conversational(row) and not is_conversational_from_value(row):
+                raise OptionError(
+                    f"assistant_only_loss=True needs conversations, and a source has rows of {sorted(row)}. Turn those "
+                    "into messages in a map."
+                )
+            if args.completion_only_loss is None:
+                self.completion_only_loss = "prompt" in row and "completion" in row
+            try:
+                return SFTTrainer._prepare_dataset(self, sample, processing_class, own, False, *others)
+            finally:
+                self.completion_only_loss = before
 
         then = preparation.packing(args, self._tokenizer.pad_token_id or 0) if packing else None
         return self._stand_in(preparation.prepared(dataset, prepare, then))

@@ -8,7 +8,7 @@ from tests.heavy import test_deepspeed
 from tests.heavy.test_trl import CHATS
 from tests.support import llama
 from tests.support.examples import run_example
-from tests.support.pages import DEEPSPEED, TORCHTITAN, blocks, outputs
+from tests.support.pages import DEEPSPEED, blocks, outputs
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -32,10 +32,6 @@ def test_the_deepspeed_example_resumes(tmp_path, capfd, monkeypatch):
         test_deepspeed.on(2, lambda _: run_example("with_deepspeed"))
     weights = re.findall(r"weights: \[.*?\]", capfd.readouterr().out)
     assert weights == weights[:1] * 4
-
-
-def test_the_code_of_the_page_on_torchtitan_runs(tmp_path):
-    assert outputs(TORCHTITAN, tmp_path) == [shown for _, shown in blocks(TORCHTITAN)]
 
 
 def test_the_code_of_the_page_on_deepspeed_runs(tmp_path):

@@ -1,15 +1,19 @@
 """TRL's own trainers are the oracle for what is trained on, and the uninterrupted run for a resume."""
 
+from functools import partial
+
 import datasets
 import pytest
+import transformers
 import trl
 
 from resumable import Origin, ResumableDataset, ResumableError, from_shards, mix, pack
 from resumable.transformers import ResumableTrainerMixin
 from resumable.trl import ResumableDPOTrainer, ResumableGRPOTrainer, ResumableSFTTrainer
 from tests.support import causal, llama
+from tests.support.causal import on
 from tests.support.data import flat
-from tests.support.ranks import run_ranks
+from tests.support.option_tables import assert_classed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -23,12 +27,12 @@ PREFERENCES = [{"prompt": f"w{n}", "chosen": f" yes w{n}", "rejected": " no"} fo
 PROMPTS = [{"prompt": f"w{n}"} for n in range(8)]
 
 
-def on(ranks, work):
-    return run_ranks(ranks, work, limit=200, join=False)
-
-
 def stream(rows):
     return datasets.Dataset.from_list(rows).to_iterable_dataset(2)
+
+
+def in_order(rows):
+    return ResumableDataset(rows, shuffle_buffer=0)
 
 
 def config(folder, kind, **options):
@@ -50,13 +54,21 @@ def trained(trainer, checkpoint=None):
     return llama.weights(trainer.model)
 
 
-@pytest.mark.parametrize("options", [{}, {"assistant_only_loss": True, "max_length": 6}, {"padding_free": True}])
+SFT_OPTIONS = [
+    {},
+    {"assistant_only_loss": True, "max_length": 6},
+    {"padding_free": True},
+    {"max_length": 5, "truncation_mode": "keep_end", "pad_to_multiple_of": 4, "pad_token": "?", "eos_token": "yes"},
+]
+
+
+@pytest.mark.parametrize("options", SFT_OPTIONS)
 def test_sft_trains_as_trl_does(options, tmp_path):
     def work(_):
         options.update(max_steps=4, **{"max_length": None} if "padding_free" in options else {})
         stock = sft(tmp_path, stream(CHATS), trl.SFTTrainer, **options)
         expected, loss = trained(stock), stock.evaluate(datasets.Dataset.from_list(CHATS))["eval_loss"]
-        for make in (stream, ResumableDataset):
+        for make in (stream, in_order):
             trainer = sft(tmp_path, make(CHATS), own={"eval_dataset": make(CHATS)}, **options)
             assert trained(trainer) == expected
             assert trainer.evaluate()["eval_loss"] == pytest.approx(loss)
@@ -124,11 +136,12 @@ def test_a_resume_ends_on_the_same_weights(make, rows, data, ranks, options, tmp
     on(ranks, work)
 
 
-def test_dpo_trains_as_trl_does(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"max_length": 3, "truncation_mode": "keep_end", "pad_to_multiple_of": 4}])
+def test_dpo_trains_as_trl_does(options, tmp_path):
     def work(_):
-        expected = trained(dpo(tmp_path, stream(PREFERENCES), trl.DPOTrainer, max_steps=4))
-        for make in (stream, ResumableDataset):
-            assert trained(dpo(tmp_path, make(PREFERENCES), max_steps=4)) == expected
+        expected = trained(dpo(tmp_path, stream(PREFERENCES), trl.DPOTrainer, max_steps=4, **options))
+        for make in (stream, in_order):
+            assert trained(dpo(tmp_path, make(PREFERENCES), max_steps=4, **options)) == expected
 
     on(1, work)
 
@@ -177,7 +190,7 @@ def test_grpo_groups_as_trl_does_and_resumes_with_the_same_prompts(ranks, option
             resumed = grpo(
                 tmp_path, stream(PROMPTS), checkpoint=tmp_path / f"checkpoint-{step}", max_steps=10, **options
             )
-            assert resumed == expected[step // steps_a_generation :]
+            assert resumed == expected[-(-step // steps_a_generation) :]
 
     on(ranks, work)
 
@@ -186,7 +199,7 @@ def test_grpo_skips_no_prompt_of_a_shuffled_mixture(tmp_path):
     def work(_):
         source = mix({"a": PROMPTS[:3], "b": PROMPTS[3:7]}, {"a": 1, "b": 1}, until="all", max_passes=1)
         dataset = ResumableDataset(source, shuffle_buffer=4)
-        return grpo(tmp_path, dataset, num_generations=2, num_train_epochs=1, max_steps=4)
+        return grpo(tmp_path, dataset, partial(ResumableGRPOTrainer, last_step="pad"), num_generations=2, max_steps=4)
 
     first, second = on(2, work)
     assert all(len(set(group)) == 1 for group in first + second)
@@ -221,6 +234,7 @@ def test_grpo_evaluates_each_prompt_as_a_group(tmp_path):
                 return [0.0] * len(prompts)
 
             options = {"num_generations": 2, "per_device_eval_batch_size": 4, "max_completion_length": 2}
+            options["num_generations_eval"] = 2
             arguments = config(tmp_path, trl.GRPOConfig, max_steps=1, shuffle_dataset=False, **options)
             data = {"train_dataset": stream(PROMPTS), "eval_dataset": make(PROMPTS)}
             ResumableGRPOTrainer(
@@ -230,3 +244,174 @@ def test_grpo_evaluates_each_prompt_as_a_group(tmp_path):
             assert sorted(seen[::2]) == [*range(8)]
 
     on(1, work)
+
+
+def test_grpo_drops_the_prompts_that_fill_no_batch(tmp_path):
+    def work(_):
+        options = {"num_generations": 2, "per_device_train_batch_size": 8, "num_train_epochs": 2}
+        table = datasets.Dataset.from_list(PROMPTS[:5])
+        expected = grpo(tmp_path, table, trl.GRPOTrainer, **options)
+        assert grpo(tmp_path, table, **options) == grpo(tmp_path, ResumableDataset(table), **options) == expected
+        return expected
+
+    assert on(1, work) == [[[0, 0, 1, 1, 2, 2, 3, 3]] * 2]
+
+
+def test_shuffle_dataset_shuffles_a_dataset_that_has_no_shuffle(tmp_path):
+    def work(_):
+        def prompts(source, **options):
+            sizes = {"num_generations": 2, "max_steps": 1, "per_device_train_batch_size": 16}
+            return grpo(tmp_path, ResumableDataset(source), **sizes, **options)[0][::2]
+
+        def chats(**options):
+            trainer = sft(tmp_path, ResumableDataset(stream(CHATS)), max_steps=1, **options)
+            return flat(batch["input_ids"][:, 1].tolist() for batch in trainer.get_train_dataloader())
+
+        for source in (PROMPTS, stream(PROMPTS)):
+            assert prompts(source) == sorted(mixed := prompts(source, shuffle_dataset=True)) != mixed
+            assert prompts(source, shuffle_dataset=True, seed=1) != mixed
+        assert chats() == sorted(mixed := chats(shuffle_dataset=True)) != mixed
+
+    on(1, work)
+
+
+PAIRS = [{"prompt": f"w{n} w{n}", "completion": " no"} for n in range(20, 26)]
+TEXTS = [{"text": f"w{n} yes"} for n in range(30, 36)]
+
+
+def examples(trainer):
+    """The tokens and labels that the model gets, row by row and without padding."""
+    pairs = (
+        zip(batch["input_ids"].tolist(), batch["labels"].tolist(), strict=True)
+        for batch in trainer.get_train_dataloader()
+    )
+    return sorted([each for each in zip(*row, strict=True) if each != (0, -100)] for row in flat(pairs))
+
+
+@pytest.mark.parametrize("options", [{}, {"completion_only_loss": False}, {"max_length": 3}])
+def test_each_source_is_prepared_as_trl_prepares_it_alone(options, tmp_path):
+    def work(rank):
+        parts = {"chats": CHATS, "pairs": PAIRS, "texts": TEXTS}
+        tables = map(datasets.Dataset.from_list, parts.values())
+        expected = sorted(flat(examples(sft(tmp_path, each, trl.SFTTrainer, **options)) for each in tables))
+        for first in parts:
+            data = mix(parts, {name: 9 if name == first else 1 for name in parts}, max_passes=1)
+            assert examples(sft(tmp_path, ResumableDataset(data), max_steps=1, **options)) == expected
+        with pytest.raises(ResumableError, match="needs conversations"):
+            sft(tmp_path, ResumableDataset(mix({"a": CHATS, "b": PAIRS})), max_steps=1, assistant_only_loss=True)
+
+    on(1, work)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "is_masked"),
+    [
+        (["completion_mask"], {"completion_only_loss": True}, True),
+        (["completion_mask"], {}, False),
+        (["completion_mask", "prompt", "completion"], {}, True),
+        (["assistant_masks"], {}, True),
+    ],
+)
+def test_packed_masks_choose_the_labels_as_in_trl(columns, options, is_masked, tmp_path):
+    values = {"completion_mask": [0, 0, 1, 1], "assistant_masks": [0, 0, 1, 1], "prompt": "w1", "completion": "w2"}
+    rows = [{"input_ids": [7, 8, 9, 10 + n], **{name: values[name] for name in columns}} for n in range(6)]
+
+    def work(_):
+        stock = sft(tmp_path, datasets.Dataset.from_list(rows), trl.SFTTrainer, **options)
+        ours = sft(tmp_path, ResumableDataset(pack(rows, 8)), max_steps=1, **options)
+        return [
+            sorted(label for token, label in flat(examples(each)) if token != 7 and label != -100)
+            for each in (stock, ours)
+        ]
+
+    ((stock, ours),) = on(1, work)
+    assert ours == stock
+    assert (8 not in ours) == is_masked
+
+
+def test_wrapped_packing_is_plain_text_and_other_packing_is_checked(tmp_path):
+    def work(_):
+        options = {"packing": True, "max_length": 8, "packing_strategy": "wrapped"}
+        stock = sft(tmp_path, datasets.Dataset.from_list(CHATS), trl.SFTTrainer, **options)
+        assert examples(sft(tmp_path, in_order(CHATS), max_steps=1, **options)) == examples(stock)
+        config_of_model = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
+        for data in (stream(CHATS), in_order(CHATS)):
+            arguments = config(tmp_path, trl.SFTConfig, max_steps=1, packing=True, max_length=16, loss_type="nll")
+            model = transformers.BloomForCausalLM(config_of_model)
+            with pytest.raises(ResumableError, match="does not keep the documents"):
+                ResumableSFTTrainer(model, arguments, train_dataset=data, processing_class=llama.tokenizer()).train()
+
+    on(1, work)
+
+
+def test_the_options_for_preparing_text_hold(tmp_path):
+    def work(_):
+        (tmp_path / "chat.jinja").write_text(llama.TEMPLATE.replace("{{ m.role }}", "?"))
+        ready = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}] * 2
+        for rows, options in (
+            ([{"body": "w1 w2"}] * 2, {"dataset_text_field": "body"}),
+            (CHATS, {"chat_template_path": str(tmp_path / "chat.jinja")}),
+            (ready, {"dataset_kwargs": {"skip_prepare_dataset": True}, "max_length": 2}),
+        ):
+            stock = sft(tmp_path, datasets.Dataset.from_list(rows), trl.SFTTrainer, **options)
+            assert examples(sft(tmp_path, in_order(rows), max_steps=1, **options)) == examples(stock)
+        own = {"eval_dataset": in_order(CHATS)}
+        trainer = sft(tmp_path, in_order(CHATS), own=own, max_steps=1, packing=True, eval_packing=False)
+        assert sum(len(batch["input_ids"]) for batch in trainer.get_eval_dataloader()) == len(CHATS)
+
+    on(1, work)
+
+
+def test_rows_that_trl_cannot_cut_are_refused_only_if_they_are_too_long(tmp_path):
+    def work(_):
+        mixed, rows = type("Mixed", (ResumableTrainerMixin, trl.SFTTrainer), {}), [{"input_ids": [5, 6, 7]}]
+        assert len(examples(sft(tmp_path, in_order(rows), mixed, max_steps=1, max_length=3))) == 1
+        with pytest.raises(ResumableError, match="max_length=2"):
+            examples(sft(tmp_path, in_order(rows), mixed, max_steps=1, max_length=2))
+        with pytest.raises(ValueError, match="precompute_ref_log_probs"):
+            dpo(tmp_path, in_order(PREFERENCES), max_steps=1, precompute_ref_log_probs=True)
+        options = {"max_steps": 2, "precompute_ref_log_probs": True, "train_sampling_strategy": "sequential"}
+        table = datasets.Dataset.from_list(PREFERENCES)
+        assert trained(dpo(tmp_path, table, **options)) == trained(dpo(tmp_path, table, trl.DPOTrainer, **options))
+
+    on(1, work)
+
+
+def grpo_trainer(folder, dataset, **options):
+    def reward(completions, **_):
+        return [float(len(completion)) for completion in completions]
+
+    arguments = config(folder, trl.GRPOConfig, max_completion_length=3, num_generations=2, **options)
+    return ResumableGRPOTrainer(
+        llama.model(), reward, arguments, train_dataset=dataset, processing_class=llama.tokenizer()
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "rows", "ranks", "options"),
+    [
+        (sft, CHATS, 1, {}),
+        (dpo, PREFERENCES, 1, {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+        (grpo_trainer, PROMPTS, 1, {"num_iterations": 2}),
+        (grpo_trainer, PROMPTS, 2, {"num_iterations": 2, "generation_batch_size": 8}),
+    ],
+)
+def test_a_resume_logs_the_same_figures(make, rows, ranks, options, tmp_path):
+    def work(_):
+        def run(checkpoint=None):
+            logs = {"logging_strategy": "steps", "logging_steps": 3}
+            trainer = make(tmp_path / str(bool(checkpoint)), stream(rows), max_steps=6, **logs, **options)
+            weights = trained(trainer, checkpoint)
+            return causal.logged(trainer), weights
+
+        whole = run()
+        assert len(whole[0]) == 2
+        for step in (1, 2, 5):
+            assert run(tmp_path / "False" / f"checkpoint-{step}") == whole, step
+
+    on(ranks, work)
+
+
+@pytest.mark.parametrize("kind", [trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig])
+def test_the_tables_class_every_field(kind):
+    assert_classed(kind.__name__, kind, transformers.TrainingArguments)

@@ -1,12 +1,14 @@
 import os
 import random
-from itertools import islice
+from itertools import count, islice
+from unittest import mock
 
 import lightning
 import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.utils import GradientAccumulationPlugin
 from torch.utils.data import DataLoader
 
 from resumable import ResumableDataset, ResumableError
@@ -22,13 +24,16 @@ ROWS = [number for number in range(60) if number % 7]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def test_every_saved_state_resumes_to_the_same_weights(tmp_path, capsys):
+@pytest.mark.parametrize("sync_with_dataloader", [True, False])
+def test_a_state_from_after_any_batch_resumes_to_the_same_weights(sync_with_dataloader, tmp_path, capsys):
     def train(folder=None):
         torch.manual_seed(0)
-        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+        plugin = GradientAccumulationPlugin(3, sync_with_dataloader=sync_with_dataloader)
+        accelerator = Accelerator(cpu=True, gradient_accumulation_plugin=plugin)
         model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.01))
-        loader, synced = prepare(accelerator, loader_over(SOURCE, seed_steps=True)), []
+        loader, synced, saves = prepare(accelerator, loader_over(SOURCE)), [], count(1)
+        torch.manual_seed(accelerator.process_index)
         if folder:
             accelerator.load_state(folder)
         while loader.epoch < 2:
@@ -37,21 +42,49 @@ def test_every_saved_state_resumes_to_the_same_weights(tmp_path, capsys):
                     accelerator.backward(model(batch["id"][:, None] / 60).square().mean())
                     optimizer.step()
                     optimizer.zero_grad()
-                if accelerator.sync_gradients:
-                    synced.append((loader.epoch, loader.step))
-                    accelerator.save_state(tmp_path / ("again" if folder else str(len(synced))))
+                synced += [(loader.epoch, loader.step)] * accelerator.sync_gradients
+                if not folder:
+                    accelerator.save_state(tmp_path / str(next(saves)))
                     accelerator.wait_for_everyone()
         return synced, [each.tolist() for each in model.parameters()]
 
     def work(_):
         synced, weights = train()
-        assert synced == [(epoch, step) for epoch in (0, 1) for step in (3, 6, 7)]
-        for count in range(1, 6):
-            assert train(tmp_path / str(count)) == (synced[count:], weights)
+        by_epoch = [(epoch, step) for epoch in (0, 1) for step in (3, 6, 7)]
+        assert synced == (by_epoch if sync_with_dataloader else [(0, 3), (0, 6), (1, 2), (1, 5)])
+        for batches in range(1, 12):
+            later = [(epoch, step) for epoch, step in synced if 7 * epoch + step > batches]
+            assert train(tmp_path / str(batches)) == (later, weights), batches
 
     run_ranks(2, work, join=False)
-    assert main(["inspect", str(tmp_path / "4")]) == 0
-    assert "epoch 1, step 3" in capsys.readouterr().out
+    assert main(["inspect", str(tmp_path / "5")]) == 0
+    assert "epoch 0, step 3" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "rows"),
+    [({"split_batches": True}, 32), ({"even_batches": False}, 24), ({"non_blocking": True}, 32)],
+    ids=str,
+)
+def test_the_ranks_get_batches_of_the_sizes_that_accelerate_gives(options, rows):
+    def work(_):
+        accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**options))
+        stock = accelerator.prepare(DataLoader(range(rows), 8))
+        ours = prepare(accelerator, loader_over(range(rows), 8, lanes=None if rows == 32 else 1))
+        return [[batch.tolist() for batch in loader] for loader in (stock, ours)]
+
+    stock, ours = zip(*run_ranks(2, work, join=False), strict=True)
+    assert [list(map(len, batches)) for batches in ours] == [list(map(len, batches)) for batches in stock]
+    assert sorted(flat(flat(ours))) == list(range(rows))
+
+
+def test_nothing_is_pinned_on_mps_and_every_gpu_is_seeded(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("mps"))
+    monkeypatch.setattr(torch, "get_device_module", lambda: module)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", None)
+    module = mock.Mock()
+    assert len(list(loader_over(range(8), pin_memory=True, seed_steps=True))) == module.manual_seed_all.call_count == 2
 
 
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (2, 2), (3, 0)])
@@ -128,3 +161,12 @@ def test_batches_are_pinned_and_reach_the_gpu_beside_nccl(workers):
         return sorted(torch.cat(gathered).tolist())
 
     assert run_ranks(min(2, torch.cuda.device_count()), work, join=False)[0] == ROWS
+
+
+@needs_gpu
+def test_workers_start_under_a_default_device():
+    def work(_):
+        torch.set_default_device("cuda")
+        return sorted(flat(ids(loader_over(SOURCE, num_workers=1))))
+
+    assert run_ranks(1, work, join=False) == [ROWS]

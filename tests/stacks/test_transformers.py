@@ -13,15 +13,11 @@ from resumable import ResumableDataset, ResumableError, batch_by_length, pack
 from resumable.__main__ import main
 from resumable.transformers import ResumableTrainer, ResumableTrainerMixin
 from tests.support import causal
-from tests.support.causal import COUNTED, UNCOUNTED, train
+from tests.support.causal import COUNTED, UNCOUNTED, on, train
 from tests.support.data import flat, loader_over
-from tests.support.ranks import free_port, run_ranks
+from tests.support.ranks import free_port
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def on(ranks, work):
-    return run_ranks(ranks, work, limit=200, join=False)
 
 
 def rows_in(steps):
@@ -108,16 +104,30 @@ def test_evaluation_and_prediction_count_each_row_once(ranks, tmp_path):
     assert on(ranks, work) == [expected] * ranks
 
 
-def test_old_missing_damaged_and_unfinished_checkpoints(tmp_path, capsys):
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_stock_checkpoint_is_adopted_only_at_an_epochs_end(sized, tmp_path):
     def work(_):
-        settings = causal.arguments(tmp_path / "old", max_steps=2)
-        transformers.Trainer(causal.model(), settings, train_dataset=list(COUNTED)).train()
-        steps, _ = train(tmp_path, max_steps=4)
+        data, options = list(COUNTED) if sized else causal.rows(28), {"per_device_train_batch_size": 7, "max_steps": 10}
+        for folder, more in (("steps", {}), ("epochs", {"save_strategy": "epoch", "save_steps": 500})):
+            settings = causal.arguments(tmp_path / folder, **options, **more)
+            transformers.Trainer(causal.model(), settings, train_dataset=data).train()
+        ours, _ = train(tmp_path, **options)
+        within = tmp_path / "steps" / "checkpoint-6"
+        with pytest.raises(ResumableError, match=r'lies within epoch 1.*on_change="restart"'):
+            train(tmp_path, checkpoint=within, **options)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            adopted, _ = train(tmp_path / "old", checkpoint=True, max_steps=4)
+            again, _ = train(tmp_path, ResumableDataset(COUNTED, on_change="restart"), within, **options)
         assert sum("starts afresh" in str(each.message) for each in caught) == 1
-        assert ([step for step, _, _ in adopted], rows_in(adopted)) == ([3, 4], rows_in(steps[:2]))
+        assert rows_in(again) == rows_in(ours[4:8])
+        adopted, _ = train(tmp_path, checkpoint=tmp_path / "epochs" / "checkpoint-4", save_strategy="epoch", **options)
+        assert adopted == ours[4:]
 
+    on(1, work)
+
+
+def test_missing_damaged_and_unfinished_checkpoints(tmp_path, capsys):
+    def work(_):
+        steps, _ = train(tmp_path, max_steps=4)
         (tmp_path / "checkpoint-4" / "trainer_state.json").unlink()
         assert train(tmp_path, checkpoint=True, max_steps=4)[0] == steps[3:]
         file, other = (tmp_path / f"checkpoint-{step}" / "resumable_state.pt" for step in (1, 2))

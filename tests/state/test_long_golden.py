@@ -70,7 +70,7 @@ CONSTANTS = [
     ("rotation", "GOLDEN_TURN", 40_000, "rotated_rows"),
     ("rotation", "TURN_STEPS", 1 << 15, "rotated_bytes"),
     ("rotation", "MOST_GENERATED_ROWS_PASSED", 100, "rotated_strides"),
-    ("mixture", "PICKS_BETWEEN_DROPS", 100, "left_source"),
+    ("stream", "PICKS_BETWEEN_DROPS", 100, "left_source"),
     ("generated", "SAMPLED_ROWS", 31, "sampled_generator"),
     ("map_style", "SAMPLED_ROWS", 11, "sampled_rows"),
 ]

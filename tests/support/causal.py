@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
 import datasets
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -13,6 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, TrainerCallback, TrainingA
 
 from resumable import ResumableDataset
 from resumable.transformers import ResumableTrainer
+from tests.support.ranks import run_ranks
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -75,6 +78,26 @@ def train(folder, source=COUNTED, checkpoint=None, kind=ResumableTrainer, own=No
     trainer = kind(model=module, args=settings, train_dataset=dataset, callbacks=[recording], **own or {})
     trainer.train(resume_from_checkpoint=checkpoint and (checkpoint is True or str(checkpoint)))
     return recording.steps, torch.cat([each.flatten() for each in module.parameters()]).tolist()
+
+
+def on(ranks, work):
+    """Accelerate keeps its state in the process, so each case runs in processes of its own."""
+    return run_ranks(ranks, work, limit=200, join=False)
+
+
+def logged(trainer):
+    """Each row of the log but the summary, without the figures that a clock gives."""
+    timed = re.compile("runtime|per_second|waiting|_time")
+    rows = [row for row in trainer.state.log_history if "train_runtime" not in row]
+    return [{name: value for name, value in row.items() if not timed.search(name)} for row in rows]
+
+
+def assert_same_run(resumed, whole):
+    """Transformers 4 adds a resumed loss in another order, and rounds its log."""
+    *figures, rows, weights = resumed
+    is_old = transformers.__version__.startswith("4.")
+    assert rows == ([pytest.approx(row, abs=2e-4) for row in whole[-2]] if is_old else whole[-2])
+    assert (*figures, weights) == (*whole[:-2], whole[-1])
 
 
 JOB = {

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHTITAN = ROOT / "docs" / "guides" / "stacks" / "torchtitan.md"
 DEEPSPEED = TORCHTITAN.with_name("deepspeed.md")
-HEAVY = (DEEPSPEED, TORCHTITAN)  # their code needs the packages of `make test-stacks`
+HEAVY = (DEEPSPEED, TORCHTITAN)  # their code needs the packages of `make test-stacks` or `make test-torchtitan`
 
 
 def blocks(page):

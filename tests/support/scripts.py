@@ -127,7 +127,8 @@ class Rows(Logger):
         self.events = events
 
     def log_metrics(self, metrics, step):
-        self.events.append(("row", step, plain(metrics)))
+        untimed = {name: value for name, value in metrics.items() if not name.startswith("data/waiting")}
+        self.events.append(("row", step, plain(untimed)))
 
     def log_hyperparams(self, *_):
         pass

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -46,6 +46,8 @@ class Setup:
     schedule: int = 0  # the tokens after which the weights have become equal; 0 keeps them as they are
     capped: tuple[str, ...] = ()
     excluded: tuple[Origin, ...] = ()
+    fetches_ahead: int = 2  # batches that wait for `ack`
+    steers: bool = True  # whether the job calls `set_weights` as it runs
     stateful: bool = False  # it stays for the whole run, and so do its lanes
 
     def changed(self, chance, unwanted):
@@ -63,6 +65,7 @@ class Setup:
                 replace(self, weights=weights if any(weights.values()) else self.weights),
                 replace(self, method=chance.choice(["split", "fit"])),
                 replace(self, files=grown),
+                replace(self, fetches_ahead=chance.randint(0, 4), steers=chance.random() < 0.7),
             ]
         )
 
@@ -109,7 +112,7 @@ class Soak:
             cache_dir=self.folder / "cache",
         )
         options = {"lanes": setup.lanes, "num_workers": setup.workers, "last_step": "uneven", "sync_timeout": 90}
-        return ResumableDataLoader(dataset, 2, **options)
+        return ResumableDataLoader(dataset, 2, auto_ack=False, **options)
 
     def saved(self):
         return torch.load(self.checkpoint) if self.checkpoint.exists() else {"data": None, "steps": 0}
@@ -122,10 +125,20 @@ class Soak:
         loader, saved = self.loader(setup), self.saved()
         if saved["data"]:
             loader.load_state_dict(saved["data"])
-        batches, steps = iter(loader), saved["steps"]
-        while batches.has_next():
+        batches, steps, ahead = iter(loader), saved["steps"], deque()
+        names = [name for name, weight in setup.weights.items() if weight]
+        steers = setup.steers and not setup.schedule and len(names) > 1
+        while True:
+            while len(ahead) <= setup.fetches_ahead and batches.is_open and batches.has_next():
+                ahead.append(next(batches, None))
+                if steers and ahead[-1] is not None and batches.has_next() and loader.step % 7 == 0:
+                    chance = random.Random(loader.step)
+                    loader.set_weights({name: chance.randint(1, 5) * (name in names) for name in setup.weights})
+            if not ahead:
+                return
             state, gathered = None, [None] * setup.ranks
-            if (batch := next(batches, None)) is not None:
+            if (batch := ahead.popleft()) is not None:
+                loader.ack()
                 state = loader.state_dict()
             dist.all_gather_object(gathered, (state, [] if batch is None else batch["input_ids"].flatten().tolist()))
             steps += 1

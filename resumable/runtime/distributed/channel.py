@@ -34,6 +34,7 @@ class Channel:
         self._pid = os.getpid()
         self._frame = _SMALLEST_FRAME
         self._gloo: Any = None
+        self._finish_last: Callable[[], object] | None = None
         self.broken = False
         try:
             self._store, absent = meet(group, purpose, timeout)
@@ -68,12 +69,19 @@ class Channel:
 
     def start_gather(self, message: object, what: str) -> Callable[[], list[Any]]:
         """Send in the background. Calling the result waits for every member's message."""
+        if self._finish_last:  # it decides the size of this frame, so no member may leave it out
+            self._finish_last()
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         data, frame = _LENGTH.pack(len(data)) + data, self._frame
         with self._waiting_for(what):
             work, frames = self._all_gather(data[:frame], frame)
 
+        messages: list[Any] = []
+
         def finish() -> list[Any]:
+            if messages:
+                return messages
+            self._finish_last = None
             with self._waiting_for(what):
                 work.wait()
                 received = frames.numpy()
@@ -84,8 +92,11 @@ class Channel:
                     received = np.concatenate([received, tails.numpy()], axis=1)
             # All members see the same lengths, so they choose the same size for the next frame.
             self._frame = min(_LARGEST_FRAME, max(_SMALLEST_FRAME, max(lengths) * 5 // 4))
-            return [pickle.loads(row[_LENGTH.size : end].data) for row, end in zip(received, lengths, strict=True)]
+            parts = (row[_LENGTH.size : end].data for row, end in zip(received, lengths, strict=True))
+            messages.extend(map(pickle.loads, parts))
+            return messages
 
+        self._finish_last = finish
         return finish
 
     def gather(self, message: object, what: str) -> list[Any]:

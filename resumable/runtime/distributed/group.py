@@ -16,6 +16,8 @@ class DataParallelGroup(NamedTuple):
 def whole_job() -> DataParallelGroup:
     if not (dist.is_available() and dist.is_initialized()):
         return DataParallelGroup()
+    if dist.get_backend() == "fake":  # a dry run, whose other ranks do not exist
+        return DataParallelGroup(members=(dist.get_rank(),))
     return DataParallelGroup(dist.get_rank(), dist.get_world_size(), tuple(range(dist.get_world_size())))
 
 
@@ -40,6 +42,8 @@ def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
     job = whole_job()
     if not job.members:
         return DataParallelGroup(rank, world_size)
+    if job.world_size == 1:
+        return job
     data_ranks: list[Any] = [None] * job.world_size
     dist.all_gather_object(data_ranks, rank)
     holders = [[member for member in job.members if data_ranks[member] == each] for each in range(world_size)]

@@ -87,7 +87,10 @@ class Estimator:
         members = [self.of(*first) for first in firsts]
         first_pass = np.column_stack([self._amounts(plan, each, context) for each in members])
         position = context.reading.balance(plan.number).position
-        flow = Flow(plan.layout, first_pass, position, extends=context.consumer.ending == "job")
+        mixture, weights = plan.layout, context.reading.layout.live_weights
+        if weights and context.reading.is_outermost:
+            mixture = mixture._replace(recipe=mixture.recipe.steered(weights))
+        flow = Flow(mixture, first_pass, position, extends=context.consumer.ending == "job")
         sizes = first_pass.sum(axis=0).clip(1e-300)
         portions = [
             Portion(flow.given[:, place] / sizes[place] * portion.rows.sum(), portion.sample)
@@ -105,7 +108,12 @@ class Estimator:
             replace(plan, plans=stand_ins, repeats=None) if len(stand_ins) == len(members) and not plan.by else None
         )
         gives_each_once = plan.until == "each" or all(plan.recipe.cap(name) == 1 for name in plan.plans)
-        if is_exact := gives_each_once and not plan.recipe.later and all(member.exact for member in members):
+        if (
+            is_exact := gives_each_once
+            and not mixture.recipe.later
+            and not mixture.recipe.paused
+            and all(member.exact for member in members)
+        ):
             portions = [portion for member in members for portion in member.portions]
         return Expected(portions, is_exact, stand_in, passes, float(amounts[-1]))
 

@@ -122,9 +122,10 @@ class StaggeredTurns(Turns):
     def wastes_turns(self) -> bool:
         return any(self._members[source].empty for source in self._active)
 
-    def drop_empty_members(self) -> None:
+    def begin_stretch(self, recipe: Recipe) -> None:
         self._given = sum(member.given for member in self._members)
         self._catch_up()
+        self._recipe = recipe
         self._turn(self._given)
 
     def _position(self, given: float) -> float:

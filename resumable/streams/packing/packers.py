@@ -2,24 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from resumable.cursors import Cursor
+from resumable.errors import OptionError
 from resumable.order.packing import Span, best_fit, fit_leading
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.layout import LONE_SOURCE, is_within
 from resumable.streams.base import Stream
 from resumable.streams.context import Context
 from resumable.streams.packing.documents import DocumentReader, DocumentShape, Overlong
 from resumable.streams.packing.pool import Block, PlannedStream, PoolCursor, Pooling, PoolStream
 from resumable.streams.rows.collation import Uncollated
-from resumable.streams.rows.origins import TRIM, object_array
+from resumable.streams.rows.origins import SHARD, TRIM, ShardNames, object_array
 from resumable.streams.rows.views import NO_ROWS, Data, Part, RowDecoder, Rows
 
 IGNORED_LABEL = -100
+SOURCE_IDS = "source_ids"
 FIT_POOL_ROWS = 4  # part of the state format: a pool holds at least the tokens of so many rows
 
 
@@ -32,6 +36,9 @@ class Packed(Pooling):
     pad: int
     keep: tuple[str, ...] = ()
     overlong: Overlong = "split"
+    separate: bool = True
+    source_ids: bool = False
+    most_documents: int | None = None  # in a row; only the method "split" takes it
 
     gives_packed_rows = True
 
@@ -40,7 +47,8 @@ class Packed(Pooling):
         return stream(self, context, PoolCursor.expect(cursor) or PoolCursor())
 
     def outline(self) -> list[Any]:
-        more = [self.overlong, *self.keep] if self.keep or self.overlong != "split" else []
+        more: list[Any] = [self.overlong, *self.keep] if self.keep or self.overlong != "split" else []
+        more += [self.most_documents] if self.most_documents else []
         return ["pack", self.column, self.length, self.method, self.eos is not None, *more]
 
 
@@ -78,6 +86,7 @@ class _PackingStream(PoolStream):
         shape = DocumentShape(plan.column, plan.length, plan.eos is not None, plan.keep, plan.overlong)
         self._reader = DocumentReader(context, shape, at)
         self._positions = np.arange(plan.length)
+        self._source_index = cache(partial(_source_index, context.services.names, context.reading.layout.source_names))
         self._eos, self._padding = np.array([plan.eos or 0]), np.full(plan.length, plan.pad)
 
     def read_block(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
@@ -116,10 +125,13 @@ class _PackingStream(PoolStream):
                 paddings.append((row, at))
             groups.append(tuple(origins))
         ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe").reshape(len(rows), plan.length)
-        positions = np.concatenate(counts).reshape(ids.shape)
+        positions = np.concatenate(counts if plan.separate else [self._positions] * len(rows)).reshape(ids.shape)
         columns = {"input_ids": ids, "labels": ids.copy(), "position_ids": positions}
         self._write_others(columns, placed)
-        columns["labels"].put(firsts, IGNORED_LABEL)
+        if plan.separate:
+            columns["labels"].put(firsts, IGNORED_LABEL)
+        if plan.source_ids:
+            columns[SOURCE_IDS] = self._source_ids(rows)
         for row, at in paddings:
             columns["labels"][row, at:] = IGNORED_LABEL
         kept = {
@@ -131,6 +143,17 @@ class _PackingStream(PoolStream):
         part = Part(_Matrices(columns, kept), _MATRIX_DECODER)
         return Rows([part], np.arange(len(rows)), leading, object_array(groups))
 
+    def _source_ids(self, rows: Sequence[Sequence[Span]]) -> np.ndarray:
+        if SOURCE_IDS in (self._reader.columns or ()):
+            raise OptionError(f"The documents have a column {SOURCE_IDS!r} of their own. Rename it in a map.")
+        ids = np.full((len(rows), self._plan.length), -1, np.int64)
+        for row, spans in enumerate(rows):
+            at = 0
+            for number, start, stop in spans:
+                ids[row, at : at + stop - start] = self._source_index(int(self.rows.origins[number, SHARD]))
+                at += stop - start
+        return ids
+
     def _write_others(self, columns: dict[str, np.ndarray], placed: list[Any]) -> None:
         for name, dtype in zip(self._reader.columns or (), self._reader.types or (), strict=False):
             columns[name] = np.zeros(columns["labels"].shape, dtype)
@@ -140,6 +163,13 @@ class _PackingStream(PoolStream):
                 columns[name][row, at : at + len(values)] = values
                 if name != "labels":  # the label of an added `eos` is itself
                     columns[name][row, at + len(values) : end] = array[-1]
+
+
+def _source_index(shards: ShardNames, names: list[str], shard: int) -> int:
+    """A shard's source is a path of names, and a name may itself hold a slash."""
+    path = shards.source_of(shard) or LONE_SOURCE
+    found = [name for name in names if is_within(path, name)]
+    return names.index(max(found, key=len)) if found else 0
 
 
 class _SplitStream(_PackingStream):
@@ -164,6 +194,8 @@ class _SplitStream(_PackingStream):
                 size = left if left < free else free
                 rows[-1].append((document, given, given + size))
                 given, free, left = given + size, free - size, left - size
+                if len(rows[-1]) == self._plan.most_documents:
+                    free = 0
             if left <= 0:
                 document, given = document + 1, 0
         self.given = given

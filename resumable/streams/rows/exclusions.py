@@ -1,7 +1,7 @@
 """The raw rows that the user excludes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -125,15 +125,23 @@ def _renamed(wanted: Collection[Name], names: ShardNames) -> dict[Name, list[int
 
 def flattened(exclude: Any) -> Iterator[Origin]:
     """The origins in a list of them, or in lists of such lists, as `origins()` returns."""
-    if isinstance(exclude, Origin) or not isinstance(exclude, Iterable) or isinstance(exclude, str | bytes):
-        exclude = [exclude]
-    for each in exclude:
-        if isinstance(each, Origin):
-            yield _checked(each)
-        elif isinstance(each, Iterable) and not isinstance(each, str | bytes):
+    if origin := _as_origin(exclude):
+        yield _checked(origin)
+    elif isinstance(exclude, Iterable) and not isinstance(exclude, str | bytes | Mapping):
+        for each in exclude:
             yield from flattened(each)
-        else:
-            raise OptionError(f"exclude= takes Origins, as loader.origins() gives them, and not {each!r:.60}.")
+    else:
+        raise OptionError(f"exclude= takes Origins, as loader.origins() gives them, and not {exclude!r:.60}.")
+
+
+def _as_origin(value: Any) -> Origin | None:
+    """JSON makes a list of an origin, and `tuple(origin)` passes `torch.load(weights_only=True)`."""
+    if isinstance(value, Mapping) and value.keys() == set(Origin._fields):
+        value = [value[name] for name in Origin._fields]
+    if isinstance(value, Origin):
+        return value
+    is_one = isinstance(value, list | tuple) and len(value) == len(Origin._fields) and isinstance(value[1], str)
+    return Origin(*value) if is_one and isinstance(value[0], str | None) else None
 
 
 def _checked(origin: Origin) -> Origin:

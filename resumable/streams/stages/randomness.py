@@ -27,10 +27,11 @@ def seed_all(key: Key) -> int:
 
 
 def seed_training(key: Key) -> None:
-    """Seed all three, and this process's accelerator if it has one."""
+    """Seed all three, and each of this process's accelerators."""
     seed = seed_all(key)
     if torch.accelerator.is_available():
-        torch.get_device_module().manual_seed(seed)
+        module = torch.get_device_module()
+        getattr(module, "manual_seed_all", module.manual_seed)(seed)  # MPS has one device, and only the latter
 
 
 @contextmanager

@@ -1,0 +1,158 @@
+"""The one way to hold a saved position back: the batches that were given, and are not yet trained on."""
+
+import threading
+from bisect import bisect_left, bisect_right
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from resumable.errors import ResumableError
+from resumable.state.ahead import Ahead, DoneSteps, Ticket, WeightChange
+from resumable.state.saved import Position
+from resumable.streams.rows.origins import BatchOrigins
+
+MOST_WAITING = 10_000
+
+
+class _Waiting(NamedTuple):
+    before: Position
+    origins: BatchOrigins | None  # None while it is being fetched, and for a training stack's whole accumulation
+
+
+class Acknowledgements:
+    """One thread may fetch while another acknowledges or saves."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.reset(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
+
+    def reset(self, ahead: Ahead | None) -> None:
+        """Forget what waits, as the loader has moved to another position."""
+        with self.lock:
+            self._waiting: OrderedDict[Ticket, _Waiting] = OrderedDict()
+            self._done: list[DoneSteps] = list(ahead.done if ahead else ())  # in order
+            self._changes_to_make = list(ahead.weight_changes if ahead else ())
+            self._changes_made: list[WeightChange] = []
+
+    @property
+    def oldest(self) -> Position | None:
+        """The position before the oldest batch that waits."""
+        with self.lock:
+            return next(iter(self._waiting.values())).before if self._waiting else None
+
+    @property
+    def has_ahead(self) -> bool:
+        return bool(self._done or self._changes_to_make or self._changes_made)
+
+    # Batches
+
+    def hold(self, before: Position) -> Ticket:
+        """Make the step after this position wait. Call it before that step is fetched."""
+        with self.lock:
+            if len(self._waiting) >= MOST_WAITING:
+                raise ResumableError(
+                    f"{MOST_WAITING:,} batches wait for loader.ack(), and a resume would give them all again. Call "
+                    "ack() for each batch once it has been trained on, or leave out auto_ack=False."
+                )
+            ticket = before.epoch, before.step + 1
+            self._waiting[ticket] = _Waiting(before, None)
+            return ticket
+
+    def note_given(self, ticket: Ticket, origins: BatchOrigins) -> None:
+        with self.lock:
+            self._waiting[ticket] = self._waiting[ticket]._replace(origins=origins)
+
+    def cancel(self, ticket: Ticket) -> None:
+        with self.lock:
+            self._waiting.pop(ticket, None)
+
+    def origins(self, ticket: object) -> BatchOrigins:
+        with self.lock:
+            origins = self._waiting[self._given(ticket)].origins
+            assert origins
+            return origins
+
+    def acknowledge(self, ticket: object = None) -> None:
+        with self.lock:
+            epoch, step = known = self._given(next(iter(self._waiting), None) if ticket is None else ticket)
+            del self._waiting[known]
+            self.note_done(DoneSteps(epoch, step, step))
+            self.forget_before(self._key_of(oldest) if (oldest := self.oldest) else known)
+
+    def acknowledge_all(self, keep_last: bool) -> None:
+        with self.lock:
+            while len(self._waiting) > keep_last:
+                self._waiting.popitem(last=False)
+            if not self._waiting:
+                self._changes_made.clear()
+
+    def _given(self, ticket: Any) -> Ticket:
+        key: Any = tuple(ticket) if isinstance(ticket, list | tuple) else ()
+        if all(type(part) is int for part in key) and key in self._waiting and self._waiting[key].origins:
+            return key
+        named = "No batch" if ticket is None else f"No batch with the ticket {ticket!r:.60}"
+        raise ResumableError(
+            f"{named} waits for ack(). Take each ticket from loader.ticket, and acknowledge it once. A new pass after "
+            "a break, a load and a move to another epoch all make the earlier tickets void."
+        )
+
+    # Steps that are done
+
+    def note_done(self, steps: DoneSteps) -> None:
+        with self.lock:
+            epoch, first, last = steps
+            start = bisect_left(self._done, (epoch, first - 1), key=lambda each: (each.epoch, each.last))
+            stop = bisect_right(self._done, (epoch, last + 1), key=lambda each: (each.epoch, each.first))
+            joined = [steps, *self._done[start:stop]]
+            first, last = min(each.first for each in joined), max(each.last for each in joined)
+            self._done[start:stop] = [DoneSteps(epoch, first, last)]
+
+    def done_after(self, epoch: int, step: int) -> int:
+        """How many steps can be passed over from here, before one that must be given or that has other weights."""
+        with self.lock:
+            place = bisect_right(self._done, (epoch, step), key=lambda each: (each.epoch, each.last))
+            if place == len(self._done) or self._done[place][:2] > (epoch, step + 1):
+                return 0
+            changes = (each.step for each in self._changes_to_make if each.epoch == epoch and each.step > step)
+            return min(self._done[place].last, next(changes, self._done[place].last)) - step
+
+    def last_done(self) -> Ticket:
+        with self.lock:
+            return (self._done[-1].epoch, self._done[-1].last) if self._done else (0, 0)
+
+    def forget_before(self, key: Ticket) -> None:
+        with self.lock:
+            del self._done[: bisect_right(self._done, key, key=lambda each: (each.epoch, each.last))]
+            del self._changes_made[: bisect_right(self._changes_made, key, key=lambda each: each[:2])]
+
+    # Weights
+
+    def plan_change(self, change: WeightChange) -> None:
+        """It takes the place of those that a resume had still to make from that step on."""
+        with self.lock:
+            self._changes_to_make = [*(each for each in self._changes_to_make if each[:2] < change[:2]), change]
+
+    def pop_due_change(self, position: Position) -> WeightChange | None:
+        with self.lock:
+            due = None
+            while self._changes_to_make and self._changes_to_make[0][:2] <= self._key_of(position):
+                due = self._changes_to_make.pop(0)
+            if due and self._waiting:
+                self._changes_made.append(WeightChange(*self._key_of(position), due.weights))
+            return due
+
+    def ahead_of(self, epoch: int, step: int, skipped_to: int) -> Ahead:
+        """`skipped_to` is the step at which a skip ends that the position itself still has to make."""
+        with self.lock:
+            done = (each for each in self._done if (each.epoch, each.last) > (epoch, skipped_to))
+            made = (each for each in self._changes_made if each[:2] > (epoch, step))
+            return Ahead(tuple(done), (*made, *self._changes_to_make))
+
+    @staticmethod
+    def _key_of(position: Position) -> Ticket:
+        return position.epoch, position.step

@@ -1,0 +1,203 @@
+"""Where a loader stands, and the position that its state holds."""
+
+from collections.abc import Mapping
+
+from resumable.errors import OptionError, StateMismatchError
+from resumable.order.recipes import scaled
+from resumable.order.rng import Key, entropy
+from resumable.order.rules import BY_VERSION, Rules
+from resumable.runtime.acknowledgements import Acknowledgements
+from resumable.runtime.dataset import DatasetRuntime
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.loading import accept
+from resumable.state.ahead import DoneSteps, WeightChange
+from resumable.state.saved import Position, State, WrittenLayout
+from resumable.state.stock import StockState
+
+
+class LoaderPosition:
+    """The part of a `LoaderControl` that reads no data and talks to no other rank."""
+
+    def __init__(self, runtime: DatasetRuntime, lanes: int | None, workers: int, batch_size: int | None) -> None:
+        self.runtime = runtime
+        self.batch_size = self.asked_batch_size = batch_size  # a stack may divide it among the ranks
+        self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
+        self.acknowledgements = Acknowledgements()
+        self._lanes, self._workers = lanes, workers
+        self._position = runtime.start_of(0)
+        self._loaded: Position | None = None  # until the next pass
+        self._loaded_lanes: int | None = None
+        self._choices_seen = 0
+
+    @property
+    def has_open_pass(self) -> bool:
+        raise NotImplementedError
+
+    def end_pass(self) -> None:
+        raise NotImplementedError
+
+    @property
+    def group(self) -> DataParallelGroup:
+        return self.runtime.group(self.default_group)
+
+    @property
+    def position(self) -> Position:
+        """A `set_epoch` on the dataset takes effect here, and so does one on its source between two passes."""
+        if not self.has_open_pass:
+            self.runtime.follow_source_epoch(self._position)
+        if self.runtime.choices.count != self._choices_seen:
+            self.set_epoch(self.runtime.choices.epoch)
+        return self._position
+
+    @property
+    def saved_position(self) -> Position:
+        """The one from which a resume goes on. It lies before the oldest batch that waits."""
+        with self.acknowledgements.lock:
+            current = self.position
+            position = self.acknowledgements.oldest or current
+            if not self.acknowledgements.has_ahead:
+                return position
+            ahead = self.acknowledgements.ahead_of(position.epoch, position.step, self.step_of(position))
+        if ahead.done:
+            ahead = ahead._replace(world_size=self.group.world_size, batch_size=self.batch_size or 0)
+        return position._replace(ahead=ahead) if ahead.done or ahead.weight_changes else position
+
+    @property
+    def maybe_endless(self) -> bool:
+        return self.runtime.spec_at(self._position).plan.maybe_endless
+
+    @property
+    def rules(self) -> Rules:
+        """Those that this run follows."""
+        return BY_VERSION[self._position.layout.value.rules]
+
+    def step_of(self, position: Position) -> int:
+        """The steps given or skipped."""
+        return position.step + -(-position.to_skip // self.group.world_size)
+
+    def state(self, position: Position) -> State:
+        known = len(position.cursors) or self._lanes or self._loaded_lanes
+        return State(position, known or self.group.world_size * max(1, self._workers), None, self.runtime.snapshot)
+
+    # Holding the saved position back, for a training stack
+
+    def hold(self) -> None:
+        """The batches from here on wait, until `release`."""
+        self.acknowledgements.hold(self.position)
+
+    def release(self, keep_last: bool = False) -> None:
+        """With `keep_last`, those since the latest `hold` go on waiting."""
+        self.acknowledgements.acknowledge_all(keep_last)
+
+    # Moves
+
+    def move_to(self, position: Position) -> None:
+        """It ends the open pass, forgets the batches that wait, and overrules an earlier `set_epoch` on the dataset."""
+        with self.acknowledgements.lock:
+            self._go_on_at(position._replace(ahead=None))
+            self.acknowledgements.reset(position.ahead)
+
+    def start_of(self, epoch: int) -> Position:
+        return self.runtime.start_of(epoch, self._position)
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._loaded and self._loaded.epoch == epoch:
+            self.move_to(self._loaded)
+        elif epoch == self._position.epoch and not self._position.step:  # batches of the epoch before may still wait
+            self._go_on_at(self.start_of(epoch))
+        else:
+            self.move_to(self.start_of(epoch))
+
+    def skip(self, batches: int) -> None:
+        before = self.position
+        after = before._replace(to_skip=before.to_skip + batches)
+        if batches and self.acknowledgements.oldest:
+            self.acknowledgements.note_done(DoneSteps(before.epoch, self.step_of(before) + 1, self.step_of(after)))
+        self._amend(after)
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        position = self.position
+        _require_members(position, weights)
+        # Steps that a resume has yet to pass over were trained on under the weights of then.
+        epoch, step = max((position.epoch, position.step), self._last_done_ahead())
+        self.acknowledgements.plan_change(WeightChange(epoch, step, scaled(weights)))
+        self._make_due_weight_change()
+        self._amend(self._position)
+
+    def load(self, state: State, may_lack_rows: bool = False) -> None:
+        position = accept(self.runtime, state, may_lack_rows)
+        self._require_same_steps(position, state.lanes)
+        self._loaded, self._loaded_lanes = position, state.lanes
+        self.move_to(position)
+
+    def adopt(self, stock: StockState) -> None:
+        self.move_to(self.runtime.adopt(stock))
+
+    def go_on_from(self, other: "LoaderPosition") -> None:
+        """Take over from another loader of the same data."""
+        self.move_to(other._position)
+        self._loaded_lanes = other._loaded_lanes
+
+    # Random keys
+
+    def step_key(self) -> Key:
+        """For `seed_training`, before the batch just given is trained on."""
+        position = self._position
+        return self.runtime.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
+
+    def worker_seed(self) -> int:
+        """For the draws that no key seeds, such as those on the threads of a `map`."""
+        position = self.position
+        key = self.runtime.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
+        return entropy(key) >> 65
+
+    def _go_on_at(self, position: Position) -> None:
+        self.end_pass()
+        self.runtime.follow_source_epoch(position)
+        self._position, self._choices_seen = position, self.runtime.choices.count
+
+    def _amend(self, position: Position) -> None:
+        """A `set_epoch` to the epoch of a loaded state keeps what was asked for since the load."""
+        self._position = position
+        if self._loaded and self._loaded.epoch == position.epoch:
+            self._loaded = self.saved_position
+
+    def _last_done_ahead(self) -> tuple[int, int]:
+        last = self.acknowledgements.last_done()
+        return last if last > (self._position.epoch, self.step_of(self._position)) else (0, 0)
+
+    def _make_due_weight_change(self) -> None:
+        with self.acknowledgements.lock:
+            change, layout = self.acknowledgements.pop_due_change(self._position), self._position.layout.value
+            if change and change.weights != layout.live_weights:
+                layout = layout._replace(live_weights=change.weights)
+                self._position = self._position._replace(layout=WrittenLayout(layout))
+
+    def _require_same_steps(self, position: Position, lanes: int) -> None:
+        ahead = position.ahead
+        if not ahead or not ahead.done:
+            return
+        is_alike = (ahead.world_size, ahead.batch_size) == (self.group.world_size, self.batch_size or 0)
+        if not is_alike or self.runtime.needs_change(position, self._lanes or lanes):
+            raise StateMismatchError(
+                "The state was saved while an earlier batch waited for ack() and later ones were done. Those are known "
+                f"by their steps, so resume on {ahead.world_size} rank(s), with batch_size={ahead.batch_size or None} "
+                "and the same data. A state that is saved once the waiting batches are acknowledged fits any."
+            )
+
+
+def _require_members(position: Position, weights: Mapping[str, float]) -> None:
+    mixture = (position.layout.value.mixtures or {}).get("")
+    if not mixture:
+        raise OptionError(
+            "set_weights needs a mixture with only map, filter or one packer above it. Put a stateful stage or a "
+            "shuffle on each source, beneath mix()."
+        )
+    recipe = mixture.recipe
+    if set(weights) != set(recipe.weights):
+        raise OptionError(f"The weights must name exactly the sources {list(recipe.weights)}, not {list(weights)}.")
+    if unread := [name for name in recipe.weights.keys() - recipe.names if weights[name]]:
+        raise OptionError(
+            f"Source {unread[0]!r} has weight 0 in mix(), so it was never opened. Give it a tiny weight there, such as "
+            "1e-9, and set_weights can raise it."
+        )

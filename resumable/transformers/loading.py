@@ -1,0 +1,150 @@
+"""Our loaders in place of a Trainer's, for training and for evaluation."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from resumable.accelerate import PreparedLoader, split_batches
+from resumable.dataset import ResumableDataset, runtime_of
+from resumable.errors import OptionError
+from resumable.loader import ResumableDataLoader, control_of
+from resumable.streams.base import walk
+from resumable.streams.packing.packers import SOURCE_IDS, Packed
+from resumable.transformers import stand_ins, trl_options
+from resumable.transformers.packed import Collator, PackedCollator
+from resumable.transformers.separation import Separation
+
+_Base: Any = object  # the Trainer that follows it among the bases
+
+Finish = Callable[[Any], Any]  # what is done to each batch in the trainer's own process
+
+
+class FinishingLoader(PreparedLoader):
+    def __init__(self, accelerator: Any, loader: ResumableDataLoader, finish: Finish) -> None:
+        super().__init__(accelerator, loader)
+        self.finish = finish
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            yield self.finish(batch)
+
+
+class LoadingMixin(_Base):
+    """The part of `ResumableTrainerMixin` that knows nothing of checkpoints."""
+
+    _sync_timeout: float
+    _train_options: dict[str, Any]
+    _unprepared: list[ResumableDataset]  # those that TRL would have prepared, if it could
+    _has_loss_to_gather = False
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, PreparedLoader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self.gather_function = partial(self._gather_evaluated, dataloader)
+        # Each rank's loss must be of its own batch alone, since batches may differ in size or only pad a step.
+        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        try:
+            with hiding_source_ids(self.model, dataloader.loader):
+                return super().evaluation_loop(dataloader, *args, **kwargs)._replace(num_samples=dataloader.rows_given)
+        finally:
+            self.args.average_tokens_across_devices = averages
+            control_of(dataloader.loader).close()
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().prediction_step(*args, **kwargs)
+        self._has_loss_to_gather = result[0] is not None
+        return result
+
+    def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
+        """The Trainer gathers a step's loss first, repeated for a batch of its own size. Ours may have any size."""
+        if self._has_loss_to_gather:
+            data = data[:1].repeat(control_of(loader.loader).own_rows)
+        self._has_loss_to_gather = False
+        return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
+
+    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataset := stand_ins.real(dataset), ResumableDataset):
+            return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
+        collator, finish = self._collation(dataset, description)
+        if description == "Training":
+            dataset = self._shuffled(dataset)
+            drop_last = self.args.dataloader_drop_last and not runtime_of(dataset).gives_batches
+            loader = self._loader(dataset, batch_size, collator, drop_last=drop_last, **self._train_options)
+            self._require_even_batches(loader)
+        elif getattr(self.args, "use_legacy_prediction_loop", False):
+            raise OptionError("The legacy prediction loop would count some rows twice. Leave that option out.")
+        else:  # one lane keeps predictions in the order of the source
+            loader = self._loader(dataset, batch_size, collator, **{"lanes": 1} if description == "test" else {})
+            control_of(loader).advises_on_lanes = description != "test"
+        split_batches(self.accelerator, loader)
+        prepared = FinishingLoader(self.accelerator, loader, finish)
+        return self._for_training(prepared) if description == "Training" else prepared
+
+    def _for_training(self, prepared: FinishingLoader) -> Any:
+        raise NotImplementedError
+
+    def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
+        raise NotImplementedError
+
+    def _collation(self, dataset: ResumableDataset, description: str) -> tuple[Collator, Finish]:
+        without_unused_columns = self._get_collator_with_removed_columns(list, description=description)
+        if packers := _packers(dataset):
+            separates = any(each.separate for each in packers)
+            collator = PackedCollator(self.data_collator, without_unused_columns, separates)
+            masking = replace(collator, label_masks=trl_options.label_masks(dataset, self.args))
+            return masking, Separation(self, collator) if separates else _unchanged
+        own = self._get_collator_with_removed_columns(self.data_collator, description=description)
+        if trl_options.is_packed_by_trl(self.args, description):
+            return own, Separation(self, PackedCollator(self.data_collator, without_unused_columns))
+        is_unprepared = any(dataset is each for each in self._unprepared)
+        if is_unprepared and getattr(self.args, "max_length", None):
+            return trl_options.WithinLength(own, self.args.max_length), _unchanged
+        return own, _unchanged
+
+    def _loader(self, dataset: ResumableDataset, size: int, collator: Collator, **options: Any) -> ResumableDataLoader:
+        settings = self.args
+        return ResumableDataLoader(
+            dataset,
+            None if runtime_of(dataset).gives_batches else size,
+            collate_fn=collator,
+            num_workers=settings.dataloader_num_workers,
+            pin_memory=settings.dataloader_pin_memory,
+            persistent_workers=settings.dataloader_persistent_workers,
+            prefetch_factor=settings.dataloader_prefetch_factor,
+            multiprocessing_context=getattr(settings, "dataloader_multiprocessing_context", None),
+            sync_timeout=self._sync_timeout,
+            **options,
+        )
+
+    def _require_even_batches(self, loader: ResumableDataLoader) -> None:
+        if not self.accelerator.even_batches and loader.last_step == "pad" and control_of(loader).group.world_size > 1:
+            raise OptionError(
+                "With even_batches=False no batch may be repeated, and a Trainer needs one on every rank at each step. "
+                'Leave that option out, or give the Trainer last_step="drop".'
+            )
+
+
+@contextmanager
+def hiding_source_ids(model: Any, loader: ResumableDataLoader) -> Iterator[None]:
+    """`compute_loss` gets that column among its inputs. The model gets it only if its `forward` names it."""
+    has_them = any(each.source_ids for each in _packers(loader.dataset))
+    if not has_them or SOURCE_IDS in inspect.signature(model.forward).parameters:
+        yield
+        return
+    with model.register_forward_pre_hook(_without_source_ids, with_kwargs=True, prepend=True):
+        yield
+
+
+def _without_source_ids(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {name: value for name, value in kwargs.items() if name != SOURCE_IDS}
+
+
+def _packers(dataset: ResumableDataset) -> list[Packed]:
+    return [plan for plan in walk(runtime_of(dataset).plan) if isinstance(plan, Packed)]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,83 @@
+"""What a Trainer forgets at a resume, and needs to log the same figures and to take the same decisions."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from resumable.transformers.checkpoints import Figures, Start
+from resumable.transformers.run import Run
+
+
+class LossSums(TrainerCallback):
+    """The Trainer sums the loss between two logging steps, and over the whole run."""
+
+    def __init__(self, trainer: Any, start: Start) -> None:
+        self._trainer, self._saved = trainer, start.figures
+        self._first_step = start.figures.first_step if start.figures.losses else start.global_step
+        self._sum: torch.Tensor | None = None
+        losses, args = start.figures.losses or (0.0,), trainer.args
+        self._unadded = losses[args.process_index] if len(losses) == args.world_size else sum(losses) / len(losses)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        trainer, saved = self._trainer, self._saved
+        if saved.losses:
+            trainer._globalstep_last_logged, trainer._total_loss_scalar = saved.logged_step, saved.logged_loss
+            trainer._initial_global_step = saved.first_step
+        if hasattr(trainer, "_tr_loss"):  # transformers 4 shows its sum only at the end of a step
+            self.follow(trainer._tr_loss)
+
+    def follow(self, loss_sum: torch.Tensor) -> None:
+        """This is the tensor to which the Trainer adds."""
+        self._sum = loss_sum.add_(self._unadded) if self._unadded else loss_sum
+        self._unadded = 0.0
+
+    def added_to(self, figures: Figures) -> Figures:
+        """Every rank must call it."""
+        trainer = self._trainer
+        own = torch.tensor([self._unadded], device=trainer.args.device) if self._sum is None else self._sum.reshape(1)
+        return figures._replace(
+            losses=tuple(trainer.accelerator.gather(own).tolist()),
+            logged_step=trainer._globalstep_last_logged,
+            logged_loss=trainer._total_loss_scalar,
+            first_step=self._first_step,
+        )
+
+
+class Preemption(TrainerCallback):
+    """For `enable_jit_checkpoint`. The stock callback would save within a step, and on each rank alone."""
+
+    def __init__(self, stock: Any, run: Run, accelerator: Any) -> None:
+        self._stock, self._run, self._accelerator = stock, run, accelerator
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        manager = self._stock.jit_manager
+        requested = torch.tensor([int(manager.is_checkpoint_requested)], device=args.device)
+        if self._accelerator.gather(requested).any():
+            manager.is_checkpoint_requested, self._run.is_preempted = False, True
+            control.should_save = control.should_training_stop = True
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._stock.on_train_end(*args, **kwargs)
+
+
+def restore_callbacks(callbacks: list[Any], start: Start) -> None:
+    """In place, and whatever `restore_callback_states_from_checkpoint` says. Their arguments stay the script's."""
+    saved = (start.trainer_state or {}).get("stateful_callbacks") or {}
+    by_name = defaultdict(list)
+    for callback in callbacks:
+        if isinstance(callback, ExportableState):
+            by_name[type(callback).__name__].append(callback)
+    for name, own in by_name.items():
+        states = saved.get(name, [])
+        latest = states[-len(own) :] if isinstance(states, list) else [states]  # each save appends to a list
+        for callback, state in zip(own, latest, strict=False):
+            for attribute, value in state.get("attributes", {}).items():
+                setattr(callback, attribute, value)
+
+
+def has_stopped_early(callbacks: list[Any]) -> bool:
+    stoppers = (each for each in callbacks if isinstance(each, EarlyStoppingCallback))
+    return any(each.early_stopping_patience_counter >= max(1, each.early_stopping_patience) for each in stoppers)

@@ -42,6 +42,7 @@ lint: $(VENV)/test.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 soak: $(VENV)/test.installed
 	$(VENV)/bin/python -m tests.support.soak 1000

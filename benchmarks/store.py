@@ -60,7 +60,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             start, stop = int(wanted[1]), min(stop, int(wanted[2] or stop) + 1)
             if start >= stop:
                 return self._answer(416, {})
+            if fault == "less":
+                stop = start + (stop - start + 1) // 2
+            elif fault == "more":
+                start, stop = max(0, start - 100), min(status.st_size, stop + 100)
+            elif fault == "another range":
+                start, stop = (0, stop - start) if start else (min(1, stop - 1), stop)
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
+        if fault == "empty head" and self.command == "HEAD":
+            return self._answer(200, headers)
         cut = self.command == "GET" and fault in ("short", "stall", "short and says so")
         end = (start + stop) // 2 if cut else stop
         self._answer(206 if wanted else 200, headers, size=(end if fault == "short and says so" else stop) - start)
@@ -113,7 +121,8 @@ class _Server(http.server.ThreadingHTTPServer):
 def serving(folder, latency=0.0, speed=float("inf"), fault=lambda request: None, retry_after=None):
     """Runs in a process of its own. `speed` is in bytes a second for each connection.
 
-    `fault` returns None, an HTTP status, "reset", "stall", "short", "short and says so" or "no ranges".
+    `fault` returns None, an HTTP status, "reset", "stall", "short", "short and says so", "no ranges" or "empty head".
+    With "less", "more" or "another range", it sends other bytes than were asked for, and says which.
     """
     fork, server = multiprocessing.get_context("fork"), _Server(("127.0.0.1", 0), _Handler)
     vars(server).update(folder=Path(folder), latency=latency, speed=speed, fault=fault, retry_after=retry_after)

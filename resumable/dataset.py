@@ -8,8 +8,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from resumable import diagnostics
-from resumable.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
 from resumable.errors import DataChangedError, OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import BadRow
 from resumable.runtime.dataset import DatasetArguments, DatasetRuntime, OnChange
@@ -23,6 +21,9 @@ from resumable.storage.retry import RETRY_TIMEOUT
 from resumable.streams.lane import Lane, PipelineSpec
 from resumable.streams.rows.exclusions import flattened
 from resumable.streams.stages.bad_rows import admit
+from resumable.support import diagnostics
+from resumable.support.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
+from resumable.support.failures import scrubbed
 
 
 class ResumableDataset(IterableDataset[Any]):
@@ -161,7 +162,7 @@ class ResumableDataset(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         if refusal := self._runtime.refusal_of_callers():
             return refusing(refusal)
-        self._runtime.check_before_pass()
+        self._runtime.check_before_pass(self._run)
         if self._reading and self._reading.pid == os.getpid():
             self._run = self._reading.state().position
         self._run = self._runtime.in_loaded_run(self._run)
@@ -198,7 +199,9 @@ class ResumableDataset(IterableDataset[Any]):
                 raise
             start = start._replace(position=runtime.get_past(error, start.position, 1))
             self._reading = _Reading(runtime.spec_at(start.position), start)
-            yield from self._reading.lane.single_rows(self._reading.report)
+            yield from self._rows(self._reading)
+        except Exception as error:
+            raise scrubbed(error)  # noqa: B904 (a stand-in must not show the error that it replaces)
 
     def _own_lane(self) -> tuple[int, int]:
         group, worker = self._runtime.group(), get_worker_info()

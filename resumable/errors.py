@@ -1,8 +1,13 @@
 """The errors that we raise, and the category of our warnings."""
 
+from resumable.support.secrets import without_secrets
+
 
 class ResumableError(RuntimeError):
     """The base of every error that this library raises on its own account."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
 
 
 class StateMismatchError(ResumableError):

@@ -6,8 +6,6 @@ from typing import Any, cast
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import diagnostics
-from resumable.arguments import optional_count, require_choice, require_count, require_seconds, require_weights
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.steps import LastStep, count_steps
@@ -23,7 +21,9 @@ from resumable.state.saved import MOST_LANES, State
 from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching
 from resumable.streams.rows.origins import Origin
-from resumable.torch_internals import can_pin
+from resumable.support import diagnostics
+from resumable.support.arguments import optional_count, require_choice, require_count, require_seconds, require_weights
+from resumable.support.torch_internals import can_pin
 
 SYNC_TIMEOUT = 1800.0
 

@@ -165,7 +165,7 @@ def _options(config: Any, names: Sequence[str]) -> dict[str, Any]:
 def _documents_a_row(config: Any, rows: int) -> int:
     if config.method != "split" or config.max_num_documents < rows:
         raise OptionError(
-            f'max_num_documents needs method="split", and at least one document for each of a microbatch\'s {rows} rows.'
+            f'max_num_documents needs method="split", and at least one document for each of the {rows} rows.'
         )
     return config.max_num_documents // rows
 

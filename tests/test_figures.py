@@ -144,6 +144,6 @@ def test_the_profile_names_each_stage(workers):
 
 
 def test_a_slow_start_says_what_it_is_doing(caplog, monkeypatch):
-    monkeypatch.setattr("resumable.diagnostics.SLOW_SECONDS", 0.01)
+    monkeypatch.setattr("resumable.support.diagnostics.SLOW_SECONDS", 0.01)
     advanced(loader_over(data.numbers(100).map(slow_decode).shuffle(seed=0, buffer_size=100)), 1)
     assert "Still opening shards and filling the buffers for the first batch" in caplog.text

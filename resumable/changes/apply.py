@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from resumable import diagnostics
 from resumable.changes.balances import balances_after
 from resumable.changes.changeable import Changeable
 from resumable.changes.compare import Carried, Comparison
@@ -24,6 +23,7 @@ from resumable.streams.context import Context
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows.verdicts import Verdicts, verdicts_in
+from resumable.support import diagnostics
 
 CHANGES_KEPT = 200
 

@@ -15,9 +15,9 @@ import numpy as np
 from resumable.changes.layers import Layers
 from resumable.changes.reading_lists import RemnantRows, UnreadPieces
 from resumable.changes.skipping import SkipCursor, SkipStream
-from resumable.cursors import Cursor
 from resumable.errors import require
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.state.given import Given
 from resumable.state.layout import (
     LaneStop,

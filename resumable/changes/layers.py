@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from resumable.changes.skipping import SkipCursor
-from resumable.cursors import Cursor, rewind
+from resumable.state.cursors import Cursor, rewind
 from resumable.state.given import Given, combine
 from resumable.state.layout import Remnant, StageLayout
 from resumable.streams.mixing.sequence import SequenceCursor

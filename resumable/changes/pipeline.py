@@ -11,6 +11,7 @@ from resumable.errors import OptionError
 from resumable.order.rng import digest
 from resumable.order.rules import BY_VERSION
 from resumable.sources.base import Source
+from resumable.state import hub_files
 from resumable.state.layout import Layout, MixtureLayout, SourceLayout, StageLayout, step_into
 from resumable.streams.base import Plan, walk
 from resumable.streams.mixing.mixture import Mixed
@@ -35,7 +36,8 @@ def build(source: Source, rules: int, exclude: Sequence[Origin]) -> tuple[Plan, 
         excluded = exclusions.digest(source_name(node.key)) if merges_rows else None
         sources[node.key] = source_layout(node, len(node.stages))._replace(excluded=excluded)
     settings = source.settings._replace(exclude=exclusions.digest())
-    return plan, names, exclusions, Layout(settings, source.shards, rules, sources, mixtures or None, staggers=True)
+    layout = Layout(settings, source.shards, rules, sources, mixtures or None, staggers=True)
+    return plan, names, exclusions, layout._replace(hub_files=hub_files.packed(names.hub_blobs))
 
 
 def _require_no_repeated_schedule(node: Changeable, mixtures: dict[str, MixtureLayout]) -> None:

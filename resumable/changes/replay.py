@@ -10,7 +10,7 @@ from resumable.changes.layers import Layers, StagesInUseError
 from resumable.changes.reading_lists import AfterChange
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.changes.skipping import SkipStream
-from resumable.cursors import Cursor
+from resumable.state.cursors import Cursor
 from resumable.state.given import Given
 from resumable.state.layout import LaneStop, Remnant, StageLayout
 from resumable.streams.base import Reach, restored

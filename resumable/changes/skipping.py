@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resumable.cursors import Cursor, rewind
 from resumable.errors import require
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor, rewind
 from resumable.state.given import Given, combine, divide, flags
 from resumable.streams.base import Stream
 from resumable.streams.context import Context

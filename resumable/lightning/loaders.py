@@ -10,7 +10,7 @@ from resumable.dataset import ResumableDataset
 from resumable.lightning.internals import combined_mode
 from resumable.loader import ResumableDataLoader, as_resumable, control_of, estimate_of_epoch
 from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.torch_internals import tree_map
+from resumable.support.torch_internals import tree_map
 
 
 def replace_ours(loaders: Any, group: DataParallelGroup, stand_in: Callable[[ResumableDataLoader], Any]) -> Any:

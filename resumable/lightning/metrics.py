@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import torch
 from torchmetrics import Metric, MetricCollection
 
-from resumable.torch_internals import tree_map
+from resumable.support.torch_internals import tree_map
 
 
 class MetricState(TypedDict):

@@ -12,7 +12,7 @@ from resumable.lightning.metrics import MetricStates, ModuleMetrics
 from resumable.order.rng import digest
 from resumable.streams.stages.randomness import seed_training
 from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
-from resumable.torch_internals import tree_map
+from resumable.support.torch_internals import tree_map
 
 
 class RankState(TypedDict):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from resumable.diagnostics import Announcer
 from resumable.errors import StateMismatchError
 from resumable.lightning.adoption import StockCheckpoint
 from resumable.lightning.fetcher import Fetcher
@@ -12,6 +11,7 @@ from resumable.lightning.progress import TrainerProgress
 from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.train_loaders import TrainLoaders
 from resumable.loader import ResumableDataLoader, control_of
+from resumable.support.diagnostics import Announcer
 from resumable.support.generators import current_generators
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from resumable.cursors import Cursor
+from resumable.support.records import Record
 
 # All are part of the state format.
 PIECES_PER_LANE = 4
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     multiple: int = 1  # rows that stay together, for a stage that batches them
     first_byte: int = 0
     stop_byte: int | None = None
-    resume: Cursor | None = None  # where another lane left it
+    resume: Record | None = None  # the cursor at which another lane left it
     # These three are for a piece that is read from a place inside it: see `order.rotation`.
     turn: int = 0  # if not 0, it is only one half of all that, whose bounds its reader finds
     is_head: bool = False

@@ -34,13 +34,15 @@ class Rules(NamedTuple):
     drops_empty_members: bool = True  # else a member that has left a mixture keeps its turns
     follows_trainer_options: bool = True  # else a trainer adds no shuffle, splits no batch, and fills GRPO's last one
     prepares_each_source: bool = True  # else TRL's preparation follows the first row, and "wrapped" packing separates
+    names_hide_secrets: bool = True  # else the signature of a URL inside a shard's value is part of its name
+    reads_whole_indexes: bool = True  # else Megatron's sequences outside any document, and loss masks, are left out
 
     def differ_in(self, other: "Rules", names: Iterable[str]) -> bool:
         return any(getattr(self, name) != getattr(other, name) for name in names)
 
 
 CURRENT = Rules(4)
-_FORMAT_3 = Rules(3, *[True] * 10, *[False] * 12)
-_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 16)
-_FORMAT_1 = Rules(1, *[False] * 22)
+_FORMAT_3 = Rules(3, *[True] * 10, *[False] * 14)
+_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 18)
+_FORMAT_1 = Rules(1, *[False] * 24)
 BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_3, _FORMAT_2, _FORMAT_1)}  # the newest first

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from resumable.failures import Failure
+from resumable.support.failures import Failure
 
 LastStep = Literal["pad", "drop", "uneven"]
 

@@ -6,7 +6,7 @@ from typing import Any
 from resumable.errors import ResumableError
 from resumable.runtime.control import LoaderControl
 from resumable.streams.stages.randomness import seed_training
-from resumable.torch_internals import pinned
+from resumable.support.torch_internals import pinned
 
 
 class Batches(Iterator[Any]):

@@ -2,7 +2,6 @@
 
 from typing import TypeVar
 
-from resumable.diagnostics import Announcer
 from resumable.errors import ResumableError
 from resumable.order.recipes import shares_of
 from resumable.order.rng import digest
@@ -14,6 +13,7 @@ from resumable.state import codec
 from resumable.state.saved import Position
 from resumable.state.settings import differences
 from resumable.streams.lane import Batching
+from resumable.support.diagnostics import Announcer
 
 MANY_LANES_A_PROCESS = 4
 
@@ -26,6 +26,7 @@ def require_agreement(
     layout = position.layout.value
     own = {
         **runtime.settings,
+        "the files on the Hub": digest(runtime.own_layout.hub_files.hex()),
         "lanes": lanes,
         "batch_size": batching.size,
         "drop_last": batching.drop_last,

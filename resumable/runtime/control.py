@@ -6,7 +6,6 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
-from resumable import diagnostics
 from resumable.changes.apply import Share, run_here
 from resumable.errors import DataChangedError, ResumableError
 from resumable.order.rng import digest
@@ -26,6 +25,7 @@ from resumable.state.ahead import Ticket
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
 from resumable.streams.lane import Batching
+from resumable.support import diagnostics
 
 GATHER_BYTES = 1 << 30
 
@@ -106,7 +106,7 @@ class LoaderControl(LoaderPosition):
     def start(self, settings: PassSettings) -> None:
         position = self.position
         self.began_at = self.began_at or perf_counter()
-        self.runtime.check_before_pass()
+        self.runtime.check_before_pass(position)
         if self.runtime.has_unread_state and not self._loaded and not self.is_saved_by_trainer:
             raise ResumableError(
                 "A state was loaded into the ResumableDataset, but this loader keeps its own position and would start "

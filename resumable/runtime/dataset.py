@@ -7,12 +7,19 @@ from typing import Any, Literal, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from resumable import diagnostics, sources
+from resumable import sources
 from resumable.changes import format1, pipeline
 from resumable.changes.apply import Share, apply, earlier_names, run_here
 from resumable.changes.compare import Comparison, compare, described, difference
 from resumable.changes.unverified import without_values
-from resumable.errors import DataChangedError, OptionError, OtherRowsError, ResumableError, StateMismatchError
+from resumable.errors import (
+    DataChangedError,
+    OptionError,
+    OtherRowsError,
+    ResumableError,
+    StateMismatchError,
+    UnsupportedSourceError,
+)
 from resumable.garbage import without_garbage_collection
 from resumable.order.rules import BY_VERSION, CURRENT
 from resumable.runtime.choices import SharedChoices
@@ -28,6 +35,7 @@ from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.origins import Origin
+from resumable.support import diagnostics
 
 OnChange = Literal["refuse", "continue", "restart"]
 
@@ -270,7 +278,7 @@ class DatasetRuntime:
         world_size = self._group.world_size if self._group else (self._stated or whole_job())[1]
         return self._refusal_at_pickling or refusal_of_callers(world_size)
 
-    def check_before_pass(self) -> None:
+    def check_before_pass(self, run: Position) -> None:
         """Refuse a set-up that would be wrong without any error."""
         launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
         if launched and not self._stated and not self.group().members:
@@ -279,6 +287,11 @@ class DatasetRuntime:
                 "the group before iterating, or pass rank= and world_size=. With rank=0, world_size=1, each process "
                 "reads all of it on purpose."
             )
+        rules = BY_VERSION[run.layout.value.rules]
+        for doubt in self._sources[CURRENT.version].doubts[:1]:
+            if rules.refuses_doubtful_rows:
+                raise UnsupportedSourceError(doubt)
+            self.announcer.warn(doubt)
         for watch in self._sources[CURRENT.version].watches:
             watch()
         if (warning := self.specs[CURRENT.version].exclusions.warning()) and _is_first_worker():

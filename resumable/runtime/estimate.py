@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from torch.utils.data import default_collate, default_convert
 
-from resumable import diagnostics
-from resumable.diagnostics import Announcer, Notice
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.distributed.group import DataParallelGroup
@@ -26,6 +24,8 @@ from resumable.streams.mixing.mixture import Mixed
 from resumable.streams.mixing.sequence import total
 from resumable.streams.mixing.stream import MixtureCursor
 from resumable.streams.reading_list import ReadingList
+from resumable.support import diagnostics
+from resumable.support.diagnostics import Announcer, Notice
 
 MOST_REHEARSED_BATCHES = 50_000
 MOST_SCHEDULED_EPOCHS = 200  # later ones are taken to be like the last of these

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from time import perf_counter
 from typing import NamedTuple
 
-from resumable.diagnostics import Collector, Notice
-from resumable.failures import Failure
 from resumable.order.steps import LaneBatch
 from resumable.state.layout import Layout
 from resumable.streams.context import Ending
 from resumable.streams.lane import Batching, Lane, PipelineSpec
+from resumable.support.diagnostics import Collector, Notice
+from resumable.support.failures import Failure
 
 SECONDS_BETWEEN_PROFILES = 0.005
 

@@ -2,8 +2,9 @@
 
 from resumable.changes.compare import difference, fixed_difference
 from resumable.changes.unverified import with_current_values
-from resumable.errors import StateMismatchError
+from resumable.errors import DataChangedError, StateMismatchError
 from resumable.runtime.dataset import DatasetRuntime
+from resumable.state import hub_files
 from resumable.state.lanes import read_lane
 from resumable.state.saved import Position, State, WrittenLayout
 from resumable.streams.lane import Lane
@@ -13,6 +14,11 @@ def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -
     """The position to go on from. Under "continue" it may still need `apply_change`."""
     position = runtime.completed(state.position, continues=runtime.on_change == "continue")
     saved = position.layout.value
+    if changed := hub_files.changed_file(saved.hub_files, runtime.spec_at(position).names.hub_blobs):
+        error = DataChangedError(f"{changed} on the Hub", "To read the earlier commit, name it as the revision.")
+        if runtime.on_change != "restart":
+            raise error
+        return runtime.restart(position, error.cause)
     if not runtime.verifies:
         saved = with_current_values(saved, runtime.layout_for(saved))
         position = position._replace(layout=WrittenLayout(saved))

@@ -5,9 +5,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
-from resumable.diagnostics import Announcer
 from resumable.errors import StateMismatchError
-from resumable.failures import Failure, locate
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import LaneBatch, LastStep, Sequencer, any_source_whole, assign_batches, rank_of
 from resumable.runtime.checks import in_step
@@ -21,6 +19,8 @@ from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.origins import BatchOrigins
 from resumable.streams.rows.sampling import require_same_everywhere
 from resumable.streams.stages.bad_rows import admit
+from resumable.support.diagnostics import Announcer
+from resumable.support.failures import Failure, locate
 
 
 class Rounds(Protocol):

@@ -66,6 +66,7 @@ class Source:
     epochs: tuple[OwnEpoch, ...] = ()
     # Each is called before a pass, and raises if the user has since steered the source in a way that we cannot follow.
     watches: tuple[Callable[[], None], ...] = ()
+    doubts: tuple[str, ...] = ()  # why its rows may be wrong; a fresh run is refused, and an older one is warned
     depends_on: frozenset[str] = frozenset()  # the `Rules` under which it would have another plan or other settings
     appended_since: Callable[[Settings], Appended | None] | None = None
     members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name
@@ -121,6 +122,7 @@ def mixed_source(
         next(iter(stated), None),
         tuple(epoch for member in members.values() for epoch in member.epochs),
         tuple(watch for member in members.values() for watch in member.watches),
+        tuple(doubt for member in members.values() for doubt in member.doubts),
         frozenset(rule for member in members.values() for rule in member.depends_on),
         members=members,
     )

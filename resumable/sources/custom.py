@@ -39,6 +39,10 @@ class CustomShards(SourceSpec):
         )
         for entry in entries:
             entry.shard.samplers = (sampler,)
+        if varies:
+            earlier, _ = names.describe_all(self.shards, options.rules._replace(names_hide_secrets=False))
+            for entry, name in zip(entries, earlier, strict=True):
+                entry.shard.earlier_name = name
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
@@ -48,7 +52,7 @@ class CustomShards(SourceSpec):
             seed,
             len(entries),
             settings,
-            depends_on=frozenset(["names_keep_folders"] if varies else []),
+            depends_on=names.NAME_RULES if varies else frozenset(),
         )
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:

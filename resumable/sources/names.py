@@ -12,7 +12,9 @@ import xxhash
 
 from resumable.order.rules import Rules
 from resumable.streams.shards.file_tables import common_root, without_query
+from resumable.support.secrets import without_secrets
 
+NAME_RULES = frozenset({"names_keep_folders", "names_hide_secrets"})
 LONGEST_NAME = 120
 _SEQUENCES = (list, tuple)
 _BUILT_IN = {int, str, list, tuple, dict}
@@ -107,7 +109,12 @@ def describe_arguments(
 def _names_of(values: Sequence[Any], name_of: Callable[[Any, Shorten], str], rules: Rules) -> tuple[list[str], bool]:
     noted: list[str] = []
 
+    has_secrets = False
+
     def noting(path: str) -> str:
+        nonlocal has_secrets
+        if "://" in path and (plain := without_secrets(without_query(path))) != path:
+            has_secrets, path = True, plain if rules.names_hide_secrets else path
         noted.append(without_query(path).rstrip("/"))
         return _last_part(path)
 
@@ -116,12 +123,12 @@ def _names_of(values: Sequence[Any], name_of: Callable[[Any, Shorten], str], rul
         short.append(name_of(value, noting))
         ends.append(len(noted))
     if not any("/" in path for path in noted):
-        return short, False
+        return short, has_secrets
     paths = [noted[start:stop] for start, stop in pairwise(ends)]
     roots = [common_root([path for path in column if path is not None]) for column in zip_longest(*paths)]
     below = [[path[len(root) :] for path, root in zip(own, roots, strict=False)] for own in paths]
     if not any("/" in path for own in below for path in own):
-        return short, False
+        return short, has_secrets
     if not rules.names_keep_folders:
         return short, True
     return [name_of(value, partial(_next_of, iter(own))) for value, own in zip(values, below, strict=True)], True

@@ -15,9 +15,10 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, TypeVar, Union
 
-from resumable.cursors import TAGGED, Cursor, Record, SavedRows
 from resumable.errors import damaged
 from resumable.garbage import without_garbage_collection
+from resumable.state.cursors import Cursor, SavedRows
+from resumable.support.records import TAGGED, Record
 
 LARGEST_COUNT = 1 << 62
 LONGEST_PLAIN_TEXT = 240
@@ -204,6 +205,7 @@ _SIMPLE_READERS: dict[Any, _Reader] = {
     float: _read_number,
     bytes: lambda value, _: base64.b85decode(checked(value, str)),
     Cursor: _read_cursor,
+    Record: _read_cursor,
     SavedRows: _read_saved_rows,
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from resumable.cursors import Cursor
+from resumable.state.cursors import Cursor
 from resumable.state.lanes import LaneCursor, lane_stops, read_lane
 from resumable.state.layout import (
     Figures,

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from resumable.cursors import Cursor
 from resumable.order.recipes import Weights
 from resumable.state import codec
+from resumable.state.cursors import Cursor
 from resumable.state.given import Given
 from resumable.state.layout import LaneStop, MixtureLayout
 from resumable.state.samples import Samples

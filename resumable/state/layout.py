@@ -10,12 +10,13 @@ member "en" of a mixture in its third repetition.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from resumable.cursors import Cursor, Record
 from resumable.order.assignment import Piece
 from resumable.order.recipes import Recipe, Weights
 from resumable.order.rng import Key
+from resumable.state.cursors import Cursor
 from resumable.state.given import Given, flags, marked
 from resumable.state.settings import Seed, Settings
+from resumable.support.records import Record
 
 REPEATS = "*"  # the last step of the key or address of a member's repeats
 LONE_SOURCE = "dataset"  # the name of a source that is in no mixture
@@ -227,6 +228,7 @@ class Layout(NamedTuple):
     partial_passes: dict[str, PartialPasses] | None = None  # by key
     live_weights: Weights | None = None  # what `set_weights` has given the outermost mixture
     earlier_names: tuple[str, ...] = ()  # the `source_names` before the last change
+    hub_files: bytes = b""  # a short hash of each one's name, and of its contents
 
     @property
     def source_names(self) -> list[str]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from resumable.cursors import Record
 from resumable.state.fingerprints import bytes_digest, whole_text
+from resumable.support.records import Record
 
 MOST_FIELDS = 16  # on each level of a row
 LONGEST_FIELD_NAME = 24

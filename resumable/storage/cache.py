@@ -84,10 +84,14 @@ class Lease:
 class Cache:
     root: Path
     size: int | None
+    is_private: bool = False  # a chunk may be one that only its owner can read
 
     def acquire(self, key: str, size: int, fetch: Fetch, only_if_room: bool = False) -> Lease | None:
         """Lease a chunk, and fetch it if it is missing or damaged."""
         entry = self.root / f"{xxhash.xxh3_128_hexdigest(key.encode())}-{size}"
+        if self.is_private:
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            self.root.chmod(0o700)
         lease = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type((BlockingIOError, FileNotFoundError, FileExistsError)),
             wait=tenacity.wait_fixed(0.01),

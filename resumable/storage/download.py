@@ -1,6 +1,7 @@
 """One request for a range of a file. It runs in the background, and its bytes can be read as they arrive."""
 
 import queue
+import re
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -9,19 +10,36 @@ SMALLEST_PART = 1 << 17  # smaller arrivals are collected, since each part wakes
 LARGEST_PART = 1 << 20
 
 
+class Answer(NamedTuple):
+    """What a store says of the bytes that it sends. None is what it leaves open."""
+
+    version: str | None = None
+    start: int | None = None
+    stop: int | None = None
+    file_size: int | None = None
+
+    @classmethod
+    def of(cls, version: str | None, content_range: str | None) -> "Answer":
+        found = re.fullmatch(r"bytes[ =](?:(\d+)-(\d+)|\*)/(\d+|\*)", (content_range or "").strip())
+        if not found:
+            return cls(version)
+        start, stop = (int(found[1]), int(found[2]) + 1) if found[1] else (None, None)
+        return cls(version, start, stop, None if found[3] == "*" else int(found[3]))
+
+
 class Part(NamedTuple):
     """Some bytes of an answer."""
 
     data: bytes
-    version: str | None  # of the file; None where the store does not say
-    answer_size: int  # which is not the size that was asked for if the store misbehaves
+    answer: Answer
+    is_as_asked: bool  # if not, it is all that the store has sent
 
 
 class Download:
-    """The store's thread adds parts, and the reader's takes them. `start` is the first byte not yet taken."""
+    """The store's thread adds parts, and the reader's takes them."""
 
     def __init__(self, start: int, stop: int) -> None:
-        self.start, self.stop, self.size = start, stop, stop - start
+        self.start, self.stop = start, stop
         self.cancelled = False
         self._arrived: queue.SimpleQueue[Part | Future[Any]] = queue.SimpleQueue()
         self._request: Future[Any] = Future()
@@ -31,21 +49,24 @@ class Download:
         self._request = request
         request.add_done_callback(self._arrived.put)
 
-    def add_whole(self, data: bytes, version: str | None) -> None:
-        self._arrived.put(Part(data, version, len(data)))
+    def add_whole(self, data: bytes, answer: Answer) -> None:
+        self._arrived.put(Part(data, answer, self._is_as_asked(len(data), answer)))
 
-    async def add_body(self, read: Callable[[int], Awaitable[bytes]], size: int | None, version: str | None) -> None:
-        """Only an answer of the right size is given out before its end. Any other has to be looked at whole."""
+    async def add_body(self, read: Callable[[int], Awaitable[bytes]], size: int | None, answer: Answer) -> None:
+        """Only the range that was asked for is given out before its end. Any other has to be looked at whole."""
         arrived: list[bytes] = []
         received = given = 0
+        streams = size is not None and self._is_as_asked(size, answer)
         while data := await read(LARGEST_PART):
             arrived.append(data)
             received += len(data)
             # The last part waits for the body's end, where the client checks it.
-            if size == self.size and given + SMALLEST_PART <= received < size:
-                self._arrived.put(Part(b"".join(arrived), version, size))
+            if streams and given + SMALLEST_PART <= received < self.stop - self.start:
+                self._arrived.put(Part(b"".join(arrived), answer, True))
                 arrived, given = [], received
-        self._arrived.put(Part(b"".join(arrived), version, received))
+        if given and received != size:
+            raise ConnectionError("the answer ended early")
+        self._arrived.put(Part(b"".join(arrived), answer, self._is_as_asked(received, answer)))
 
     def take(self, seconds: float) -> Part | None:
         """None if nothing arrives in that time. Raises the request's error after its last part."""
@@ -55,9 +76,11 @@ class Download:
             return None
         if isinstance(part, Future):
             raise part.exception() or ConnectionError("the answer ended early")
-        self.start += len(part.data)
         return part
 
     def cancel(self) -> None:
         self.cancelled = True
         self._request.cancel()
+
+    def _is_as_asked(self, size: int, answer: Answer) -> bool:
+        return size == self.stop - self.start and answer[1:3] in ((None, None), (self.start, self.stop))

@@ -4,11 +4,14 @@ import concurrent.futures
 import io
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
 
 from fsspec.compression import compr
 
+from resumable.storage.hub import Commits, HubFile
+from resumable.storage.identity import Identity
 from resumable.storage.local import LocalFile
 from resumable.storage.remote import RemoteFile, UnknownSizeError
 from resumable.storage.retry import Retrier, is_transient
@@ -18,12 +21,15 @@ MOST_SIZES_ASKED, SIZES_AT_ONCE = 256, 32
 LOCAL_BUFFER = 1 << 16
 
 
-class Location(NamedTuple):
+@dataclass(frozen=True)
+class Location:
     """A path or URL, and the options of its file system."""
 
     url: str
     options: Mapping[str, Any] | None = None
     compression: str | None = None  # its name in fsspec
+    on_hub: HubFile | None = None
+    identity: Identity = field(default_factory=Identity, compare=False)  # of a remote one, as this process first met it
 
     @property
     def remote(self) -> bool:
@@ -38,11 +44,22 @@ class Location(NamedTuple):
             from_start: Whether it is about to be read from its first byte on.
         """
         if self.remote:
-            remote = RemoteFile(self.url, self.options, retrier, from_start)
+            url = self.on_hub.url if self.on_hub else self.url
+            remote = RemoteFile(url, self.options, retrier, from_start, self.identity)
             remote.limit = remote.size if limit is None else limit
             return cast(IO[bytes], remote), remote.size
         local = LocalFile(self.url.removeprefix("file://"))
         return io.BufferedReader(local, LOCAL_BUFFER), local.size
+
+    def pinned(self, commits: Commits) -> "Location":
+        """On the Hub, the same file at its branch's commit."""
+        on_hub = commits.file(self.url, self.options)
+        return replace(self, on_hub=on_hub) if on_hub else self
+
+    def version(self, retrier: Retrier) -> str | None:
+        """Raises if the file that the URL names is no longer the one that was first met there."""
+        RemoteFile(self.url, self.options, retrier, identity=self.identity).close()
+        return self.identity.version and f"{self.identity.size} {self.identity.version}"
 
     def decompressed(self, file: IO[bytes]) -> IO[bytes]:
         """Closing the result leaves `file` open."""

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from resumable.errors import ResumableError, replaced
+from resumable.errors import ResumableError
 from resumable.storage.download import Download, Part
+from resumable.storage.identity import Identity
 from resumable.storage.retry import Retrier
 from resumable.storage.seeking import Seeking
 from resumable.storage.stores import stored_file
@@ -30,14 +31,21 @@ class RemoteFile(Seeking, io.BufferedIOBase):
     Invariant: the parts in hand and the downloads cover one unbroken range, in that order.
     """
 
-    def __init__(self, url: str, options: Mapping[str, Any] | None, retrier: Retrier, from_start: bool = False) -> None:
+    def __init__(
+        self,
+        url: str,
+        options: Mapping[str, Any] | None,
+        retrier: Retrier,
+        from_start: bool = False,
+        identity: Identity | None = None,
+    ) -> None:
         """With `from_start`, the first block is asked for together with the size, which saves one round trip."""
         self._downloads: deque[Download] = deque()
         self._parts: deque[bytes] = deque()
         self._held_start = self._held_stop = self._asked_stop = 0
         self._last_start, self._last = 0, b""  # the part in which the last read ended
-        self._url, self._retrier = url, retrier
-        self._stored = retrier.call(partial(stored_file, url, options, retrier), url)
+        self._url, self.retrier, self._identity = url, retrier, identity or Identity()
+        self._stored = retrier.call(partial(stored_file, url, options, retrier))
         self._block = FIRST_BLOCK
         self.size = FIRST_BLOCK  # until the store has answered
         if from_start:
@@ -81,23 +89,12 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         self._start_over(0)
         super().close()
 
-    def require_unchanged(self) -> None:
-        """For a file that another library reads by its URL."""
-        size, version = self._retrier.call(self._stored.describe, self._url)
-        self._hold_version(version)
-        if size != self.size:
-            raise replaced(self._url)
-
     def _learn_size(self) -> int:
-        size, self._version = self._retrier.call(self._stored.describe, self._url)
+        size, version = self.retrier.call(self._stored.describe, self._url)
         if size is None:
             raise UnknownSizeError(f"The store does not give the size of {self._url}. Serve it with a Content-Length.")
+        self._identity.hold(self._url, int(size), version)
         return int(size)
-
-    def _hold_version(self, version: str | None) -> None:
-        self._version = self._version or version
-        if version not in (None, self._version):
-            raise replaced(self._url)
 
     def _hold(self, start: int, stop: int, limit: int, beyond: int = 0) -> None:
         if start >= stop:
@@ -111,7 +108,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         while self._held_stop < stop:
             while self._parts and self._held_start + len(self._parts[0]) < start - KEPT_BEHIND:
                 self._held_start += len(self._parts.popleft())
-            self._retrier.call(self._receive, self._url)
+            self.retrier.call(self._receive, self._url)
 
     def _ask(self, least_stop: int, limit: int) -> None:
         start = self._asked_stop
@@ -131,24 +128,29 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         download = self._downloads[0]
         try:
             part = self._stored.next_part(download)
-            self._check(part, download)
+            self._identity.hold(self._url, part.answer.file_size, part.answer.version)
+            data = part.data if part.is_as_asked else self._useful_bytes(part, download)
         except BaseException:
             download.cancel()
             raise
-        if part.answer_size != download.size:  # it is the whole file: a short one, or the server ignores `Range`
+        self._parts.append(data)
+        self._held_stop += len(data)
+        if self._downloads and self._held_stop >= min(download.stop, self.size):
+            self._downloads.popleft()
+
+    def _useful_bytes(self, part: Part, download: Download) -> bytes:
+        """Of an answer that is not the range that was asked for. The rest of that range is asked for again."""
+        data, (_, start, stop, _) = part.data, part.answer
+        download.cancel()
+        if len(data) == self.size and not start:  # the whole file: a short one, or the server ignores `Range`
             self._start_over(0)
             self._asked_stop = self.size
-        elif download.start == download.stop:
-            self._downloads.popleft()
-        self._parts.append(part.data)
-        self._held_stop += len(part.data)
-
-    def _check(self, part: Part, download: Download) -> None:
-        self._hold_version(part.version)
-        if part.answer_size not in (download.size, self.size):
-            if self._stored.describe()[0] != self.size:
-                raise ResumableError(f"{self._url} changed its size while it was being read. Restore it, and resume.")
-            raise ConnectionError(f"asked for {download.size:,} bytes and got {part.answer_size:,}")
+            return data
+        if start is not None and stop == start + len(data) and start <= download.start < stop:
+            return data[download.start - start : download.stop - start]
+        self._identity.hold(self._url, *self._stored.describe())
+        sent = f"{len(data):,} bytes" + ("" if start is None else f" from byte {start:,}")
+        raise ConnectionError(f"asked {self._url} for bytes {download.start:,} to {download.stop:,}, and got {sent}")
 
     def _start_over(self, start: int) -> None:
         while self._downloads:

@@ -14,12 +14,14 @@ from urllib.parse import urlsplit
 
 import tenacity
 
-from resumable import diagnostics
+from resumable.support import diagnostics
+from resumable.support.failures import scrubbed
 
 Result = TypeVar("Result")
 
 RETRY_TIMEOUT = 600.0
 QUICK_TIMEOUT = 8.0  # for a host that has never answered, whose name is more likely wrong than its service down
+REFUSAL_TIMEOUT = 10.0  # for a 401 or 403 from a host that has served us, as a CDN gives for a moment
 FIRST_PAUSE = 0.1  # seconds; it doubles
 LONGEST_PAUSE = 30.0
 
@@ -36,6 +38,7 @@ _CONNECTION_LOST = {
     *("TimeoutError", "ProtocolError", "IncompleteRead"),  # built in, urllib3 and http.client
     *("HTTPClientError", "IncompleteReadError"),  # botocore
 }
+_TIMED_OUT = {"TimeoutError", "Timeout", "TimeoutException", "ReadTimeoutError"}
 _NETWORK_MODULES = tuple(
     f"{name}."
     for name in (
@@ -45,6 +48,7 @@ _NETWORK_MODULES = tuple(
 )
 _GAVE_UP = "resumable gave up"
 _answered: set[str] = set()  # hosts; a forked worker inherits them
+_served: set[str] = set()  # those that have also let us in
 
 
 class Stopped(BaseException):
@@ -67,6 +71,8 @@ def _response(error: Any) -> tuple[int, Any] | None:
     if isinstance(response, dict):  # botocore
         metadata = response.get("ResponseMetadata", {})
         status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+    elif type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs
+        status, headers = 403, None
     elif hasattr(response, "status_code"):
         status, headers = response.status_code, response.headers  # type: ignore[union-attr]
     else:
@@ -77,6 +83,18 @@ def _response(error: Any) -> tuple[int, Any] | None:
 
 def status_of(error: BaseException) -> int | None:
     return next((response[0] for response in map(_response, _causes(error)) if response), None)
+
+
+def is_refusal(error: BaseException) -> bool:
+    return status_of(error) in (401, 403)
+
+
+def host_of(url: str) -> str:
+    return url and urlsplit(url.rpartition("::")[2]).netloc.rpartition("@")[2]
+
+
+def has_answered(url: str) -> bool:
+    return host_of(url) in _answered
 
 
 def _is_a(error: BaseException, names: set[str]) -> bool:
@@ -117,6 +135,28 @@ def _retry_after(error: BaseException) -> float:
     return 0.0
 
 
+class AccessRefusedError(PermissionError):
+    status = 403
+
+
+def _of_store(error: Exception, url: str) -> Exception:
+    """What the user is shown of a store's failure. Its client may have called a refusal a missing file."""
+    notes, status = getattr(error, "__notes__", []), status_of(error)
+    if is_refusal(error) and not isinstance(error, AccessRefusedError):
+        error = AccessRefusedError(
+            f"The store answered {status} for {url}. Check the credentials, and whether a signed URL has expired."
+        )
+        error.__notes__, error.__suppress_context__ = notes, True
+    elif status == 404 and not isinstance(error, FileNotFoundError):
+        error = FileNotFoundError(f"The store has no {url}.")
+        error.__suppress_context__ = True
+    was_transient, shown = is_transient(error), scrubbed(error)
+    if was_transient and not is_transient(shown):  # it must not pass for a bad row
+        shown = ConnectionError(*shown.args)
+        shown.__notes__, shown.__suppress_context__ = notes, True
+    return shown
+
+
 class Retrier:
     """One lane's retries. Any thread may use it, and `stop` ends their waits.
 
@@ -127,6 +167,7 @@ class Retrier:
 
     def __init__(self, timeout: float = RETRY_TIMEOUT, logs: bool = False) -> None:
         self.timeout, self._logs = timeout, logs
+        self.refusal_timeout = min(timeout, REFUSAL_TIMEOUT)
         self.stopped = threading.Event()
         self._awaited: set[str] = set()
         self._unsaid: list[str] = []
@@ -148,16 +189,26 @@ class Retrier:
         self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None
     ) -> Result:
         """`url` is what the work reads, if that is known. `attempts` allows some for failures that may not pass."""
-        host = url and urlsplit(url.rpartition("::")[2]).netloc.rpartition("@")[2]
+        host, began = host_of(url), time.monotonic()
         try:
             result = work()
-        except Exception as error:
-            result = self._call_again(work, error, host, attempts)
-        _answered.add(host)
+        except Exception as first:
+            try:
+                result = self._call_again(work, first, host, attempts, began)
+            except Exception as error:
+                raise _of_store(error, url) if url else error  # noqa: B904 (the first failure would show its URL)
+        if host:
+            _answered.add(host)
+            _served.add(host)
         return result
 
     def _call_again(
-        self, work: Callable[[], Result], first: Exception, host: str, attempts: Callable[[BaseException], int] | None
+        self,
+        work: Callable[[], Result],
+        first: Exception,
+        host: str,
+        attempts: Callable[[BaseException], int] | None,
+        began: float,
     ) -> Result:
         failed = [first]
 
@@ -167,8 +218,10 @@ class Retrier:
             return work()
 
         def limit(error: BaseException) -> float:
-            if not _cannot_connect(error) and not _is_a(error, {"TimeoutError"}):
+            if not _cannot_connect(error) and not _is_a(error, _TIMED_OUT):
                 _answered.add(host)
+            if is_refusal(error):
+                return self.refusal_timeout
             known = host in _answered if host else not _cannot_connect(error)
             return self.timeout if known else min(self.timeout, QUICK_TIMEOUT)
 
@@ -176,13 +229,16 @@ class Retrier:
             error = state.outcome.exception()
             if not isinstance(error, Exception) or any(_GAVE_UP in note for note in getattr(error, "__notes__", ())):
                 return False
-            if not is_transient(error):
+            if not is_transient(error) and not (is_refusal(error) and host in _served and self.refusal_timeout):
                 return attempts is not None and state.attempt_number < attempts(error)
-            if state.seconds_since_start < limit(error):
+            is_unknown = bool(host) and limit(error) < self.timeout and not is_refusal(error)
+            seconds = time.monotonic() - began if is_unknown else state.seconds_since_start
+            if seconds < limit(error):
                 self._note_outage(host, error)
                 return True
             why = "retry_timeout" if limit(error) == self.timeout else "the host has never answered"
-            error.add_note(f"{_GAVE_UP} after {state.seconds_since_start:.0f} s ({why}). Check the store, and resume.")
+            why = "it went on refusing" if is_refusal(error) else why
+            error.add_note(f"{_GAVE_UP} after {seconds:.0f} s ({why}). Check the store, and resume.")
             return False
 
         def pause(state: Any) -> float:
@@ -207,3 +263,12 @@ class Retrier:
     def _sleep(self, seconds: float) -> None:
         if self.stopped.wait(seconds):
             raise Stopped
+
+
+class SingleAttempt(Retrier):
+    """For work that its caller retries as a whole."""
+
+    def call(
+        self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None
+    ) -> Result:
+        return work()

@@ -5,15 +5,15 @@ import concurrent.futures
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import cache
 from typing import Any
 
 import fsspec
 import fsspec.asyn
 
-from resumable.storage.download import Download, Part
-from resumable.storage.retry import Retrier, Stopped
+from resumable.storage.download import Answer, Download, Part
+from resumable.storage.retry import QUICK_TIMEOUT, Retrier, Stopped, has_answered
 
 LONGEST_FIRST_WAIT = 15.0  # seconds for an answer, or for its next part; it doubles with each stall
 _POLL_SECONDS = 0.05  # how soon a wait notices that its lane has closed
@@ -44,14 +44,20 @@ def file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
 class StoredFile:
     """A file in any store that fsspec knows. Its answers name no version, so it asks for that after each."""
 
-    def __init__(self, system: Any, path: str, retrier: Retrier) -> None:
-        self._system, self._path, self._retrier = system, path, retrier
-        self._wait = min(LONGEST_FIRST_WAIT, max(1.0, retrier.timeout / 8))
+    def __init__(self, system: Any, path: str, url: str, retrier: Retrier) -> None:
+        self._system, self._path, self._url, self._retrier = system, path, url, retrier
+        self._longest_wait = min(LONGEST_FIRST_WAIT, max(1.0, retrier.timeout / 8))
+
+    @property
+    def _wait(self) -> float:
+        return self._longest_wait if has_answered(self._url) else min(self._longest_wait, QUICK_TIMEOUT)
 
     def describe(self) -> tuple[int | None, str | None]:
         """Its size and version as they are now."""
-        self._system.invalidate_cache(self._path)
-        info = self._info()
+        self._forget_listings()
+        info = (
+            self._awaited(self._system._info(self._path)) if self._system.async_impl else self._system.info(self._path)
+        )
         return info.get("size"), _version_in(info)
 
     def download(self, start: int, stop: int) -> Download:
@@ -74,19 +80,23 @@ class StoredFile:
                 raise TimeoutError
         return part
 
-    def _read(self, start: int, stop: int) -> tuple[bytes, str | None]:
-        return self._system.cat_file(self._path, start=start, end=stop), self.describe()[1]
+    def _read(self, start: int, stop: int) -> tuple[bytes, Answer]:
+        data, (size, version) = self._system.cat_file(self._path, start=start, end=stop), self.describe()
+        return data, Answer(version, file_size=size)
 
     async def _get(self, download: Download, start: int, stop: int) -> None:
         data = await self._system._cat_file(self._path, start=start, end=stop)
-        self._system.invalidate_cache(self._path)
-        download.add_whole(data, _version_in(await self._system._info(self._path)))
+        self._forget_listings()
+        info = await self._system._info(self._path)
+        download.add_whole(data, Answer(_version_in(info), file_size=info.get("size")))
 
-    def _info(self, **arguments: Any) -> Any:
-        if not self._system.async_impl:
-            return self._system.info(self._path, **arguments)
-        work = asyncio.wait_for(self._system._info(self._path, **arguments), self._wait)
-        future = asyncio.run_coroutine_threadsafe(work, self._system.loop)
+    def _forget_listings(self) -> None:
+        """A client answers for a file from the cached listing of its folder."""
+        self._system.invalidate_cache(self._path)
+        self._system.invalidate_cache(self._system._parent(self._path))
+
+    def _awaited(self, work: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, self._wait), self._system.loop)
         while not concurrent.futures.wait([future], _POLL_SECONDS).done:
             if self._retrier.stopped.is_set():
                 future.cancel()
@@ -96,7 +106,7 @@ class StoredFile:
         return future.result()
 
     def _note_stall(self) -> None:
-        self._wait = min(2 * self._wait, max(self._wait, self._retrier.timeout))
+        self._longest_wait = min(2 * self._longest_wait, max(self._longest_wait, self._retrier.timeout))
 
 
 def _on_a_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
@@ -124,49 +134,97 @@ def _range_headers(start: int, stop: int) -> dict[str, str]:
     return {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
 
 
+def _size_in(status: int, headers: Mapping[str, str]) -> int | None:
+    """The file's, from the answer to a request for its first byte."""
+    size = Answer.of(None, headers.get("Content-Range")).file_size
+    if status == 416:
+        return size or 0
+    if status == 200 and size is None and "Content-Encoding" not in headers:  # the server ignores `Range`
+        length = int(headers.get("Content-Length", 1))
+        return None if length == 1 else length
+    return size
+
+
+def _answer_in(headers: Mapping[str, str]) -> Answer:
+    return Answer.of(_version_in(headers), headers.get("Content-Range"))
+
+
 class _HttpFile(StoredFile):
+    def describe(self) -> tuple[int | None, str | None]:
+        return self._awaited(self._describe())
+
+    async def _describe(self) -> tuple[int | None, str | None]:
+        """By a GET, since some servers answer HEAD with a length of 0 or with another version."""
+        async with await self._request(0, 1) as response:
+            if response.status != 416:
+                self._system._raise_not_found_for_status(response, self._path)
+            size, version = _size_in(response.status, response.headers), _version_in(response.headers)
+            if response.content_length == 1:
+                await response.read()  # so that the connection is kept
+        if size is None:
+            size = (await self._system._info(self._path)).get("size") or None
+        return size, version if size else None
+
     async def _get(self, download: Download, start: int, stop: int) -> None:
+        async with await self._request(start, stop) as response:
+            if response.status == 416:  # it has become shorter
+                download.add_whole(b"", Answer())
+                return
+            self._system._raise_not_found_for_status(response, self._path)
+            size = None if "Content-Encoding" in response.headers else response.content_length
+            await download.add_body(response.content.read, size, _answer_in(response.headers))
+
+    async def _request(self, start: int, stop: int) -> Any:
         system = self._system
         options = {**system.kwargs, "headers": {**system.kwargs.get("headers", {}), **_range_headers(start, stop)}}
-        async with (await system.set_session()).get(system.encode_url(self._path), **options) as response:
-            if response.status == 416:  # it has become shorter
-                download.add_whole(b"", None)
-                return
-            system._raise_not_found_for_status(response, self._path)
-            size = None if "Content-Encoding" in response.headers else response.content_length
-            await download.add_body(response.content.read, size, _version_in(response.headers))
+        return await (await system.set_session()).get(system.encode_url(self._path), **options)
 
 
 class _S3File(StoredFile):
     def describe(self) -> tuple[int | None, str | None]:
-        info = self._info(refresh=True)
+        info = self._awaited(self._system._info(self._path, refresh=True))
+        if info.get("size") == 0 and info.get("type") == "file":  # as some proxies say of every file
+            return self._awaited(self._describe_by_get())
         return info.get("size"), _version_in(info)
 
+    async def _describe_by_get(self) -> tuple[int | None, str | None]:
+        response = await self._request()
+        response["Body"].close()
+        return response.get("ContentLength"), _version_in(response)
+
     async def _get(self, download: Download, start: int, stop: int) -> None:
-        bucket, key, version = self._system.split_path(self._path)
-        request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}", **self._system.req_kw}
-        response = await self._system._call_s3("get_object", **request, **({"VersionId": version} if version else {}))
+        response = await self._request(Range=f"bytes={start}-{stop - 1}")
+        answer = Answer.of(_version_in(response), response.get("ContentRange"))
         try:
-            await download.add_body(response["Body"].read, response.get("ContentLength"), _version_in(response))
+            await download.add_body(response["Body"].read, response.get("ContentLength"), answer)
         finally:
             response["Body"].close()
+
+    async def _request(self, **more: str) -> Any:
+        bucket, key, version = self._system.split_path(self._path)
+        more |= {"VersionId": version} if version else {}
+        return await self._system._call_s3("get_object", Bucket=bucket, Key=key, **self._system.req_kw, **more)
 
 
 class _HubFile(StoredFile):
     """The Hub's own files read 5 MiB ahead, and its listings name another version than its downloads do."""
 
     def describe(self) -> tuple[int | None, str | None]:
-        return self._system.info(self._path).get("size"), None
+        _, answer = self._read(0, 1)
+        size = self._system.info(self._path).get("size") if answer.file_size is None else answer.file_size
+        return size, answer.version
 
-    def _read(self, start: int, stop: int) -> tuple[bytes, str | None]:
+    def _read(self, start: int, stop: int) -> tuple[bytes, Answer]:
         from huggingface_hub import constants, get_session
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         headers = {**build_hf_headers(token=self._system.token), **_range_headers(start, stop)}
         url, timeout = self._system.url(self._path), constants.HF_HUB_DOWNLOAD_TIMEOUT
         response = get_session().get(url, headers=headers, timeout=timeout)
+        if response.status_code == 416:
+            return b"", Answer(file_size=None if start else 0)
         hf_raise_for_status(response)
-        return response.content, _version_in(response.headers)
+        return response.content, _answer_in(response.headers)
 
 
 _BY_CLASS = {"HTTPFileSystem": _HttpFile, "S3FileSystem": _S3File, "HfFileSystem": _HubFile}
@@ -174,4 +232,4 @@ _BY_CLASS = {"HTTPFileSystem": _HttpFile, "S3FileSystem": _S3File, "HfFileSystem
 
 def stored_file(url: str, options: Mapping[str, Any] | None, retrier: Retrier) -> StoredFile:
     system, path = file_system(url, options)
-    return _BY_CLASS.get(type(system).__name__, StoredFile)(system, path, retrier)
+    return _BY_CLASS.get(type(system).__name__, StoredFile)(system, path, url, retrier)

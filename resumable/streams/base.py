@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
-from resumable.cursors import Cursor
 from resumable.order.assignment import Piece
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.state.layout import MixtureLayout, ReadPieces
 from resumable.streams.context import Context
 from resumable.streams.reading_list import ReadingList

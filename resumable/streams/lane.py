@@ -7,7 +7,6 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from resumable.errors import InvalidRowError, ResumableError, require
-from resumable.failures import locate
 from resumable.garbage import without_garbage_collection
 from resumable.order.rules import BY_VERSION
 from resumable.order.steps import BadRow, LaneBatch
@@ -28,6 +27,7 @@ from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.stages.bad_rows import BadRowPolicy
 from resumable.streams.stages.randomness import seeded
 from resumable.streams.steering import Steering
+from resumable.support.failures import locate
 
 ROWS_AT_ONCE = 64
 

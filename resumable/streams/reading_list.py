@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, Self
 
-from resumable.cursors import Cursor
 from resumable.errors import require
 from resumable.order.assignment import Piece
 from resumable.order.recipes import Recipe
 from resumable.order.rng import Key
+from resumable.state.cursors import Cursor
 from resumable.state.layout import (
     Balance,
     FileTable,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from resumable.torch_internals import tree_map
+from resumable.support.torch_internals import tree_map
 
 Generators = dict[str, Any]  # each one's state, by its library or its kind of device
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from resumable.arguments import require_count
+from resumable.support.arguments import require_count
 from resumable.testing.comparing import Summary, first_difference, summarise
 from resumable.testing.coverage import assert_gives_source
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resumable import diagnostics
 from resumable.dataset import ResumableDataset, arguments_of, undivided
 from resumable.errors import OptionError
 from resumable.sources.base import SourceSpec, each_alone
+from resumable.support import diagnostics
 from resumable.transformers.stand_ins import first_row
 
 _MASKS = ("completion_mask", "assistant_masks")

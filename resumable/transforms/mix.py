@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from resumable import sources
-from resumable.arguments import require_amount, require_choice, require_column, require_count, require_weights
 from resumable.errors import OptionError
 from resumable.order.recipes import Recipe, scaled
 from resumable.sources import require_unwrapped
 from resumable.sources.base import Options, Source, SourceSpec, each_alone, mixed_source, with_leaves
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.costs import Cost
+from resumable.support.arguments import require_amount, require_choice, require_column, require_count, require_weights
 from resumable.transforms.pipeline import Pipeline
 
 

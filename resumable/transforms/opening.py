@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from resumable.arguments import require_count
 from resumable.errors import OptionError
 from resumable.sources.custom import CustomShards
 from resumable.sources.mosaic.folders import read_index
 from resumable.sources.tokens.documents import document_files
 from resumable.sources.tokens.source import Paths, token_files
+from resumable.support.arguments import require_count
 from resumable.transforms.pipeline import Pipeline
 
 
@@ -94,10 +94,11 @@ def open_mds(
     It does without Mosaic's constructor, whose shared memory outlives a killed job and blocks the next.
 
     Args:
-        path: The folder that holds `index.json`: a local path, or any URL that Mosaic downloads from.
+        path: The folder that holds `index.json`: a local path, or any URL that Mosaic or fsspec knows.
         shuffle: Whether to shuffle the shards and their rows.
         seed: Seeds the shuffle.
-        validate_hash: The name of a hash in the index, against which each shard is checked.
+        validate_hash: The name of a hash in the index, against which each shard is checked. None means the fastest
+            one there.
         allow_unsafe_types: Whether to read pickled columns, which can run code.
 
     Example::

@@ -5,14 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-from resumable.arguments import (
-    optional_count,
-    require_amount,
-    require_choice,
-    require_column,
-    require_count,
-    require_function,
-)
 from resumable.errors import OptionError
 from resumable.sources import require_unwrapped
 from resumable.streams.base import Plan
@@ -21,6 +13,14 @@ from resumable.streams.packing.documents import Overlong
 from resumable.streams.packing.length_batches import ByLength
 from resumable.streams.packing.packers import Packed
 from resumable.streams.profile import name_of_function
+from resumable.support.arguments import (
+    optional_count,
+    require_amount,
+    require_choice,
+    require_column,
+    require_count,
+    require_function,
+)
 from resumable.transforms.pipeline import OwnStep, Pipeline, spec_of
 
 LONGEST_ROW = 1 << 26

@@ -8,7 +8,6 @@ from itertools import islice
 from typing import Any
 
 from resumable import sources
-from resumable.arguments import require_count, require_function
 from resumable.changes.pipeline import build
 from resumable.errors import OptionError
 from resumable.sources.base import Options, Source, SourceSpec, each_alone, with_leaves
@@ -19,6 +18,7 @@ from resumable.streams.profile import name_of_function
 from resumable.streams.stages.rowwise import RowByRow
 from resumable.streams.stages.stateful import Stateful
 from resumable.streams.stages.threaded import Threaded
+from resumable.support.arguments import require_count, require_function
 
 LONGEST_LINE = 100
 MOST_BRANCHES_SHOWN = 12

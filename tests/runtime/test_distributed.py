@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 
 from resumable import ResumableError
-from resumable.torch_internals import default_store
+from resumable.support.torch_internals import default_store
 from tests.support import data
 from tests.support.data import advanced, flat, ids, loader_over, resumed, steps
 from tests.support.ranks import DIED, free_port, run_ranks

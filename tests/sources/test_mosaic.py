@@ -157,3 +157,27 @@ def test_a_rewritten_object_is_fetched_again_into_a_bounded_cache(tmp_path, s3, 
     monkeypatch.setattr("resumable.storage.cache.LARGEST_DEFAULT_SIZE", 5000)
     assert len(flat(ids(loader_over(open_mds(url), dataset={"cache_dir": tmp_path / "cache"})))) == 20
     assert 0 < cached_bytes(tmp_path / "cache") <= 5000
+
+
+@pytest.mark.parametrize("hashes", [["sha1"], ["md5", "xxh64"]])
+def test_a_changed_byte_is_found_by_default_with_the_fastest_hash(hashes, tmp_path):
+    folder = write_mds(tmp_path / "data", 20, hashes=hashes)
+    assert len(list(ResumableDataset(open_mds(folder)))) == 20
+    shard = folder / "shard.00001.mds"
+    shard.write_bytes(shard.read_bytes().replace(b"row ", b"ROW ", 1))
+    with pytest.raises(ResumableError, match=f"its {hashes[-1]} hash differs"):
+        list(ResumableDataset(open_mds(folder)))
+
+
+def test_unhashed_shards_of_a_store_without_versions_are_not_taken_from_another_run(tmp_path, monkeypatch):
+    from streaming.base.storage import download
+
+    class Bucket(download.LocalDownloader):
+        def download(self, remote, local, timeout):
+            shutil.copy(remote.removeprefix("gs:/"), local)
+
+    monkeypatch.setitem(download.DOWNLOADER_MAPPINGS, "gs", Bucket)
+    for first in (100, 200):
+        shutil.rmtree(tmp_path / "data", ignore_errors=True)
+        source = open_mds(f"gs:/{write_mds(tmp_path / 'data', 20, first)}")
+        assert [row["id"] for row in ResumableDataset(source)] == list(range(first, first + 20))

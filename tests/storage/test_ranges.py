@@ -97,7 +97,7 @@ def test_the_next_range_is_asked_for_before_the_last_is_used_up(tmp_path):
         while (sent := sent + store.traffic()[1]) < 5 * remote.FIRST_BLOCK and time.monotonic() < deadline:
             time.sleep(0.01)
         time.sleep(0.2)
-        assert sent + store.traffic()[1] == 5 * remote.FIRST_BLOCK
+        assert sent + store.traffic()[1] == 5 * remote.FIRST_BLOCK + 1  # one byte tells the size
 
 
 def test_a_range_is_read_as_it_arrives_and_goes_on_where_it_broke_off(tmp_path, monkeypatch, quick_retries):

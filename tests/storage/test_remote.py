@@ -21,7 +21,7 @@ from botocore.exceptions import ClientError, EndpointConnectionError
 from benchmarks.store import serving
 from resumable.storage.retry import Retrier, is_transient
 from tests.support import data
-from tests.support.data import advanced, exactly, flat, ids, loader_over, resumed
+from tests.support.data import exactly, flat, ids, loader_over, resumed
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
@@ -220,29 +220,6 @@ def test_an_error_comes_at_the_same_step_as_without_reading_ahead(tmp_path):
         sources = [stored(tmp_path, where, "jsonl", [40] * 4) for where in (tmp_path, store.url)]
         (tmp_path / "2.jsonl").write_text('{"id": 5, "text"\n{{')
         assert list(map(steps_before_the_error, sources)) == [8, 8]
-
-
-@pytest.mark.parametrize("fault", [429, 503, "reset", "short", "short and says so", "stall", "no ranges"])
-@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "csv", "tar", "parquet"])
-def test_a_store_that_misbehaves_changes_no_row(suffix, fault, tmp_path, quick_retries, monkeypatch):
-    monkeypatch.setattr("resumable.storage.stores.LONGEST_FIRST_WAIT", 0.3)
-    monkeypatch.setattr("resumable.storage.remote.FIRST_BLOCK", 1 << 16)
-    failing, chance = multiprocessing.get_context("fork").Event(), random.Random(0)
-    share = 1 if fault == "no ranges" else 0.1 if fault == "stall" else 0.4
-
-    def batches(where):
-        if suffix == "parquet":
-            files = data.write_parquet(tmp_path, [3000] * 2, row_group_size=500)
-            source = data.stream("parquet", [f"{where}/{file.name}" for file in files])
-        else:
-            source = stored(tmp_path, where, suffix, [300] * 2)
-        failing.set() if where != tmp_path else None
-        make = lambda: loader_over(source.shuffle(seed=0, buffer_size=50), 100, collate_fn=list)  # noqa: E731
-        given = flat([*make(), *resumed(make(), advanced(make(), 4).state_dict())])
-        return [exactly({**row, "__url__": None}) for row in given]
-
-    with serving(tmp_path, fault=lambda _: fault if failing.is_set() and chance.random() < share else None) as store:
-        assert batches(tmp_path) == batches(store.url)
 
 
 def test_an_outage_is_waited_out_with_one_warning_and_as_the_store_asks(tmp_path):

@@ -7,10 +7,12 @@ import os
 import random
 import re
 import resource
+import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
+from importlib import metadata
 
 import datasets
 import fsspec
@@ -21,6 +23,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import zstandard
+from fsspec.asyn import AsyncFileSystem
+from packaging.requirements import Requirement
 
 from benchmarks import store
 from resumable import ResumableError, mix, open_tokens
@@ -28,6 +32,7 @@ from resumable.storage.retry import is_transient
 from tests.support import data, servers
 from tests.support.data import advanced, flat, ids, loader_over
 from tests.support.hub import hub
+from tests.support.pages import ROOT
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
@@ -180,15 +185,146 @@ def test_the_hub_sends_no_more_than_is_needed(name, tmp_path):
     program = f"import datasets; from resumable import *; url = 'hf://datasets/owner/name/{name}'\n"
     program += "features = datasets.Features(text=datasets.Value('binary'))\n"
     program += f"assert sum(1 for _ in ResumableDataset({source})) == 6144"
-    with hub("owner/name", folder, sent) as endpoint:
-        # The Hub's library reads its endpoint when it is imported, so only a new process stays on loopback.
-        environment = {
-            **os.environ,
-            "HF_ENDPOINT": endpoint,
-            "HF_HOME": str(tmp_path),
-            "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-        }
-        subprocess.run(
-            [sys.executable, "-c", program], env=environment, cwd=Path(__file__).parents[2], check=True, timeout=100
-        )
+    run_on_hub(program, folder, sent)
     assert sum(sent) <= 1.1 * (folder / name).stat().st_size
+
+
+def run_on_hub(program, folder, sent=None):
+    """The Hub's library reads its endpoint when it is imported, so only a new process stays on loopback."""
+    with hub("owner/name", folder, sent) as endpoint:
+        environment = {**os.environ, "HF_ENDPOINT": endpoint, "HF_HOME": str(folder.parent)}
+        subprocess.run([sys.executable, "-c", program, folder], env=environment, cwd=ROOT, check=True, timeout=100)
+
+
+MOVING_BRANCH = """
+import json, sys
+from pathlib import Path
+import datasets, numpy as np, pytest
+from resumable import *
+
+folder = Path(sys.argv[1])
+
+def publish(first, rows):
+    np.arange(first, first + 4 * rows, dtype=np.uint16).tofile(folder / "a.bin")
+    for name in "ab":
+        (folder / f"{name}.jsonl").write_text("".join(f'{{"id": {first * (name == "b") + n}}}\\n' for n in range(rows)))
+
+def tokens():
+    return open_tokens("hf://datasets/owner/name/a.bin", 4, dtype="uint16")
+
+def lines():
+    files = [f"hf://datasets/owner/name/{name}.jsonl" for name in "ab"]
+    return datasets.load_dataset("json", data_files=files, split="train", streaming=True)
+
+for make in (tokens, lines):
+    def loader(**options):
+        return ResumableDataLoader(ResumableDataset(make(), **options), 2, collate_fn=repr)
+
+    publish(100, 20)
+    running = loader()
+    next(iter(running))
+    state, rest, whole = running.state_dict(), list(running), list(running)
+    (folder / "notes.txt").write_text(make.__name__)
+    resumed = loader()
+    resumed.load_state_dict(state)
+    assert list(resumed) == rest
+    publish(900, 20)
+    assert list(running) == whole != list(loader())
+    with pytest.raises(StateMismatchError, match="owner/name/.* on the Hub holds other data"):
+        loader().load_state_dict(state)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_reads_one_commit_and_a_resume_notices_a_changed_file(tmp_path):
+    (tmp_path / "repository").mkdir()
+    run_on_hub(MOVING_BRANCH, tmp_path / "repository")
+
+
+class CachingStore(AsyncFileSystem):
+    """As adlfs and gcsfs do, it answers `info` from a cached listing. It refuses what it cannot find, as gcsfs does."""
+
+    protocol, files = "caching", {}
+
+    async def _ls(self, path, detail=True, **_):
+        entries = [
+            {"name": name, "size": len(contents), "type": "file", "etag": str(hash(contents))}
+            for name, contents in self.files.items()
+        ]
+        return self.dircache.setdefault(path, entries)
+
+    async def _info(self, path, **_):
+        if found := [entry for entry in await self._ls(self._parent(path)) if entry["name"] == path]:
+            return found[0]
+        raise OSError(f"Forbidden: b/{path}\nNo storage.objects.list access.")
+
+    async def _cat_file(self, path, start=None, end=None, **_):
+        return self.files[path][start:end]
+
+    def invalidate_cache(self, path=None):
+        self.dircache.pop(path, None)
+
+
+def test_a_cached_listing_hides_no_new_version_and_a_forbidden_index_is_absent():
+    fsspec.register_implementation("caching", CachingStore, clobber=True)
+    CachingStore.files["bucket/a.bin"] = np.full(4 << 20, 7, np.uint16).tobytes()
+    batches = iter(loader_over(open_tokens("caching://bucket/a.bin", 1024, dtype="uint16"), 64))
+    given = [next(batches)]
+    CachingStore.files["bucket/a.bin"] = np.full(4 << 20, 8, np.uint16).tobytes()
+    with pytest.raises(ResumableError, match=r"a\.bin was replaced"):
+        given += batches
+    assert torch.cat([batch["input_ids"] for batch in given]).unique().tolist() == [7]
+
+
+def test_a_host_that_never_answers_is_given_up_soon(monkeypatch, quick_retries):
+    for module in ("retry", "stores"):
+        monkeypatch.setattr(f"resumable.storage.{module}.QUICK_TIMEOUT", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(TimeoutError, match="has never answered"):
+        open_tokens(f"http://127.0.0.1:{silent.getsockname()[1]}/a.bin", 4, dtype="uint16")
+
+
+def test_json_lines_need_no_room_on_a_disk(tmp_path):
+    source = data.jsonl(tmp_path, [9])
+
+    def work(_):
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        loader, limits = loader_over(source), resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+        try:
+            return flat(ids(loader))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    assert run_ranks(1, work, join=False) == [list(range(9))]
+
+
+def declared_distributions():
+    """Those that an install of the package with no extra brings."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    waiting, seen = list(map(Requirement, project["dependencies"])), set()
+    while waiting:
+        wanted = waiting.pop()
+        for extra in {"", *wanted.extras}:
+            if (wanted.name, extra) not in seen:
+                seen.add((wanted.name, extra))
+                needs = map(Requirement, metadata.requires(wanted.name) or ())
+                waiting += (each for each in needs if not each.marker or each.marker.evaluate({"extra": extra}))
+    return [metadata.distribution(name) for name in {name for name, _ in seen}]
+
+
+@pytest.mark.slow
+def test_http_works_with_only_the_declared_packages(tmp_path):
+    (packages := tmp_path / "packages").mkdir()
+    for distribution in declared_distributions():
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(distribution.locate_file(name))
+    assert not (packages / "pytest").exists()
+    (tmp_path / "a.jsonl").write_bytes(lines(0, 9))
+    program = "import sys, datasets, resumable\n"
+    program += "rows = datasets.load_dataset('json', data_files=sys.argv[1], split='train', streaming=True)\n"
+    program += "assert len(list(resumable.ResumableDataset(rows))) == 9"
+    with store.serving(tmp_path) as server:
+        command = [sys.executable, "-S", "-c", program, f"{server.url}/a.jsonl"]
+        environment = {**os.environ, "PYTHONPATH": f"{packages}:{ROOT}", "HF_HOME": str(tmp_path)}
+        subprocess.run(command, env=environment, check=True, timeout=100)

@@ -38,7 +38,7 @@ RECIPES = {
 
 
 def steered(name, seed, state=None, **options):
-    """Two epochs, in which the weights change at steps that the seed picks. Gives each batch with the state after it."""
+    """Each batch of two epochs, with the state after it. The weights change at steps that the seed picks."""
     size = None if name == "lists" else 6
     loader = loader_over(RECIPES[name](), size, {"shuffle_buffer": 20}, collate_fn=list, **options)
     loader, given = resumed(loader, state) if state else loader, []

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from resumable.torch_internals import default_store
+from resumable.support.torch_internals import default_store
 
 _PACKAGE = "torch.distributed.checkpoint"
 

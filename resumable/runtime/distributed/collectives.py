@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from resumable.diagnostics import Collector
 from resumable.errors import ResumableError
-from resumable.failures import Failure
 from resumable.runtime.distributed.channel import Channel
 from resumable.state.saved import Position
+from resumable.support.diagnostics import Collector
+from resumable.support.failures import Failure
 
 SMALLER = 'Use a smaller shuffle_buffer, fewer lanes, or snapshot="positions".'
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from resumable.order.rng import digest
 from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.torch_internals import default_store
+from resumable.support.torch_internals import default_store
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # seconds between two looks at the store
 

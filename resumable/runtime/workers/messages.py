@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from resumable.torch_internals import shared_bytes
+from resumable.support.torch_internals import shared_bytes
 
 _WORTH_OWN_MEMORY = 1 << 20
 _SMALLEST_BUFFER = 1 << 20

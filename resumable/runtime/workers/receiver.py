@@ -13,7 +13,7 @@ from resumable.errors import ResumableError
 from resumable.runtime.lane_group import Round, Task
 from resumable.runtime.workers.budget import LEAST_ROUNDS, allowed
 from resumable.runtime.workers.messages import BatchMessage, Label
-from resumable.torch_internals import pinned
+from resumable.support.torch_internals import pinned
 
 
 def stuck(timeout: float) -> ResumableError:

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
-from resumable.cursors import Cursor
 from resumable.errors import DataChangedError
 from resumable.order.steps import BadRow
 from resumable.sources.chunked.reader import ROW_BITS, ChunkFormat, ChunkReader
+from resumable.state.cursors import Cursor
 from resumable.storage.cache import Cache
 from resumable.streams.base import PassingOn, Stream, restored
 from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, Context

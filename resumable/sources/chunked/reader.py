@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from resumable import diagnostics
 from resumable.errors import ResumableError
 from resumable.order.windows import USUAL_OPEN_SHARDS
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.cache import Cache, Lease, is_hopeless
 from resumable.storage.retry import Retrier, status_of
 from resumable.streams.rows.views import Data, RowDecoder, select
+from resumable.support import diagnostics
 
 ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1

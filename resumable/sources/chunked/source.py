@@ -39,7 +39,8 @@ def origin_of(folder: str, name: str) -> str:
         raise UnsupportedSourceError(
             f"The index of {folder} names the chunk {name!r}, which lies outside the dataset. Write it again."
         )
-    return os.path.join(folder, name)
+    path, mark, query = folder.partition("?") if "://" in folder else (folder, "", "")
+    return f"{os.path.join(path, name)}{mark}{query}"
 
 
 def cache_for(chunk_format: ChunkFormat, options: Options, folder: str | None, size: int | None) -> Cache:
@@ -47,7 +48,7 @@ def cache_for(chunk_format: ChunkFormat, options: Options, folder: str | None, s
     for source in {os.path.dirname(chunk.origin) for chunk in chunk_format.chunks if not chunk.in_place}:
         if os.path.isdir(source) and root.is_relative_to(Path(source).resolve()):
             raise OptionError(f"The cache {root} lies inside the source {source}. Pass a cache_dir outside it.")
-    return Cache(root, options.cache_size or size or cache.default_size(root))
+    return Cache(root, options.cache_size or size or cache.default_size(root), not (options.cache_dir or folder))
 
 
 def chunked_source(

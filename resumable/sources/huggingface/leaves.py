@@ -13,6 +13,8 @@ from resumable.sources.huggingface.nodes import Node
 from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
 from resumable.sources.names import describe_arguments, relative
 from resumable.storage.files import Location
+from resumable.storage.hub import Commits
+from resumable.storage.retry import Retrier
 from resumable.streams.shards.shard import Shard
 
 _FILE_LISTS = ("files_iterables", "files", "tar_paths")
@@ -44,14 +46,16 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> tuple[list[Shard]
     if not listed or not all(paths) or is_generator(builder):
         return list(shards), varies
     files = zip(shards, order, paths, strict=True)
-    return [_file_shard(shard, index, path, listed[index]) for shard, index, path in files], varies
+    commits = Commits(Retrier(logs=True))
+    return [_file_shard(shard, index, path, listed[index], commits) for shard, index, path in files], varies
 
 
-def _file_shard(plain: LeafShard, index: int, path: str, listed: Any) -> Shard:
+def _file_shard(plain: LeafShard, index: int, path: str, listed: Any, commits: Commits) -> Shard:
     """The kind of shard that reads this file best."""
     url, builder = str(names.plain(listed)), plain.builder
     arguments = (plain.leaf, builder, index, plain.name, path)
     location = _location(url, builder)
+    location = location and location.pinned(commits)
     if parquet.is_plain_parquet(builder):
         return parquet.ParquetShard(*arguments).at(
             location if location and not location.compression else _chained(url, builder)
@@ -77,8 +81,8 @@ def _location(url: str, builder: Any) -> Location | None:
         return None
     if "://" not in inner:
         return Location(inner, None, compression)
-    inner, options, _ = _chained(inner, builder)
-    return Location(inner, (options or {}).get(inner.partition("://")[0]), compression)
+    chained = _chained(inner, builder)
+    return Location(chained.url, (chained.options or {}).get(chained.url.partition("://")[0]), compression)
 
 
 def _chained(url: str, builder: Any) -> Location:

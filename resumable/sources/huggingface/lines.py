@@ -2,7 +2,7 @@
 
 import codecs
 import json
-import tempfile
+import uuid
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import IO, Any
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 
@@ -216,11 +217,13 @@ class LineShard(SequentialShard):
     def _by_builder(self, data: bytes) -> pa.Table:
         if self._is_json and data.isspace():
             return pa.table({})
-        # The builder takes only a path. This file has no name, so a killed run leaves nothing behind.
-        with tempfile.TemporaryFile() as file:
-            file.write(data)
-            file.seek(0)
-            tables = list(self.tables(f"/dev/fd/{file.fileno()}"))
+        # The builder takes only a path. One in memory needs no room on a disk, and a killed run leaves nothing behind.
+        path, memory = f"memory://resumable-{uuid.uuid4().hex}", fsspec.filesystem("memory")
+        memory.pipe_file(path, data)
+        try:
+            tables = list(self.tables(path))
+        finally:
+            memory.rm_file(path)
         return pa.concat_tables(tables) if tables else pa.table({})
 
     def _from_builders_chunks(self, first: int, stop: int) -> pa.Table | None:

@@ -5,7 +5,6 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
-from resumable.cursors import Cursor
 from resumable.errors import UnsupportedSourceError
 from resumable.order.quota import whole_weights
 from resumable.order.recipes import Recipe
@@ -23,6 +22,8 @@ from resumable.sources.huggingface.reordering import (
 )
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
+from resumable.sources.names import NAME_RULES
+from resumable.state.cursors import Cursor
 from resumable.state.settings import Contents, Settings
 from resumable.storage.stores import restart_fsspec
 from resumable.streams.base import Plan, Stream
@@ -149,7 +150,7 @@ class _Compiler:
         order = original_order(node.num_shards, above.reorderings)
         shards, names_vary = leaves.leaf_shards(node, order, self._options.rules)
         if names_vary:
-            self.depends_on.add("names_keep_folders")
+            self.depends_on.update(NAME_RULES)
         self.shards += shards
         shared = leaves.shared_arguments(node)
         filters = list(filter(None, [leaves.row_filter(node)]))

@@ -86,7 +86,7 @@ class FileShard(LeafShard):
     stored: IO[bytes]
 
     def at(self, location: Location) -> Self:
-        self.location = location
+        self.location, self.on_hub = location, location.on_hub
         return self
 
     def opened(self, retrier: Retrier) -> AbstractContextManager[Shard]:
@@ -111,7 +111,7 @@ class FileShard(LeafShard):
         """The builder opens the file itself, so its version is looked at after each chunk."""
         for chunk in super().read(request):
             if isinstance(self.stored, RemoteFile):
-                self.stored.require_unchanged()
+                self.location.version(self.stored.retrier)
             yield chunk
 
     def fetch_only(self, start: int, stop: int) -> None:

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import json
 import os
+import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import Any
 
 import litdata
 from botocore.config import Config
-from huggingface_hub import hf_hub_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 from litdata.streaming import item_loader
 from litdata.streaming.config import ChunksConfig
 from litdata.streaming.downloader import Downloader, get_downloader
@@ -62,6 +64,9 @@ class LitdataChunks:
             for entry, interval in zip(self._index._chunks, self._index.intervals, strict=True)
         ]
         self._downloaders: dict[int, Any] = {}
+        # Where nothing tells one version of a chunk from another, no other run's copy can be trusted.
+        index = json.loads(Path(dataset.input_dir.path, "index.json").read_bytes()) if self._remote else {}
+        self._written_at = index.get("updated_at") or uuid.uuid4().hex
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_downloaders": {}}
@@ -72,8 +77,16 @@ class LitdataChunks:
             return local_version(origin)
         if origin.startswith(_S3):
             return s3_version(self._downloader()._client.client, origin)
-        # litdata keeps a remote index in a folder that is named after the time when it was written.
-        return digest([os.path.basename(self._dataset.input_dir.path), self._index._chunks[chunk]])
+        if origin.startswith("hf://"):
+            return self._hub_version(origin)
+        return digest([self._written_at, self._index._chunks[chunk]])
+
+    def _hub_version(self, origin: str) -> str:
+        repository, revision, name = parse_hf_url(origin)
+        token = (self._dataset.storage_options or {}).get("token")
+        return (
+            get_hf_file_metadata(hf_hub_url(repository, name, repo_type="dataset", revision=revision), token).etag or ""
+        )
 
     def fetch(self, chunk: int, scratch: Path) -> bytes:
         info = self.chunks[chunk]

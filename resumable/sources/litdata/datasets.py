@@ -70,6 +70,7 @@ def _single(dataset: Any, options: Options) -> Source:
     chunks = LitdataChunks(dataset)
     folder = str(options.cache_dir or dataset.cache_dir.path or get_default_cache_dir())
     cache = cache_for(chunks, options, folder, _resolve_max_cache_size(dataset.max_cache_size, folder))
+    cache = replace(cache, is_private=not (options.cache_dir or dataset.cache_dir.path))
     source = chunked_source(chunks, range(len(chunks.chunks)), cache, options, dataset.shuffle, dataset.seed)
     return replace(source, epochs=(OwnEpoch(_CurrentEpoch(dataset), dataset.current_epoch),), watches=(watch,))
 

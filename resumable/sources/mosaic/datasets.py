@@ -79,9 +79,9 @@ def _streams(dataset: Any, options: Options, overrides: bool) -> Source:
     shards = MosaicShards(
         dataset.shards, [folders[each] for each in dataset.stream_per_shard], dataset if overrides else None
     )
-    own_cache = next(
-        (stream.local for stream, folder in zip(dataset.streams, folders, strict=True) if folder.copied), None
-    )
+    copied = (stream for stream, folder in zip(dataset.streams, folders, strict=True) if folder.copied)
+    # Without `local=`, Mosaic takes a folder that every user may read.
+    own_cache = next((each.local for each in copied if each.local != each._get_temporary_directory()), None)
     cache = cache_for(shards, options, own_cache, dataset.cache_limit)
     members, weights = {}, {}
     for place, stream in enumerate(dataset.streams):

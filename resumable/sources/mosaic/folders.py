@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from resumable import diagnostics
 from resumable.errors import UnsupportedSourceError
 from resumable.sources.base import Options, Source, SourceSpec
-from resumable.sources.chunked.source import cache_for, chunked_source
+from resumable.sources.chunked.source import cache_for, chunked_source, origin_of
 from resumable.sources.mosaic.shards import Downloaders, Folder, MosaicShards
-from resumable.storage.retry import Retrier
-from resumable.streams.shards.file_tables import without_query
+from resumable.storage.retry import Retrier, is_refusal, is_transient
+from resumable.support import diagnostics
+from resumable.support.secrets import without_secrets
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class MDSFolder(SourceSpec):
         return chunked_source(shards, range(len(self.shards)), cache, options, self.shuffle, self.seed)
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
-        return f"open_mds({without_query(self.folder.path)!r})", {}
+        return f"open_mds({without_secrets(self.folder.path)!r})", {}
 
 
 def read_index(
@@ -47,10 +47,12 @@ def read_index(
     folder = Folder(path if remote else os.path.abspath(path), remote, validate_hash)
     try:
         with diagnostics.telling_if_slow("reading the MDS index"), tempfile.TemporaryDirectory() as scratch:
-            download = partial(Downloaders().download, os.path.join(folder.path, "index.json"), folder, Path(scratch))
+            download = partial(Downloaders().download, origin_of(folder.path, "index.json"), folder, Path(scratch))
             index = json.loads(Retrier(logs=True).call(download, path))
             shards = [reader_from_json(folder.path, None, entry) for entry in index["shards"]]
     except Exception as error:
+        if is_transient(error) or is_refusal(error):
+            raise
         raise UnsupportedSourceError(
             f"{folder.path} has no readable MDS index ({error!r}). Pass the folder that holds MDSWriter's index.json."
         ) from error

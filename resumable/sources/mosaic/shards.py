@@ -4,10 +4,12 @@ import copy
 import json
 import os
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from resumable.errors import OptionError, ResumableError, UnsupportedSourceError
 from resumable.order.rng import digest
 from resumable.sources.chunked.reader import ChunkFile, Read, local_version, s3_version
 from resumable.sources.chunked.source import origin_of
+from resumable.storage.files import Location
+from resumable.storage.retry import SingleAttempt
 
 # Attributes that live in shared memory or hold threads. `__del__` would write to the first.
 _SHARED = (
@@ -29,6 +33,16 @@ _SHARED = (
     "_executor",
     "_event",
 )
+
+
+FASTEST_HASHES = ("xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32", "sha1", "sha256", "blake2b", "md5")
+
+
+def _is_mosaics(url: str) -> bool:
+    """Whether Mosaic has a downloader for it. Any other URL is read through fsspec."""
+    from streaming.base.storage.download import DOWNLOADER_MAPPINGS
+
+    return urlsplit(url).scheme in DOWNLOADER_MAPPINGS
 
 
 class Folder(NamedTuple):
@@ -62,6 +76,10 @@ class Downloaders:
         return self._made[key]
 
     def download(self, origin: str, folder: Folder, scratch: Path) -> bytes:
+        if not _is_mosaics(origin):
+            file, _ = Location(origin).open(SingleAttempt(), from_start=True)
+            with file:
+                return file.read()
         self.of(folder).download(origin, str(scratch / "download"), folder.timeout)
         return (scratch / "download").read_bytes()
 
@@ -76,6 +94,8 @@ class MosaicShards:
         self._shards, self._folders = shards, folders
         self._downloaders = Downloaders()
         self._files = []
+        self._checked: set[tuple[int, str]] = set()  # local shards, with their versions
+        self._run = uuid.uuid4().hex
         self.chunks = []
         self.uses_rng = subclassed is not None
         self._dataset = copy.copy(subclassed)
@@ -104,10 +124,15 @@ class MosaicShards:
 
     def version(self, chunk: int) -> str:
         origin, folder, file = self.chunks[chunk].origin, self._folders[chunk], self._files[chunk]
-        stored = local_version(origin) if os.path.exists(origin) else ""
-        if origin.startswith("s3://"):
+        if os.path.exists(origin):
+            stored = local_version(origin)
+        elif origin.startswith("s3://"):
             stored = self._downloaders.s3_version(origin, folder)
-        return digest([stored, file.bytes, file.hashes, folder.validate_hash])
+        elif file.hashes:
+            stored = ""
+        else:  # where nothing tells one version from another, no other run's copy can be trusted
+            stored = (not _is_mosaics(origin) and Location(origin).version(SingleAttempt())) or self._run
+        return digest([stored, file.bytes, file.hashes, self._algorithm(chunk)])
 
     def fetch(self, chunk: int, scratch: Path) -> bytes:
         from streaming.base.compression import decompress
@@ -117,8 +142,9 @@ class MosaicShards:
         return decompress(self._shards[chunk].compression, data)
 
     def open(self, chunk: int, path: str) -> Callable[[int], Any]:
-        if self.chunks[chunk].in_place and self._folders[chunk].validate_hash:
+        if self.chunks[chunk].in_place and self._algorithm(chunk) and (chunk, local_version(path)) not in self._checked:
             self._check(chunk, Path(path).read_bytes())
+            self._checked.add((chunk, local_version(path)))
         return _OpenShard(path, self._shards[chunk]).sample
 
     def items(self, read: Read) -> Read:
@@ -128,10 +154,17 @@ class MosaicShards:
         dataset.shards = _Indexed(lambda shard: _Indexed(partial(read, int(shard))))
         return lambda chunk, row: dataset[self._offsets[chunk] + row]
 
+    def _algorithm(self, chunk: int) -> str | None:
+        from streaming.base.hashing import is_hash
+
+        hashes = self._files[chunk].hashes
+        known = (name for name in (*FASTEST_HASHES, *hashes) if name in hashes and is_hash(name))
+        return self._folders[chunk].validate_hash or next(known, None)
+
     def _check(self, chunk: int, data: bytes) -> None:
         from streaming.base.hashing import get_hash
 
-        file, algorithm = self._files[chunk], self._folders[chunk].validate_hash
+        file, algorithm = self._files[chunk], self._algorithm(chunk)
         if len(data) != file.bytes:
             raise OSError(f"it has {len(data)} bytes, and the index says {file.bytes}")
         if algorithm and get_hash(algorithm, data) != file.hashes[algorithm]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +15,16 @@ from resumable.errors import ResumableError, UnsupportedSourceError
 from resumable.order.rng import digest
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
 from resumable.sources.names import relative
-from resumable.sources.tokens.headers import TokenFile, inspect_file
+from resumable.sources.tokens.headers import inspect_file
 from resumable.sources.tokens.indexes import document_bounds, stated_beside
-from resumable.sources.tokens.shards import shortened
-from resumable.sources.tokens.source import Paths, inspected
+from resumable.sources.tokens.source import Paths, inspected, with_index_traits
+from resumable.sources.tokens.token_file import OpenTokens, TokenFile
 from resumable.state.fingerprints import bytes_digest
 from resumable.state.settings import Contents
+from resumable.storage.files import Location
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
+from resumable.streams.packing.packers import IGNORED_LABEL
 from resumable.streams.rows.decoding import Decoded
 from resumable.streams.rows.views import Data, RowDecoder, select
 from resumable.streams.shards.shard import Chunk, Request, Shard
@@ -47,44 +49,47 @@ class DocumentFiles(SourceSpec):
 
     def adapt(self, options: Options) -> Source:
         labels = relative([file.location.url for file in self.files])
-        entries = [Entry(_DocumentShard(file, label)) for file, label in zip(self.files, labels, strict=True)]
+        files = self.files if options.rules.reads_whole_indexes else [each.without_extras() for each in self.files]
+        has_labels = any(file.loss_mask for file in files)
+        entries = [Entry(_DocumentShard(file, label, has_labels)) for file, label in zip(files, labels, strict=True)]
         shuffle, seed = options.shuffle(DOCUMENT_BUFFER if self.shuffle else 0, self.seed), options.seed_or(self.seed)
         plan: Plan = Sharded(entries, shuffle)
         plan = Decoded(Shuffled(plan, shuffle.buffer, seed) if shuffle else plan, _DocumentRows())
         described = [(label, file.digest, file.documents) for label, file in zip(labels, self.files, strict=True)]
         contents = Contents(len(entries), "files", digest(described))
-        return Source(plan, seed, len(entries), shuffle_settings(seed, shuffle, contents))
+        source = Source(plan, seed, len(entries), shuffle_settings(seed, shuffle, contents))
+        return with_index_traits(source, self.files)
 
 
 def document_files(paths: Paths, shuffle: bool, seed: int) -> DocumentFiles:
     return DocumentFiles(inspected(paths, None, _inspect_indexed), shuffle, seed)
 
 
-def _inspect_indexed(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
+def _inspect_indexed(location: Location, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
+    url = location.on_hub.url if location.on_hub else location.url
     if not any(each.documents is not None for each in stated_beside(url, retrier)):
         raise UnsupportedSourceError(
-            f"{url} has no index of its documents beside it. Pass Megatron's .bin with its .idx, or datatrove's .ds "
-            "with its .ds.index. For other files of tokens, use open_tokens."
+            f"{location.url} has no index of its documents beside it. Pass Megatron's .bin with its .idx, or "
+            "datatrove's .ds with its .ds.index. For other files of tokens, use open_tokens."
         )
-    return inspect_file(url, dtype, retrier)
+    return inspect_file(location, dtype, retrier)
 
 
 class _DocumentShard(Shard):
     seekable = True
-    _opened: IO[bytes]
+    _opened: OpenTokens
     _bounds: Callable[[int, int], np.ndarray]
 
-    def __init__(self, file: TokenFile, name: str) -> None:
-        self._tokens, self.name, self.rows = file, name, file.documents
+    def __init__(self, file: TokenFile, name: str, has_labels: bool) -> None:
+        self._tokens, self.name, self.rows = file, name, (file.documents or 0) + file.loose_sequences
         self.file = file.location.url, str(file.digest)
-        self.url = file.location.url if file.location.remote else ""
-        self.reads_ahead = file.location.remote
+        self.url, self.on_hub = file.location.url if file.location.remote else "", file.location.on_hub
+        self.reads_ahead, self._has_labels = file.location.remote, has_labels
 
     @contextmanager
     def opened(self, retrier: Retrier) -> Iterator[Shard]:
-        shard, location = copy.copy(self), self._tokens.location
-        shard._opened, _ = location.open(retrier, limit=0)
-        with shard._opened, document_bounds(location.url, retrier) as shard._bounds:
+        shard, file = copy.copy(self), self._tokens
+        with file.opened(retrier) as shard._opened, document_bounds(file.stored_url, retrier) as shard._bounds:
             yield shard
 
     def read(self, request: Request) -> Iterator[Chunk]:
@@ -99,19 +104,21 @@ class _DocumentShard(Shard):
                     yield self._chunk(first + start, bounds[start : stop + 1])
 
     def _chunk(self, row: int, bounds: np.ndarray) -> Chunk:
-        dtype = self._tokens.dtype
-        self._opened.seek(int(bounds[0]) * dtype.itemsize)
-        size = int(bounds[-1] - bounds[0]) * dtype.itemsize
-        if len(data := self._opened.read(size)) < size:
-            raise shortened(self._tokens)
-        offsets = bounds - bounds[0]
-        documents = pa.LargeListArray.from_arrays(offsets, np.frombuffer(data, dtype))
-        return Chunk(pa.table({"input_ids": documents}), row, bytes_digest(data, bytes_digest(offsets)))
+        span, offsets = (int(bounds[0]), int(bounds[-1] - bounds[0])), bounds - bounds[0]
+        data = self._opened.read(*span)
+        columns = {"input_ids": np.frombuffer(data, self._tokens.dtype)}
+        if self._has_labels:
+            columns["labels"] = np.where(self._opened.read_mask(*span), columns["input_ids"], np.int64(IGNORED_LABEL))
+        table = pa.table({name: pa.LargeListArray.from_arrays(offsets, each) for name, each in columns.items()})
+        return Chunk(table, row, bytes_digest(data, bytes_digest(offsets)))
 
 
 class _DocumentRows(RowDecoder):
     keeps_values = True
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
-        documents = select(data, index)["input_ids"]
-        return [{"input_ids": torch.from_numpy(each.values.to_numpy().astype(np.int64))} for each in documents]
+        table = select(data, index)
+        columns = [
+            [torch.from_numpy(each.values.to_numpy().astype(np.int64)) for each in column] for column in table.columns
+        ]
+        return [dict(zip(table.column_names, row, strict=True)) for row in zip(*columns, strict=True)]

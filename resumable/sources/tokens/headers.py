@@ -2,12 +2,13 @@
 
 import io
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from resumable.errors import OptionError, UnsupportedSourceError
-from resumable.sources.tokens.indexes import MEGATRON_MAGIC, Stated, stated_beside
+from resumable.sources.tokens.indexes import MEGATRON_MAGIC, Stated, loss_mask_beside, stated_beside
+from resumable.sources.tokens.token_file import TokenFile
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.files import Location
 from resumable.storage.retry import Retrier
@@ -36,19 +37,9 @@ _OTHER_FORMATS = {
 }
 
 
-class TokenFile(NamedTuple):
-    location: Location
-    dtype: np.dtype[Any]
-    offset: int  # of the first token, in bytes
-    tokens: int
-    digest: int  # of its size and first bytes
-    doubt: str | None = None  # why its first tokens do not look like a vocabulary's
-    documents: int | None = None  # None unless an index lies beside it
-
-
-def inspect_file(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
+def inspect_file(location: Location, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
     """Raises if the file's first bytes, the files beside it and `dtype` do not agree."""
-    location = Location(url)
+    url, stored_url = location.url, location.on_hub.url if location.on_hub else location.url
     file, size = location.open(retrier, limit=HEAD_BYTES)
     with file:
         head = file.read(HEAD_BYTES)
@@ -56,7 +47,7 @@ def inspect_file(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> Tok
         if head.startswith(magic):
             raise UnsupportedSourceError(f"{url} {remedy}")
     header = _npy(url, head) or _llmc(url, head)
-    statements = [header] if header else list(stated_beside(url, retrier))
+    statements = [header] if header else list(stated_beside(stored_url, retrier))
     own = _type_of_tokens(url, size, statements, dtype)
     offset = header.offset if header else 0
     tokens, rest = divmod(size - offset, own.itemsize)
@@ -71,9 +62,10 @@ def inspect_file(url: str, dtype: np.dtype[Any] | None, retrier: Retrier) -> Tok
             f"{url} has {size:,} bytes, which does not fit tokens of type {own}. Check dtype=, or copy it again."
         )
     sample = np.frombuffer(head[offset:], own, max(0, len(head) - offset) // own.itemsize)
-    documents = next((each.documents for each in statements if each.documents is not None), None)
+    index = next((each for each in statements if each.documents is not None), Stated(url, None, None))
+    extras = index.loose_sequences, index.doubt, None if header else loss_mask_beside(stored_url, tokens, retrier)
     doubt = None if statements else _doubt(sample)
-    return TokenFile(location, own, offset, tokens, bytes_digest(head, size), doubt, documents)
+    return TokenFile(location, own, offset, tokens, bytes_digest(head, size), doubt, index.documents, *extras)
 
 
 def _type_of_tokens(url: str, size: int, statements: list[Stated], dtype: np.dtype[Any] | None) -> np.dtype[Any]:

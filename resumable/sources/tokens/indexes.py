@@ -15,7 +15,8 @@ from resumable.storage.retry import Retrier, status_of
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # the magic, version, type, sequences, and bounds of documents
-_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8: "<u2", 9: "<u4", 10: "<u8"}
+_MODES_AT_ONCE = 1 << 22
 _LONGEST_METADATA = 1 << 12
 
 
@@ -27,6 +28,8 @@ class Stated(NamedTuple):
     tokens: int | None
     offset: int = 0  # of the first token, in bytes
     documents: int | None = None
+    loose_sequences: int = 0  # those after the last document, each of which counts as one more
+    doubt: str | None = None  # why its tokens cannot be trained on as they are
 
 
 class Sidecar:
@@ -48,26 +51,49 @@ class Sidecar:
 @contextmanager
 def sidecar(url: str, ending: str, own_ending: str, retrier: Retrier) -> Iterator[Sidecar | None]:
     """The file whose name has `own_ending` in place of the token file's `ending`, if there is one."""
-    path, mark, query = url.partition("?") if "://" in url else (url, "", "")
-    own = f"{path.removesuffix(ending)}{own_ending}{mark}{query}"
-    opened = None
-    try:
-        opened = Location(own).open(retrier, limit=0) if path.endswith(ending) else None
-    except (FileNotFoundError, PermissionError) as error:  # a store that may not be listed answers 403
-        if status_of(error) not in (None, 403, 404):
-            raise
+    own = beside(url, ending, own_ending)
+    opened = _opened_if_there(own, url, retrier) if own else None
     with opened[0] if opened else nullcontext():
-        yield opened and Sidecar(own, *opened)
+        yield Sidecar(own, *opened) if own and opened else None
+
+
+def beside(url: str, ending: str, own_ending: str) -> str | None:
+    path, mark, query = url.partition("?") if "://" in url else (url, "", "")
+    return f"{path.removesuffix(ending)}{own_ending}{mark}{query}" if path.endswith(ending) else None
+
+
+def _opened_if_there(own: str, url: str, retrier: Retrier) -> tuple[IO[bytes], int] | None:
+    """A store that may not be listed answers 403 for a missing file. The tokens tell that from a passing refusal."""
+    impatient = retrier.another()
+    impatient.refusal_timeout, impatient.stopped = 0, retrier.stopped
+    for is_last in (False, True):
+        try:
+            return Location(own).open(impatient, limit=0)
+        except FileNotFoundError as error:
+            if status_of(error) not in (None, 404):
+                raise
+            return None
+        except PermissionError:
+            if "://" not in own:
+                raise
+            if not is_last:
+                Location(url).version(retrier)
+    return None
 
 
 class _MegatronIndex:
     def __init__(self, index: Sidecar) -> None:
         self._index = index
         _, _, code, self._sequences, self.bounds = _MEGATRON_HEADER.unpack(index.read(0, _MEGATRON_HEADER.size))
-        self.dtype = np.dtype(_MEGATRON_TYPES.get(code, "f4"))
+        if code not in _MEGATRON_TYPES:
+            raise UnsupportedSourceError(f"{index.url} gives its tokens the unknown type {code}. Write it again.")
+        self.dtype = np.dtype(_MEGATRON_TYPES[code])
         self._pointers = _MEGATRON_HEADER.size + 4 * self._sequences
         self._documents = self._pointers + 8 * self._sequences
-        index.read(self._documents + 8 * self.bounds - 1, 1)
+        self._modes = self._documents + 8 * self.bounds
+        index.read(self._modes - 1, 1)
+        self.documents = max(0, self.bounds - 1)
+        self._covered = int(index.numbers(self._modes - 8, 1, "<i8")[0]) if self.bounds else 0
 
     @classmethod
     def of(cls, index: Sidecar | None) -> Self | None:
@@ -81,9 +107,31 @@ class _MegatronIndex:
         (pointer,) = self._index.numbers(self._documents - 8, 1, "<i8")
         return int(pointer // self.dtype.itemsize + length)
 
+    def stated(self) -> Stated:
+        loose = max(0, self._sequences - self._covered)
+        return Stated(self._index.url, self.dtype, self.tokens(), 0, self.documents, loose, self._doubt())
+
+    def _doubt(self) -> str | None:
+        url = self._index.url
+        if self.bounds and self._index.numbers(self._documents, 1, "<i8")[0]:
+            return f"The first sequences of {url} belong to no document. Write it again."
+        stop = min(self._index.size, self._modes + self._sequences)
+        parts = (
+            self._index.read(start, min(_MODES_AT_ONCE, stop - start))
+            for start in range(self._modes, stop, _MODES_AT_ONCE)
+        )
+        if any(part.strip(b"\0") for part in parts):
+            return (
+                f"{url} marks some sequences as another mode than text, and those would be trained on as text. Read it "
+                "with Megatron's IndexedDataset(multimodal=True), and wrap that."
+            )
+        return None
+
     def document_bounds(self, start: int, stop: int) -> np.ndarray:
-        """A document is one or more of its sequences."""
-        sequences = self._index.numbers(self._documents + 8 * start, stop - start + 1, "<i8")
+        """A document is one or more of its sequences. Megatron also trains on those after the last document."""
+        listed = max(0, min(stop + 1, self.bounds) - start)
+        loose = self._covered + np.arange(start + listed, stop + 1) - self.documents
+        sequences = np.append(self._index.numbers(self._documents + 8 * start, listed, "<i8"), loose)
         first, last = int(sequences[0]), int(sequences[-1])
         if not 0 <= first <= last <= self._sequences or (np.diff(sequences) < 0).any():
             return np.array([-1])
@@ -114,7 +162,7 @@ def stated_beside(url: str, retrier: Retrier) -> Iterator[Stated]:
     """What each file beside this one says of its tokens."""
     with sidecar(url, ".bin", ".idx", retrier) as index:
         if index and (megatron := _MegatronIndex.of(index)):
-            yield Stated(index.url, megatron.dtype, megatron.tokens(), documents=max(0, megatron.bounds - 1))
+            yield megatron.stated()
     with sidecar(url, ".ds", ".ds.metadata", retrier) as metadata:
         if metadata:
             yield _datatrove_metadata(metadata)
@@ -133,3 +181,11 @@ def _datatrove_metadata(metadata: Sidecar) -> Stated:
     if not (found := re.match(r"[^\n]*?(?:\|([24]))?\r?\n(\d+)\s", f"{text}\n")):
         raise UnsupportedSourceError(f"{metadata.url} is cut short, or is not datatrove's metadata. Copy it again.")
     return Stated(metadata.url, np.dtype(f"<u{found[1]}") if found[1] else None, int(found[2]))
+
+
+def loss_mask_beside(url: str, tokens: int, retrier: Retrier) -> Location | None:
+    """datatrove's, with a byte for each token. Its writer leaves the file empty if it was given no mask."""
+    with sidecar(url, ".ds", ".ds.loss", retrier) as mask:
+        if mask and mask.size not in (0, tokens):
+            raise UnsupportedSourceError(f"{mask.url} has {mask.size:,} values for {tokens:,} tokens. Copy it again.")
+        return Location(mask.url) if mask and mask.size else None

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from resumable.order.rng import permute
 from resumable.order.windows import Shuffle
-from resumable.sources.tokens.headers import TokenFile
-from resumable.sources.tokens.shards import TokenRows, TokenShard, shortened
+from resumable.sources.tokens.shards import TokenRows, TokenShard
+from resumable.sources.tokens.token_file import TokenFile, shortened
 from resumable.state.fingerprints import bytes_digest
 from resumable.state.layout import FileGroup, FileTable
 from resumable.streams.reading_list import Files

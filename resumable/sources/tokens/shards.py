@@ -3,15 +3,15 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
-from resumable.errors import ResumableError
-from resumable.sources.tokens.headers import TokenFile
+from resumable.sources.tokens.token_file import OpenTokens, TokenFile
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.retry import Retrier
+from resumable.streams.packing.packers import IGNORED_LABEL
 from resumable.streams.rows.views import Data, RowDecoder
 from resumable.streams.shards.shard import Chunk, Request, Shard
 
@@ -20,34 +20,41 @@ CHUNK_BYTES = 1 << 20  # part of the state format
 
 class TokenShard(Shard):
     seekable = True
-    _opened: IO[bytes]
+    _opened: OpenTokens
 
-    def __init__(self, file: TokenFile, name: str, length: int, number: int) -> None:
+    def __init__(self, file: TokenFile, name: str, length: int, number: int, has_labels: bool = False) -> None:
         self.tokens, self.name, self.length, self.number = file, name, length, number
         self.file, self.rows = (file.location.url, str(file.digest)), file.tokens // length
-        self.url = file.location.url if file.location.remote else ""
-        self.reads_ahead = file.location.remote
+        self.url, self.on_hub = file.location.url if file.location.remote else "", file.location.on_hub
+        self.reads_ahead, self._has_labels = file.location.remote, has_labels
 
     @contextmanager
     def opened(self, retrier: Retrier) -> Iterator[Shard]:
         shard = copy.copy(self)
-        shard._opened, _ = self.tokens.location.open(retrier, limit=0)
-        with shard._opened:
+        with self.tokens.opened(retrier) as shard._opened:
             yield shard
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        row_bytes = self.length * self.tokens.dtype.itemsize
-        step = max(1, CHUNK_BYTES // row_bytes)
+        step = max(1, CHUNK_BYTES // (self.length * self.tokens.dtype.itemsize))
         for start in range(request.row - request.row % step, self.count(), step):
-            size = min(step, self.count() - start) * row_bytes
-            self._opened.seek(self.tokens.offset + start * row_bytes)
-            if len(data := self._opened.read(size)) < size:
-                raise shortened(self.tokens)
-            yield Chunk(np.frombuffer(data, self.tokens.dtype).reshape(-1, self.length), start, bytes_digest(data))
+            span = start * self.length, min(step, self.count() - start) * self.length
+            data = self._opened.read(*span)
+            matrix = np.frombuffer(data, self.tokens.dtype).reshape(-1, self.length)
+            if self._has_labels:
+                matrix = np.hstack([matrix, self._opened.read_mask(*span).reshape(matrix.shape)])
+            yield Chunk(matrix, start, bytes_digest(data))
 
 
-def shortened(file: TokenFile) -> ResumableError:
-    return ResumableError(f"{file.location.url} has become shorter since it was opened. Restore it, and resume.")
+class MaskedTokenRows(RowDecoder):
+    """From a matrix in which each row's tokens are followed by their loss mask."""
+
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        batch = self.batch(data, index)
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def batch(self, data: Data, index: np.ndarray) -> Any:
+        tokens, mask = torch.from_numpy(data.take(index, axis=0).astype(np.int64)).chunk(2, dim=1)
+        return {"input_ids": tokens.contiguous(), "labels": tokens.masked_fill(mask == 0, IGNORED_LABEL)}
 
 
 class TokenRows(RowDecoder):

@@ -4,26 +4,29 @@ import glob
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from resumable import diagnostics
 from resumable.errors import OptionError
 from resumable.order.rng import digest
 from resumable.sources import names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
-from resumable.sources.tokens.headers import TokenFile, inspect_file
+from resumable.sources.tokens.headers import inspect_file
 from resumable.sources.tokens.mapped import MappedFiles, MappedRows
-from resumable.sources.tokens.shards import TokenRows, TokenShard
+from resumable.sources.tokens.shards import MaskedTokenRows, TokenRows, TokenShard
+from resumable.sources.tokens.token_file import TokenFile
 from resumable.state.settings import Contents, Settings
+from resumable.storage.files import Location
+from resumable.storage.hub import Commits
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
 from resumable.streams.rows.decoding import Decoded
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
+from resumable.support import diagnostics
 
 REMOTE_BUFFER_TOKENS = 1 << 24  # part of the state format
 HEADERS_AT_ONCE = 16
@@ -48,21 +51,34 @@ class TokenFiles(SourceSpec):
 
     def adapt(self, options: Options) -> Source:
         labels = names.relative([file.location.url for file in self.files])
-        shards = [TokenShard(file, labels[number], self.length, number) for number, file in enumerate(self.files)]
+        has_masks = any(file.loss_mask for file in self.files)
+        has_labels = has_masks and options.rules.reads_whole_indexes
+        shards = [
+            TokenShard(file, labels[number], self.length, number, has_labels) for number, file in enumerate(self.files)
+        ]
         entries, seed = list(map(Entry, shards)), options.seed_or(self.seed)
         shuffle = options.shuffle(max(1, REMOTE_BUFFER_TOKENS // self.length) if self.shuffle else 0, self.seed)
         described = [(label, file.dtype.str, file.digest) for label, file in zip(labels, self.files, strict=True)]
         contents = Contents(len(shards), "files", digest(described))
         plan: Plan
-        if any(file.location.remote for file in self.files):
+        if has_labels or any(file.location.remote for file in self.files):
             plan = Sharded(entries, shuffle)
-            plan = Decoded(Shuffled(plan, shuffle.buffer, seed) if shuffle else plan, TokenRows())
+            plan = Decoded(
+                Shuffled(plan, shuffle.buffer, seed) if shuffle else plan,
+                MaskedTokenRows() if has_labels else TokenRows(),
+            )
             settings = shuffle_settings(seed, shuffle, contents)
         else:
             rows = MappedRows(self.files, self.length)
             plan = Decoded(MappedFiles(entries, seed=seed if shuffle else None, rows=rows), rows)
             settings = Settings(seed, contents, shuffle=bool(shuffle))
-        return Source(plan, seed, len(shards), settings._replace(length=self.length))
+        return with_index_traits(Source(plan, seed, len(shards), settings._replace(length=self.length)), self.files)
+
+
+def with_index_traits(source: Source, files: list[TokenFile]) -> Source:
+    has_extras = any(file != file.without_extras() for file in files)
+    doubts = tuple(file.index_doubt for file in files if file.index_doubt)
+    return replace(source, doubts=doubts, depends_on=frozenset(["reads_whole_indexes"] if has_extras else []))
 
 
 def token_files(paths: Paths, length: int, dtype: Any, shuffle: bool, seed: int) -> TokenFiles:
@@ -90,11 +106,13 @@ def inspected(
     if not urls:
         raise OptionError("No file of tokens was given. Check the pattern or folder that they were listed from.")
     retrier = Retrier(logs=True)
+    commits = Commits(retrier)
+    locations = [Location(url).pinned(commits) for url in urls]
     with (
         diagnostics.telling_if_slow("reading the headers of the token files"),
         ThreadPoolExecutor(HEADERS_AT_ONCE) as threads,
     ):
-        files = list(threads.map(lambda url: inspect(url, dtype, retrier), urls))
+        files = list(threads.map(lambda location: inspect(location, dtype, retrier), locations))
     if doubtful := next((file for file in files if file.doubt), None):
         diagnostics.Announcer().warn(
             f"Read as {doubtful.dtype}, {doubtful.location.url} has {doubtful.doubt}, which is not like a vocabulary's "

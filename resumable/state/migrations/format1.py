@@ -7,10 +7,11 @@ Two parts of this migration need more than the state's text, and so lie in later
 import json
 from typing import Any
 
-from resumable.cursors import TAGGED, Cursor, SavedRows
 from resumable.state import codec
 from resumable.state.codec import Buffers
+from resumable.state.cursors import Cursor, SavedRows
 from resumable.state.lanes import LaneCursor
+from resumable.support.records import TAGGED
 
 _HEAD = ("epoch", "step", "rows", "turn", "to_skip", "bad_rows", "bad_places", "lanes", "lane", "snapshot")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from resumable.cursors import Cursor
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import Plan, Stream
 from resumable.streams.context import Context
 from resumable.streams.rows.columns import ALREADY_DECODED

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable.cursors import Cursor, rewind
 from resumable.errors import require
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor, rewind
 from resumable.streams.base import Plan, Reach, Stream, restored
 from resumable.streams.context import Context
 from resumable.streams.rows import checks

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from resumable.cursors import Cursor
 from resumable.order.recipes import Recipe
 from resumable.order.rules import Rules
+from resumable.state.cursors import Cursor
 from resumable.state.layout import MixtureLayout
 from resumable.streams.base import Divider, Plan, Reader, Stream, Unread
 from resumable.streams.context import Context

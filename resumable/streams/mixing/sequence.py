@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from resumable.cursors import Cursor
 from resumable.errors import require
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import Plan, Reach, Reader, Stream, Unread, restored
 from resumable.streams.context import Context
 from resumable.streams.rows.views import Rows

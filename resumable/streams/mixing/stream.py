@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from resumable import diagnostics
-from resumable.cursors import Cursor
 from resumable.errors import require
 from resumable.order.recipes import Recipe, Weights
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.state.figures import Tally
 from resumable.state.lanes import stops_beneath
 from resumable.state.layout import LaneStop, MixtureLayout, repeats_of, step_into
@@ -20,6 +19,7 @@ from resumable.streams.mixing.members import MeasuredMember, Member, MemberCurso
 from resumable.streams.mixing.turns import StaggeredTurns, Stretch, turns_for
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.steering import Steering
+from resumable.support import diagnostics
 
 if TYPE_CHECKING:
     from resumable.streams.mixing.mixture import Mixed

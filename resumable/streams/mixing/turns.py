@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from resumable.cursors import Record
 from resumable.errors import require
 from resumable.order.quota import furthest_behind, next_picks
 from resumable.order.recipes import Recipe
@@ -14,6 +13,7 @@ from resumable.order.shares import ShareTree
 from resumable.state.layout import Balance
 from resumable.streams.context import Context
 from resumable.streams.mixing.members import MeasuredMember, Member
+from resumable.support.records import Record
 
 MOST_MEMBERS_IN_PLAIN_TURNS = 16  # part of the state format; each plain turn looks at every member
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable.cursors import Cursor
 from resumable.errors import InvalidRowError
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.state.given import Given, flags, given_from
 from resumable.streams.base import Stream
 from resumable.streams.context import Context

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resumable.cursors import Record
 from resumable.state.given import Given, combine, given_from, marked
 from resumable.state.layout import LaneStop
 from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, SOURCE, TRIM, row_mark
+from resumable.support.records import Record
 
 # The lines of a ledger's table, which has a column for each document in the pool.
 _SOURCE, _NUMBER, _TRIM, _COST, _LENGTH, _CUT = range(6)

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from resumable import diagnostics
-from resumable.cursors import Cursor
 from resumable.order.packing import length_batches
 from resumable.order.rng import Key, permutation
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import Stream
 from resumable.streams.context import Context
 from resumable.streams.packing.pool import Block, PlannedStream, PoolCursor, Pooling, list_row
 from resumable.streams.rows.costs import Cost, cost_name, measured
 from resumable.streams.rows.views import Rows
+from resumable.support import diagnostics
 
 LENGTH_POOL_BATCHES = 32  # part of the state format: a pool holds at least the budget of so many
 

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from resumable.cursors import Cursor
 from resumable.errors import OptionError
 from resumable.order.packing import Span, best_fit, fit_leading
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.state.layout import LONE_SOURCE, is_within
 from resumable.streams.base import Stream
 from resumable.streams.context import Context

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from resumable.cursors import Cursor, rewind
 from resumable.errors import require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor, rewind
 from resumable.state.figures import Tally
 from resumable.state.given import Given
 from resumable.state.lanes import stops_beneath

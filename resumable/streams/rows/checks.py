@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from resumable import diagnostics
-from resumable.cursors import Record
 from resumable.errors import DataChangedError, OptionError, OtherRowsError
 from resumable.order.rng import entropy
 from resumable.state.fingerprints import bytes_digest
 from resumable.streams.context import Context
 from resumable.streams.rows.origins import DIGEST, ROW, SHARD
 from resumable.streams.rows.verdicts import Verdicts, packed_if_few
+from resumable.support import diagnostics
+from resumable.support.records import Record
 
 MOST_NAMED_SHARDS = 12
 _ID_BYTES = 3

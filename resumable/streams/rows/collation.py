@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from resumable.torch_internals import NO_SHARED_MEMORY, swap_worker_info
+from resumable.support.torch_internals import NO_SHARED_MEMORY, swap_worker_info
 
 
 class Uncollated(list[Any]):

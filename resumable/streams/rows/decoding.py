@@ -4,8 +4,8 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from resumable.cursors import Cursor
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import PassingOn, Stream
 from resumable.streams.context import Context
 from resumable.streams.rows.views import Part, RowDecoder, Rows

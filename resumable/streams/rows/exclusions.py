@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import product
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +14,7 @@ from resumable.order.rules import Rules
 from resumable.state.fingerprints import bytes_digest
 from resumable.state.layout import is_within
 from resumable.streams.rows.origins import ROW, SHARD, Origin, ShardNames
+from resumable.support.secrets import without_secrets
 
 MOST_NAMED = 3
 
@@ -32,9 +34,11 @@ class Exclusions:
         self.unknown: list[Name] = []
         numbers = _numbers_by_name(names) if by_name else {}
         renamed = _renamed(by_name.keys() - numbers.keys(), names) if rules.finds_renamed_shards else {}
-        self.depends_on = frozenset(["finds_renamed_shards", "reruns_without_excluded"] if by_name else [])
+        self.depends_on = frozenset(
+            ["finds_renamed_shards", "reruns_without_excluded", "names_hide_secrets"] if by_name else []
+        )
         for name, rows in by_name.items():
-            found = numbers.get(name) or renamed.get(name, [])
+            found = numbers.get(name) or renamed.get(name) or _signed_anew(name, names)
             if len(found) > 1:
                 raise OptionError(
                     f"exclude= names the shard {name[1]!r}, which could be "
@@ -51,6 +55,7 @@ class Exclusions:
         self._by_source: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for number, (source, shard) in enumerate(names if digests else ()):
             if number in digests:
+                shard = shard if rules.names_hide_secrets else names.earlier_names.get(number, shard)
                 self._by_source[source or ""].append((shard, digests[number]))
 
     def __bool__(self) -> bool:
@@ -105,9 +110,21 @@ def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
     """An origin with no source, from before its dataset became part of a mixture, may be of any."""
     numbers: dict[Name, list[int]] = defaultdict(list)
     for number, (source, shard) in enumerate(names):
-        for name in {(source, shard), (None, shard)}:
+        for name in set(product((source, None), (shard, names.earlier_names.get(number, shard)))):
             numbers[name].append(number)
     return numbers
+
+
+def _signed_anew(name: Name, names: ShardNames) -> list[int]:
+    """An origin from an older release may hold a signature, and be cut short within it."""
+    plain = without_secrets(name[1])
+    if plain == name[1]:
+        return []
+    start = name[1].partition("?")[0] if "... " in name[1] else None
+    own = ((number, shard) for number, (source, shard) in enumerate(names) if name[0] in (None, source))
+    return [
+        number for number, shard in own if shard == plain or (start and shard.startswith((f"{start},", f"{start}]")))
+    ]
 
 
 def _renamed(wanted: Collection[Name], names: ShardNames) -> dict[Name, list[int]]:

@@ -17,12 +17,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from resumable.cursors import TAGGED, Record
 from resumable.errors import DamagedStateError, ResumableError
-from resumable.failures import Failure
 from resumable.state.migrations.format2 import TAGS_BY_CLASS
 from resumable.streams.rows.origins import COLUMNS, object_array
 from resumable.streams.rows.views import Part, Rows
+from resumable.support.failures import Failure
+from resumable.support.records import TAGGED, Record
 
 
 def encode(held: object) -> bytes:

@@ -11,9 +11,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from resumable.cursors import Cursor
 from resumable.errors import damaged
 from resumable.order.rng import Key, entropy
+from resumable.state.cursors import Cursor
 from resumable.streams.rows.origins import EXCLUDED, LABEL, SPAN
 from resumable.streams.rows.views import Rows
 

@@ -9,13 +9,11 @@ from weakref import WeakSet
 
 import numpy as np
 
-from resumable import diagnostics
-from resumable.cursors import Cursor
 from resumable.errors import DataChangedError, ResumableError, require
-from resumable.failures import locate
 from resumable.order.assignment import Piece, is_empty
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.storage.read_ahead import ReadAhead
 from resumable.streams.base import Stream
 from resumable.streams.context import Context, LaneServices
@@ -25,6 +23,8 @@ from resumable.streams.rows.origins import COLUMNS, DIGEST, EXCLUDED, ROW, SHARD
 from resumable.streams.rows.views import NO_ROWS, Part, Rows
 from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
 from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.support import diagnostics
+from resumable.support.failures import locate
 
 LEAST_ROWS_AT_ONCE = 64
 _NO_CHUNK = Chunk([], 0)

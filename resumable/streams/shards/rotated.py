@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from resumable.cursors import Cursor
 from resumable.order.assignment import Piece
 from resumable.order.rotation import TURN_STEPS
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import Stream
 from resumable.streams.context import Context
 from resumable.streams.rows.checks import FirstChunks

@@ -12,6 +12,7 @@ from resumable.order.assignment import Piece, cut
 from resumable.order.rng import Key
 from resumable.order.rules import CURRENT, Rules
 from resumable.storage.files import Location
+from resumable.storage.hub import HubFile
 from resumable.storage.retry import Retrier
 from resumable.streams.rows.sampling import Sampler
 from resumable.streams.rows.views import Data
@@ -49,6 +50,8 @@ class Shard:
     reading = ""  # a digest of the options that decide which rows it gives
     rows: int | None = None  # where it is known without I/O
     location: Location | None = None  # if it is one file, whose size tells how much work it is
+    on_hub: HubFile | None = None
+    earlier_name: str | None = None  # in the origins that older releases gave
     first_row = 0  # the number that messages give to its first row
     seekable = False  # whether `count` is cheap, and any range of its rows can be read alone
     splits_by_bytes = False

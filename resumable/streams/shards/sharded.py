@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from resumable import diagnostics
-from resumable.cursors import Cursor
 from resumable.errors import DataChangedError, require
 from resumable.order.assignment import Piece, share
 from resumable.order.rng import digest
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.state.figures import Tally
 from resumable.state.layout import ReadPieces
 from resumable.streams.base import Plan, Reach, Reader, Stream, Unread
@@ -24,6 +23,7 @@ from resumable.streams.shards.piece import PieceStream
 from resumable.streams.shards.rotated import RotatedStream
 from resumable.streams.shards.shard_list import Entry, ShardList
 from resumable.streams.stages.blocks import Stage, through
+from resumable.support import diagnostics
 
 
 @dataclass

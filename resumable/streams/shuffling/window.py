@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from resumable.cursors import Cursor, SavedRows, rewind
 from resumable.errors import require
 from resumable.order.steps import BadRow
 from resumable.order.windows import window_order
 from resumable.state import codec
+from resumable.state.cursors import Cursor, SavedRows, rewind
 from resumable.streams.base import Stream, Wrapping, restored
 from resumable.streams.context import Context
 from resumable.streams.rows import checks, snapshot

@@ -9,9 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from resumable import diagnostics
+from resumable import errors
 from resumable.errors import InvalidRowError, ResumableError
-from resumable.failures import Failure, locate
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.saved import Position
@@ -19,10 +18,11 @@ from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.rows.origins import EXCLUDED, ShardNames
 from resumable.streams.rows.views import Rows
 from resumable.streams.stages.randomness import seeded
+from resumable.support.failures import Failure, locate
 
 Result = TypeVar("Result")
 
-_OUR_FOLDER = os.path.dirname(diagnostics.__file__) + os.sep
+_OUR_FOLDER = os.path.dirname(errors.__file__) + os.sep
 
 
 def blames_row(error: Exception) -> bool:

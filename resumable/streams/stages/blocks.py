@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from resumable.cursors import Cursor, rewind
 from resumable.errors import require
 from resumable.order.steps import BadRow
 from resumable.state import codec
+from resumable.state.cursors import Cursor, rewind
 from resumable.streams.base import Plan, Stream, Wrapping
 from resumable.streams.context import Context
 from resumable.streams.rows import checks

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from resumable.cursors import Cursor
+from resumable.state.cursors import Cursor
 from resumable.streams.base import Stream
 from resumable.streams.mixing.sequence import EMPTY_CYCLES, SequenceCursor
 from resumable.streams.rows.views import Rows

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from resumable.order.rng import Key, entropy
-from resumable.torch_internals import swap_worker_info
+from resumable.support.torch_internals import swap_worker_info
 
 
 def _seeds(key: Key) -> tuple[int, int, int]:

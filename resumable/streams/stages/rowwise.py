@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from resumable.cursors import Cursor
 from resumable.errors import OptionError
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import PassingOn, Stream
 from resumable.streams.context import Context
 from resumable.streams.profile import name_of_function

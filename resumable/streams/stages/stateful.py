@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from resumable.cursors import Cursor, Record, rewind
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor, rewind
 from resumable.state.samples import stable_digest
 from resumable.streams.base import Reach, Stream, Wrapping
 from resumable.streams.context import Context
@@ -25,6 +25,7 @@ from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, Rows, detached
 from resumable.streams.stages.randomness import seeded
 from resumable.streams.stages.rowwise import each_decoded
+from resumable.support.records import Record
 
 STATEFUL_BLOCK_ROWS = 256  # part of the state format
 TRIAL_ROWS = 32

@@ -9,9 +9,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from resumable.cursors import Cursor
 from resumable.errors import ResumableError
 from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
 from resumable.streams.base import PassingOn, Stream
 from resumable.streams.context import Context
 from resumable.streams.profile import name_of_function

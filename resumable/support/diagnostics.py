@@ -6,12 +6,13 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 
 from resumable.errors import ResumableWarning
+from resumable.support.secrets import without_secrets
 
 SLOW_SECONDS = 10
 
@@ -48,13 +49,14 @@ class Notice:
 
 
 def warn(text: str) -> None:
-    warnings.warn(text, ResumableWarning, stacklevel=2)
+    warnings.warn(without_secrets(text), ResumableWarning, stacklevel=2)
 
 
 def log(text: str) -> None:
     """Log on rank 0, and to standard error where the program has set up no logging."""
     if not is_leader():
         return
+    text = without_secrets(text)
     if logger.hasHandlers():
         logger.info("%s", text)
     elif logger.isEnabledFor(logging.INFO):
@@ -115,6 +117,7 @@ class Collector(logging.Handler):
         self.keep(Notice(str(message), f"{category.__module__}:{category.__name__}", filename, lineno))
 
     def keep(self, notice: Notice) -> None:
+        notice = replace(notice, text=without_secrets(notice.text))
         if notice not in self._seen:
             self._seen.add(notice)
             self._new.append(notice)

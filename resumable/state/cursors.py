@@ -2,34 +2,10 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from resumable.errors import damaged
-
-TAGGED: dict[str, type["Record"]] = {}
-
-
-class Record:
-    """A dataclass that a state can hold. It is never changed once it is made, so its text can be kept.
-
-    A subclass states the `tag` that names it in the format, as in `class WindowCursor(Cursor, tag="w")`. The class
-    may then be renamed freely. New fields go last and have a default, so that older states stay readable.
-    """
-
-    tag: ClassVar[str]
-    writes_tag: ClassVar[bool]  # False where its place in the parent already says what it is
-    compresses: ClassVar[bool] = False  # whether a long text is worth compressing
-    text: str | None = None  # kept by the codec
-
-    def __init_subclass__(cls, tag: str = "", writes_tag: bool = True) -> None:
-        cls.tag, cls.writes_tag = tag, writes_tag
-        if tag:
-            TAGGED[tag] = cls
-
-    def replace(self: Any, **changes: Any) -> Any:
-        """A copy with other values in some fields."""
-        return replace(self, **changes)
+from resumable.support.records import Record
 
 
 class Cursor(Record):
@@ -42,7 +18,7 @@ class Cursor(Record):
     check: Any = None  # a field of those whose stream holds rows back: see `streams.rows.checks`
 
     @classmethod
-    def expect(cls, cursor: "Cursor | None") -> Self | None:
+    def expect(cls, cursor: Record | None) -> Self | None:
         """The same cursor, if it is of this kind."""
         if cursor is None or isinstance(cursor, cls):
             return cursor

@@ -7,6 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from resumable.errors import ResumableError
+from resumable.support.secrets import without_secrets
+
+MOST_CAUSES = 20
+_BUILT_IN_KINDS = (FileNotFoundError, PermissionError, ConnectionError, TimeoutError, ValueError)
 
 
 class RemoteTraceback(Exception):
@@ -24,11 +28,51 @@ def locate(error: Exception, place: str) -> Exception:
     return error
 
 
+def scrubbed(error: Exception) -> Exception:
+    """The error with no password or signature of a URL in its text or in its causes'.
+
+    It is changed in place where that is enough. Else one of its nearest built-in class takes its place.
+    """
+    if not _leaks(error):
+        return error
+    link: BaseException | None = error
+    for _ in range(MOST_CAUSES):
+        if link is None:
+            break
+        link.args = tuple(map(_scrubbed_text, link.args))
+        if isinstance(link, OSError) and link.filename:
+            link.filename = _scrubbed_text(link.filename)
+        if hasattr(link, "__notes__"):
+            link.__notes__ = list(map(without_secrets, link.__notes__))
+        link = link.__cause__ or link.__context__
+    if not _leaks(error):
+        return error
+    error.__cause__, error.__suppress_context__ = None, True
+    if not _leaks(error):
+        return error
+    kind = next((each for each in _BUILT_IN_KINDS if isinstance(error, each)), OSError)
+    stand_in = kind(without_secrets(f"{type(error).__name__}: {error}"))
+    stand_in.__notes__, stand_in.__suppress_context__ = list(getattr(error, "__notes__", ())), True
+    return stand_in.with_traceback(error.__traceback__)
+
+
+def _leaks(error: BaseException) -> bool:
+    text = "".join(traceback.format_exception(error, limit=0))
+    return text != without_secrets(text)
+
+
+def _scrubbed_text(value: Any) -> Any:
+    return without_secrets(value) if isinstance(value, str) else value
+
+
 @dataclass(frozen=True)
 class Failure:
     """An error that keeps its place in the sequence of batches, in this process or another."""
 
     error: Exception
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "error", scrubbed(self.error))
 
     def __reduce__(self) -> tuple[object, ...]:
         error = self.error

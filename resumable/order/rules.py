@@ -36,13 +36,21 @@ class Rules(NamedTuple):
     prepares_each_source: bool = True  # else TRL's preparation follows the first row, and "wrapped" packing separates
     names_hide_secrets: bool = True  # else the signature of a URL inside a shard's value is part of its name
     reads_whole_indexes: bool = True  # else Megatron's sequences outside any document, and loss masks, are left out
+    finds_skipped_rows: bool = True  # else a `skip` after a shuffle or a filter runs as one stream
 
     def differ_in(self, other: "Rules", names: Iterable[str]) -> bool:
         return any(getattr(self, name) != getattr(other, name) for name in names)
 
 
 CURRENT = Rules(4)
-_FORMAT_3 = Rules(3, *[True] * 10, *[False] * 14)
-_FORMAT_2 = Rules(2, *[True] * 6, *[False] * 18)
-_FORMAT_1 = Rules(1, *[False] * 24)
+
+
+def _before(version: int, first_new_rule: str) -> Rules:
+    """The rules of the format that came before this rule and all that follow it."""
+    return Rules(version, **dict.fromkeys(Rules._fields[Rules._fields.index(first_new_rule) :], False))
+
+
+_FORMAT_3 = _before(3, "digests_stable_fields")
+_FORMAT_2 = _before(2, "names_keep_folders")
+_FORMAT_1 = _before(1, "splits_by_bytes")
 BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_3, _FORMAT_2, _FORMAT_1)}  # the newest first

@@ -11,6 +11,8 @@ from resumable.streams.rows.views import Data
 Node = Any
 
 LEAVES = ("Examples", "ArrowExamples", "ShuffledDataSourcesExamples", "ShuffledDataSourcesArrowExamples")
+SHUFFLE = "BufferShuffledExamples"
+PASSED_OVER = ("RebatchedArrowExamples", "InterleavedShardsExamples")  # they change no row
 RANGES = ("SkipExamples", "TakeExamples")
 CONCATENATION = "VerticallyConcatenatedMultiSourcesExamples"
 COLUMNS = "HorizontallyConcatenatedMultiSourcesExamples"

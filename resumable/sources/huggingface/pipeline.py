@@ -11,16 +11,16 @@ from resumable.order.recipes import Recipe
 from resumable.order.rng import digest
 from resumable.order.windows import USUAL_OPEN_SHARDS, Shuffle
 from resumable.sources.base import Appended, Options, Source, shuffle_settings
-from resumable.sources.huggingface import leaves, nodes, ranges
+from resumable.sources.huggingface import leaves, nodes, ranges, skipped_rows
 from resumable.sources.huggingface.decoding import Formatting
-from resumable.sources.huggingface.nodes import LEAVES, RANGES, Node, Traits, contains, kind
+from resumable.sources.huggingface.nodes import LEAVES, PASSED_OVER, RANGES, SHUFFLE, Node, Traits, contains, kind
 from resumable.sources.huggingface.reordering import (
     blocks_reordering,
     in_original_order,
     original_order,
     require_whole_numbering,
 )
-from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, split_stage
+from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, reads_tables, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
 from resumable.sources.names import NAME_RULES
 from resumable.state.cursors import Cursor
@@ -37,9 +37,7 @@ from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
 from resumable.streams.stages.blocks import staged
 
-SHUFFLE = "BufferShuffledExamples"
 _INTERLEAVES = ("CyclingMultiSourcesExamples", "RandomlyCyclingMultiSourcesExamples")
-_PASSED_OVER = ("RebatchedArrowExamples", "InterleavedShardsExamples")
 _UNTIL: dict[str, Until] = {
     "first_exhausted": "first",
     "all_exhausted": "all",
@@ -115,7 +113,7 @@ class _Compiler:
         name = kind(node)
         if name in LEAVES:
             return self._leaf(node, above)
-        if name in _PASSED_OVER:
+        if name in PASSED_OVER:
             return self.compile(node.ex_iterable, above)
         if name in STAGES:
             return self._stage(node, above)
@@ -198,8 +196,7 @@ class _Compiler:
 
     def _stage(self, node: Node, above: _Above) -> Plan:
         chain, below = split_stage(node)
-        as_tables = above.as_tables if kind(node) == "SelectColumns" else len(chain) > 1
-        plan = self.compile(below, replace(above, as_tables=as_tables))
+        plan = self.compile(below, replace(above, as_tables=reads_tables(node, above.as_tables)))
         if needs_whole_stream(node):
             self.stages.append(["unbounded batch"])
             return self._whole_stream(node, above, "a batch with no fixed size", "Give it a batch_size.")
@@ -220,15 +217,25 @@ class _Compiler:
         return staged(plan, stage)
 
     def _range(self, node: Node, above: _Above) -> Plan:
+        if (skip := skipped_rows.findable(node, above.as_tables)) and self._can_find(skip):
+            plan = self.compile(skip.below, replace(above, reorderings=()))
+            found = skip.leave_out(plan, not hasattr(self._dataset, "_shuffling"), self._options.retrier())
+            self.stages.append([kind(node), skip.rows, found])
+            return plan
         plan = self.compile(node.ex_iterable, replace(above, reorderings=()))
         self.stages.append([kind(node), node.n])
         takes = kind(node) == "TakeExamples"
         if _in_source_order(plan, node) and (plan.seekable or not takes or node.n <= ranges.LARGEST_COUNTED_TAKE):
             head, tail = ranges.divide(plan.entries, max(0, node.n), self._options.retrier())
             return Sharded(head if takes else tail, above.shuffle)
-        cause = "skip or take after a shuffle, a filter or another stage whose rows cannot be counted"
+        cause = f"a {'take' if takes else 'skip'} after a stage whose rows cannot be counted"
         remedy = "Split the data by files, or call skip and take first, on Parquet or Arrow data."
         return self._whole_stream(node, above, cause, remedy)
+
+    def _can_find(self, skip: skipped_rows.Skip) -> bool:
+        self.depends_on.add("finds_skipped_rows")
+        is_seeded = not skip.shuffle or self._seed_of(skip.shuffle) is not None
+        return is_seeded and self._options.rules.finds_skipped_rows
 
     def _concatenate(self, node: Node, above: _Above) -> Plan:
         inside = _Above(above.shuffle, above.as_tables and bool(node.iter_arrow))

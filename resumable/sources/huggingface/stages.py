@@ -39,6 +39,19 @@ def split_stage(node: Node) -> tuple[list[Node], Node]:
     return chain, chain[-1].ex_iterable
 
 
+def reads_tables(node: Node, is_read_as_tables: bool) -> bool:
+    """Whether `datasets` reads this stage's input as Arrow."""
+    return is_read_as_tables if kind(node) == "SelectColumns" else len(split_stage(node)[0]) > 1
+
+
+def keeps_rows_apart(node: Node) -> bool:
+    """Whether each row that the stage gives is made of one known row, wherever a block begins."""
+    if kind(node) == "SelectColumns":
+        return True
+    is_by_row = not node.batched and not nodes.is_table_format(node.formatting)
+    return (is_by_row or kind(node) == "FilteredExamples") and not node.with_indices and not needs_whole_stream(node)
+
+
 def needs_whole_stream(node: Node) -> bool:
     unbounded = getattr(node, "batched", False) and (node.batch_size or 0) <= 0
     return unbounded or getattr(node, "is_batch_accumulate_arrow_table_function", False)

@@ -71,7 +71,7 @@ class WholeStream(Shard):
             return b"%d " % size + file.read(STAMPED_BYTES)
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        node = _private_copy(self._node)
+        node = private_copy(self._node)
         # A map may give other values after a resume, so behind one the digests count only the rows.
         counts_only = self._mapped or bool(request.varying)
         if self._as_tables:
@@ -90,15 +90,16 @@ def _tables(tables: Iterator[tuple[Any, Any]], key: Key) -> Iterator[Data]:
         yield pair[1]
 
 
-def _private_copy(node: Node) -> Node:
+def private_copy(node: Node) -> Node:
+    """A copy of the graph that can be run without touching the user's, and that starts no thread."""
     if kind(node) == "InterleavedShardsExamples":
         node = node._interleave_shards()
     node = nodes.stateless_copy(node)
     node._sleep_on_threads_shutdown = False
     if hasattr(node, "ex_iterable"):
-        node.ex_iterable = _private_copy(node.ex_iterable)
+        node.ex_iterable = private_copy(node.ex_iterable)
     elif hasattr(node, "ex_iterables"):
-        node.ex_iterables = [_private_copy(child) for child in node.ex_iterables]
+        node.ex_iterables = [private_copy(child) for child in node.ex_iterables]
     if kind(node).endswith("CyclingMultiSourcesExamples"):
         node.__class__ = _without_threads(node.__class__)
     return node

@@ -79,7 +79,8 @@ def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np
             if shards.seekable:
                 piece = entry.shard.resolve(piece)
                 own = (size if piece.stop is None else piece.stop) - piece.start
-            rows[lane] += own * (1 - exclusions.count(entry.number, size) / size) if size else 0
+            skipped = 0 if entry.shard.skipped is None else np.count_nonzero(entry.shard.skipped >= 0)
+            rows[lane] += own * max(0, 1 - (skipped + exclusions.count(entry.number, size)) / size) if size else 0
     return rows
 
 

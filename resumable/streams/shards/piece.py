@@ -201,13 +201,18 @@ class PieceStream(Stream):
                     "take strides and a shard is read more than once. Use more shards, or uncompressed JSON Lines, "
                     "Parquet or Arrow files."
                 )
+        if self._shard.skipped is not None:
+            numbers = numbers[~np.isin(self._origin_rows(chunk, numbers), self._shard.skipped)]
         return numbers if chunk.present is None else numbers[chunk.present[numbers - chunk.row]]
+
+    def _origin_rows(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
+        return numbers + self._shard.first_row if chunk.origin_rows is None else chunk.origin_rows[numbers - chunk.row]
 
     def _origins(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
         index = numbers - chunk.row
         origins = np.zeros((len(index), COLUMNS), np.int64)
         origins[:, SHARD] = self._number if chunk.origin_shards is None else chunk.origin_shards[index]
-        origins[:, ROW] = numbers + self._shard.first_row if chunk.origin_rows is None else chunk.origin_rows[index]
+        origins[:, ROW] = self._origin_rows(chunk, numbers)
         origins[:, SPAN] = 1
         origins[:, DIGEST] = chunk.digest << 32 if self._shard.may_vary else chunk.digest
         if exclusions := self._context.services.exclusions:

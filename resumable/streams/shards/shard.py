@@ -52,6 +52,7 @@ class Shard:
     location: Location | None = None  # if it is one file, whose size tells how much work it is
     on_hub: HubFile | None = None
     earlier_name: str | None = None  # in the origins that older releases gave
+    skipped: np.ndarray | None = None  # the `ROW` of each row that the source leaves out
     first_row = 0  # the number that messages give to its first row
     seekable = False  # whether `count` is cheap, and any range of its rows can be read alone
     splits_by_bytes = False

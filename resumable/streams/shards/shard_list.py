@@ -57,7 +57,8 @@ class ShardList:
 
     @cached_property
     def keeps_count(self) -> bool:
-        return all(stage.keeps_count for entry in self.entries for stage in entry.stages)
+        skips = any(entry.shard.skipped is not None for entry in self.entries)
+        return not skips and all(stage.keeps_count for entry in self.entries for stage in entry.stages)
 
     @cached_property
     def seekable(self) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 
-from resumable.cli.inspect import main
+from resumable.cli.main import main
 
 __all__ = ["main"]
 

@@ -9,8 +9,11 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from resumable.errors import DataChangedError, OptionError, ResumableError, StateMismatchError
+from resumable.formats.reading import parse_state
+from resumable.formats.rules import order_id
 from resumable.order.steps import BadRow
-from resumable.runtime.dataset import DatasetArguments, DatasetRuntime, OnChange
+from resumable.runtime.builds import DatasetArguments, OnChange
+from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.group import group_of
 from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
@@ -19,8 +22,8 @@ from resumable.state.saved import Snapshot, State
 from resumable.state.stock import stock_state
 from resumable.storage.retry import RETRY_TIMEOUT
 from resumable.streams.lane import Lane, PipelineSpec
+from resumable.streams.rows.bad_rows import admit
 from resumable.streams.rows.exclusions import flattened
-from resumable.streams.stages.bad_rows import admit
 from resumable.support import diagnostics
 from resumable.support.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
 from resumable.support.failures import scrubbed
@@ -108,7 +111,7 @@ class ResumableDataset(IterableDataset[Any]):
     def _begin(self, arguments: DatasetArguments) -> None:
         self._runtime = DatasetRuntime(arguments)
         self._loaded: State | None = None
-        self._run = self._runtime.start_of(0)  # any position of this run, for the order rules that it follows
+        self._run = self._runtime.positions.start_of(0)  # any position of this run, for the order rules that it follows
         self._reading: _Reading | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -137,22 +140,22 @@ class ResumableDataset(IterableDataset[Any]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned, on the same rank and worker."""
         if stock := stock_state(state_dict):
-            return self.set_epoch(self._runtime.adopt(stock).epoch)
-        runtime, state = self._runtime, State.parse(state_dict)
+            return self.set_epoch(self._runtime.positions.adopt(stock).epoch)
+        runtime, state = self._runtime, parse_state(state_dict)
         if state.lane is None:
             raise StateMismatchError("This is the state of a whole job. Load it into a ResumableDataLoader.")
         position = accept(runtime, state)
         self._check_lane(state)
-        if runtime.needs_change(position, 1):
+        if runtime.positions.needs_change(position, 1):
             if state.lanes > 1:
                 raise StateMismatchError(
                     'The state does not fit this dataset, and on_change="continue" needs the state of a whole job. '
                     "Use ResumableDataLoader, or build the dataset as it was."
                 )
-            position = runtime.apply_change(position, 1)
+            position = runtime.positions.apply_change(position, 1)
         self._loaded, self._run, self._reading = state._replace(position=position), position, None
         runtime.has_unread_state = True
-        runtime.choices.note_run(position.layout.value.rules, position.layout.value.staggers)
+        runtime.choices.note_loaded_order(order_id(position.layout.value))
         runtime.choices.set_loaded_epoch(position.epoch)
         if state.lane == 0 and position.epoch == runtime.choices.epoch:
             diagnostics.log(
@@ -176,8 +179,8 @@ class ResumableDataset(IterableDataset[Any]):
                 "A Schedule goes on from what the whole job gave in the epochs before, which only a "
                 "ResumableDataLoader knows. Use that in place of this loader."
             )
-        start = start._replace(position=self._runtime.with_sizes(start.position, start.lanes))
-        self._reading = _Reading(self._runtime.spec_at(start.position), start)
+        start = start._replace(position=self._runtime.positions.with_sizes(start.position, start.lanes))
+        self._reading = _Reading(self._runtime.positions.spec_at(start.position), start)
         return self._rows(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -192,13 +195,13 @@ class ResumableDataset(IterableDataset[Any]):
         except DataChangedError as error:
             # The other lanes would not know of it, so only a job of one lane can follow on_change now.
             if (
-                not runtime.can_get_past(error)
+                not runtime.positions.can_get_past(error)
                 or start.lanes > 1
                 or start.position.rows != reading.state().position.rows
             ):
                 raise
-            start = start._replace(position=runtime.get_past(error, start.position, 1))
-            self._reading = _Reading(runtime.spec_at(start.position), start)
+            start = start._replace(position=runtime.positions.get_past(error, start.position, 1))
+            self._reading = _Reading(runtime.positions.spec_at(start.position), start)
             yield from self._rows(self._reading)
         except Exception as error:
             raise scrubbed(error)  # noqa: B904 (a stand-in must not show the error that it replaces)
@@ -223,7 +226,7 @@ class ResumableDataset(IterableDataset[Any]):
             self._check_lane(self._loaded)
             return self._loaded._replace(snapshot=runtime.snapshot)
         lane, lanes = self._own_lane()
-        return State(runtime.start_of(runtime.choices.epoch, self._run), lanes, lane, runtime.snapshot)
+        return State(runtime.positions.start_of(runtime.choices.epoch, self._run), lanes, lane, runtime.snapshot)
 
 
 def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:

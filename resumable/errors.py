@@ -1,6 +1,6 @@
 """The errors that we raise, and the category of our warnings."""
 
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 
 class ResumableError(RuntimeError):

@@ -8,18 +8,20 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
+from resumable.formats.reading import parse_state
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.batches import Batches
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
+from resumable.runtime.estimate import Estimate, StepShape, estimate
 from resumable.runtime.frameworks import offer_members_to_fabric, refusing
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.state.ahead import Ticket
 from resumable.state.lanes import read_lane
 from resumable.state.metrics import metrics_of
 from resumable.state.progress import progress_of
-from resumable.state.saved import MOST_LANES, State
+from resumable.state.saved import MOST_LANES, Position, State
 from resumable.state.stock import stock_state
-from resumable.streams.lane import Batching
+from resumable.streams.lane import Batching, PipelineSpec
 from resumable.streams.rows.origins import Origin
 from resumable.support import diagnostics
 from resumable.support.arguments import optional_count, require_choice, require_count, require_seconds, require_weights
@@ -115,7 +117,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     @property
     def source_names(self) -> list[str]:
         """The sources of the outermost mixture, as `pack(source_ids=True)` numbers them. Each keeps its index."""
-        return self._control.runtime.source_names(self._control.position)
+        return self._control.runtime.positions.source_names(self._control.position)
 
     @property
     def is_padding(self) -> bool:
@@ -188,7 +190,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         """
         return {**progress_of(self._state()), "step": self.step}
 
-    def estimate(self, steps: int | None = None) -> dict[str, Any]:
+    def estimate(self, steps: int | None = None) -> Estimate:
         """This rank's `steps` in a whole epoch, whether those are `exact`, and the `passes` over each of the `sources`.
 
         Where metadata does not count the rows, it runs the pipeline on a sample of each source. It moves nothing,
@@ -202,7 +204,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         >>> ResumableDataLoader(ResumableDataset(data), batch_size=10).estimate()
         {'steps': 100, 'exact': True, 'sources': {'web': {'passes': 1.0}, 'wiki': {'passes': 2.0}}}
         """
-        return self._control.estimate(self._batching(), self.last_step, optional_count("steps", steps, 0))
+        return estimate(*epoch_to_estimate(self), optional_count("steps", steps, 0))
 
     def profile(self) -> dict[str, float]:
         """The seconds that this rank's lanes have spent in each stage, workers included, with the largest first.
@@ -230,7 +232,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         control = self._control
         is_last = (ticket is None and self.ticket) or ticket == control.ticket
         origins = control.last.origins if is_last and control.last else control.acknowledgements.origins(ticket)
-        return control.runtime.spec_at(control.position).names.origins(origins, self.batch_size is not None)
+        return control.runtime.positions.spec_at(control.position).names.origins(origins, self.batch_size is not None)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
@@ -247,7 +249,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         by_key = state_dict is self._control.handed_out
         if stock := stock_state(state_dict):
             return self._control.adopt(stock)
-        state = State.parse(state_dict, by_key)
+        state = parse_state(state_dict, by_key)
         if state.lane is not None:
             raise StateMismatchError(
                 f"This state holds only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
@@ -281,7 +283,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return Batches(self._control, pins)
 
     def _batching(self) -> Batching:
-        retry_timeout = self._control.runtime.spec_at(self._control.position).retry_timeout
+        retry_timeout = self._control.runtime.positions.spec_at(self._control.position).retry_timeout
         timeout = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
         return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout)
 
@@ -302,8 +304,14 @@ def has_chosen_last_step(loader: ResumableDataLoader) -> bool:
     return loader._has_chosen_last_step
 
 
-def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> dict[str, Any]:
-    return loader._control.estimate(loader._batching(), loader.last_step, None, epoch)
+def epoch_to_estimate(
+    loader: ResumableDataLoader, epoch: int | None = None
+) -> tuple[PipelineSpec, Position, StepShape]:
+    return loader._control.epoch_to_estimate(loader._batching(), loader.last_step, epoch)
+
+
+def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
+    return estimate(*epoch_to_estimate(loader, epoch), None)
 
 
 def steps_left(loader: ResumableDataLoader) -> int:
@@ -311,8 +319,8 @@ def steps_left(loader: ResumableDataLoader) -> int:
     control = control_of(loader)
     position, ranks = control.position, control.group.world_size
     lanes = max(loader.lanes or 0, len(position.cursors))
-    if not position.layout.value.is_undisturbed or control.runtime.needs_change(position, lanes):
-        rows = (control.runtime.spec_at(position).plan.count(0, 1) or 0) - position.rows
+    if not position.layout.value.is_undisturbed or control.runtime.positions.needs_change(position, lanes):
+        rows = (control.runtime.positions.spec_at(position).plan.count(0, 1) or 0) - position.rows
         return max(0, rows) // ((loader.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
     return max(0, _count_steps(loader, [read_lane(each).rows for each in position.cursors]) - position.to_skip // ranks)
 
@@ -320,7 +328,7 @@ def steps_left(loader: ResumableDataLoader) -> int:
 def _count_steps(loader: ResumableDataLoader, given: Sequence[int]) -> int:
     """After each lane has given so many rows."""
     control, batches = control_of(loader), []
-    spec, lanes = control.runtime.spec_at(control.position), control.state(control.position).lanes
+    spec, lanes = control.runtime.positions.spec_at(control.position), control.state(control.position).lanes
     for lane in range(lanes):
         rows = spec.plan.count(lane, lanes)
         if rows is None or spec.max_bad_rows:

@@ -116,7 +116,7 @@ class ResumableTitanLoader(BaseDataLoader):
             packed = with_document_limit(packed, documents) if config.separate else packed
         group = gathered_group(dp_rank, dp_world_size)
         dataset = ResumableDataset(packed, group=group, **_options(config, _DATASET_OPTIONS))
-        if any(child.gives_packed_rows for child in runtime_of(dataset).plan.children()):
+        if any(child.traits.gives_packed_rows for child in runtime_of(dataset).plan.children()):
             raise OptionError("The source must give documents, since this loader packs them. Leave out your pack().")
         collate = partial(_joined, rows, config.pad)
         self.loader = ResumableDataLoader(dataset, rows, collate_fn=collate, **_options(config, _LOADER_OPTIONS))

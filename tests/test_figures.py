@@ -147,3 +147,12 @@ def test_a_slow_start_says_what_it_is_doing(caplog, monkeypatch):
     monkeypatch.setattr("resumable.support.diagnostics.SLOW_SECONDS", 0.01)
     advanced(loader_over(data.numbers(100).map(slow_decode).shuffle(seed=0, buffer_size=100)), 1)
     assert "Still opening shards and filling the buffers for the first batch" in caplog.text
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 4])
+def test_a_mixture_of_capped_sources_has_an_exact_length(lanes):
+    sources = {f"s{number}": range(5 + 7 * number) for number in range(6)}
+    caps = {name: 1 + number for number, name in enumerate(sources)}
+    loader = loader_over(mix(sources, max_passes=caps), 1, lanes=lanes, last_step="uneven")
+    estimate = loader.estimate()
+    assert (estimate["steps"], estimate["exact"]) == (len(list(loader)), True)

@@ -14,12 +14,13 @@ CONFINED = {
     "litdata": "sources/litdata/",
     "streaming": "sources/mosaic/",
     "accelerate": "accelerate.py",
-    "transformers": "transformers/",
+    "transformers": ("transformers/", "cli/show.py"),
     "trl": "trl/",
     "torchtitan": "torchtitan.py",
 }
 # Where another library's private names may be used.
-ADAPTERS = (*CONFINED.values(), "support/torch_internals.py", "storage/stores.py")
+ADAPTERS = ("sources/huggingface/", "sources/litdata/", "sources/mosaic/", "accelerate.py", "transformers/", "trl/")
+ADAPTERS += ("torchtitan.py", "support/torch_internals.py", "storage/stores.py")
 ADAPTERS += ("lightning/internals.py", "lightning/logs.py", "lightning/metrics.py")
 NAMED_TUPLE_METHODS = {"_replace", "_fields", "_field_defaults", "_asdict", "_getframe", "_exit"}
 

@@ -32,7 +32,7 @@ def make(**options):
     snapshot=st.sampled_from(["positions", "rows"]),
 )
 @settings(max_examples=25)
-@pytest.mark.filterwarnings("ignore::resumable.notices.ResumableWarning")
+@pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
 def test_every_cut_resumes(sizes, buffer, lanes, batch_size, snapshot):
     source = data.generated(sizes).map(lambda row: row)
     options = {"shuffle_buffer": buffer, "open_shards": 2, "snapshot": snapshot}

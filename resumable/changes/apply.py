@@ -11,6 +11,7 @@ from resumable.changes.changeable import Changeable
 from resumable.changes.compare import Carried, Comparison
 from resumable.changes.refusals import cannot_continue, source_name
 from resumable.changes.replay import Replayed, replay
+from resumable.changes.unread import Reader, Unread, collect_unread
 from resumable.errors import StateMismatchError
 from resumable.state import codec
 from resumable.state.figures import LaneView, epoch_figures, lane_views
@@ -18,9 +19,10 @@ from resumable.state.lanes import LaneCursor
 from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceFigures, SourceLayout, repeats_of
 from resumable.state.samples import Samples
 from resumable.state.saved import Position, WrittenLayout
-from resumable.streams.base import Plan, Reader, Unread
+from resumable.streams.base import Plan
 from resumable.streams.context import Context
 from resumable.streams.lane import PipelineSpec
+from resumable.streams.mixing.mixture import Mixed
 from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows.verdicts import Verdicts, verdicts_in
 from resumable.support import diagnostics
@@ -71,9 +73,9 @@ def apply(
         if node.key in comparison.carried
     ]
     for each in passes:
-        if each.node.kept_for_lanes and len(each.lanes) != lanes:
+        if each.node.traits.lane_state and len(each.lanes) != lanes:
             raise cannot_continue(
-                f"{each.node.kept_for_lanes[0]} keeps something for each of {len(each.lanes)} lanes, which {lanes} "
+                f"{each.node.traits.lane_state} keeps something for each of {len(each.lanes)} lanes, which {lanes} "
                 "lanes cannot share. Change lanes at the start of an epoch"
             )
     generation = saved.generation + 1
@@ -131,10 +133,15 @@ def _change(comparison: Comparison, position: Position, lanes: int) -> Change:
 
 
 def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Context]]:
+    """Each pass over a source: the first, and the repeats."""
     if isinstance(plan, Changeable):
         yield plan, context
-    for branch in plan.branches(context):
-        yield from _sources_in(*branch)
+    elif isinstance(plan, Mixed):
+        for each in filter(None, (each for name in plan.plans for each in plan.passes(name, context))):
+            yield from _sources_in(*each)
+    else:
+        for child in plan.children():
+            yield from _sources_in(child, context)
 
 
 def _resized(figures: SourceFigures, carried: Carried) -> SourceFigures:
@@ -201,7 +208,7 @@ def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceL
     ]
     whole = node.segment_context(old, contexts[0])
     unread = Unread(ReadingList(whole.reading.layout, source=layout), lanes)
-    node.body(old, len(node.stages)).collect_unread(unread, whole, readers)
+    collect_unread(node.body(old, len(node.stages)), unread, whole, readers)
     remnants = tuple(remnant for result in replayed for remnant in result.remnants)
     if node.repeats and layout.max_passes:  # it may be lower than it was
         remnants = tuple(each for each in remnants if each.parts.get("", (0, 0))[0] < layout.max_passes - 1)

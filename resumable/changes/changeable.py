@@ -6,9 +6,9 @@ any change there is only that last segment.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -28,14 +28,14 @@ from resumable.state.layout import (
     key_of_generation,
     repeats_of,
 )
-from resumable.streams.base import Plan, Stream, Wrapping, restored, walk
+from resumable.streams.base import Plan, Stream, Traits, Wrapping, restored
 from resumable.streams.context import Context
+from resumable.streams.holding.blocks import Opener, Stage, Staged, through
 from resumable.streams.mixing.sequence import Repeated
 from resumable.streams.rows.origins import COST, EXCLUDED, LABEL, SOURCE
 from resumable.streams.rows.verdicts import EarlierVerdicts, unpacked
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.sharded import Sharded
-from resumable.streams.stages.blocks import Opener, Stage, Staged, through
 from resumable.streams.stages.dropping import take_kept
 
 
@@ -57,27 +57,17 @@ class Changeable(Wrapping):
         return repeats_of(self.key) if self.repeats else self.key
 
     @property
-    def ends_with_first_source(self) -> bool:
-        return self.inner.ends_with_first_source and not self.repeats
-
-    @property
-    def is_bare_mixture(self) -> bool:
-        return self.inner.is_bare_mixture and not self.repeats and not self.stages
+    def traits(self) -> Traits:
+        inner = self.inner.traits
+        return inner._replace(
+            ends_with_first_source=inner.ends_with_first_source and not self.repeats,
+            is_bare_mixture=inner.is_bare_mixture and not self.repeats and not self.stages,
+            loads_late=False,
+        )
 
     def count(self, assignment: int, lanes: int) -> int | None:
         keeps_count = not self.excludes_rows and all(stage.keeps_count for stage in self.stages)
         return self.inner.count(assignment, lanes) if keeps_count else None
-
-    @cached_property
-    def kept_for_lanes(self) -> list[str]:
-        return [plan.keeps_for_lane for plan in walk(self.inner) if plan.keeps_for_lane]
-
-    def branches(self, context: Context) -> list[tuple[Plan, Context]]:
-        return []
-
-    def expected(self, estimator: Any, context: Context) -> Any:
-        layout = (context.reading.layout.sources or {})[self.key]
-        return estimator.of_source(self.key, self.body(layout, len(self.stages)), self.segment_context(layout, context))
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         layout = (context.reading.layout.sources or {}).get(self.key)
@@ -99,7 +89,7 @@ class Changeable(Wrapping):
     def remnants(self, layout: SourceLayout, context: Context) -> tuple[Remnant, ...]:
         """Those that this lane is to give."""
         remaining = self.remaining(layout)
-        if remaining and self.kept_for_lanes:
+        if remaining and self.traits.lane_state:
             return tuple(remnant for remnant in remaining.remnants if remnant.host == context.lane)
         return remaining.remnants[context.lane :: context.lanes] if remaining else ()
 

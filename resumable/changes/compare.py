@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from resumable.changes import files
+from resumable.changes.building import changeables, shard_lists
 from resumable.changes.changeable import Changeable
-from resumable.changes.pipeline import changeables, shard_lists
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.errors import StateMismatchError
 from resumable.order.quota import WEIGHT_STEPS
@@ -76,7 +76,7 @@ def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
         if old:
             new = (current.sources or {})[key]
             if (old.structure, len(old.tables)) != (new.structure, len(new.tables)):
-                beneath = "".join(f", or beneath {each}" for each in node.kept_for_lanes[:1])
+                beneath = f", or beneath {node.traits.lane_state}" if node.traits.lane_state else ""
                 raise _refusal(saved, current, f"{name_of(key)} differs in its rows, or before its shuffle{beneath}")
             carried[key] = _carry(old, new, node, changes)
     changes += (f"{name_of(key)} dropped" for key in sources if key not in nodes)

@@ -75,7 +75,7 @@ def replay(
             remnants.append(new)
         if not new.has_sequel:
             segments.append((remnant, reach))
-    if node.kept_for_lanes:
+    if node.traits.lane_state:
         remnants = [remnant._replace(host=context.lane) for remnant in remnants]
     return Replayed(remnants, segments, repeated)
 

@@ -10,10 +10,10 @@ from resumable.state.cursors import Cursor, rewind
 from resumable.state.given import Given, combine, divide, flags
 from resumable.streams.base import Stream
 from resumable.streams.context import Context
+from resumable.streams.holding.blocks import Opener
 from resumable.streams.rows import checks
 from resumable.streams.rows.origins import TRIM, row_mark
 from resumable.streams.rows.views import NO_ROWS, Rows
-from resumable.streams.stages.blocks import Opener
 
 MOST_GIVEN = 1 << 26
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from resumable.errors import ResumableError
+from resumable.formats.reading import parse_state
 from resumable.state.saved import KEY, TRAINER_FILE, State
 
 _LEAVES = ("format_version", KEY, "checksum")
@@ -51,7 +52,7 @@ def find_states(path: Path) -> list[tuple[str, State]]:
             f"{str(path)!r} is truncated, or is no checkpoint of torch.save or torch.distributed.checkpoint "
             f"({type(error).__name__})"
         ) from error
-    states = [(where, State.parse({**saved, "buffers": ()})) for where, saved in _search(contents)]
+    states = [(where, parse_state({**saved, "buffers": ()})) for where, saved in _search(contents)]
     if not states:
         raise ResumableError(
             f"{str(path)!r} holds no state of resumable; save the loader's state_dict(), or add the mixin"

@@ -1,34 +1,23 @@
-"""The command line: `resumable inspect CHECKPOINT`."""
+"""`resumable inspect`: where the data of a checkpoint stands. It runs no code of the user's."""
 
-import argparse
 import json
 import statistics
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from resumable.cli.checkpoints import find_states
-from resumable.errors import ResumableError
 from resumable.state.progress import progress_of
+from resumable.support.text import printable
 
 MOST_BARS = 16
 BAR_WIDTH = 30
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="resumable")
-    inspect = parser.add_subparsers(required=True).add_parser("inspect", help="show where a checkpoint's data stands")
-    inspect.add_argument("checkpoint", type=Path, help="a torch.save file, or a checkpoint's folder")
-    inspect.add_argument("--json", action="store_true", help="print a list with one object for each state")
-    options = parser.parse_args(arguments)
-    try:
-        reports = [{"key": key, **progress_of(state)} for key, state in find_states(options.checkpoint)]
-    except ResumableError as error:
-        print(_printable(f"resumable: {error}"), file=sys.stderr)
-        return 1
-    texts = ("\n".join(map(_printable, _lines(report))) for report in reports)
-    print(json.dumps(reports, indent=2) if options.json else "\n\n".join(texts))
+def inspect(checkpoint: Path, as_json: bool) -> int:
+    reports = [{"key": key, **progress_of(state)} for key, state in find_states(checkpoint)]
+    texts = ("\n".join(map(printable, _lines(report))) for report in reports)
+    print(json.dumps(reports, indent=2) if as_json else "\n\n".join(texts))
     return 0
 
 
@@ -58,8 +47,3 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _bar(fraction: float) -> str:
     return f"[{'#' * int(fraction * BAR_WIDTH):.<{BAR_WIDTH}}] {fraction:4.0%}"
-
-
-def _printable(text: str) -> str:
-    """Names come from the file, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

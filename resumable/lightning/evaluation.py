@@ -12,7 +12,7 @@ from resumable.lightning.loaders import replace_ours
 from resumable.lightning.metrics import ModuleMetrics
 from resumable.loader import ResumableDataLoader, control_of, has_chosen_last_step
 from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.runtime.steps import Step
+from resumable.runtime.epoch_pass import Step
 
 _LOOPS = ("fit_validation", "validation", "test", "predict")
 

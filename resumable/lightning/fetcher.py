@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from resumable.errors import StateMismatchError
+from resumable.formats.reading import parse_state
 from resumable.lightning.internals import FetcherBase
 from resumable.loader import ResumableDataLoader, control_of
 from resumable.runtime.control import LoaderControl
-from resumable.state.saved import State
 
 _NOTHING = object()
 
@@ -64,9 +64,9 @@ class _Feed:
 
         A stream that goes on from epoch to epoch would repeat its rows if it began again, so `on_change` decides.
         """
-        runtime, position = self.control.runtime, State.parse(state).position
+        runtime, position = self.control.runtime, parse_state(state).position
         goes_on = is_limited and position.cursors and self.control.maybe_endless
-        if runtime.fits(position) or (goes_on and runtime.shares_rows_with(position)):
+        if runtime.positions.fits(position) or (goes_on and runtime.positions.shares_rows_with(position)):
             self.load(state, strict=True)
 
     def load(self, state: Any, strict: bool) -> None:

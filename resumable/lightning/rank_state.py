@@ -10,7 +10,7 @@ from resumable.lightning.internals import Internals, ValidationState
 from resumable.lightning.logs import Sums, logged_metrics, merged_sums, restore_sums, sums_in
 from resumable.lightning.metrics import MetricStates, ModuleMetrics
 from resumable.order.rng import digest
-from resumable.streams.stages.randomness import seed_training
+from resumable.streams.rows.randomness import seed_training
 from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
 from resumable.support.torch_internals import tree_map
 

@@ -74,7 +74,7 @@ class TrainLoaders:
                 "again. Wrap its dataset in a ResumableDataset, or use a StatefulDataLoader."
             )
         states, self._saved_states = self._saved_states, []
-        if {} in states:  # an older checkpoint of ours leaves the other loaders' states to Lightning
+        if {} in states:  # an empty entry leaves that loader's state to Lightning
             for loader, state in zip(fetcher.loaders, states, strict=False):
                 if state and not isinstance(loader, ResumableDataLoader):
                     loader.load_state_dict(state)

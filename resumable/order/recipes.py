@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 from resumable.order.quota import WEIGHT_STEPS, whole_weights
@@ -25,6 +26,8 @@ class Recipe(NamedTuple):
     @property
     def names(self) -> list[str]:
         """The members that have any weight at any time."""
+        if all(self.weights.values()):
+            return list(self.weights)
         ever = {name for weights in (self.weights, *self.coming(0)) for name, weight in weights.items() if weight}
         ever.update(self.paused)
         return [name for name in self.weights if name in ever]
@@ -39,20 +42,24 @@ class Recipe(NamedTuple):
 
     def stretch(self, position: float, least: float, steps: int | None = None) -> tuple[Mapping[str, float], float]:
         """The weights that hold from this position, and until which. Moving ones are held for `least` or longer."""
-        points = [(0.0, self.weights), *self.later]
-        place = bisect_right([start for start, _ in points], position)
-        if place == len(points):
-            return points[-1][1], math.inf
-        (start, before), (stop, after) = points[place - 1], points[place]
+        place = self.points_passed(position)
+        start, before = self.later[place - 1] if place else (0.0, self.weights)
+        if place == len(self.later):
+            return before, math.inf
+        stop, after = self.later[place]
         if not self.interpolates or before == after:
             return before, stop
         end = min(stop, position + max(least, (stop - start) / (steps or STEPS_A_RAMP)))
         middle = ((position + end) / 2 - start) / (stop - start)
         return {name: weight + middle * (after[name] - weight) for name, weight in before.items()}, end
 
-    def coming(self, position: float) -> list[Weights]:
+    def points_passed(self, position: float) -> int:
+        """How many of the `later` points lie at or before this position."""
+        return bisect_right(self.later, position, key=itemgetter(0))
+
+    def coming(self, position: float) -> Iterator[Weights]:
         """The weights of the points after this position."""
-        return [weights for start, weights in self.later if start > position]
+        return (self.later[place][1] for place in range(self.points_passed(position), len(self.later)))
 
 
 def scaled(weights: Mapping[str, float]) -> Weights:

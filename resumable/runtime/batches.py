@@ -5,7 +5,7 @@ from typing import Any
 
 from resumable.errors import ResumableError
 from resumable.runtime.control import LoaderControl
-from resumable.streams.stages.randomness import seed_training
+from resumable.streams.rows.randomness import seed_training
 from resumable.support.torch_internals import pinned
 
 

@@ -6,7 +6,7 @@ from resumable.errors import ResumableError
 from resumable.order.recipes import shares_of
 from resumable.order.rng import digest
 from resumable.order.steps import LastStep
-from resumable.runtime.dataset import DatasetRuntime
+from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.state import codec
@@ -31,7 +31,7 @@ def require_agreement(
         "batch_size": batching.size,
         "drop_last": batching.drop_last,
         "last_step": last_step,
-        "max_bad_rows": runtime.spec_at(position).max_bad_rows,
+        "max_bad_rows": runtime.positions.spec_at(position).max_bad_rows,
         "epoch": position.epoch,
         "step": position.step,
         "position": digest([position.cursors, position.next_lane, position.to_skip, layout.rules, layout.generation]),

@@ -3,7 +3,7 @@
 import torch
 from torch.utils.data import get_worker_info
 
-_EPOCH, _CHOICES, _CHOICES_USED, _READ_ELSEWHERE, _SOURCE_EPOCHS, _RULES, _STAGGERS = _SLOTS = range(7)
+_EPOCH, _CHOICES, _CHOICES_USED, _READ_ELSEWHERE, _SOURCE_EPOCHS, _ORDER = _SLOTS = range(6)
 
 
 class SharedChoices:
@@ -56,9 +56,9 @@ class SharedChoices:
         self._slots[_READ_ELSEWHERE] = is_elsewhere
 
     @property
-    def run(self) -> tuple[int, bool] | None:
-        """The version of a loaded state's order rules, and whether it staggers its mixtures."""
-        return (self._slots[_RULES], bool(self._slots[_STAGGERS])) if self._slots[_RULES] else None
+    def loaded_order(self) -> int:
+        """The `order_id` of a loaded state, or 0."""
+        return self._slots[_ORDER]
 
-    def note_run(self, rules: int, staggers: bool) -> None:
-        self._slots[_STAGGERS], self._slots[_RULES] = staggers, rules
+    def note_loaded_order(self, order: int) -> None:
+        self._slots[_ORDER] = order

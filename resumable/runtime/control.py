@@ -11,20 +11,20 @@ from resumable.errors import DataChangedError, ResumableError
 from resumable.order.rng import digest
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
-from resumable.runtime.dataset import DatasetRuntime
+from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
 from resumable.runtime.distributed.group import whole_job
-from resumable.runtime.estimate import StepShape, estimate
+from resumable.runtime.epoch_pass import EpochPass, Step
+from resumable.runtime.estimate import StepShape
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
-from resumable.runtime.position import LoaderPosition
-from resumable.runtime.steps import EpochPass, Step
+from resumable.runtime.loader_position import LoaderPosition
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.state.ahead import Ticket
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
-from resumable.streams.lane import Batching
+from resumable.streams.lane import Batching, PipelineSpec
 from resumable.support import diagnostics
 
 GATHER_BYTES = 1 << 30
@@ -94,12 +94,13 @@ class LoaderControl(LoaderPosition):
         channel = self._connect() if self.runtime.snapshot == "rows" else None
         return collectives.with_all_buffers(channel, position, max_bytes) if channel else position
 
-    def estimate(
-        self, batching: Batching, last_step: LastStep, steps: int | None, epoch: int | None = None
-    ) -> dict[str, Any]:
-        lanes = self._lanes or self.state(self.position).lanes
-        start = self.runtime.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
-        return estimate(self.runtime.spec_at(start), start, StepShape(lanes, batching, last_step, self.group), steps)
+    def epoch_to_estimate(
+        self, batching: Batching, last_step: LastStep, epoch: int | None = None
+    ) -> tuple[PipelineSpec, Position, StepShape]:
+        """The first arguments of the functions in `runtime.estimate`. None is the current epoch."""
+        positions, lanes = self.runtime.positions, self._lanes or self.state(self.position).lanes
+        start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
+        return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
 
     # A pass
 
@@ -213,18 +214,18 @@ class LoaderControl(LoaderPosition):
                 channel, runtime, position._replace(ahead=ahead), lanes, settings.batching, settings.last_step
             )
         share = self._share()
-        if self._loaded and not runtime.needs_change(position, lanes):  # a change logs its own line
+        if self._loaded and not runtime.positions.needs_change(position, lanes):  # a change logs its own line
             diagnostics.log(_resume_line(self.state(position), group.world_size))
-        if runtime.needs_change(position, lanes):
-            before, position = position.layout.value, runtime.apply_change(position, lanes, share)
+        if runtime.positions.needs_change(position, lanes):
+            before, position = position.layout.value, runtime.positions.apply_change(position, lanes, share)
             if not before.has_mixture_of(position.layout.value):
                 self.acknowledgements.reset(None)  # with any call of `set_weights` that a resume would make again
         with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
-            position = self._position = runtime.with_sizes(position, lanes, share)
+            position = self._position = runtime.positions.with_sizes(position, lanes, share)
         if self.advises_on_lanes:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, group, workers, bool(channel))
-        spec, start = runtime.spec_at(position), self._start_lanes
+        spec, start = runtime.positions.spec_at(position), self._start_lanes
         self._is_starting = True
         self._pass = EpochPass(
             position, lanes, spec, start, group, channel, settings.last_step, runtime.announcer, self.seconds
@@ -234,10 +235,10 @@ class LoaderControl(LoaderPosition):
         assert self._settings
         batching, _, options = self._settings
         if not options["num_workers"]:
-            self._running = LaneGroup(self.runtime.specs, batching, task)
+            self._running = LaneGroup(self.runtime.builds.specs, batching, task)
             return self._running
         if not isinstance(self._running, WorkerPool):
-            self._running = WorkerPool(self.runtime.specs, batching, options)
+            self._running = WorkerPool(self.runtime.builds.specs, batching, options)
         with self.runtime.announcer.collecting():
             self._running.start(task)
         return self._running
@@ -257,10 +258,12 @@ class LoaderControl(LoaderPosition):
             result = move(self._pass)
         except BaseException as error:
             self.close()
-            if not (self._is_resuming and isinstance(error, DataChangedError) and self.runtime.can_get_past(error)):
+            if not (
+                self._is_resuming and isinstance(error, DataChangedError) and self.runtime.positions.can_get_past(error)
+            ):
                 raise
             self._is_resuming, lanes = False, self.state(self._position).lanes
-            self._position = self.runtime.get_past(error, self._position, lanes, self._share())
+            self._position = self.runtime.positions.get_past(error, self._position, lanes, self._share())
             self._begin_pass(self._settings)
             return self._advance(move)
         self._position = self._pass.position

@@ -1,24 +1,25 @@
 """The steps of an epoch and the passes over each source, before any is taken."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 from torch.utils.data import default_collate, default_convert
 
-from resumable.order.rules import BY_VERSION
+from resumable.estimate.estimator import Estimator
+from resumable.estimate.expected import PASS_POINTS
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.epoch_pass import EpochPass
 from resumable.runtime.lane_group import LaneGroup, Seconds
-from resumable.runtime.steps import EpochPass
 from resumable.state.lanes import read_lane
 from resumable.state.layout import LONE_SOURCE, Balance
 from resumable.state.saved import Position
 from resumable.streams.context import Context
-from resumable.streams.estimating.estimator import Estimator
-from resumable.streams.estimating.expected import PASS_POINTS
 from resumable.streams.lane import Batching, PipelineSpec
 from resumable.streams.mixing.mixture import Mixed
 from resumable.streams.mixing.sequence import total
@@ -28,14 +29,29 @@ from resumable.support import diagnostics
 from resumable.support.diagnostics import Announcer, Notice
 
 MOST_REHEARSED_BATCHES = 50_000
+MOST_REHEARSED_TURNS = 2_000_000  # batches times members, since a cursor is written for each batch
+MOST_FOOTERS_WHEN_QUICK = 256
 MOST_SCHEDULED_EPOCHS = 200  # later ones are taken to be like the last of these
 
 
-class Estimate(NamedTuple):
+class SourcePasses(TypedDict):
+    passes: float
+
+
+class Estimate(TypedDict):
+    """What `loader.estimate()` returns."""
+
+    steps: int
+    exact: bool
+    sources: dict[str, SourcePasses]
+
+
+class EpochEstimate(NamedTuple):
     steps: int
     exact: bool
     passes: dict[str, np.ndarray]  # by source, at `PASS_POINTS`
     amount: float  # what the outermost mixture gives
+    shares: dict[str, float]  # of that amount
 
 
 class StepShape(NamedTuple):
@@ -47,16 +63,11 @@ class StepShape(NamedTuple):
     group: DataParallelGroup
 
 
-def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None) -> dict[str, Any]:
+def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None) -> Estimate:
     """`start` is the start of an epoch, from which `steps` count."""
     layout = start.layout.value
     estimator = Estimator(len(layout.sources or {}))
-    # Bad rows in a sample are left out, however many there are.
-    sampling = replace(
-        spec, max_bad_rows=spec.max_bad_rows and MOST_REHEARSED_BATCHES, saves_rows=False, verifies=False
-    )
-    context = sampling.context(layout, start.epoch, 0, shape.lanes, "job")
-    with context.services.resources, diagnostics.Collector():  # the run itself gives any warnings
+    with _sampling(spec, start, shape) as (sampling, context):
         first = epoch = _epoch(estimator, sampling, context, start, shape)
         passes, left, epochs = Counter[str](), first.steps if steps is None else steps, 0
         is_scheduled = any(recipe.later for recipe in layout.recipes.values())
@@ -69,8 +80,25 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
                 epoch = _epoch(estimator, sampling, context, None, shape)
     passes.update({name: np.interp(left / max(1, epoch.steps), PASS_POINTS, own) for name, own in epoch.passes.items()})
     idle = (layout.mixtures or {})[""].recipe.weights if "" in (layout.mixtures or {}) else ()
-    sources = {name: {"passes": float(passes[name])} for name in (*idle, *passes)}
+    sources = {name: SourcePasses(passes=float(passes[name])) for name in (*idle, *passes)}
     return {"steps": first.steps, "exact": first.exact and not spec.max_bad_rows, "sources": sources}
+
+
+def quick_estimate(spec: PipelineSpec, start: Position, shape: StepShape) -> EpochEstimate:
+    """Of one epoch, in a time that does not grow with the number of files."""
+    estimator = Estimator(len(start.layout.value.sources or {}), MOST_FOOTERS_WHEN_QUICK)
+    with _sampling(spec, start, shape) as (sampling, context):
+        epoch = _epoch(estimator, sampling, context, start, shape)
+    return epoch._replace(exact=epoch.exact and not spec.max_bad_rows)
+
+
+@contextmanager
+def _sampling(spec: PipelineSpec, start: Position, shape: StepShape) -> Iterator[tuple[PipelineSpec, Context]]:
+    # Bad rows in a sample are left out, however many there are.
+    spec = replace(spec, max_bad_rows=spec.max_bad_rows and MOST_REHEARSED_BATCHES, saves_rows=False, verifies=False)
+    context = spec.context(start.layout.value, start.epoch, 0, shape.lanes, "job")
+    with context.services.resources, diagnostics.Collector():  # the run itself gives any warnings
+        yield spec, context
 
 
 def _after(context: Context, amount: float) -> Context:
@@ -83,25 +111,26 @@ def _after(context: Context, amount: float) -> Context:
 
 def _epoch(
     estimator: Estimator, spec: PipelineSpec, context: Context, start: Position | None, shape: StepShape
-) -> Estimate:
+) -> EpochEstimate:
     expected = estimator.of(spec.plan, context)
     passes = expected.passes or {LONE_SOURCE: PASS_POINTS}
     size, group = shape.batching.size or 1, shape.group
     rows = np.round(expected.rows).astype(np.int64)
     batches = rows // size if shape.batching.drop_last else -(-rows // size)
-    if start and not expected.exact and expected.stand_in and batches.sum() <= MOST_REHEARSED_BATCHES:
+    shares = expected.shares or {LONE_SOURCE: 1.0}
+    is_short = batches.sum() <= min(MOST_REHEARSED_BATCHES, MOST_REHEARSED_TURNS // len(passes))
+    if start and not expected.exact and expected.stand_in and is_short:
         steps, given = _rehearse(replace(spec, plan=expected.stand_in), start, shape)
-        return Estimate(
-            steps, True, _ending_at(passes, given, cast(Mixed, expected.stand_in), shape.lanes), expected.amount
-        )
+        passes = _ending_at(passes, given, cast(Mixed, expected.stand_in), shape.lanes)
+        return EpochEstimate(steps, True, passes, expected.amount, shares)
     steps = count_steps(batches.tolist(), group.world_size, group.rank, shape.last_step)
-    return Estimate(steps, expected.exact, passes, expected.amount)
+    return EpochEstimate(steps, expected.exact, passes, expected.amount, shares)
 
 
 def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[int, Counter[str]]:
     """Run a mixture's epoch on blank rows. Returns this rank's steps, and the rows of each member."""
     batching = replace(shape.batching, collate=default_collate if shape.batching.size else default_convert)
-    start_lanes = partial(LaneGroup, dict.fromkeys(BY_VERSION, spec), batching)
+    start_lanes = partial(LaneGroup, {start.layout.value.rules: spec}, batching)
     epoch = EpochPass(start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds())
     steps, given = sum(1 for _ in iter(epoch.next_step, None)), Counter[str]()
     for text in epoch.position.cursors:

@@ -3,7 +3,7 @@
 from resumable.changes.compare import difference, fixed_difference
 from resumable.changes.unverified import with_current_values
 from resumable.errors import DataChangedError, StateMismatchError
-from resumable.runtime.dataset import DatasetRuntime
+from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.state import hub_files
 from resumable.state.lanes import read_lane
 from resumable.state.saved import Position, State, WrittenLayout
@@ -12,28 +12,28 @@ from resumable.streams.lane import Lane
 
 def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -> Position:
     """The position to go on from. Under "continue" it may still need `apply_change`."""
-    position = runtime.completed(state.position, continues=runtime.on_change == "continue")
+    position = runtime.positions.completed(state.position, continues=runtime.on_change == "continue")
     saved = position.layout.value
-    if changed := hub_files.changed_file(saved.hub_files, runtime.spec_at(position).names.hub_blobs):
+    if changed := hub_files.changed_file(saved.hub_files, runtime.positions.spec_at(position).names.hub_blobs):
         error = DataChangedError(f"{changed} on the Hub", "To read the earlier commit, name it as the revision.")
         if runtime.on_change != "restart":
             raise error
-        return runtime.restart(position, error.cause)
+        return runtime.positions.restart(position, error.cause)
     if not runtime.verifies:
-        saved = with_current_values(saved, runtime.layout_for(saved))
+        saved = with_current_values(saved, runtime.positions.layout_for(saved))
         position = position._replace(layout=WrittenLayout(saved))
-    if found := difference(saved, runtime.layout_for(state.position.layout.value)):
+    if found := difference(saved, runtime.positions.layout_for(state.position.layout.value)):
         if runtime.on_change == "restart":
-            return runtime.restart(position, f"The state does not fit this dataset: {found}.")
+            return runtime.positions.restart(position, f"The state does not fit this dataset: {found}.")
         if runtime.on_change == "refuse":
             raise StateMismatchError(f"The state does not fit this dataset: {found}. {_remedy(runtime, state)}")
-        runtime.compare(saved)
+        runtime.positions.compare(saved)
         return _without_rows(position)
     if runtime.snapshot == "rows":
         _require_rows(runtime, state, may_lack_rows)
     else:
         position = _without_rows(position)
-    spec = runtime.spec_at(position)
+    spec = runtime.positions.spec_at(position)
     for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True), state.lane or 0):
         Lane(spec.plan, spec.context(saved, position.epoch, lane, state.lanes, "job"), cursor, buffers).validate()
     return position
@@ -47,9 +47,9 @@ def _remedy(runtime: DatasetRuntime, state: State) -> str:
     """It names "continue" only where that would work."""
     saved = state.position.layout.value
     try:
-        runtime.compare(runtime.completed(state.position, continues=True).layout.value)
+        runtime.positions.compare(runtime.positions.completed(state.position, continues=True).layout.value)
     except StateMismatchError:
-        if fixed_difference(saved, runtime.layout_for(saved)):
+        if fixed_difference(saved, runtime.positions.layout_for(saved)):
             return 'Build the dataset as it was, or pass on_change="restart" to start the data afresh.'
         return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" starts afresh.'
     return (

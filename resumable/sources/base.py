@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsInt
 
 from resumable.errors import OptionError
+from resumable.formats.rules import CURRENT, Rules
 from resumable.order.recipes import Recipe
-from resumable.order.rules import CURRENT, Rules
 from resumable.order.windows import STRATA, USUAL_OPEN_SHARDS, Shuffle
 from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import RETRY_TIMEOUT, Retrier
@@ -66,7 +66,7 @@ class Source:
     epochs: tuple[OwnEpoch, ...] = ()
     # Each is called before a pass, and raises if the user has since steered the source in a way that we cannot follow.
     watches: tuple[Callable[[], None], ...] = ()
-    doubts: tuple[str, ...] = ()  # why its rows may be wrong; a fresh run is refused, and an older one is warned
+    doubts: tuple[str, ...] = ()  # why its rows may be wrong: see `refuses_doubtful_rows`
     depends_on: frozenset[str] = frozenset()  # the `Rules` under which it would have another plan or other settings
     appended_since: Callable[[Settings], Appended | None] | None = None
     members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name

@@ -13,12 +13,12 @@ from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
 from resumable.state.settings import Contents
 from resumable.streams.base import Plan
 from resumable.streams.profile import name_of_function
-from resumable.streams.rows.decoding import Decoded
 from resumable.streams.rows.views import Data, RowDecoder, select
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
+from resumable.streams.stages.decoding import Decoded
 
 Read = Callable[[Any, int], Iterable[Any]]
 
@@ -42,7 +42,7 @@ class CustomShards(SourceSpec):
         if varies:
             earlier, _ = names.describe_all(self.shards, options.rules._replace(names_hide_secrets=False))
             for entry, name in zip(entries, earlier, strict=True):
-                entry.shard.earlier_name = name
+                entry.shard.signed_name = name
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan

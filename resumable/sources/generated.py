@@ -10,10 +10,10 @@ from resumable.order.rng import digest
 from resumable.state.fingerprints import rows_digest
 from resumable.state.samples import VARIES, Sample, columns_of, sample_of, stable_digest
 from resumable.storage.retry import Retrier, is_transient
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.sampling import SAMPLE_KEY, Sampler
 from resumable.streams.rows.views import detached
 from resumable.streams.shards.shard import Chunk, Request
-from resumable.streams.stages.randomness import seeded
 
 ROWS_AT_ONCE = 64  # part of the state format: draws are seeded once for so many
 SAMPLED_ROWS = 32
@@ -34,7 +34,9 @@ def chunks_of(rows: Iterator[Any], request: Request, first: int = 0) -> Iterator
         if not data:
             return
         varying = request.varying
-        yield Chunk(data, start, stable_digest(data, varying) if varying else rows_digest(data, request.rules))
+        yield Chunk(
+            data, start, stable_digest(data, varying) if varying else rows_digest(data, request.rules.sampled_text)
+        )
 
 
 class FirstRows(Sampler):

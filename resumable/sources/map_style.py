@@ -14,13 +14,13 @@ from resumable.state.fingerprints import rows_digest
 from resumable.state.samples import Sample, columns_of, sample_of
 from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import Retrier, is_transient
-from resumable.streams.rows.decoding import Decoded
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.sampling import SAMPLE_KEY, Sampler
 from resumable.streams.rows.views import Data, RowDecoder, detached
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
-from resumable.streams.stages.randomness import seeded
+from resumable.streams.stages.decoding import Decoded
 
 INDICES_AT_ONCE = 4096
 SAMPLED_ROWS = 10
@@ -38,9 +38,8 @@ def adapt(dataset: Any, options: Options) -> Source:
     size, seed, shuffled = len(dataset), options.seed_or(0), bool(options.shuffle_buffer)
     contents = Contents(size, "rows")
     if type(dataset) in _CONTAINERS and size:
-        contents = Contents(
-            size, "rows", f"{rows_digest([dataset[row] for row in (0, size // 2, size - 1)], options.rules):x}"
-        )
+        rows = [dataset[row] for row in (0, size // 2, size - 1)]
+        contents = Contents(size, "rows", f"{rows_digest(rows, options.rules.sampled_text):x}")
     shard, decoder = _Indices(size, seed if shuffled else None, str(contents)), ByIndex(dataset)
     if size and not contents.digest:
         shard.samplers = (_SpreadRows(decoder, size),)

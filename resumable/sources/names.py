@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from resumable.order.rules import Rules
+from resumable.formats.rules import Rules
 from resumable.streams.shards.file_tables import common_root, without_query
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 NAME_RULES = frozenset({"names_keep_folders", "names_hide_secrets"})
 LONGEST_NAME = 120

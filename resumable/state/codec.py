@@ -16,7 +16,6 @@ from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, TypeVar, Union
 
 from resumable.errors import damaged
-from resumable.garbage import without_garbage_collection
 from resumable.state.cursors import Cursor, SavedRows
 from resumable.support.records import TAGGED, Record
 
@@ -44,30 +43,10 @@ def _has_tag(kind: Any) -> bool:
 
 
 @cache
-def _fields_writer(kind: Any) -> Callable[[Any, Callable[[Any], str]], str]:
-    """A function that writes one kind of record. A lane calls it for every batch, and a loop takes twice as long.
-
-    It is compiled from the class alone, as a dataclass's methods are. For the fields `row: int` and
-    `at: Cursor | None = None`, under the tag "x", it is:
-
-        def write(record, text_of):
-            if record.at is not None: return f'["x",{record.row},{text_of(record.at)}]'
-            return f'["x",{record.row}]'
-    """
-    defaults, hints = _defaults(kind), typing.get_type_hints(kind)
-    parts = [f'"{kind.tag}"'] if _has_tag(kind) else []
-    endings = [f"return '[{','.join(parts)}]'"]
-    for name, default in defaults.items():
-        parts.append(f"{{record.{name}}}" if hints[name] is int else f"{{text_of(record.{name})}}")
-        ending = f"return f'[{','.join(parts)}]'"
-        if default is dataclasses.MISSING:
-            endings = [ending]
-        else:
-            differs = "is not None" if default is None else f"!= default_{name}"
-            endings.insert(0, f"if record.{name} {differs}: {ending}")
-    scope = {f"default_{name}": default for name, default in defaults.items()}
-    exec("\n    ".join(["def write(record, text_of):", *endings]), scope)
-    return scope["write"]
+def _fields(kind: Any) -> tuple[list[str], list[Any], str]:
+    """The names and the defaults of the fields that are written, and the text of the tag if one is."""
+    defaults = _defaults(kind)
+    return list(defaults), list(defaults.values()), f'"{kind.tag}"' if _has_tag(kind) else ""
 
 
 class Writer:
@@ -93,7 +72,7 @@ class Writer:
             text = f"[{','.join(map(self._text_of, value))}]"
             return _shortened(text) if value and type(value[0]) is int else text
         if isinstance(value, tuple):
-            return _fields_writer(kind)(value, self._text_of)
+            return self._list_of_fields(value)
         if kind is int:
             return str(value)
         if kind is bool:
@@ -107,11 +86,19 @@ class Writer:
             return f"{{{','.join(pairs)}}}"
         return self._refer(value) if kind is SavedRows else json.dumps(value, default=int)
 
+    def _list_of_fields(self, record: object) -> str:
+        kind: type = type(record)
+        names, defaults, tag = _fields(kind)
+        values = [getattr(record, name) for name in names]
+        while values and values[-1] == defaults[len(values) - 1]:
+            values.pop()
+        parts = [str(value) if type(value) is int else self._text_of(value) for value in values]
+        return f"[{','.join([tag, *parts] if tag else parts)}]"
+
     def _record(self, record: Record) -> str:
         """Its text is kept, since most of a lane's cursor is the same from one batch to the next."""
-        kind: type = type(record)
         references = self._references
-        text = _fields_writer(kind)(record, self._text_of)
+        text = self._list_of_fields(record)
         if record.compresses:
             text = _shortened(text)
         if references == self._references:
@@ -150,8 +137,7 @@ def write(value: Any) -> str:
 def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
     """Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any."""
     try:
-        with without_garbage_collection():
-            return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
+        return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise damaged(f"in a {kind.__name__}: {error}") from error
 
@@ -177,7 +163,10 @@ def _read_number(value: Any, _: Buffers | None) -> float:
     return value
 
 
-def _read_cursor(value: Any, buffers: Buffers | None) -> Cursor:
+def read_cursor(value: Any, buffers: Buffers | None = ()) -> Cursor:
+    """From the parsed text of any kind of cursor."""
+    if isinstance(value, Cursor):
+        return value
     values = checked(value, list)
     kind = TAGGED[values[0]]
     if not kind.writes_tag:
@@ -204,8 +193,8 @@ _SIMPLE_READERS: dict[Any, _Reader] = {
     int: _read_count,
     float: _read_number,
     bytes: lambda value, _: base64.b85decode(checked(value, str)),
-    Cursor: _read_cursor,
-    Record: _read_cursor,
+    Cursor: read_cursor,
+    Record: read_cursor,
     SavedRows: _read_saved_rows,
 }
 

@@ -63,6 +63,11 @@ class Cursor(Record):
         inner = self.inner
         return inner.repetition() if inner else 0
 
+    def endless_parts(self) -> tuple[int, ...]:
+        """The repetition in which each sequence without an end stands, from the outermost in."""
+        inner = self.inner
+        return inner.endless_parts() if inner else ()
+
     def children(self) -> list["Cursor"]:
         inner = self.inner
         return [inner] if inner else []

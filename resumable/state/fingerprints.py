@@ -11,8 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from resumable.order.rules import Rules
-
 DIGEST_BITS = 30
 SAMPLED_VALUES = 16
 # An absolute path, or an object in a bucket, whose name has an extension. A web page's address is data like any other.
@@ -64,10 +62,10 @@ def _add_array(hasher: Any, array: pa.Array) -> None:
         hasher.update(memoryview(array.buffers()[1])[array.offset * width : (array.offset + len(array)) * width])
 
 
-def rows_digest(rows: list[Any], rules: Rules) -> int:
+def rows_digest(rows: list[Any], sampled_text: Callable[[str | bytes], object]) -> int:
     """Of a sample of the plain values in the first, middle and last row."""
     chosen = [rows[row] for row in sorted({0, len(rows) // 2, len(rows) - 1})] if rows else []
-    text = repr([_sample(row, whole_text if rules.digests_cover_more else _end_of_text) for row in chosen])
+    text = repr([_sample(row, sampled_text) for row in chosen])
     return bytes_digest(text.encode("utf-8", "backslashreplace"))
 
 
@@ -75,10 +73,6 @@ def whole_text(value: str | bytes) -> Any:
     if isinstance(value, str) and _PATH.fullmatch(value):
         return os.path.basename(value)  # a path must survive a moved folder
     return bytes_digest(value if isinstance(value, bytes) else value.encode("utf-8", "backslashreplace"))
-
-
-def _end_of_text(value: str | bytes) -> Any:
-    return value.rpartition("/")[2][:256] if isinstance(value, str) else (len(value), value[:256])
 
 
 def _sample(value: Any, text: Callable[[str | bytes], Any], depth: int = 3) -> Any:

@@ -117,7 +117,7 @@ class SourceLayout(NamedTuple):
     generation: int = 0  # the number of the change that last assigned its pieces
     remaining: Remaining | None = None  # of the first pass
     repeats: Remaining | None = None
-    only_settings: Settings | None = None  # all that a migration could learn of a source that the dataset lacked
+    only_settings: Settings | None = None  # in place of the rest, until the dataset has this source again
     rows: int = 0  # in one pass, where that is known without reading
     max_passes: int | None = None
     lone_seed: Seed | None = None  # if it was the whole dataset at the epoch's start: that dataset's seed
@@ -213,14 +213,14 @@ class PartialPasses(NamedTuple):
 class Layout(NamedTuple):
     settings: Settings
     shards: int
-    rules: int  # the version of `order.rules` that the run follows
-    sources: dict[str, SourceLayout] | None = None  # None until a migration has seen the dataset
+    rules: int  # names the `Rules` that the run follows
+    sources: dict[str, SourceLayout] | None = None  # None until they have been worked out from the dataset
     mixtures: dict[str, MixtureLayout] | None = None  # by key
     changes: tuple[Change, ...] = ()
     generation: int = 0  # how many changes this epoch has had
     dropped: dict[str, Dropped] | None = None
     earlier: Figures | None = None  # of this epoch, up to the last change
-    staggers: bool = False  # whether its recipes are staggered; a run from an older state is from its next change on
+    staggers: bool = False  # whether its recipes are staggered
     balances: dict[str, Balance] | None = None  # by the key of a mixture, or by `inner_key`
     balances_at_start: dict[str, Balance] | None = None  # of this epoch, if it has had a change
     last_epoch: FinishedEpoch | None = None
@@ -250,20 +250,9 @@ class Layout(NamedTuple):
 
     def has_mixture_of(self, other: "Layout") -> bool:
         """Whether the script gives both the same outermost mixture, so that the same `live_weights` suit both."""
-        own, theirs = ((each.unstaggered().mixtures or {}).get("") for each in (self, other))
+        mixtures = [(layout.mixtures or {}).get("") for layout in (self, other)]
+        own, theirs = (each and each._replace(recipe=each.recipe._replace(staggered=True)) for each in mixtures)
         return own == theirs
-
-    def unstaggered(self) -> "Layout":
-        """The same layout for a run whose lanes all mix their sources alike."""
-        mixtures = {
-            key: each._replace(recipe=each.recipe._replace(staggered=False))
-            for key, each in (self.mixtures or {}).items()
-        }
-        sources = dict(self.sources or {})
-        for key, source in sources.items():
-            recipes = {number: each._replace(staggered=False) for number, each in (source.recipes or {}).items()}
-            sources[key] = source._replace(recipes=recipes or None)
-        return self._replace(sources=sources, mixtures=mixtures or None, staggers=False)
 
     @property
     def key(self) -> Key:

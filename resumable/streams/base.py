@@ -1,18 +1,19 @@
 """The base classes of plans and streams. Their methods are right for a node that passes on one other node's rows."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from resumable.order.assignment import Piece
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
-from resumable.state.layout import MixtureLayout, ReadPieces
+from resumable.state.layout import ReadPieces
 from resumable.streams.context import Context
-from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows.checks import FirstChunks
-from resumable.streams.rows.origins import ShardNames
 from resumable.streams.rows.views import Rows
+
+# How often a repeated source may come out empty before it counts as ended. A filter that draws may empty it by chance.
+EMPTY_CYCLES = 16
 
 
 @dataclass
@@ -27,23 +28,6 @@ class Reach:
     may_go_on: set[str] = field(default_factory=set)  # those mixtures whose end holds only if the other lanes agree
     unfinished: set[str] = field(default_factory=set)  # see `Stream.hand_over`
     rows_to_repeat: int = 0  # rows that were given, and that `left` holds all the same
-
-
-class Reader(NamedTuple):
-    """One lane, at a node of the plan that it has not finished."""
-
-    context: Context
-    reach: Reach | None  # None if it has not come to this node
-
-
-@dataclass
-class Unread:
-    """What no lane has read of one source, prepared for the lanes that are to read it."""
-
-    reading: ReadingList  # the files that there are now
-    lanes: int
-    pieces: dict[str, tuple[Piece, ...]] = field(default_factory=dict)  # by address
-    first_parts: dict[str, int] = field(default_factory=dict)
 
 
 class Stream:
@@ -93,6 +77,22 @@ def restored(stream: Stream) -> Stream:
     return stream
 
 
+class Traits(NamedTuple):
+    """What the plans above one, and the loader, need to know of it."""
+
+    # Each of these four holds if it holds for any plan beneath.
+    maybe_endless: bool = False
+    gives_packed_rows: bool = False  # some rows may hold several documents
+    merges_rows: bool = False  # what it gives for one row depends on other rows
+    lane_state: str | None = None  # the name of a part that keeps state for its lane, so that lanes cannot change
+    # These two describe its rows, so a plan that passes those on has them too.
+    gives_lists: bool = False  # each row is a list of rows, which a loader must not batch again
+    ends_with_first_source: bool = False  # they come from a mixture with until="first"
+    # These two describe the plan itself.
+    is_bare_mixture: bool = False  # such a mixture with no rows held back above it, which can go on past its end
+    loads_late: bool = False  # it runs the user's code on each row as that is taken, so none should be taken in vain
+
+
 class Plan:
     """Says how to open a stream. A plan is made once, holds nothing open, and is pickled for the workers."""
 
@@ -103,45 +103,6 @@ class Plan:
     def children(self) -> list["Plan"]:
         return []
 
-    @property
-    def maybe_endless(self) -> bool:
-        return any(child.maybe_endless for child in self.children())
-
-    @property
-    def ends_with_first_source(self) -> bool:
-        """Whether it is a mixture with until="first", or passes on the rows of one."""
-        return False
-
-    @property
-    def is_bare_mixture(self) -> bool:
-        """Whether it is such a mixture with no rows held back above it. Only then can it go on past its end."""
-        return False
-
-    @property
-    def gives_lists(self) -> bool:
-        """Whether each of its rows is a list of rows, which a loader must not batch again."""
-        return False
-
-    @property
-    def gives_packed_rows(self) -> bool:
-        """Whether some of its rows may hold several documents."""
-        return any(child.gives_packed_rows for child in self.children())
-
-    @property
-    def loads_late(self) -> bool:
-        """Whether it runs the user's code on each row as that is taken, so that no row should be taken in vain."""
-        return False
-
-    @property
-    def merges_rows(self) -> bool:
-        """Whether what it gives for one row depends on other rows."""
-        return False
-
-    @property
-    def keeps_for_lane(self) -> str | None:
-        """If its stream has something to hand over, which no other lane can take: the words that name it."""
-        return None
-
     def count(self, assignment: int, lanes: int) -> int | None:
         """The rows of one lane's assignment in any epoch, where that is known without reading."""
         return None
@@ -150,54 +111,15 @@ class Plan:
         """Its own settings that shape the order and that no change may touch, as plain data."""
         return []
 
-    def branches(self, context: Context) -> list[tuple["Plan", Context]]:
-        """The plans that it may open at once, each with its context."""
-        return []
-
-    def register_shards(self, names: ShardNames, source: str | None) -> None:
-        """Give each shard beneath it a number, for `origins()`."""
-        for child in self.children():
-            child.register_shards(names, source)
-
-    def divided(self, divider: "Divider") -> "Plan":
-        """This plan with its sources marked. Most plans are one source, with all that lies beneath them."""
-        return divider.source(self)
-
-    def split_stages(self) -> tuple["Plan", Sequence[Any]]:
-        """The plan beneath the wrapped library's last stages, and those stages."""
-        return self, ()
-
-    def stages_in_pieces(self) -> Sequence[Any]:
-        """The row-wise stages that it runs itself, with no shuffle after them."""
-        return ()
-
-    def expected(self, estimator: Any, context: Context) -> Any:
-        """How many rows it will give in an epoch: an `Expected`, from an `Estimator` of `streams.estimating`."""
-        raise NotImplementedError
-
-    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-        """Add what these lanes have not read beneath this plan. `whole` is the context of their common shares."""
-        raise NotImplementedError
-
-
-class Divider(Protocol):
-    """Divides a plan into its sources, which keep their positions, and the nodes above them, which start afresh."""
-
     @property
-    def is_outermost(self) -> bool:
-        """Whether no mixture and no node that reads ahead lies above."""
-
-    @property
-    def divides_mixtures(self) -> bool:
-        """Whether a mixture's members are sources here. If not, the mixture is one source."""
-
-    def source(self, plan: Plan) -> Plan:
-        """Mark a plan as one source."""
-
-    def beneath_pool(self) -> "Divider": ...
-
-    def member(self, name: str, mixture: MixtureLayout, repeats: bool) -> "Divider":
-        """For the first pass over one member of a mixture, or for its repeats."""
+    def traits(self) -> Traits:
+        beneath = [child.traits for child in self.children()]
+        return Traits(
+            maybe_endless=any(each.maybe_endless for each in beneath),
+            gives_packed_rows=any(each.gives_packed_rows for each in beneath),
+            merges_rows=any(each.merges_rows for each in beneath),
+            lane_state=next((each.lane_state for each in beneath if each.lane_state), None),
+        )
 
 
 def walk(plan: Plan) -> Iterator[Plan]:
@@ -212,41 +134,25 @@ class Wrapping(Plan):
 
     inner: Plan
 
-    @property
-    def ends_with_first_source(self) -> bool:
-        return self.inner.ends_with_first_source
-
-    @property
-    def gives_lists(self) -> bool:
-        return self.inner.gives_lists
+    def children(self) -> list[Plan]:
+        return [self.inner]
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return self.inner.count(assignment, lanes)
 
-    def children(self) -> list[Plan]:
-        return [self.inner]
+    @property
+    def traits(self) -> Traits:
+        return self.inner.traits._replace(is_bare_mixture=False, loads_late=False)
 
     def inner_context(self, context: Context) -> Context:
+        """The context in which it opens the inner plan."""
         return context
-
-    def expected(self, estimator: Any, context: Context) -> Any:
-        return estimator.by_sample(self, context)
-
-    def branches(self, context: Context) -> list[tuple[Plan, Context]]:
-        return [(self.inner, self.inner_context(context))]
-
-    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-        inside = [Reader(self.inner_context(context), reach) for context, reach in readers]
-        self.inner.collect_unread(unread, self.inner_context(whole), inside)
 
 
 @dataclass
 class PassingOn(Wrapping):
-    """A plan that keeps the order of its rows and holds none back, so that it can stand above the sources."""
+    """A plan that keeps the order of its rows and holds none back, so that a change can add or remove it."""
 
     @property
-    def is_bare_mixture(self) -> bool:
-        return self.inner.is_bare_mixture
-
-    def divided(self, divider: Divider) -> Plan:
-        return replace(self, inner=self.inner.divided(divider))
+    def traits(self) -> Traits:
+        return self.inner.traits._replace(loads_late=False)

@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from resumable.formats.rules import Rules
 from resumable.order.rng import Key
-from resumable.order.rules import Rules
 from resumable.storage.retry import Retrier
 from resumable.streams.profile import Profile
 from resumable.streams.reading_list import ReadingList
+from resumable.streams.rows.bad_rows import BadRowPolicy
 from resumable.streams.rows.exclusions import Exclusions
 from resumable.streams.rows.origins import ShardNames
 from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.verdicts import Verdicts
-from resumable.streams.stages.bad_rows import BadRowPolicy
 from resumable.streams.steering import Steering
 
 ROWS_READ_AHEAD_AT_ONCE = 512
@@ -104,7 +104,9 @@ class Context(NamedTuple):
 
     @property
     def verifies(self) -> bool:
-        """Whether other rows than the state describes are refused. An older run's digests cover varying fields too."""
+        """Whether other rows than the state describes are refused. That needs digests which leave out varying
+        fields.
+        """
         return self.services.verifies and (self.rules.digests_stable_fields or not self.services.sampling.varying())
 
     def key(self, *parts: int | str) -> Key:

@@ -7,8 +7,7 @@ from typing import Any
 from torch.utils.data import default_collate, default_convert
 
 from resumable.errors import InvalidRowError, ResumableError, require
-from resumable.garbage import without_garbage_collection
-from resumable.order.rules import BY_VERSION
+from resumable.formats.rules import rules_of
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
 from resumable.state.lanes import LaneCursor, read_lane
@@ -19,13 +18,13 @@ from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, TIMEOUT, Consumer
 from resumable.streams.mixing.stream import MixtureCursor
 from resumable.streams.reading_list import ReadingList
 from resumable.streams.rows import checks
+from resumable.streams.rows.bad_rows import BadRowPolicy
 from resumable.streams.rows.collation import advice, collate
 from resumable.streams.rows.exclusions import Exclusions
 from resumable.streams.rows.origins import LABEL, BatchOrigins, ShardNames, listed_rows, row_mark
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.views import NO_ROWS, Rows
-from resumable.streams.stages.bad_rows import BadRowPolicy
-from resumable.streams.stages.randomness import seeded
 from resumable.streams.steering import Steering
 from resumable.support.failures import locate
 
@@ -52,7 +51,7 @@ class PipelineSpec:
         services = LaneServices(
             self.names, retrier, policy, self.exclusions, sampling, self.verifies, saves_rows=self.saves_rows
         )
-        rules = BY_VERSION[layout.rules]
+        rules = rules_of(layout)
         consumer = Consumer(ending if lanes > 1 and rules.mixtures_end_job_wide else "lane")
         return Context(self.seed, epoch, lane, lanes, rules, services, ReadingList(layout, layout.key), consumer)
 
@@ -90,7 +89,7 @@ class Lane:
         services = self._context.services
         services.purpose = "validate"
         with services.resources:
-            self._opened()
+            self._plan.open(self._context, self._at)
 
     def set_queue_rows(self, rows: int) -> None:
         """Say how many rows the queue to the loop holds, so that it does not run empty during one read ahead."""
@@ -128,7 +127,7 @@ class Lane:
         services.rows_at_once = ROWS_AT_ONCE  # such a loader queues only a few batches
         with services.resources:
             stream = self._restored()
-            if stream and self._plan.loads_late:
+            if stream and self._plan.traits.loads_late:
                 yield from self._rows_as_asked(stream, report)
             while stream and not self._done:
                 bad_rows: list[BadRow] = []
@@ -168,15 +167,11 @@ class Lane:
             self.rows += len(decoded)
             yield from decoded
 
-    def _opened(self) -> Stream:
-        with without_garbage_collection():
-            return self._plan.open(self._context, self._at)
-
     def _restored(self) -> Stream | None:
         if self._done:
             return None
         self._samples = self._context.services.sampling.checked(self._samples)
-        stream = restored(self._opened())
+        stream = restored(self._plan.open(self._context, self._at))
         self._steering.follow(self._context.reading.layout.live_weights)
         return stream
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from resumable.errors import ResumableWarning
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 SLOW_SECONDS = 10
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from resumable.errors import ResumableError
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 MOST_CAUSES = 20
 _BUILT_IN_KINDS = (FileNotFoundError, PermissionError, ConnectionError, TimeoutError, ValueError)

@@ -50,8 +50,8 @@ def assert_resumes_exactly(
         require_count("max_steps", max_steps, 1)
     if source is not None:
         assert_gives_source(make_loader(), source, max_steps)
-    check = _Check(make_loader, max_steps)
-    steps = len(check.expected.first)
+    check = ResumeCheck(make_loader, max_steps)
+    steps = check.steps
     inner = range(1, steps)
     chosen = random.Random(seed).sample(inner, min(cuts, len(inner))) if isinstance(cuts, int) else cuts
     chosen = sorted({cut for cut in chosen if 0 < cut < steps})
@@ -75,7 +75,9 @@ def _summaries(batches: Iterator[Any], limit: int) -> list[Summary]:
     return [summarise(batch) for batch in islice(batches, limit)]
 
 
-class _Check:
+class ResumeCheck:
+    """Keeps the digests of an uninterrupted run. Its methods raise an AssertionError if another run differs."""
+
     def __init__(self, make_loader: Callable[[], Any], max_steps: int | None) -> None:
         self._make = make_loader
         self._next_epochs: list[tuple[list[Summary], str]] = []
@@ -89,7 +91,12 @@ class _Check:
             raise AssertionError(f"The epoch has not ended after {self._limit:,} steps. Pass max_steps=.")
         self.expected = _Run(first, self._next_epoch(loader))
 
+    @property
+    def steps(self) -> int:
+        return len(self.expected.first)
+
     def resume(self, cuts: list[int]) -> None:
+        """Run once, and go on in a fresh loader at each of these steps."""
         loader, given = self._make(), 0
         for cut in cuts:
             batches = iter(loader)

@@ -14,7 +14,7 @@ from transformers import TrainerCallback
 from resumable.loader import ResumableDataLoader, control_of, steps_left
 from resumable.order.rng import Key
 from resumable.runtime.batches import Batches
-from resumable.streams.stages.randomness import seed_training
+from resumable.streams.rows.randomness import seed_training
 from resumable.transformers.checkpoints import Figures, Start
 
 UNKNOWN_STEPS = 2**31 - 1

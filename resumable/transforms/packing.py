@@ -89,7 +89,7 @@ def pack(
     eos, pad = optional_count("eos", eos, 0), require_count("pad", pad, -100)
     plan = partial(Packed, column=column, length=length, method=method, eos=eos, pad=pad, keep=keep, overlong=overlong)
     plan = partial(plan, separate=bool(separate), source_ids=bool(source_ids))
-    return _regrouped(source, plan, f"pack({length}, method={method!r})")
+    return regrouped(source, plan, f"pack({length}, method={method!r})")
 
 
 def batch_by_length(
@@ -115,7 +115,7 @@ def batch_by_length(
         if column != "input_ids":
             raise OptionError("Give either column or cost.")
     plan = partial(ByLength, cost=cost or column, max_tokens=max_tokens)
-    return _regrouped(source, plan, f"batch_by_length({max_tokens})")
+    return regrouped(source, plan, f"batch_by_length({max_tokens})")
 
 
 def bucket(source: Any, key: Callable[[Any], Hashable], batch_size: int) -> Pipeline:
@@ -136,10 +136,11 @@ def bucket(source: Any, key: Callable[[Any], Hashable], batch_size: int) -> Pipe
     if (batch_size := require_count("batch_size", batch_size, 1)) > LARGEST_BUCKET:
         raise OptionError(f"batch_size must be at most {LARGEST_BUCKET:,}, not {batch_size:,}.")
     plan = partial(Bucketed, key=key, batch_size=batch_size)
-    return _regrouped(source, plan, f"bucket({name_of_function(key)}, {batch_size})")
+    return regrouped(source, plan, f"bucket({name_of_function(key)}, {batch_size})")
 
 
-def _regrouped(source: Any, plan_over: Callable[[Plan], Plan], text: str) -> Pipeline:
+def regrouped(source: Any, plan_over: Callable[[Plan], Plan], text: str) -> Pipeline:
+    """The source beneath one more plan, which `plan_over` makes. `text` is its line in the pipeline's `repr`."""
     require_unwrapped(source)
     return Pipeline(OwnStep(source, partial(_over, plan_over), text))
 

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from resumable import sources
-from resumable.changes.pipeline import build
+from resumable.changes.building import build
 from resumable.errors import OptionError
 from resumable.sources.base import Options, Source, SourceSpec, each_alone, with_leaves
 from resumable.state.settings import Transform
@@ -19,6 +19,7 @@ from resumable.streams.stages.rowwise import RowByRow
 from resumable.streams.stages.stateful import Stateful
 from resumable.streams.stages.threaded import Threaded
 from resumable.support.arguments import require_count, require_function
+from resumable.support.text import printable
 
 LONGEST_LINE = 100
 MOST_BRANCHES_SHOWN = 12
@@ -139,7 +140,7 @@ class Pipeline(SourceSpec):
         """
         n, options = require_count("n", n, 0), Options()
         source = self.adapt(options)
-        plan, names, exclusions, layout = build(source, options.rules.version, ())
+        plan, names, exclusions, layout = build(source, options.rules, ())
         spec = PipelineSpec(plan, names, source.seed, 0, False, options.retry_timeout, exclusions)
         lane = Lane(plan, spec.context(layout, 0, 0, 1, "lane"), "", ())
         with closing(lane.single_rows(lambda _: None)) as rows:
@@ -157,11 +158,10 @@ class Pipeline(SourceSpec):
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return self._source.describe() if isinstance(self._source, SourceSpec) else (type(self._source).__name__, {})
 
-    def __getattr__(self, name: str) -> Any:
-        """The arguments and figures of what it was made from, such as the `tokens_left` of `open_tokens`."""
-        if name.startswith("_") or not isinstance(self._source, SourceSpec):
-            raise AttributeError(f"A Pipeline has no {name!r}. Its methods are map, filter, stateful and head.")
-        return getattr(self._source, name)
+    @property
+    def tokens_left(self) -> int:
+        """For what `open_tokens` returned: the tokens at the ends of its files that fill no row."""
+        return self._source.tokens_left
 
     def __repr__(self) -> str:
         return "\n".join(_tree(self._source, "", ""))
@@ -188,7 +188,7 @@ def _stateful(make_stage: Callable[[], Any], inner: Plan, number: int) -> Plan:
 
 def _tree(source: Any, label: str, indent: str) -> Iterator[str]:
     text, branches = source.describe() if isinstance(source, SourceSpec) else (type(source).__name__, {})
-    line = "".join(each if each.isprintable() else repr(each)[1:-1] for each in (f"{label}: {text}" if label else text))
+    line = printable(f"{label}: {text}" if label else text)
     yield indent + (line if len(line) <= LONGEST_LINE else f"{line[: LONGEST_LINE - 3]}...")
     for name, branch in islice(branches.items(), MOST_BRANCHES_SHOWN):
         yield from _tree(branch, name, f"{indent}  ")

@@ -72,7 +72,7 @@ def _has_single_rows(sample: Any) -> bool:
     """Whether it stands for a dataset whose rows have not been packed or put into lists."""
     if (dataset := stand_ins.real(sample)) is sample:
         return False
-    return not runtime_of(dataset).gives_batches and not runtime_of(dataset).plan.gives_packed_rows
+    return not runtime_of(dataset).gives_batches and not runtime_of(dataset).plan.traits.gives_packed_rows
 
 
 class ResumableSFTTrainer(WrappingMixin, SFTTrainer):

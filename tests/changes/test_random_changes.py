@@ -63,7 +63,9 @@ def changed(recipe, chooser, away):
         return replace(recipe, lanes=chooser.randint(1, 6))
     if what == "packing":
         packs = recipe.packing in ("split", "fit")
-        return replace(recipe, packing=chooser.choice(["split", "fit", *([] if packs else [None, "length", "bucket"])]))
+        return replace(
+            recipe, packing=chooser.choice(["split", "fit", *([] if packs else [None, "sort", "length", "bucket"])])
+        )
     if what == "exclude":
         return replace(recipe, exclude=(*recipe.exclude, *some_origins(recipe.top, None, chooser)))
     if isinstance(recipe.top, Mixture):

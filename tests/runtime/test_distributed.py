@@ -22,7 +22,7 @@ from tests.support.data import advanced, flat, ids, loader_over, resumed, steps
 from tests.support.ranks import DIED, free_port, run_ranks
 
 SOURCE = data.numbers(200, shards=5).shuffle(seed=1, buffer_size=12)
-pytestmark = pytest.mark.filterwarnings("ignore::resumable.notices.ResumableWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
 
 
 def with_collectives(loader):

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resumable.order.rules import BY_VERSION
+from resumable.formats.rules import BY_VERSION
 from resumable.sources.names import describe, describe_all, describe_arguments
 
 words = st.lists(st.sampled_from(["a", "b/", "::", "s3://", "?x", "long" * 20]), max_size=4).map("".join)

@@ -1,15 +1,11 @@
 """Records as text, against what `json` makes of their fields."""
 
-import gc
 import json
 from typing import NamedTuple
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resumable import ResumableDataLoader, ResumableDataset, mix
-from resumable.errors import DamagedStateError
 from resumable.state import codec
 from resumable.streams.shards.piece import PieceCursor
 
@@ -45,21 +41,3 @@ def test_a_record_is_the_json_of_its_fields_without_trailing_defaults(count, tex
     plain = without_trailing([count, text, at, flag, shares], Sample())
     assert codec.write(sample) == json.dumps(plain, separators=(",", ":"))
     assert codec.read(Sample, codec.write(sample)) == sample
-
-
-@pytest.mark.parametrize("enabled", [True, False])
-def test_a_resume_leaves_garbage_collection_as_the_user_set_it(enabled):
-    def make():
-        source = mix({"a": range(50), "b": range(50)}).map(lambda _: gc.isenabled())
-        return ResumableDataLoader(ResumableDataset(source, shuffle_buffer=8), 4, collate_fn=list)
-
-    (gc.enable if enabled else gc.disable)()
-    try:
-        next(iter(loader := make()))
-        (resumed := make()).load_state_dict(loader.state_dict())
-        assert {seen for batch in resumed for seen in batch} == {enabled}
-        with pytest.raises(DamagedStateError):
-            codec.read(Sample, "[-1]")
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()

@@ -19,7 +19,7 @@ from resumable import (
     open_mds,
     open_tokens,
 )
-from resumable.state.saved import State
+from resumable.formats.reading import parse_state
 from resumable.streams.shards import file_tables
 from tests.support import data
 from tests.support.chunks import import_mosaic, write_litdata, write_mds
@@ -45,7 +45,7 @@ def test_a_table_of_two_files_grows_to_a_hundred_thousand():
 
     state = advanced(make([900_000, 900_001]), 1).state_dict()
     loader = advanced(resumed(make([*range(100_000), 900_000, 900_001]), state), 1)
-    (table,) = State.parse(loader.state_dict()).position.layout.value.sources[""].tables
+    (table,) = parse_state(loader.state_dict()).position.layout.value.sources[""].tables
     assert len(set(file_tables.ids_in(table))) == 100_002
 
 

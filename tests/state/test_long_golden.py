@@ -42,7 +42,7 @@ CONSTANTS = [
     ("packers", "FIT_POOL_ROWS", 5, "fit_short"),
     ("length_batches", "LENGTH_POOL_BATCHES", 33, "lengths"),
     ("members", "MEASURED_AT_ONCE", 65, "tokens"),
-    ("sequence", "EMPTY_CYCLES", 8, "rare_repeats"),
+    ("base", "EMPTY_CYCLES", 8, "rare_repeats"),
     ("lines", "LEAST_BYTES_TO_CUT_BATCHES", 1 << 21, "large_lines"),
     ("lines", "LEAST_BYTES_TO_CUT_BATCHES", 1 << 19, "small_lines"),
     ("shards", "TABLE_ROWS", 1025, "table_chunks"),

@@ -11,7 +11,7 @@ import requests
 
 from benchmarks.store import serving
 from resumable import Origin, ResumableDataset, from_shards, open_mds, open_tokens
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 from tests.support import data
 from tests.support.chunks import write_mds
 from tests.support.data import advanced, flat, loader_over, resumed

@@ -14,7 +14,7 @@ from tests.support.servers import flaky_http
 
 BAD = {0, 57, 58, 119}
 GOOD = sorted(set(range(120)) - BAD)
-pytestmark = pytest.mark.filterwarnings("ignore::resumable.notices.ResumableWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
 
 
 def picky(row):

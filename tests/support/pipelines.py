@@ -25,6 +25,7 @@ from resumable import (
     pack,
 )
 from tests.support import data
+from tests.support.sorting import sort_blocks
 
 TOKENS_AN_ID = 100
 SCHEMA = pa.schema({"id": pa.int64(), "input_ids": pa.list_(pa.int64())})
@@ -239,6 +240,8 @@ class Recipe:
             source, batch_size = batch_by_length(source, 40), None
         elif self.packing == "bucket":
             source, batch_size = bucket(source, lambda row: id_of(row) % 11 // 3, 4), None
+        elif self.packing == "sort":
+            source = sort_blocks(source, id_of, 23)
         elif self.packing:
             source = pack(source, 16, method=self.packing)
         wrapped = ResumableDataset(with_own_stages(source, self.last), exclude=self.exclude, **dataset or {})
@@ -290,5 +293,5 @@ class Chooser(random.Random):
     def recipe(self):
         names = self.choice(["a", "ab", "ab", "abc"])
         top = self.mixture(names) if len(names) > 1 else self.spec(names)
-        packing = self.choice([None, None, "split", "fit", "length", "bucket"])
+        packing = self.choice([None, "sort", "split", "fit", "length", "bucket"])
         return Recipe(top, packing, self.choice([(), (), ("map",), ("threads",)]), self.randint(1, 5))

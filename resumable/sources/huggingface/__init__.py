@@ -9,8 +9,8 @@ import datasets
 from resumable.errors import UnsupportedSourceError
 from resumable.sources import upstream_options
 from resumable.sources.base import Options, OwnEpoch, Source
+from resumable.sources.huggingface.compiler import adapt_pipeline
 from resumable.sources.huggingface.map_style import adapt_map_style
-from resumable.sources.huggingface.pipeline import adapt_pipeline
 
 ITERABLE_ARGUMENTS = {"ex_iterable", "info", "split", "formatting", "shuffling", "distributed", "token_per_repo_id"}
 MAP_STYLE_ARGUMENTS = {"arrow_table", "info", "split", "indices_table", "fingerprint"}

@@ -6,7 +6,7 @@ from datasets import Dataset, DownloadConfig
 from datasets.utils.file_utils import _prepare_path_and_storage_options
 from fsspec.compression import compr
 
-from resumable.order.rules import Rules
+from resumable.formats.rules import Rules
 from resumable.sources.generated import FirstRows
 from resumable.sources.huggingface import csv, lines, names, parquet, tars
 from resumable.sources.huggingface.nodes import Node

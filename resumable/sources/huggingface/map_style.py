@@ -15,12 +15,12 @@ from resumable.sources.huggingface.shards import TABLE_ROWS, TableShard
 from resumable.sources.map_style import ByIndex
 from resumable.state.settings import Contents
 from resumable.streams.base import Plan
-from resumable.streams.rows.decoding import Decoded
 from resumable.streams.rows.views import RowDecoder
 from resumable.streams.shards.shard import Chunk, Clipped, Request
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
+from resumable.streams.stages.decoding import Decoded
 
 # Part of the state format. With many ranges, a window draws from all over the dataset.
 RANGES = 256

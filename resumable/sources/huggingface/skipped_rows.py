@@ -21,13 +21,13 @@ from resumable.sources.huggingface.stages import STAGES, keeps_rows_apart, reads
 from resumable.sources.huggingface.whole_stream import private_copy
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan, walk
+from resumable.streams.holding.blocks import Stage, split_stages
 from resumable.streams.rows.origins import COLUMNS, ROW, SPAN
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.chunks import read_piece
 from resumable.streams.shards.shard import Request, Shard
 from resumable.streams.shards.sharded import Sharded
-from resumable.streams.stages.blocks import Stage
-from resumable.streams.stages.randomness import seeded
 
 LARGEST_FOUND_SKIP = 100_000  # part of the state format: a larger one runs as one stream
 ROWS_AT_ONCE = 256
@@ -102,7 +102,7 @@ class _FilteredShard(NamedTuple):
 def _filtered_shards(plan: Plan, later_stages: int) -> list[_FilteredShard]:
     *above, bottom = walk(plan)
     assert isinstance(bottom, Sharded)
-    staged = [stage for each in reversed(above) for stage in each.split_stages()[1]]
+    staged = [stage for each in reversed(above) for stage in split_stages(each)[1]]
     shards = []
     for shard, own, _ in bottom.entries:
         stages = [*own, *staged]

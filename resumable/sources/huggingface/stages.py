@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from resumable.order.rules import Rules
+from resumable.formats.rules import Rules
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Feed, Node, Traits, kind
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.origins import DIGEST, EXCLUDED, LABEL, ROW, merged, object_array
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.views import Data, Rows, detached
-from resumable.streams.stages.randomness import seeded
 
 # Part of the state format: they fix where cursors point and how draws are seeded.
 BLOCK_ROWS = 64

@@ -17,9 +17,9 @@ from resumable.state.fingerprints import bytes_digest, table_digest
 from resumable.storage.files import Location
 from resumable.storage.remote import UnknownSizeError
 from resumable.storage.retry import Retrier
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.views import Data
 from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
-from resumable.streams.stages.randomness import seeded
 
 # Both are part of the state format.
 MOST_FILES_STAMPED = 64

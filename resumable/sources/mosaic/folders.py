@@ -16,7 +16,7 @@ from resumable.sources.chunked.source import cache_for, chunked_source, origin_o
 from resumable.sources.mosaic.shards import Downloaders, Folder, MosaicShards
 from resumable.storage.retry import Retrier, is_refusal, is_transient
 from resumable.support import diagnostics
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 
 @dataclass(frozen=True)

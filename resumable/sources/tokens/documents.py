@@ -25,12 +25,12 @@ from resumable.storage.files import Location
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
 from resumable.streams.packing.packers import IGNORED_LABEL
-from resumable.streams.rows.decoding import Decoded
 from resumable.streams.rows.views import Data, RowDecoder, select
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
+from resumable.streams.stages.decoding import Decoded
 
 # All are part of the state format.
 DOCUMENT_BUFFER = 10_000

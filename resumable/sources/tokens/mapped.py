@@ -126,7 +126,7 @@ class MappedFiles(Sharded):
         absent, was_absent = set(after.removed), set(before.removed)
         if absent - was_absent:
             return True
-        # An older state has no group for the files that it lacks, so their return changes the rows of another.
+        # Absent files that have no group of their own change the rows of another when they return.
         groups = _members(_groups(after, after.files))
         return any(0 < len(was_absent.intersection(files)) < len(files) for files in groups if was_absent != absent)
 

@@ -22,10 +22,10 @@ from resumable.storage.files import Location
 from resumable.storage.hub import Commits
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan
-from resumable.streams.rows.decoding import Decoded
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
+from resumable.streams.stages.decoding import Decoded
 from resumable.support import diagnostics
 
 REMOTE_BUFFER_TOKENS = 1 << 24  # part of the state format

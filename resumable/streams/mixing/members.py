@@ -10,11 +10,11 @@ from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor, rewind
 from resumable.streams.base import Plan, Reach, Stream, restored
 from resumable.streams.context import Context
+from resumable.streams.holding.reader import BlockReader
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check
 from resumable.streams.rows.costs import LEAST_COST, Cost, measured
 from resumable.streams.rows.origins import COST, COST_STEPS, LABEL, TRIM, row_mark
-from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, Rows
 
 MEASURED_AT_ONCE = 64  # part of the state format
@@ -184,7 +184,7 @@ class MeasuredMember(Member):
     """Reads a block ahead, to know each row's cost before it is picked."""
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, cost: Cost, frees_rests: bool) -> None:
-        self._collected: Verdicts = {}
+        self._reader = BlockReader(first.context)
         self._check: Check | None = None
         super().__init__(first, repeats, at)
         self._cost, self._frees_rests, self._saved = cost, frees_rests, at
@@ -249,17 +249,18 @@ class MeasuredMember(Member):
         return self._cursor(self._start, skip=self._skip, kept=self._kept, short=short, check=self._check, **counts)
 
     def _inner_context(self, context: Context) -> Context:
-        return context.consumed(verdicts=self._collected)
+        return self._reader.inner_context(context)
 
     def _load(self, bad_rows: list[BadRow]) -> None:
         context = self._first.context
         key = (context.seed, *context.key("measure", self.rows - self._skip))
-        rows, self._costs = measured(self.inner.take(MEASURED_AT_ONCE, bad_rows), self._cost, context, key)
+        block = self._reader.block_of(self._start, self.inner.take(MEASURED_AT_ONCE, bad_rows))
+        rows, self._costs = measured(block.rows, self._cost, context, key)
         # The rest of a document that a packer had begun before a change was counted then, and comes first now.
         for row in np.flatnonzero(rows.origins[:, TRIM]).tolist() if self._frees_rests else ():
             self._costs[row] = 0
         self._block = rows.with_column(COST, np.array(self._costs) * COST_STEPS)
-        check = checks.check_of(rows.origins, {}, None, checks.pop_verdicts(self._collected, context))
+        check = checks.check_of(rows.origins, {}, None, block.verdicts)
         self._handed, self._kept, self._check = 0, check.kept, check if check.verdicts else None
 
     def _has_only_empty_rows(self) -> bool:

@@ -1,21 +1,20 @@
 """Rows from several plans, in given proportions of rows or of cost."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from resumable.formats.rules import Rules
 from resumable.order.recipes import Recipe
-from resumable.order.rules import Rules
 from resumable.state.cursors import Cursor
 from resumable.state.layout import MixtureLayout
-from resumable.streams.base import Divider, Plan, Reader, Stream, Unread
+from resumable.streams.base import Plan, Stream, Traits
 from resumable.streams.context import Context
 from resumable.streams.mixing.members import Pass
 from resumable.streams.mixing.sequence import Repeated, total
 from resumable.streams.mixing.stream import MixtureCursor, MixtureStream
 from resumable.streams.rows.costs import Cost, cost_name
-from resumable.streams.rows.origins import ShardNames
 
 # "each" gives every row once, and goes on without the sources that have run out.
 Until = Literal["first", "all", "each"]
@@ -40,35 +39,31 @@ class Mixed(Plan):
         return {name for name in self.plans if self.until == "first" and self.recipe.cap(name) is None}
 
     @property
-    def maybe_endless(self) -> bool:
-        if self.enders:
-            return all(self.plans[name].maybe_endless for name in self.enders)
-        return super().maybe_endless
+    def traits(self) -> Traits:
+        return self._traits
 
-    @property
-    def ends_with_first_source(self) -> bool:
-        return bool(self.enders)
-
-    is_bare_mixture = ends_with_first_source
-
-    @property
-    def gives_lists(self) -> bool:
-        return all(plan.gives_lists for plan in self.plans.values())
-
-    @property
-    def loads_late(self) -> bool:
-        return not self.by and any(plan.loads_late for plan in self.plans.values())
-
-    @property
-    def keeps_for_lane(self) -> str | None:
-        return "a Schedule beneath another stage or mixture" if self.recipe.later else None
+    @cached_property
+    def _traits(self) -> Traits:
+        members, beneath = {name: plan.traits for name, plan in self.plans.items()}, super().traits
+        is_endless = all(members[name].maybe_endless for name in self.enders) if self.enders else beneath.maybe_endless
+        return beneath._replace(
+            maybe_endless=is_endless,
+            lane_state="a Schedule beneath another stage or mixture" if self.recipe.later else beneath.lane_state,
+            gives_lists=all(each.gives_lists for each in members.values()),
+            ends_with_first_source=bool(self.enders),
+            is_bare_mixture=bool(self.enders),
+            loads_late=not self.by and any(each.loads_late for each in members.values()),
+        )
 
     def extends(self, name: str, rules: Rules) -> bool:
         """Whether this member is a mixture that goes on past its own end when this one does."""
-        plan = self.plans[name]
-        return name in self.enders and (
-            plan.is_bare_mixture if rules.extends_only_bare_mixtures else plan.ends_with_first_source
-        )
+        if name not in self._inner_enders:
+            return False
+        return self.plans[name].traits.is_bare_mixture or not rules.extends_only_bare_mixtures
+
+    @cached_property
+    def _inner_enders(self) -> set[str]:
+        return {name for name in self.enders if self.plans[name].traits.ends_with_first_source}
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return total([plan.count(assignment, lanes) for plan in self.plans.values()]) if self.until == "each" else None
@@ -83,48 +78,12 @@ class Mixed(Plan):
     def passes(self, name: str, context: Context) -> tuple[Pass, Pass | None]:
         """A member's first pass, and its repeats if it has any."""
         context = context.inside("source", name).at(name).consumed(in_mixture=True)
-        ends_alone = self.plans[name].ends_with_first_source and not self.extends(name, context.rules)
+        ends_alone = name in self._inner_enders and not self.extends(name, context.rules)
         first = Pass(self.plans[name], context.nested() if name not in self.enders or ends_alone else context)
         if not self.layout.repeats(name):
             return first, None
         again, cap = first.context.repeated(1)._replace(reading=context.reading.for_repeats()), self.recipe.cap(name)
         return first, Pass(self.repeats[name] if self.repeats else Repeated(first.plan, cap and cap - 1), again)
 
-    def branches(self, context: Context) -> list[tuple[Plan, Context]]:
-        return [each for name in self.plans for each in self.passes(name, context) if each]
-
-    def register_shards(self, names: ShardNames, source: str | None) -> None:
-        for name, plan in self.plans.items():
-            plan.register_shards(names, name if source is None else f"{source}/{name}")
-
-    def divided(self, divider: Divider) -> Plan:
-        if not divider.divides_mixtures:
-            return divider.source(self)
-        layout, plans = self.layout, self.plans.items()
-        firsts = {name: plan.divided(divider.member(name, layout, False)) for name, plan in plans}
-        repeats = {
-            name: plan.divided(divider.member(name, layout, True)) for name, plan in plans if layout.repeats(name)
-        }
-        return replace(self, plans=firsts, repeats=repeats)
-
-    def expected(self, estimator: Any, context: Context) -> Any:
-        return estimator.of_mixture(self, context)
-
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return MixtureStream(self, context, MixtureCursor.expect(cursor))
-
-    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-        for name in self.plans:
-            first, repeats = self.passes(name, whole)
-            in_first, in_repeats = [], []
-            for context, reach in readers:
-                own, again = self.passes(name, context)
-                if again and reach and first.context.reading.address in reach.exhausted:
-                    in_repeats.append(Reader(again.context, reach))
-                    continue
-                in_first.append(Reader(own.context, reach))
-                if again:
-                    in_repeats.append(Reader(again.context, None))
-            first.plan.collect_unread(unread, first.context, in_first)
-            if repeats:
-                repeats.plan.collect_unread(unread, repeats.context, in_repeats)

@@ -8,11 +8,9 @@ from typing import Any
 from resumable.errors import require
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
-from resumable.streams.base import Plan, Reach, Reader, Stream, Unread, restored
+from resumable.streams.base import EMPTY_CYCLES, Plan, Reach, Stream, Traits, restored
 from resumable.streams.context import Context
 from resumable.streams.rows.views import Rows
-
-EMPTY_CYCLES = 16  # more than one, as a filter that draws may empty a small source by chance
 
 
 def total(counts: Sequence[int | None]) -> int | None:
@@ -37,37 +35,8 @@ class Sequential(Plan):
         """The part at which lanes go on, given those in which the earlier lanes stood."""
         return 0
 
-    def expected(self, estimator: Any, context: Context) -> Any:
-        return estimator.of_sequence(self, context)
-
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _SequenceStream(self, context, SequenceCursor.expect(cursor))
-
-    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-        """Parts that some lane has reached get pieces of their own. Later ones are assigned as usual."""
-        if self.parts == 0:
-            return
-        address = whole.reading.address
-        last = max(whole.reading.parts(self.parts).first, whole.reading.last_listed_part())
-        standing: list[tuple[Reader, int]] = []
-        for reader in readers:
-            first, stop, _ = reader.context.reading.parts(self.parts)
-            if stop is None or first < stop:
-                part = reader.reach.parts[address][1] if reader.reach else first
-                standing.append((reader, part))
-                last = max(last, part if reader.context.reading.is_share else (stop or 0) - 1)
-        some_lane_is_past_all = sum(reader.context.reading.is_share for reader, _ in standing) < whole.lanes
-        if self.parts and some_lane_is_past_all:
-            last = max(last, self.parts - 1)
-        first = unread.first_parts[address] = self.first_unread([part for _, part in standing], last)
-        for part in range(first, last + 1):
-            inside = [
-                Reader(self.part(part, context)[1], reach if part == own else None)
-                for (context, reach), own in standing
-                if part >= own
-            ]
-            plan, context = self.part(part, whole)
-            plan.collect_unread(unread, context, inside)
 
 
 @dataclass
@@ -100,8 +69,9 @@ class Repeated(Sequential):
     times: int | None
 
     @property
-    def maybe_endless(self) -> bool:
-        return self.times is None or self.inner.maybe_endless
+    def traits(self) -> Traits:
+        beneath = super().traits
+        return beneath._replace(maybe_endless=self.times is None or beneath.maybe_endless)
 
     @property
     def parts(self) -> int | None:
@@ -140,6 +110,9 @@ class SequenceCursor(Cursor, tag="q"):
 
     def repetition(self) -> int:
         return self.part
+
+    def endless_parts(self) -> tuple[int, ...]:
+        return (*([] if self.parts else [self.part]), *super().endless_parts())
 
     def fraction(self) -> float:
         return (self.part + super().fraction()) / self.parts if self.parts else 0.0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import cast
 
 from resumable.errors import require
@@ -31,7 +32,7 @@ class Stretch(Record, tag="stretch", writes_tag=False):
 
 
 class Turns:
-    """Every lane takes its members in the same order. That suits one lane, and runs from older states."""
+    """Every lane takes its members in the same order, by `order.quota`. That suits a job of one lane."""
 
     stretch: Stretch | None = None
 
@@ -182,7 +183,7 @@ def shares_in(stretch: Stretch, recipe: Recipe, position: float, lanes: int) -> 
     weights, end = recipe.stretch(position, lanes)
     out = set(stretch.out)
     shares: list[float] = []
-    for each in (weights, *recipe.coming(position)):
+    for each in chain([weights], recipe.coming(position)):
         shares = [0 if source in out else each[name] for source, name in enumerate(recipe.names)]
         if any(shares):
             break

@@ -11,9 +11,9 @@ from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
 from resumable.state.given import Given, flags, given_from
-from resumable.streams.base import Stream
+from resumable.streams.base import Stream, Traits
 from resumable.streams.context import Context
-from resumable.streams.packing.pool import Block, PoolCursor, Pooling, PoolStream, list_row
+from resumable.streams.holding.pool import Block, PoolCursor, Pooling, PoolStream, list_row
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.columns import decoded_singly
 from resumable.streams.rows.origins import LABEL
@@ -29,7 +29,9 @@ class Bucketed(Pooling):
     key: Callable[[Any], Hashable]
     batch_size: int
 
-    gives_lists = True
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(gives_lists=True)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _BucketStream(self, context, PoolCursor.expect(cursor) or PoolCursor())
@@ -46,9 +48,11 @@ class _Keyed(NamedTuple):
 class _BucketStream(PoolStream):
     """`given` counts the documents after the finished ones that have been put into a bucket."""
 
+    plan: Bucketed
+
     def __init__(self, plan: Bucketed, context: Context, at: PoolCursor) -> None:
         super().__init__(plan, context, at)
-        self._plan, self._name = plan, name_of_function(plan.key)
+        self._name = name_of_function(plan.key)
         self._longest_wait = max(LONGEST_WAIT_IN_ROWS, LONGEST_WAIT_IN_LISTS * plan.batch_size)
         self._buckets: dict[Hashable, list[int]] = {}  # the one that has waited longest comes first
 
@@ -91,7 +95,7 @@ class _BucketStream(PoolStream):
         values, places = decoded_singly(rows), rows.origins[:, LABEL].tolist()
         with self.context.services.profile.of(self._name):
             return {
-                place: _Keyed(_comparable(self._plan.key(row)), row) for place, row in zip(places, values, strict=True)
+                place: _Keyed(_comparable(self.plan.key(row)), row) for place, row in zip(places, values, strict=True)
             }
 
     def _next_list(self, bad_rows: list[BadRow]) -> list[int]:
@@ -103,7 +107,7 @@ class _BucketStream(PoolStream):
             if is_overdue or (document == len(self.lengths) and not self.load(bad_rows)):
                 return self._pop(oldest) if self._buckets else []
             self.given += 1
-            if self._put(document) >= self._plan.batch_size:
+            if self._put(document) >= self.plan.batch_size:
                 return self._pop(self.documents[document].key)
 
     def _put(self, document: int) -> int:
@@ -115,7 +119,7 @@ class _BucketStream(PoolStream):
         return len(waiting)
 
     def _pop(self, key: Hashable) -> list[int]:
-        waiting, size = self._buckets.pop(key), self._plan.batch_size
+        waiting, size = self._buckets.pop(key), self.plan.batch_size
         if len(waiting) > size:  # the user's keys have changed since the state was saved
             self._buckets = dict(sorted([*self._buckets.items(), (key, waiting[size:])], key=lambda each: each[1][0]))
         return waiting[:size]

@@ -11,8 +11,8 @@ from resumable.errors import InvalidRowError, OptionError, require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.streams.context import Context
+from resumable.streams.holding.pool import Block, PackedType, PoolCursor
 from resumable.streams.packing.dropped import DroppedColumns
-from resumable.streams.packing.pool import Block, PackedType, PoolCursor
 from resumable.streams.rows.columns import decoded_singly, stored_lists, value_in, values_of
 from resumable.streams.rows.origins import LABEL, TRIM, Group, groups_of
 from resumable.streams.rows.views import Rows

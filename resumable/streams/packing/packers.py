@@ -14,10 +14,10 @@ from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
 from resumable.state.layout import LONE_SOURCE, is_within
-from resumable.streams.base import Stream
+from resumable.streams.base import Stream, Traits
 from resumable.streams.context import Context
+from resumable.streams.holding.pool import Block, PlannedStream, PoolCursor, Pooling, PoolStream
 from resumable.streams.packing.documents import DocumentReader, DocumentShape, Overlong
-from resumable.streams.packing.pool import Block, PlannedStream, PoolCursor, Pooling, PoolStream
 from resumable.streams.rows.collation import Uncollated
 from resumable.streams.rows.origins import SHARD, TRIM, ShardNames, object_array
 from resumable.streams.rows.views import NO_ROWS, Data, Part, RowDecoder, Rows
@@ -40,7 +40,11 @@ class Packed(Pooling):
     source_ids: bool = False
     most_documents: int | None = None  # in a row; only the method "split" takes it
 
-    gives_packed_rows = True
+    activity = "packing"
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(gives_packed_rows=True)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         stream = _SplitStream if self.method == "split" else _FitStream
@@ -80,9 +84,10 @@ _MATRIX_DECODER = _MatrixDecoder()
 
 
 class _PackingStream(PoolStream):
+    plan: Packed
+
     def __init__(self, plan: Packed, context: Context, at: PoolCursor) -> None:
         super().__init__(plan, context, at)
-        self._plan = plan
         shape = DocumentShape(plan.column, plan.length, plan.eos is not None, plan.keep, plan.overlong)
         self._reader = DocumentReader(context, shape, at)
         self._positions = np.arange(plan.length)
@@ -100,7 +105,7 @@ class _PackingStream(PoolStream):
     def _write(self, rows: Sequence[Sequence[Span]]) -> Rows:
         if not rows:
             return NO_ROWS
-        plan, documents = self._plan, self.documents
+        plan, documents = self.plan, self.documents
         pieces: list[np.ndarray] = []  # all the tokens, in the order in which they are written
         counts, placed, paddings, firsts, groups = [], [], [], [], []
         for row, spans in enumerate(rows):
@@ -146,7 +151,7 @@ class _PackingStream(PoolStream):
     def _source_ids(self, rows: Sequence[Sequence[Span]]) -> np.ndarray:
         if SOURCE_IDS in (self._reader.columns or ()):
             raise OptionError(f"The documents have a column {SOURCE_IDS!r} of their own. Rename it in a map.")
-        ids = np.full((len(rows), self._plan.length), -1, np.int64)
+        ids = np.full((len(rows), self.plan.length), -1, np.int64)
         for row, spans in enumerate(rows):
             at = 0
             for number, start, stop in spans:
@@ -190,11 +195,11 @@ class _SplitStream(_PackingStream):
             if left > 0:
                 if not free:
                     rows.append([])
-                    free = self._plan.length
+                    free = self.plan.length
                 size = left if left < free else free
                 rows[-1].append((document, given, given + size))
                 given, free, left = given + size, free - size, left - size
-                if len(rows[-1]) == self._plan.most_documents:
+                if len(rows[-1]) == self.plan.most_documents:
                     free = 0
             if left <= 0:
                 document, given = document + 1, 0
@@ -211,7 +216,7 @@ class _SplitStream(_PackingStream):
 
 class _FitStream(PlannedStream, _PackingStream):
     def plan_pool(self, bad_rows: list[BadRow]) -> tuple[int, list[Any]]:
-        length = self._plan.length
+        length = self.plan.length
         lengths, last = self.fill(FIT_POOL_ROWS * length, bad_rows)
         return (len(lengths), best_fit(lengths, length)) if last else fit_leading(lengths, length)
 

@@ -49,23 +49,10 @@ def found_other_data(shards: list[int], context: Context) -> None:
 
 
 def refuse_doubtful(message: str, context: Context) -> None:
-    """For rows that a stage would get wrong. A run that began under older rules keeps its batches, and warns."""
+    """For rows that a stage would get wrong. It only warns if the run's rules say to keep such batches."""
     if context.rules.refuses_doubtful_rows:
         raise OptionError(message)
     diagnostics.warn(message)
-
-
-def pop_verdicts(collected: Verdicts, context: Context) -> Verdicts:
-    """Those behind the rows that a stream has just taken in. The stream that holds its rows in turn gets them too."""
-    verdicts = dict(collected)
-    collected.clear()
-    pass_on(verdicts, context)
-    return verdicts
-
-
-def pass_on(verdicts: Verdicts, context: Context) -> None:
-    if context.consumer.verdicts is not None:
-        context.consumer.verdicts.update(verdicts)
 
 
 def short_hash(*values: object) -> int:

@@ -13,10 +13,10 @@ from resumable.order.rng import Key
 from resumable.streams.context import Context
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows import checks
+from resumable.streams.rows.bad_rows import blames_row
 from resumable.streams.rows.columns import decoded_rows, decoded_singly, failed_row, value_in, values_of
 from resumable.streams.rows.origins import COST_STEPS
 from resumable.streams.rows.views import Rows
-from resumable.streams.stages.bad_rows import blames_row
 
 Cost = str | Callable[[Any], float]  # a column, or the user's function of a row
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from resumable.errors import OptionError
+from resumable.formats.rules import Rules
 from resumable.order.rng import digest
-from resumable.order.rules import Rules
 from resumable.state.fingerprints import bytes_digest
 from resumable.state.layout import is_within
 from resumable.streams.rows.origins import ROW, SHARD, Origin, ShardNames
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 MOST_NAMED = 3
 
@@ -55,7 +55,7 @@ class Exclusions:
         self._by_source: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for number, (source, shard) in enumerate(names if digests else ()):
             if number in digests:
-                shard = shard if rules.names_hide_secrets else names.earlier_names.get(number, shard)
+                shard = shard if rules.names_hide_secrets else names.signed_names.get(number, shard)
                 self._by_source[source or ""].append((shard, digests[number]))
 
     def __bool__(self) -> bool:
@@ -110,13 +110,13 @@ def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
     """An origin with no source, from before its dataset became part of a mixture, may be of any."""
     numbers: dict[Name, list[int]] = defaultdict(list)
     for number, (source, shard) in enumerate(names):
-        for name in set(product((source, None), (shard, names.earlier_names.get(number, shard)))):
+        for name in set(product((source, None), (shard, names.signed_names.get(number, shard)))):
             numbers[name].append(number)
     return numbers
 
 
 def _signed_anew(name: Name, names: ShardNames) -> list[int]:
-    """An origin from an older release may hold a signature, and be cut short within it."""
+    """The shards that an origin names if it holds another signature than theirs, or is cut short within one."""
     plain = without_secrets(name[1])
     if plain == name[1]:
         return []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from resumable.support.secrets import without_secrets
+from resumable.support.text import without_secrets
 
 SHARD = 0  # its number in the dataset's `ShardNames`
 ROW = 1  # its raw row's number; or, in a file that is split by bytes, `~offset`
@@ -80,19 +80,19 @@ class ShardNames:
         self.samplers: dict[Any, str] = {}  # the name of each `Sampler`, with its source's
         self._sampler_names = Counter[str]()
         self.without_files: set[int] = set()
-        self.earlier_names: dict[int, str] = {}  # where a shard's name once held a password or a signature
+        self.signed_names: dict[int, str] = {}  # with their passwords and signatures, which only `exclude=` may see
         self.hub_blobs: dict[str, str] = {}  # the contents of each file on the Hub
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_distinct": [], "_paths": [], "earlier_names": {}, "_registered": {}}
+        return {**vars(self), "_distinct": [], "_paths": [], "signed_names": {}, "_registered": {}}
 
     def register(self, source: str | None, shard: Any) -> int:
         """The shard's number."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):
             self._listed.append((source, name := without_secrets(shard.name)))
-            if (earlier := shard.earlier_name or shard.name) != name:
-                self.earlier_names[number] = earlier
+            if (earlier := shard.signed_name or shard.name) != name:
+                self.signed_names[number] = earlier
             if shard.on_hub:
                 self.hub_blobs[shard.on_hub.name] = shard.on_hub.blob
             self._paths.append(shard.file[0] if shard.file else "")

@@ -1,6 +1,6 @@
 """Plain values as bytes: buffered rows for `snapshot="rows"`, and the states of stateful stages.
 
-The bytes are a pickle that may name only the builders in `_BUILDERS`, so decoding runs no code from it.
+The bytes are a pickle that may name only the builders in `BUILDERS`, so decoding runs no code from it.
 """
 
 import datetime
@@ -18,8 +18,7 @@ import pyarrow as pa
 import torch
 
 from resumable.errors import DamagedStateError, ResumableError
-from resumable.state.migrations.format2 import TAGS_BY_CLASS
-from resumable.streams.rows.origins import COLUMNS, object_array
+from resumable.streams.rows.origins import object_array
 from resumable.streams.rows.views import Part, Rows
 from resumable.support.failures import Failure
 from resumable.support.records import TAGGED, Record
@@ -56,7 +55,7 @@ def _can_store(value: object) -> bool:
 
 def decode(saved: bytes, more_builders: Mapping[str, Callable[..., Any]]) -> Any:
     try:
-        return _Decoder(io.BytesIO(saved), {**_BUILDERS, **more_builders}).load()
+        return _Decoder(io.BytesIO(saved), {**BUILDERS, **more_builders}).load()
     except Exception as error:
         raise DamagedStateError(
             f'The rows in this state cannot be read ({error}). Load it with snapshot="positions".'
@@ -64,12 +63,11 @@ def decode(saved: bytes, more_builders: Mapping[str, Callable[..., Any]]) -> Any
 
 
 def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, groups: list[Any] | None) -> Rows:
-    origins = np.pad(origins, ((0, 0), (0, COLUMNS - origins.shape[1])))  # an older state has fewer columns
     return Rows([Part(each) for each in data], index, origins, None if groups is None else object_array(groups))
 
 
-def _record(name: str, *values: Any) -> Any:
-    kind = TAGGED[TAGS_BY_CLASS.get(name, name)]
+def _record(tag: str, *values: Any) -> Any:
+    kind = TAGGED[tag]
     if fields(cast(Any, kind))[-1].name == "held":  # it stays last, whichever fields have been added before it
         return kind(*values[:-1], held=values[-1])  # type: ignore[call-arg]
     return kind(*values)
@@ -111,7 +109,7 @@ _VALUES = (
 _CONTAINERS = (Counter, OrderedDict, deque)
 _OWN = (_rows_with_origins, _record, _table, _array, _tensor, _zone, _failure)
 # The names are part of the state format.
-_BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, *_CONTAINERS)}
+BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, *_CONTAINERS)}
 
 
 class NotPlainError(Exception):
@@ -125,7 +123,7 @@ class _Encoder(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if any(value is builder for builder in _BUILDERS.values()) or kind in _VALUES:
+        if any(value is builder for builder in BUILDERS.values()) or kind in _VALUES:
             return NotImplemented
         if kind is Rows:
             rows = value.compact() if len(value) else value

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from resumable.errors import ResumableError
+from resumable.formats.rules import CURRENT, Rules
 from resumable.order.assignment import Piece, cut
 from resumable.order.rng import Key
-from resumable.order.rules import CURRENT, Rules
 from resumable.storage.files import Location
 from resumable.storage.hub import HubFile
 from resumable.storage.retry import Retrier
@@ -51,7 +51,7 @@ class Shard:
     rows: int | None = None  # where it is known without I/O
     location: Location | None = None  # if it is one file, whose size tells how much work it is
     on_hub: HubFile | None = None
-    earlier_name: str | None = None  # in the origins that older releases gave
+    signed_name: str | None = None  # its name with any signature of a URL, which `exclude=` also takes
     skipped: np.ndarray | None = None  # the `ROW` of each row that the source leaves out
     first_row = 0  # the number that messages give to its first row
     seekable = False  # whether `count` is cheap, and any range of its rows can be read alone

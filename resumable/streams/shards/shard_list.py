@@ -14,10 +14,10 @@ from resumable.state.layout import FileTable
 from resumable.storage.files import listed_sizes
 from resumable.storage.retry import Retrier
 from resumable.streams.context import Context
+from resumable.streams.holding.blocks import Stage
 from resumable.streams.reading_list import Files, ReadingList
 from resumable.streams.shards import file_tables
 from resumable.streams.shards.shard import AbsentShard, Shard
-from resumable.streams.stages.blocks import Stage
 
 VIEWS_KEPT = 4
 

@@ -1,7 +1,6 @@
 """The bottom of every plan. A few of a lane's pieces are open at once, and each gives a run of rows in turn."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,24 +12,22 @@ from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
 from resumable.state.figures import Tally
 from resumable.state.layout import ReadPieces
-from resumable.streams.base import Plan, Reach, Reader, Stream, Unread
+from resumable.streams.base import Plan, Reach, Stream, Traits
 from resumable.streams.context import Context
+from resumable.streams.holding.blocks import through
 from resumable.streams.rows.checks import FirstChunks
-from resumable.streams.rows.origins import ShardNames
 from resumable.streams.rows.views import Rows
-from resumable.streams.shards import splitting
 from resumable.streams.shards.piece import PieceStream
 from resumable.streams.shards.rotated import RotatedStream
-from resumable.streams.shards.shard_list import Entry, ShardList
-from resumable.streams.stages.blocks import Stage, through
+from resumable.streams.shards.shard_list import ShardList
 from resumable.support import diagnostics
 
 
 @dataclass
 class Sharded(ShardList, Plan):
     @property
-    def maybe_endless(self) -> bool:
-        return self.has_endless_shard
+    def traits(self) -> Traits:
+        return Traits(maybe_endless=self.has_endless_shard)
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return share(self.total, assignment, lanes) if self.counted and self.keeps_count else None
@@ -44,40 +41,8 @@ class Sharded(ShardList, Plan):
         reading = sorted({entry.shard.reading for entry in self.entries})
         return ["shards", shuffle, self.limit, self.seekable, self.counted, stages, reading, unnamed]
 
-    def stages_in_pieces(self) -> Sequence[Stage]:
-        chains = {entry.stages for entry in self.entries}
-        stages = chains.pop() if len(chains) == 1 and not self.shuffle else ()
-        return stages if all(stage.batch_rows == 1 for stage in stages) else ()
-
-    def register_shards(self, names: ShardNames, source: str | None) -> None:
-        number_of = partial(names.register, source)
-        self.entries = [Entry(shard, stages, shard.register(number_of)) for shard, stages, _ in self.entries]
-
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _OpenPieces(self.view(context.reading), context, ShardsCursor.expect(cursor))
-
-    def expected(self, estimator: Any, context: Context) -> Any:
-        return estimator.of_shards(self.view(context.reading), context)
-
-    def collect_unread(self, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-        address = whole.reading.address
-        old, new = self.view(whole.reading), self.view(unread.reading)
-        pieces: list[Piece] = []
-        for context, reach in readers:
-            pieces += reach.left[address] if reach else self.view(context.reading).pieces_of(context)[0]
-        # No lane had the pieces of absent files, which wait for those to return.
-        absent, listed = set(old.table.removed), whole.reading.pieces_to_assign()
-        if listed is None:
-            pieces += map(old.whole, absent)
-        else:
-            pieces += (piece for piece in listed if piece.shard in absent)
-        for added in range(len(old.entries), len(new.entries)):
-            parent = new.entries[added].shard.inherits
-            if parent is None:
-                pieces.append(new.whole(added))
-            else:
-                pieces += [piece._replace(shard=added) for piece in pieces if piece.shard == parent]
-        unread.pieces[address] = tuple(splitting.prepared(new, whole, pieces, unread.lanes))
 
 
 @dataclass

@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from resumable.errors import require
+from resumable.formats.saved_rows import decode_window
 from resumable.order.steps import BadRow
 from resumable.order.windows import window_order
 from resumable.state import codec
 from resumable.state.cursors import Cursor, SavedRows, rewind
 from resumable.streams.base import Stream, Wrapping, restored
 from resumable.streams.context import Context
-from resumable.streams.rows import checks, snapshot
+from resumable.streams.holding.reader import BlockReader
+from resumable.streams.rows import snapshot
 from resumable.streams.rows.checks import Check, FirstChunks
-from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, RowDecoder, Rows
-from resumable.streams.shuffling.format1 import decode_window
 
 LEAST_READS_A_WINDOW = 16
 FRACTION_STEPS = 10_000
@@ -32,9 +32,6 @@ class Shuffled(Wrapping):
 
     def inner_context(self, context: Context) -> Context:
         return context.inside("window").consumed(runs=(1, False), in_window=True)
-
-    def expected(self, estimator: Any, context: Context) -> Any:
-        return estimator.of(self.inner, self.inner_context(context))
 
     def outline(self) -> list[Any]:
         return ["window", 0 if self.derives_size else self.size, self.seed]
@@ -80,7 +77,7 @@ class _WindowStream(Stream):
         saves_rows = context.services.saves_rows and not context.consumer.in_window
         self._saved = (at.saved or SavedRows()) if saves_rows else None
         self._error: Exception | None = None
-        self._verdicts: Verdicts = {}
+        self._reader = BlockReader(context)
         if self._saved and self._saved.rows:
             self._hold(HeldWindow(*decode_window(self._saved.rows, context)))
         elif at.held:
@@ -138,7 +135,7 @@ class _WindowStream(Stream):
         return HeldWindow(self._window, self._next_start, Rows.join(self._ahead), bad_rows, inner)
 
     def _hold(self, held: HeldWindow) -> None:
-        inside = self._plan.inner_context(self._context).consumed(verdicts=self._verdicts)
+        inside = self._reader.inner_context(self._plan.inner_context(self._context))
         self.inner = self._plan.inner.open(inside, held.inner)
         self._window, self._next_start = held.window or None, held.next_start
         self._measure_span()
@@ -183,10 +180,7 @@ class _WindowStream(Stream):
         self._ahead, self._ahead_bad, self._missing, self._owed = [], [], self._size, 0.0
         self._next_start = self.inner.cursor()
         self._measure_span()
-        first_chunks = self.inner.pop_first_chunks()
-        verdicts = checks.pop_verdicts(self._verdicts, self._context)
-        saved, self._check = self._check, checks.check_of(rows.origins, first_chunks, None, verdicts)
-        checks.verify(saved, self._check, rows.origins, first_chunks, self._context)
+        self._check = self._reader.verified(self.inner, self._reader.block_of(self._start, rows), self._check)
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
             self._window = rows.compact(self._plan.decoder)[window_order(len(rows), key)]

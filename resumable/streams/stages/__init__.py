@@ -1,1 +1,1 @@
-"""The user's functions, and the seeds and error handling under which they run."""
+"""The last step of a source, which decodes its rows, and the stages that a `Pipeline` adds."""

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable
 
-from resumable.state.cursors import Cursor
-from resumable.streams.base import Stream
-from resumable.streams.mixing.sequence import EMPTY_CYCLES, SequenceCursor
+from resumable.streams.base import EMPTY_CYCLES, Stream
 from resumable.streams.rows.views import Rows
 
 
@@ -24,14 +22,6 @@ def take_kept(take: Callable[[int], tuple[Rows, int]], count: int, stream: Strea
         if len(rows):
             idle.clear()
         else:
-            idle.add(_repetitions(stream.cursor()))
+            cursor = stream.cursor()
+            idle.add(cursor.endless_parts() if cursor else ())
     return Rows.join(kept)
-
-
-def _repetitions(cursor: Cursor | None) -> tuple[int, ...]:
-    """The part in which each endless sequence stands."""
-    parts = []
-    while sequence := SequenceCursor.find(cursor):
-        parts += [] if sequence.parts else [sequence.part]
-        cursor = sequence.inner
-    return tuple(parts)

@@ -12,13 +12,13 @@ from resumable.errors import OptionError
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
-from resumable.streams.base import PassingOn, Stream
+from resumable.streams.base import PassingOn, Stream, Traits
 from resumable.streams.context import Context
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.columns import decoded_rows, decoded_singly
+from resumable.streams.rows.randomness import seed_all, seeded
 from resumable.streams.rows.views import Rows, detached
 from resumable.streams.stages.dropping import take_kept
-from resumable.streams.stages.randomness import seed_all, seeded
 
 
 @dataclass
@@ -27,10 +27,12 @@ class RowByRow(PassingOn):
     filters: bool
     number: int  # how many of our own steps lie beneath it, which tells its draws from theirs
 
-    loads_late = True
-
     def count(self, assignment: int, lanes: int) -> int | None:
         return None if self.filters else self.inner.count(assignment, lanes)
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(loads_late=True)
 
     def outline(self) -> list[Any]:
         return ["filter" if self.filters else "map"]

@@ -13,17 +13,17 @@ from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor, rewind
 from resumable.state.samples import stable_digest
-from resumable.streams.base import Reach, Stream, Wrapping
+from resumable.streams.base import Reach, Stream, Traits, Wrapping
 from resumable.streams.context import Context
+from resumable.streams.holding.reader import BlockReader
 from resumable.streams.profile import name_of_function
-from resumable.streams.rows import checks, snapshot
+from resumable.streams.rows import snapshot
 from resumable.streams.rows.checks import Check
 from resumable.streams.rows.columns import ALREADY_DECODED, decoded_rows
 from resumable.streams.rows.origins import COLUMNS, EXCLUDED, ROW, SHARD
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.snapshot import NotPlainError
-from resumable.streams.rows.verdicts import Verdicts
 from resumable.streams.rows.views import NO_ROWS, Rows, detached
-from resumable.streams.stages.randomness import seeded
 from resumable.streams.stages.rowwise import each_decoded
 from resumable.support.records import Record
 
@@ -39,12 +39,10 @@ class Stateful(Wrapping):
     make_stage: Callable[[], Any]
     number: int  # as in `RowByRow`
 
-    merges_rows = True
-    gives_lists = False
-
     @property
-    def keeps_for_lane(self) -> str:
-        return f"the stateful stage {name_of_function(self.make_stage)}"
+    def traits(self) -> Traits:
+        name = f"the stateful stage {name_of_function(self.make_stage)}"
+        return super().traits._replace(merges_rows=True, gives_lists=False, lane_state=name)
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None
@@ -85,8 +83,8 @@ class _StatefulStream(Stream):
         self._state = self._at.state  # after the block in hand
         self._stage: Any = None
         self._rest, self._input_ended = NO_ROWS, False
-        self._collected: Verdicts = {}
-        self.inner = plan.inner.open(context.consumed(verdicts=self._collected), self._at.start)
+        self._reader = BlockReader(context)
+        self.inner = plan.inner.open(self._reader.inner_context(context), self._at.start)
 
     def restore(self) -> None:
         if taken := self._at.taken:
@@ -120,8 +118,9 @@ class _StatefulStream(Stream):
         return rows
 
     def _run_block(self, bad_rows: list[BadRow], saved: StatefulCursor | None = None) -> None:
-        context, number, start = self._context, self._at.number, self.inner.cursor()
-        rows = self.inner.take(STATEFUL_BLOCK_ROWS, bad_rows)
+        context, number = self._context, self._at.number
+        block = self._reader.read(self.inner, STATEFUL_BLOCK_ROWS, bad_rows)
+        rows = block.rows
         self._input_ended = len(rows) < STATEFUL_BLOCK_ROWS
         key = (context.seed, *context.key(self._role, number))
         wanted = rows[np.flatnonzero(rows.origins[:, EXCLUDED] == 0)]
@@ -133,15 +132,13 @@ class _StatefulStream(Stream):
         input_digest = _digest(values)
         with context.services.profile.of(self._name), seeded(key):
             self._rest, results = self._results(wanted, inputs, bad_rows)
-        first_chunks, verdicts = self.inner.pop_first_chunks(), checks.pop_verdicts(self._collected, context)
-        check = checks.check_of(rows.origins, first_chunks, [len(self._rest)], verdicts)
-        checks.verify(saved.check if saved else None, check, rows.origins, first_chunks, context)
+        check = self._reader.verified(self.inner, block, saved.check if saved else None, [len(self._rest)])
         digests = input_digest, _digest(self._rest.decode() if len(self._rest) else [])
         if saved and saved.values[0] == input_digest and saved.values != digests:
             self._require_repeatable(before, copies, key, None)
         elif is_trial:
             self._require_repeatable(before, copies, key, [row for each in results[:TRIAL_ROWS] for row in each])
-        self._at = StatefulCursor(before, number, start, 0, check, digests)
+        self._at = StatefulCursor(before, number, block.start, 0, check, digests)
 
     def _require_repeatable(self, state: StageState, rows: list[Any], key: Key, expected: list[Any] | None) -> None:
         """Refuse if the stage, restored from this state, does not give the expected rows. None is known to differ.

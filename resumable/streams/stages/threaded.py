@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from resumable.errors import ResumableError
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
-from resumable.streams.base import PassingOn, Stream
+from resumable.streams.base import PassingOn, Stream, Traits
 from resumable.streams.context import Context
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.columns import decoded_rows
@@ -28,7 +28,9 @@ class Threaded(PassingOn):
     threads: int
     number: int  # as in `RowByRow`
 
-    loads_late = True
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(loads_late=True)
 
     def outline(self) -> list[Any]:
         return ["map"]

@@ -15,7 +15,7 @@ from tests.support import data
 from tests.support.data import advanced, bag, flat, ids, loader_over, resumed
 
 SIZES = [30, 1, 47, 12]
-pytestmark = pytest.mark.filterwarnings("ignore::resumable.notices.ResumableWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
 
 
 def written(folder, suffix, encode):

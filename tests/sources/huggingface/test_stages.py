@@ -12,14 +12,13 @@ from datasets import Features, Value, concatenate_datasets, interleave_datasets
 from datasets import iterable_dataset as hf
 from PIL import Image
 
-from resumable import ResumableDataset, ResumableError
-from resumable.notices import ResumableWarning
+from resumable import ResumableDataset, ResumableError, ResumableWarning
 from resumable.testing import assert_resumes_exactly
 from tests.support import data
 from tests.support.data import advanced, bag, flat, ids, loader_over, resumed
 
 SIZES = [70, 3, 90, 37]
-pytestmark = pytest.mark.filterwarnings("ignore::resumable.notices.ResumableWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::resumable.ResumableWarning")
 
 
 async def slowly(row):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from resumable.errors import ResumableError
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
 from resumable.streams.base import Plan, Stream
@@ -16,6 +17,10 @@ from resumable.streams.rows.views import Rows
 from resumable.streams.shards.piece import PieceCursor
 
 PASS_POINTS = np.linspace(0, 1, 257)  # the shares of an epoch at which a source's passes are noted
+
+
+class NoLengthError(ResumableError):
+    """An epoch has no end, or none that can be told without reading it."""
 
 
 class Portion(NamedTuple):
@@ -34,6 +39,7 @@ class Expected(NamedTuple):
     stand_in: Plan | None = None
     passes: dict[str, np.ndarray] | None = None  # over each member of the outermost mixture, at `PASS_POINTS`
     amount: float = 0  # what that mixture gives, as it counts
+    shares: dict[str, float] | None = None  # of that amount, by member
 
     @property
     def rows(self) -> np.ndarray:

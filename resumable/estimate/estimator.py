@@ -1,23 +1,26 @@
-"""Walks a plan from its shards up. Each plan's `expected` calls the method here that suits it."""
+"""Walks a plan from its shards up. A plan that has no method here is run on a sample of its input."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, singledispatchmethod
 from typing import Any
 
 import numpy as np
 
-from resumable.errors import ResumableError
+from resumable.changes.changeable import Changeable
+from resumable.estimate.expected import PASS_POINTS, Counted, Expected, NoLengthError, Portion, Sampled
+from resumable.estimate.mixtures import Flow
+from resumable.estimate.shards import lane_rows, sample_of, shard_sizes, take_all
+from resumable.order.recipes import Recipe
 from resumable.streams.base import Plan, Wrapping
 from resumable.streams.context import Context
-from resumable.streams.estimating.expected import PASS_POINTS, Counted, Expected, Portion, Sampled
-from resumable.streams.estimating.mixtures import Flow
-from resumable.streams.estimating.shards import lane_rows, sample_of, shard_sizes, take_all
 from resumable.streams.mixing.mixture import Mixed
 from resumable.streams.mixing.sequence import Sequential
 from resumable.streams.rows.costs import Cost, measured
 from resumable.streams.rows.views import NO_ROWS, Rows
-from resumable.streams.shards.shard_list import ShardList
+from resumable.streams.shards.sharded import Sharded
+from resumable.streams.shuffling.window import Shuffled
 
 SAMPLED_ROWS = 16_384  # of one source
 SAMPLED_ROWS_IN_ALL, LEAST_SAMPLED_ROWS = 131_072, 512
@@ -26,22 +29,33 @@ SAMPLED_ROWS_IN_ALL, LEAST_SAMPLED_ROWS = 131_072, 512
 class Estimator:
     """It keeps what it has read, so that asking for a later epoch of the same run reads nothing again."""
 
-    def __init__(self, sources: int) -> None:
+    def __init__(self, sources: int, most_footers: float = math.inf) -> None:
+        """A list of more than `most_footers` Parquet files is sampled, and not counted."""
+        self._most_footers = most_footers
         self._sampled_rows = max(LEAST_SAMPLED_ROWS, min(SAMPLED_ROWS, SAMPLED_ROWS_IN_ALL // max(1, sources)))
         self._known: dict[Any, Any] = {}
 
+    @singledispatchmethod
     def of(self, plan: Plan, context: Context) -> Expected:
-        return plan.expected(self, context)
+        raise NotImplementedError
 
-    def of_source(self, key: str, body: Plan, context: Context) -> Expected:
+    @of.register
+    def _of_shuffle(self, plan: Shuffled, context: Context) -> Expected:
+        return self.of(plan.inner, plan.inner_context(context))
+
+    @of.register
+    def _of_source(self, plan: Changeable, context: Context) -> Expected:
+        key, layout = plan.key, (context.reading.layout.sources or {})[plan.key]
         if key not in self._known:
-            expected = self.of(body, context)
+            expected = self.of(plan.body(layout, len(plan.stages)), plan.segment_context(layout, context))
             stand_in = Counted(expected.rows) if expected.exact else None
             self._known[key] = Expected(expected.portions, expected.exact, stand_in)
         return self._known[key]
 
-    def of_shards(self, shards: ShardList, context: Context) -> Expected:
-        sizes, is_exact = shard_sizes(shards, context)
+    @of.register
+    def _of_shards(self, plan: Sharded, context: Context) -> Expected:
+        shards = plan.view(context.reading)
+        sizes, is_exact = shard_sizes(shards, context, self._most_footers)
         rows = lane_rows(shards, sizes, context)
         sample = cache(partial(sample_of, shards, self._sampled_rows, context))
         if not shards.keeps_count:
@@ -51,9 +65,10 @@ class Estimator:
         is_exact = is_exact and shards.keeps_count and (shards.seekable or context.lanes == 1)
         return Expected([Portion(rows, lambda: sample()[0])], is_exact and not context.services.exclusions)
 
-    def of_sequence(self, plan: Sequential, context: Context) -> Expected:
+    @of.register
+    def _of_sequence(self, plan: Sequential, context: Context) -> Expected:
         if plan.parts is None:
-            raise ResumableError("This data repeats without end, so an epoch has no length. Give the run's in steps.")
+            raise NoLengthError("This data repeats without end, so an epoch has no length. Give the run's in steps.")
         portions, is_exact = [Portion(np.zeros(context.lanes), lambda: NO_ROWS)], True
         known: dict[int, Expected] = {}
         for number in range(plan.parts):
@@ -66,7 +81,8 @@ class Estimator:
             is_exact = is_exact and expected.exact
         return Expected(_merged(portions), is_exact)
 
-    def by_sample(self, plan: Wrapping, context: Context) -> Expected:
+    @of.register
+    def _by_sample(self, plan: Wrapping, context: Context) -> Expected:
         """For a plan over one other. It runs on a sample of that one's rows, unless it gives as many."""
         inner = self.of(plan.inner, plan.inner_context(context))
         keeps_count = replace(plan, inner=Counted(np.ones(1))).count(0, 1) is not None
@@ -82,7 +98,8 @@ class Estimator:
             else inner._replace(portions=portions, exact=False, stand_in=None)
         )
 
-    def of_mixture(self, plan: Mixed, context: Context) -> Expected:
+    @of.register
+    def _of_mixture(self, plan: Mixed, context: Context) -> Expected:
         firsts = [plan.passes(name, context)[0] for name in plan.plans]
         members = [self.of(*first) for first in firsts]
         first_pass = np.column_stack([self._amounts(plan, each, context) for each in members])
@@ -107,15 +124,16 @@ class Estimator:
         stand_in = (
             replace(plan, plans=stand_ins, repeats=None) if len(stand_ins) == len(members) and not plan.by else None
         )
-        gives_each_once = plan.until == "each" or all(plan.recipe.cap(name) == 1 for name in plan.plans)
-        if (
-            is_exact := gives_each_once
-            and not mixture.recipe.later
-            and not mixture.recipe.paused
-            and all(member.exact for member in members)
-        ):
-            portions = [portion for member in members for portion in member.portions]
-        return Expected(portions, is_exact, stand_in, passes, float(amounts[-1]))
+        times = _times_given(plan, mixture.recipe)
+        is_exact = bool(times) and all(member.exact for member in members)
+        if is_exact:
+            portions = [
+                portion._replace(rows=_over_passes(portion.rows, own))
+                for member, own in zip(members, times, strict=True)
+                for portion in member.portions
+            ]
+        shares = dict(zip(plan.plans, (history[-1] / max(amounts[-1], 1e-300)).tolist(), strict=True))
+        return Expected(portions, is_exact, stand_in, passes, float(amounts[-1]), shares)
 
     def _amounts(self, plan: Mixed, member: Expected, context: Context) -> np.ndarray:
         """A member's first pass in each lane, as its mixture counts."""
@@ -131,6 +149,19 @@ class Estimator:
     def _once(self, plan: Plan, sample: object, work: Callable[[], Any]) -> Callable[[], Any]:
         # The plan and the sample are kept, so that nothing else gets their ids.
         return self._known.setdefault((id(plan), id(sample)), (plan, sample, cache(work)))[-1]
+
+
+def _times_given(plan: Mixed, recipe: Recipe) -> list[int]:
+    """How often an epoch gives each member whole. It is empty where that depends on the weights."""
+    caps = [1 if plan.until == "each" else recipe.cap(name) or 0 for name in plan.plans]
+    reaches_caps = plan.until != "all" or max(caps) == 1
+    return caps if all(caps) and reaches_caps and not recipe.later and not recipe.paused else []
+
+
+def _over_passes(rows: np.ndarray, passes: int) -> np.ndarray:
+    """Each lane's rows in so many passes, of which each takes the next lane's share."""
+    cycles, rest = divmod(passes, len(rows))
+    return sum((np.roll(rows, -turn) for turn in range(rest)), np.full(len(rows), cycles * rows.sum()))
 
 
 def _run(plan: Wrapping, sample: Callable[[], Rows], context: Context) -> Rows:

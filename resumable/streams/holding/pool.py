@@ -1,12 +1,12 @@
-"""The one way to read ahead and regroup: blocks of rows are read, and given out in another order or shape.
+"""The base of every stage that gives its rows in another order or shape, such as a packer.
 
-The cursor holds the inner cursor at the first block that is still needed, and never the rows. A resume reads those
-blocks again, and checks them.
+It holds a *pool* of blocks, which `BlockReader` reads. Its `Ledger` says what it has given of each source, so a change
+can add or remove such a stage in mid-epoch.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from resumable.state.figures import Tally
 from resumable.state.given import Given
 from resumable.state.lanes import stops_beneath
 from resumable.state.layout import LaneStop, MixtureLayout
-from resumable.streams.base import Divider, Plan, Stream, Wrapping
+from resumable.streams.base import Stream, Traits, Wrapping
 from resumable.streams.context import Context
-from resumable.streams.packing.ledger import Ledger, SourceUse
+from resumable.streams.holding.ledger import Ledger, SourceUse
+from resumable.streams.holding.reader import BlockReader
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check, FirstChunks
 from resumable.streams.rows.columns import ALREADY_DECODED
@@ -53,17 +54,14 @@ class Pooling(Wrapping):
 
     # The outermost one stands above the sources, so its cursor says what it has given of each.
     is_outermost: bool = field(default=False, kw_only=True)
+    activity: ClassVar[str] = "batching"  # its name in `profile()`
 
-    merges_rows = True
-    gives_lists = False
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(merges_rows=True, gives_lists=False)
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None
-
-    def divided(self, divider: Divider) -> Plan:
-        if not divider.is_outermost:
-            return divider.source(self)
-        return replace(self, inner=self.inner.divided(divider.beneath_pool()), is_outermost=True)
 
 
 @dataclass
@@ -103,10 +101,10 @@ class PoolStream(Stream):
 
     def __init__(self, plan: Pooling, context: Context, at: PoolCursor) -> None:
         require(at.loaded <= MOST_BLOCKS and at.finished <= at.loaded * BLOCK_DOCUMENTS, "a packer's position")
-        self.context, self.opened_at = context, at
-        self._collected: Verdicts = {}
+        self.plan, self.context, self.opened_at = plan, context, at
+        self._blocks = BlockReader(context)
         self._verdicts: list[Verdicts] = []  # behind each block
-        self.inner = plan.inner.open(context.consumed(verdicts=self._collected), at.start)
+        self.inner = plan.inner.open(self._blocks.inner_context(context), at.start)
         self.finished, self.given = at.finished, at.given
         self.rows, self.documents, self.lengths = NO_ROWS, list[Any](), list[float]()
         self._ledger = Ledger(context.services.names.passes if plan.is_outermost else None, at.use)
@@ -116,9 +114,9 @@ class PoolStream(Stream):
         self._check: Check | None = None
         self._first_chunks: FirstChunks = {}
         self._overlong = at.overlong
-        self._activity = "batching" if plan.gives_lists else "packing"
 
     def read_block(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
+        """What the stage needs to know of each row. `key` seeds any code of the user's."""
         raise NotImplementedError
 
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
@@ -131,7 +129,7 @@ class PoolStream(Stream):
         return self._number, self.finished
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        with self.context.services.profile.of(self._activity):
+        with self.context.services.profile.of(self.plan.activity):
             return self.regroup(count, bad_rows)
 
     def restore(self) -> None:
@@ -147,8 +145,8 @@ class PoolStream(Stream):
         """Read one more block. Returns False if there is none."""
         if self._ended:
             return False
-        start, context = self.inner.cursor(), self.context
-        rows = self.inner.take(BLOCK_DOCUMENTS, bad_rows)
+        context = self.context
+        start, rows, verdicts = self._blocks.read(self.inner, BLOCK_DOCUMENTS, bad_rows)
         self._ended = len(rows) < BLOCK_DOCUMENTS
         if not len(rows):
             return False
@@ -158,7 +156,7 @@ class PoolStream(Stream):
             lengths[row] = 0
         self._first_chunks |= self.inner.pop_first_chunks()
         self._starts.append(start)
-        self._verdicts.append(checks.pop_verdicts(self._collected, context))
+        self._verdicts.append(verdicts)
         self._sizes.append(len(rows))
         self.rows, self._check = Rows.join([self.rows, block.rows]), None
         self.documents += block.documents
@@ -166,10 +164,13 @@ class PoolStream(Stream):
         self._ledger.add(rows.origins, lengths, block.sizes, block.cuts)
         return True
 
-    def fill(self, least_tokens: float, bad_rows: list[BadRow]) -> tuple[list[Any], bool]:
-        """The lengths of the next pool's documents, and whether they are the last."""
-        end, tokens = self.finished, 0.0
-        while tokens < least_tokens or (end - self.finished < POOL_DOCUMENTS and tokens < MOST_POOL_TOKENS):
+    def fill(self, least_tokens: float, bad_rows: list[BadRow], wanted: int | None = None) -> tuple[list[Any], bool]:
+        """The lengths of the next pool's documents, and whether they are the last.
+
+        The pool has `least_tokens`. It also has the `wanted` number of documents, unless those are very long.
+        """
+        end, tokens, wanted = self.finished, 0.0, wanted or POOL_DOCUMENTS
+        while tokens < least_tokens or (end - self.finished < wanted and tokens < MOST_POOL_TOKENS):
             if end == len(self.lengths) and not self.load(bad_rows):
                 return self.lengths[self.finished : end], True
             tokens += self.lengths[end]
@@ -218,13 +219,18 @@ class PlannedStream(PoolStream):
     _size = 0
 
     def plan_pool(self, bad_rows: list[BadRow]) -> tuple[int, list[Any]]:
-        """The number of documents in the next pool, and its rows."""
+        """The number of documents in the next pool, and a plan for each row that is made of them.
+
+        A plan numbers the documents from the pool's first, which is document `self.finished`.
+        """
         raise NotImplementedError
 
     def note_planned_given(self, planned: list[Any]) -> None:
-        raise NotImplementedError
+        """This is right where each planned row is an array of whole documents."""
+        self.note_given([self.finished + document for row in planned for document in row.tolist()])
 
     def make(self, planned: list[Any], bad_rows: list[BadRow]) -> Rows:
+        """The rows for some of those plans."""
         raise NotImplementedError
 
     def restore(self) -> None:

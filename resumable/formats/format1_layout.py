@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 from urllib.parse import unquote
 
-from resumable.changes.pipeline import changeables, nodes_of, source_layout
+from resumable.changes.building import changeables, nodes_of, source_layout
 from resumable.changes.refusals import cannot_continue, name_of
+from resumable.formats import format2
 from resumable.sources.base import Appended, Source
 from resumable.state.layout import Layout, MixtureLayout, SourceLayout, is_within, step_into
-from resumable.state.migrations import format2
 from resumable.state.saved import Position, WrittenLayout
 from resumable.state.settings import Settings, differences
 from resumable.streams.base import Plan

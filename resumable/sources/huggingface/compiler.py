@@ -28,14 +28,14 @@ from resumable.state.settings import Contents, Settings
 from resumable.storage.stores import restart_fsspec
 from resumable.streams.base import Plan, Stream
 from resumable.streams.context import Context
+from resumable.streams.holding.blocks import staged
 from resumable.streams.mixing.mixture import Mixed, Until
 from resumable.streams.mixing.sequence import Chained, Repeated
-from resumable.streams.rows.decoding import Decoded
 from resumable.streams.shards.shard import Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
-from resumable.streams.stages.blocks import staged
+from resumable.streams.stages.decoding import Decoded
 
 _INTERLEAVES = ("CyclingMultiSourcesExamples", "RandomlyCyclingMultiSourcesExamples")
 _UNTIL: dict[str, Until] = {

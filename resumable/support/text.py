@@ -1,4 +1,4 @@
-"""Keeping the passwords and signatures of URLs out of messages, origins and states."""
+"""Text that is safe to show: without the passwords and signatures of URLs, and without control characters."""
 
 import re
 
@@ -11,3 +11,8 @@ def without_secrets(text: str) -> str:
     if "@" in text:
         text = _LOGIN.sub(r"\1\2", text)
     return _QUERY.sub("", text) if "?" in text else text
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

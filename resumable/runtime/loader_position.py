@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from resumable.errors import OptionError, StateMismatchError
+from resumable.formats.rules import Rules, rules_of
 from resumable.order.recipes import scaled
 from resumable.order.rng import Key, entropy
-from resumable.order.rules import BY_VERSION, Rules
 from resumable.runtime.acknowledgements import Acknowledgements
-from resumable.runtime.dataset import DatasetRuntime
+from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.loading import accept
 from resumable.state.ahead import DoneSteps, WeightChange
@@ -24,7 +24,7 @@ class LoaderPosition:
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
         self.acknowledgements = Acknowledgements()
         self._lanes, self._workers = lanes, workers
-        self._position = runtime.start_of(0)
+        self._position = runtime.positions.start_of(0)
         self._loaded: Position | None = None  # until the next pass
         self._loaded_lanes: int | None = None
         self._choices_seen = 0
@@ -64,12 +64,12 @@ class LoaderPosition:
 
     @property
     def maybe_endless(self) -> bool:
-        return self.runtime.spec_at(self._position).plan.maybe_endless
+        return self.runtime.positions.spec_at(self._position).plan.traits.maybe_endless
 
     @property
     def rules(self) -> Rules:
         """Those that this run follows."""
-        return BY_VERSION[self._position.layout.value.rules]
+        return rules_of(self._position.layout.value)
 
     def step_of(self, position: Position) -> int:
         """The steps given or skipped."""
@@ -98,7 +98,7 @@ class LoaderPosition:
             self.acknowledgements.reset(position.ahead)
 
     def start_of(self, epoch: int) -> Position:
-        return self.runtime.start_of(epoch, self._position)
+        return self.runtime.positions.start_of(epoch, self._position)
 
     def set_epoch(self, epoch: int) -> None:
         if self._loaded and self._loaded.epoch == epoch:
@@ -131,7 +131,7 @@ class LoaderPosition:
         self.move_to(position)
 
     def adopt(self, stock: StockState) -> None:
-        self.move_to(self.runtime.adopt(stock))
+        self.move_to(self.runtime.positions.adopt(stock))
 
     def go_on_from(self, other: "LoaderPosition") -> None:
         """Take over from another loader of the same data."""
@@ -143,12 +143,12 @@ class LoaderPosition:
     def step_key(self) -> Key:
         """For `seed_training`, before the batch just given is trained on."""
         position = self._position
-        return self.runtime.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
+        return self.runtime.positions.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
 
     def worker_seed(self) -> int:
         """For the draws that no key seeds, such as those on the threads of a `map`."""
         position = self.position
-        key = self.runtime.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
+        key = self.runtime.positions.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
         return entropy(key) >> 65
 
     def _go_on_at(self, position: Position) -> None:
@@ -178,7 +178,7 @@ class LoaderPosition:
         if not ahead or not ahead.done:
             return
         is_alike = (ahead.world_size, ahead.batch_size) == (self.group.world_size, self.batch_size or 0)
-        if not is_alike or self.runtime.needs_change(position, self._lanes or lanes):
+        if not is_alike or self.runtime.positions.needs_change(position, self._lanes or lanes):
             raise StateMismatchError(
                 "The state was saved while an earlier batch waited for ack() and later ones were done. Those are known "
                 f"by their steps, so resume on {ahead.world_size} rank(s), with batch_size={ahead.batch_size or None} "

@@ -16,8 +16,8 @@ from resumable.order.steps import BadRow
 from resumable.state.saved import Position
 from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.rows.origins import EXCLUDED, ShardNames
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.views import Rows
-from resumable.streams.stages.randomness import seeded
 from resumable.support.failures import Failure, locate
 
 Result = TypeVar("Result")

@@ -6,19 +6,18 @@ from contextlib import closing
 
 import numpy as np
 
-from resumable.errors import ResumableError
+from resumable.estimate.expected import NoLengthError, Sampled
 from resumable.order.assignment import Piece
 from resumable.storage.files import listed_sizes
 from resumable.streams.base import Stream, restored
 from resumable.streams.context import Context
-from resumable.streams.estimating.expected import Sampled
+from resumable.streams.holding.blocks import through
 from resumable.streams.rows.origins import EXCLUDED
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.chunks import bytes_in, read_piece
 from resumable.streams.shards.piece import PieceStream
 from resumable.streams.shards.shard import Request, Shard
 from resumable.streams.shards.shard_list import ShardList
-from resumable.streams.stages.blocks import through
 
 SHARDS_SAMPLED = 8
 LEAST_BYTES_MEASURED = 4 << 20  # of each sampled file, for its rows a byte
@@ -33,10 +32,10 @@ def sampled_shards(shards: ShardList) -> list[int]:
     return [(2 * place + 1) * len(shards.entries) // (2 * count) for place in range(count)]
 
 
-def shard_sizes(shards: ShardList, context: Context) -> tuple[list[float], bool]:
+def shard_sizes(shards: ShardList, context: Context, most_footers: float) -> tuple[list[float], bool]:
     """The raw rows of each shard, and whether those are exact."""
     retrier = context.services.retrier
-    if shards.seekable:
+    if shards.counted or (shards.seekable and len(shards.entries) <= most_footers):
         with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
             each = map if shards.counted else threads.map
             return list(each(lambda entry: entry.shard.count(), shards.entries)), True
@@ -51,7 +50,9 @@ def shard_sizes(shards: ShardList, context: Context) -> tuple[list[float], bool]
 
 
 def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
-    """The rows of a shard that cannot seek, and whether it was read to its end."""
+    """The rows of a shard, and whether those are exact."""
+    if shard.seekable:
+        return shard.count(), True
     chunks = read_piece(shard, Request(key=(context.seed, "estimate"), rules=context.rules), context.services.retrier)
     rows = size = 0
     with closing(chunks):
@@ -62,7 +63,7 @@ def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
             if chunk.span and size >= LEAST_BYTES_MEASURED and 0 < chunk.span[1] < 1:
                 return rows / chunk.span[1], False
             if not chunk.span and rows > MOST_ROWS_COUNTED:
-                raise ResumableError(
+                raise NoLengthError(
                     f"The rows of shard {shard.name!r} cannot be estimated: it has no size in bytes, and has not ended "
                     f"after {MOST_ROWS_COUNTED:,} rows. Give the length of the run in steps."
                 )

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from resumable.errors import StateMismatchError
-from resumable.order.rules import BY_VERSION
+from resumable.formats.rules import rules_of
 from resumable.order.steps import LaneBatch, LastStep, Sequencer, any_source_whole, assign_batches, rank_of
 from resumable.runtime.checks import in_step
 from resumable.runtime.distributed.channel import Channel
@@ -16,9 +16,9 @@ from resumable.runtime.workers.messages import to_bytes
 from resumable.state.lanes import read_lane
 from resumable.state.saved import Position
 from resumable.streams.lane import PipelineSpec
+from resumable.streams.rows.bad_rows import admit
 from resumable.streams.rows.origins import BatchOrigins
 from resumable.streams.rows.sampling import require_same_everywhere
-from resumable.streams.stages.bad_rows import admit
 from resumable.support.diagnostics import Announcer
 from resumable.support.failures import Failure, locate
 
@@ -61,8 +61,8 @@ class EpochPass:
         self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
         self._pending: Callable[[], Round] | None = None
         self._first_round = True
-        job_wide = BY_VERSION[position.layout.value.rules].mixtures_end_job_wide
-        self._may_extend = job_wide and lanes > 1 and spec.plan.ends_with_first_source
+        job_wide = rules_of(position.layout.value).mixtures_end_job_wide
+        self._may_extend = job_wide and lanes > 1 and spec.plan.traits.ends_with_first_source
         cursors = list(map(read_lane, position.cursors)) if self._may_extend else []
         extended = any(cursor.extended for cursor in cursors)
         exhausted = [cursor.exhausted_sources() for cursor in cursors] if extended else None

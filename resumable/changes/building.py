@@ -2,42 +2,63 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, singledispatch, singledispatchmethod
 from typing import Self, TypeVar, cast
 from urllib.parse import unquote
 
 from resumable.changes.changeable import Changeable
 from resumable.changes.refusals import source_name
 from resumable.errors import OptionError
+from resumable.formats.rules import Rules
 from resumable.order.rng import digest
-from resumable.order.rules import BY_VERSION
 from resumable.sources.base import Source
 from resumable.state import hub_files
 from resumable.state.layout import Layout, MixtureLayout, SourceLayout, StageLayout, step_into
-from resumable.streams.base import Plan, walk
+from resumable.streams.base import PassingOn, Plan, walk
+from resumable.streams.holding.blocks import Stage, Staged, split_stages
+from resumable.streams.holding.pool import Pooling
 from resumable.streams.mixing.mixture import Mixed
 from resumable.streams.rows.exclusions import Exclusions
 from resumable.streams.rows.origins import Origin, ShardNames
+from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
-from resumable.streams.stages.blocks import Staged
 
 P = TypeVar("P")
 
 
-def build(source: Source, rules: int, exclude: Sequence[Origin]) -> tuple[Plan, ShardNames, Exclusions, Layout]:
+def build(source: Source, rules: Rules, exclude: Sequence[Origin]) -> tuple[Plan, ShardNames, Exclusions, Layout]:
     names = ShardNames()
-    source.plan.register_shards(names, None)
-    exclusions = Exclusions(exclude, names, BY_VERSION[rules])
+    _register_shards(source.plan, names, None)
+    exclusions = Exclusions(exclude, names, rules)
     mixtures: dict[str, MixtureLayout] = {}
-    plan = source.plan.divided(_Divider(names, exclusions, mixtures))
+    plan = _Divider(names, exclusions, mixtures).divided(source.plan)
     sources = {}
     for node in changeables(plan):
         _require_no_repeated_schedule(node, mixtures)
-        merges_rows = any(each.merges_rows for each in walk(node.inner))
-        excluded = exclusions.digest(source_name(node.key)) if merges_rows else None
+        excluded = exclusions.digest(source_name(node.key)) if node.traits.merges_rows else None
         sources[node.key] = source_layout(node, len(node.stages))._replace(excluded=excluded)
     settings = source.settings._replace(exclude=exclusions.digest())
-    layout = Layout(settings, source.shards, rules, sources, mixtures or None, staggers=True)
+    layout = Layout(settings, source.shards, rules.version, sources, mixtures or None, staggers=True)
     return plan, names, exclusions, layout._replace(hub_files=hub_files.packed(names.hub_blobs))
+
+
+@singledispatch
+def _register_shards(plan: Plan, names: ShardNames, source: str | None) -> None:
+    """Give each shard beneath this plan a number, for `origins()`."""
+    for child in plan.children():
+        _register_shards(child, names, source)
+
+
+@_register_shards.register
+def _register_members(plan: Mixed, names: ShardNames, source: str | None) -> None:
+    for name, member in plan.plans.items():
+        _register_shards(member, names, name if source is None else f"{source}/{name}")
+
+
+@_register_shards.register
+def _register_list(plan: Sharded, names: ShardNames, source: str | None) -> None:
+    number_of = partial(names.register, source)
+    plan.entries = [Entry(shard, stages, shard.register(number_of)) for shard, stages, _ in plan.entries]
 
 
 def _require_no_repeated_schedule(node: Changeable, mixtures: dict[str, MixtureLayout]) -> None:
@@ -90,7 +111,10 @@ def source_layout(node: Changeable, depth: int) -> SourceLayout:
 
 @dataclass(frozen=True)
 class _Divider:
-    """See `streams.base.Divider`. The mixtures that it divides are added to `mixtures`."""
+    """Divides a plan into its sources, which keep their positions over a change, and the nodes above them.
+
+    The mixtures that it divides are added to `mixtures`.
+    """
 
     names: ShardNames
     exclusions: Exclusions
@@ -98,22 +122,43 @@ class _Divider:
     key: str = ""
     repeats: bool = False
     max_passes: int | None = None
-    is_outermost: bool = True
-    divides_mixtures: bool = True
+    is_outermost: bool = True  # whether no mixture and no pool lies above
+    divides_mixtures: bool = True  # if not, a mixture here is one source
 
-    def beneath_pool(self) -> Self:
-        return replace(self, is_outermost=False)
+    @singledispatchmethod
+    def divided(self, plan: Plan) -> Plan:
+        """Most plans are one source, with all that lies beneath them."""
+        return self._source(plan)
 
-    def member(self, name: str, mixture: MixtureLayout, repeats: bool) -> Self:
-        self.mixtures[self.key] = mixture
+    @divided.register
+    def _passing_on(self, plan: PassingOn) -> Plan:
+        return replace(plan, inner=self.divided(plan.inner))
+
+    @divided.register
+    def _pool(self, plan: Pooling) -> Plan:
+        if not self.is_outermost:
+            return self._source(plan)
+        return replace(plan, inner=replace(self, is_outermost=False).divided(plan.inner), is_outermost=True)
+
+    @divided.register
+    def _mixture(self, plan: Mixed) -> Plan:
+        if not self.divides_mixtures:
+            return self._source(plan)
+        layout = self.mixtures[self.key] = plan.layout
+        firsts = {name: self._member(name, layout, False).divided(each) for name, each in plan.plans.items()}
+        repeated = filter(layout.repeats, plan.plans)
+        repeats = {name: self._member(name, layout, True).divided(plan.plans[name]) for name in repeated}
+        return replace(plan, plans=firsts, repeats=repeats)
+
+    def _member(self, name: str, mixture: MixtureLayout, repeats: bool) -> Self:
         # What a member has given of its repeats, or of a block of tokens, cannot be divided among inner sources.
         divides = not mixture.repeats(name) and not mixture.by
         key, cap = step_into(self.key, name), mixture.recipe.cap(name)
         return replace(self, key=key, repeats=repeats, max_passes=cap, is_outermost=False, divides_mixtures=divides)
 
-    def source(self, plan: Plan) -> Changeable:
-        inner, stages = plan.split_stages()
-        leading = inner.stages_in_pieces()
+    def _source(self, plan: Plan) -> Changeable:
+        inner, stages = split_stages(plan)
+        leading = _stages_in_pieces(inner)
         for kind in (Sharded, Mixed):
             for number, node in enumerate(nodes_of(inner, kind)):
                 node.number = number  # type: ignore[attr-defined]
@@ -122,3 +167,12 @@ class _Divider:
         source.excludes_rows = self.exclusions.bears_on(source_name(self.key))
         self.names.passes.append(source.pass_key)
         return source
+
+
+def _stages_in_pieces(plan: Plan) -> Sequence[Stage]:
+    """The row-wise stages that a list of shards runs itself, with no shuffle after them."""
+    if not isinstance(plan, Sharded) or plan.shuffle:
+        return ()
+    chains = {entry.stages for entry in plan.entries}
+    stages = chains.pop() if len(chains) == 1 else ()
+    return stages if all(stage.batch_rows == 1 for stage in stages) else ()

@@ -13,6 +13,7 @@ from resumable.state import codec
 from resumable.state.cursors import Cursor, rewind
 from resumable.streams.base import Plan, Stream, Wrapping
 from resumable.streams.context import Context
+from resumable.streams.holding.reader import BlockReader
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import Check
 from resumable.streams.rows.origins import LABEL
@@ -78,15 +79,17 @@ class Staged(Wrapping):
     def count(self, assignment: int, lanes: int) -> int | None:
         return self.inner.count(assignment, lanes) if all(stage.keeps_count for stage in self.stages) else None
 
-    def split_stages(self) -> tuple[Plan, Sequence[Stage]]:
-        return self.inner, self.stages
-
     def outline(self) -> list[Any]:
         return [stage.settings() for stage in self.stages]
 
 
+def split_stages(plan: Plan) -> tuple[Plan, Sequence[Stage]]:
+    """The plan beneath the wrapped library's last stages, and those stages."""
+    return (plan.inner, plan.stages) if isinstance(plan, Staged) else (plan, ())
+
+
 def staged(plan: Plan, stage: Stage) -> Plan:
-    inner, stages = plan.split_stages()
+    inner, stages = split_stages(plan)
     return Staged(inner, [*stages, stage])
 
 
@@ -127,9 +130,9 @@ class BlockStream(Stream):
         self._taken, self._used, self._mark = at.taken, at.used, at.mark
         self._rest: Rows
         self._rest, inner_cursor = at.held or (NO_ROWS, at.start)
-        self._collected: Verdicts = {}
+        self._reader = BlockReader(self._context)
         self._verdicts: Verdicts = {}  # behind the block in hand
-        self.inner = opener(context.consumed(verdicts=self._collected), inner_cursor)
+        self.inner = opener(self._reader.inner_context(context), inner_cursor)
         self._last_input = -1
         self._is_held = at.held is not None
 
@@ -153,7 +156,7 @@ class BlockStream(Stream):
         while count and (len(self._rest) or self._load(bad_rows)):
             rows, self._rest = self._rest[:count], self._rest[count:]
             taken.append(rows)
-            checks.pass_on(self._verdicts, self._context)
+            self._reader.pass_on(self._verdicts)
             count -= len(rows)
             self._taken += len(rows)
             if not len(self._rest):
@@ -186,21 +189,19 @@ class BlockStream(Stream):
     def _run_block(self, bad_rows: list[BadRow], saved: Check | None = None) -> tuple[Rows, Rows]:
         """The next block's rows, and what the stages make of them."""
         context, first = self._context, self._stages[0]
-        self._start = self.inner.cursor()
-        rows = raw = self.inner.take(self._size, bad_rows)
+        block = self._reader.read(self.inner, self._size, bad_rows)
+        self._start, self._verdicts = block.start, dict(block.verdicts)
+        rows = raw = block.rows
         if first.drops_short_batch:
             rows = rows[: len(rows) - len(rows) % first.batch_rows]
         rows = rows.with_column(LABEL, np.arange(len(rows)))
-        beneath = checks.pop_verdicts(self._collected, context)
-        self._verdicts = dict(beneath)
         for number in range(len(self._stages)):
             rows = self._run_stage(number, rows, bad_rows)
-        checks.pass_on(self._verdicts, context)
+        self._reader.pass_on(self._verdicts)
         shape = () if self._by_input else [len(rows)]
         if not context.consumer.in_window:
-            first_chunks, noted = self.inner.pop_first_chunks(), beneath if self._by_input else self._verdicts
-            self._check = checks.check_of(raw.origins, first_chunks, shape, noted)
-            checks.verify(saved, self._check, raw.origins, first_chunks, context)
+            block = block if self._by_input else block._replace(verdicts=self._verdicts)
+            self._check = self._reader.verified(self.inner, block, saved, shape)
         elif not self._by_input:
             self._mark = checks.check_of(raw.origins, {}, shape).kept % MARKS + 1
         return raw, rows

@@ -1,14 +1,16 @@
 """How much a mixture gives of each member, worked out for amounts that flow and not row by row."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from resumable.state.layout import MixtureLayout
 
-RAMP_STEPS = 256
-FINEST_STEP = 1e-4  # of the amount so far; lanes that run out within such a step are taken together
+# These keep the work about the same for any number of points and of members.
+RAMP_STEPS, LEAST_RAMP_STEPS = 256, 8  # for all of a schedule's ramps, and for each one
+FINEST_STEP, COARSEST_STEP = 1e-4, 1e-2  # of the amount so far; what runs out within such a step is taken together
+MEMBERS_AT_FINEST_STEP = 10
 
 
 class Flow:
@@ -16,7 +18,13 @@ class Flow:
 
     def __init__(self, mixture: MixtureLayout, first_pass: np.ndarray, position: float, extends: bool) -> None:
         self._mixture, self._first_pass, self._position = mixture, first_pass, position
-        names, caps = mixture.recipe.names, [mixture.recipe.cap(name) for name in mixture.recipe.names]
+        recipe = mixture.recipe
+        names = self._names = recipe.names
+        caps = list(map(recipe.cap, names))
+        self._points = np.array([self._in_order(each) for each in (recipe.weights, *recipe.coming(0))])
+        self._has_weight_from = np.logical_or.accumulate(self._points[::-1] > 0)[::-1]  # by point and member
+        self._ramp_steps = max(LEAST_RAMP_STEPS, RAMP_STEPS // max(1, len(recipe.later)))
+        self._least_step = min(COARSEST_STEP, FINEST_STEP * max(1, len(names) / MEMBERS_AT_FINEST_STEP))
         self._enders = np.array([mixture.until == "first" and cap is None for cap in caps])
         repeats = np.array(
             [(cap or math.inf) - 1 if mixture.repeats(name) else 0 for name, cap in zip(names, caps, strict=True)]
@@ -34,13 +42,13 @@ class Flow:
         lanes, recipe = len(self.given), self._mixture.recipe
         while not (drains and (self._is_exhausted().all(axis=0) & self._enders).any()):
             position = self._position + self._clock * lanes
-            weights, end = recipe.stretch(position, lanes, RAMP_STEPS)
-            rates = self._rates([weights, *recipe.coming(position)], drains)
+            weights, end = recipe.stretch(position, lanes, self._ramp_steps)
+            rates = self._rates(self._in_order(weights), recipe.points_passed(position) + 1, drains)
             if not rates.any():
                 return
             targets = np.where(self._is_exhausted(), self._limit, self._first_pass)
             until_next = ((targets - self.given)[rates > 0] / rates[rates > 0]).min()
-            step = min(max(until_next, self._clock * FINEST_STEP), max(1e-6, (end - position) / lanes))
+            step = min(max(until_next, self._clock * self._least_step), max(1e-6, (end - position) / lanes))
             self.given = np.minimum(self.given + step * rates, self._limit)
             self._clock += step
             self.history.append(self.given.sum(axis=0))
@@ -48,15 +56,22 @@ class Flow:
     def _is_exhausted(self) -> np.ndarray:
         return self.given >= self._first_pass * (1 - 1e-9)
 
-    def _rates(self, weights: Sequence[Mapping[str, float]], drains: bool) -> np.ndarray:
-        """Each member's share in each lane. `weights` are those of now, and then the schedule's later ones."""
-        table = np.array([[each[name] for name in self._mixture.recipe.names] for each in weights], float)
-        rates, is_live = np.zeros_like(self.given), self.given < self._limit * (1 - 1e-9)
-        for row in table:
-            rates = np.where(rates.any(axis=1, keepdims=True), rates, row * is_live)
+    def _in_order(self, weights: Mapping[str, float]) -> np.ndarray:
+        return np.fromiter(map(weights.__getitem__, self._names), float)
+
+    def _rates(self, weights: np.ndarray, next_point: int, drains: bool) -> np.ndarray:
+        """Each member's share in each lane. A lane whose weighted members have all left takes a later point's."""
+        is_live = self.given < self._limit * (1 - 1e-9)
+        is_awaited = (weights > 0) | self._has_weight_from[next_point : next_point + 1].any(axis=0)
+        rates = weights * is_live
+        for later in self._points[next_point:]:
+            is_idle = ~rates.any(axis=1) & (is_live & is_awaited).any(axis=1)
+            if not is_idle.any():
+                break
+            rates[is_idle] = (later * is_live)[is_idle]
         exhausted = self._is_exhausted()
         if self._mixture.until != "first":
-            rates[(exhausted | ~table.any(axis=0)).all(axis=1)] = 0
+            rates[(exhausted | ~is_awaited).all(axis=1)] = 0
         elif not drains:
-            rates[(exhausted & self._enders & (table[0] > 0)).any(axis=1)] = 0
+            rates[(exhausted & self._enders & (weights > 0)).any(axis=1)] = 0
         return rates / rates.sum(axis=1, keepdims=True).clip(1e-300)

@@ -1,10 +1,15 @@
-"""The order rules of each state format. Every difference between them is named here, and nowhere else.
+"""The order rules of each format. Every difference between them is named here, and nowhere else.
 
-A run keeps the rules that it began with, through all later epochs and checkpoints.
+A run keeps the rules that it began with, through all later epochs and checkpoints. Other packages ask `rules_of` for a
+run's rules, and see only what to do.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
+
+from resumable.state.fingerprints import whole_text
+from resumable.state.layout import Layout
+from resumable.state.saved import FORMAT_VERSION
 
 
 class Rules(NamedTuple):
@@ -38,11 +43,20 @@ class Rules(NamedTuple):
     reads_whole_indexes: bool = True  # else Megatron's sequences outside any document, and loss masks, are left out
     finds_skipped_rows: bool = True  # else a `skip` after a shuffle or a filter runs as one stream
 
+    @property
+    def sampled_text(self) -> Callable[[str | bytes], object]:
+        """What a digest of rows covers of a string."""
+        return whole_text if self.digests_cover_more else _end_of_text
+
     def differ_in(self, other: "Rules", names: Iterable[str]) -> bool:
         return any(getattr(self, name) != getattr(other, name) for name in names)
 
 
-CURRENT = Rules(4)
+def _end_of_text(value: str | bytes) -> object:
+    return value.rpartition("/")[2][:256] if isinstance(value, str) else (len(value), value[:256])
+
+
+CURRENT = Rules(FORMAT_VERSION)
 
 
 def _before(version: int, first_new_rule: str) -> Rules:
@@ -54,3 +68,35 @@ _FORMAT_3 = _before(3, "digests_stable_fields")
 _FORMAT_2 = _before(2, "names_keep_folders")
 _FORMAT_1 = _before(1, "splits_by_bytes")
 BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_3, _FORMAT_2, _FORMAT_1)}  # the newest first
+
+
+def rules_of(layout: Layout) -> Rules:
+    return BY_VERSION[layout.rules]
+
+
+def order_id(layout: Layout) -> int:
+    """A number above 0 that stands for all that a run keeps of its format's order.
+
+    Format 3 began to stagger the lanes of a mixture. An earlier run does so too from its next change on, so this is not
+    one of its `Rules`.
+    """
+    return 2 * layout.rules + layout.staggers
+
+
+def layout_in_order(layouts: Mapping[int, Layout], order: int) -> Layout:
+    """A dataset's layout for a run with this `order_id`, from those under each version of the rules."""
+    version, staggers = divmod(order, 2)
+    return layouts[version] if staggers else _unstaggered(layouts[version])
+
+
+def _unstaggered(layout: Layout) -> Layout:
+    """The same layout for a run whose lanes all mix their sources alike."""
+    mixtures = {
+        key: each._replace(recipe=each.recipe._replace(staggered=False))
+        for key, each in (layout.mixtures or {}).items()
+    }
+    sources = dict(layout.sources or {})
+    for key, source in sources.items():
+        recipes = {number: each._replace(staggered=False) for number, each in (source.recipes or {}).items()}
+        sources[key] = source._replace(recipes=recipes or None)
+    return layout._replace(sources=sources, mixtures=mixtures or None, staggers=False)

@@ -10,35 +10,20 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from resumable.state import codec
-from resumable.state.codec import Buffers
 from resumable.state.layout import step_into
-from resumable.state.settings import Contents, Settings, Transform
 
-# Saved rows of format 2 name their records by class.
-TAGS_BY_CLASS = {
-    "PieceCursor": "p",
-    "SliceCursor": "s",
-    "ShardsCursor": "a",
-    "WindowCursor": "w",
-    "SequenceCursor": "q",
-    "MixtureCursor": "m",
-    "ChunksCursor": "c",
-    "SegmentsCursor": "g",
-    "SkipCursor": "k",
-    "PoolCursor": "o",
-    "OpenPiece": "open",
-    "MemberCursor": "member",
-    "Check": "check",
-}
-
-_UNCHANGED = ("shuffle_buffer", "strata", "stages", "shuffle", "until", "by", "filters", "length", "sampling")
+# The fields of format 3's settings, in their order.
+_SETTINGS = (
+    *("seed", "source", "shuffle_buffer", "open_shards", "widens", "strata", "stages", "transforms", "shuffle"),
+    *("members", "until", "by", "filters", "length", "sampling", "passes"),
+)
 _PACKER = re.compile(r"(?:pack (.*?) (\d+) (split|fit) (True|False)|batch by length (.*?) (\d+))(?:, |$)", re.DOTALL)
 _LAYOUT_DEFAULTS: list[Any] = [None, None, None, None, None, [], 0, None, None]
 _SOURCE_DEFAULTS: list[Any] = [None, None, [], None, False, [1, False], 0, 0, None, None]
 
 
-def migrate(lines: list[str], buffers: list[Buffers]) -> tuple[list[str], list[Buffers]]:
-    """The lines and saved rows of the same state in format 3. The values are checked when those are read."""
+def migrate(lines: list[str]) -> list[str]:
+    """The lines of the same state in format 3. Their values are checked when those are read."""
     flat, shards, rules, sources, mixtures, changes, generation, dropped, totals = _filled(
         json.loads(lines[0]), _LAYOUT_DEFAULTS
     )
@@ -58,7 +43,7 @@ def migrate(lines: list[str], buffers: list[Buffers]) -> tuple[list[str], list[B
         position = sum(total[bool(flat.get("by"))] for total in totals.values())
         layout += [[figures], False, {"": [position]}]
     cursors = lines[2:] if sources is None else [with_source_cursors(line, mixtures) for line in lines[2:]]
-    return [json.dumps(layout), lines[1], *cursors], buffers
+    return [json.dumps(layout), lines[1], *cursors]
 
 
 def with_source_cursors(lane: str, mixtures: Collection[str]) -> str:
@@ -94,34 +79,29 @@ def _filled(record: Any, defaults: list[Any]) -> list[Any]:
     return [*values, *defaults[len(values) :]]
 
 
-def _settings(flat: dict[str, Any]) -> Any:
-    return json.loads(codec.write(_nested(flat, "")))
-
-
-def _nested(flat: dict[str, Any], suffix: str) -> Settings:
+def _settings(flat: dict[str, Any], suffix: str = "") -> list[Any]:
     """The settings whose keys end in `suffix`."""
-    unchanged: dict[str, Any] = {name: flat.get(name + suffix) for name in _UNCHANGED}
-    settings = Settings(flat[f"seed{suffix}"], **unchanged)
-    if (source := flat.get(f"source{suffix}")) is not None:
-        size, unit, *digest = source.replace(",", "").split(" ")
-        settings = settings._replace(source=Contents(int(size), unit, *digest))
-    if (open_shards := flat.get(f"open_shards{suffix}")) is not None:
-        widens = isinstance(open_shards, str)
-        settings = settings._replace(open_shards=int(str(open_shards).removeprefix("about ")), widens=widens)
+    settings = {name: flat.get(name + suffix) for name in _SETTINGS}
+    if (source := settings["source"]) is not None:
+        size, *others = source.replace(",", "").split(" ")
+        settings["source"] = [int(size), *others]
+    if (open_shards := settings["open_shards"]) is not None:
+        settings["open_shards"] = int(str(open_shards).removeprefix("about "))
+        settings["widens"] = isinstance(open_shards, str)
     if f"passes{suffix}" in flat:
-        settings = settings._replace(passes=flat[f"passes{suffix}"] or 0)
+        settings["passes"] = settings["passes"] or 0
     if weights := flat.get(f"weights{suffix}"):
-        members = {name: _nested(flat, f" of {name}{suffix}") for name, share in weights.items() if share}
-        settings = settings._replace(members=members)
-    return settings._replace(transforms=tuple(_packers(flat.get(f"packing{suffix}", ""))))
+        settings["members"] = {name: _settings(flat, f" of {name}{suffix}") for name, share in weights.items() if share}
+    settings["transforms"] = list(_packers(flat.get(f"packing{suffix}", "")))
+    return list(settings.values())
 
 
-def _packers(text: str) -> Iterator[Transform]:
+def _packers(text: str) -> Iterator[list[Any]]:
     for column, length, method, has_eos, measured, max_tokens in _PACKER.findall(text):
         if method:
-            yield Transform("pack", (column, int(length), method, has_eos == "True"))
+            yield ["pack", [column, int(length), method, has_eos == "True"]]
         else:
-            yield Transform("batch by length", (measured, int(max_tokens)))
+            yield ["batch by length", [measured, int(max_tokens)]]
 
 
 def _stated_mixtures(flat: dict[str, Any], suffix: str, key: str) -> Iterator[tuple[str, Any]]:

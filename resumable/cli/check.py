@@ -1,0 +1,161 @@
+"""`resumable check`: a recipe's first steps, its size, its speed, and whether it resumes exactly."""
+
+import io
+import json
+import random
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from time import perf_counter
+from typing import Any, TypedDict
+
+import torch
+import torch.distributed as dist
+
+from resumable.cli.ranks import results_of_ranks, tell
+from resumable.cli.recipes import Recipe
+from resumable.cli.values import columns_of
+from resumable.dataset import arguments_of
+from resumable.errors import ResumableError
+from resumable.estimate.expected import NoLengthError
+from resumable.loader import ResumableDataLoader, control_of, epoch_to_estimate
+from resumable.runtime.estimate import quick_estimate
+from resumable.runtime.lane_group import Seconds
+from resumable.support.text import printable
+from resumable.testing.resuming import ResumeCheck
+from resumable.transforms.pipeline import Pipeline
+
+RESUMES = 2
+
+
+class Report(TypedDict, total=False):
+    """What `--json` prints. A check that stops at a problem lacks the later parts."""
+
+    pipeline: list[str]
+    ranks: int
+    lanes: int
+    columns: dict[str, str]
+    seconds_to_first_batch: float
+    rows_a_second: float | None  # None if the epoch has only one step
+    slowest_stage: str
+    slowest_stage_share: float
+    state_bytes: int
+    steps: int | None  # None if an epoch has no end
+    steps_are_exact: bool
+    sources: dict[str, dict[str, float]]
+    resumed_at: list[int]
+    problem: str | None
+
+
+def check(recipe: str, ranks: int, steps: int, as_json: bool) -> int:
+    report: Report = {"ranks": ranks, "problem": None}
+    try:
+        for part in results_of_ranks(partial(_check_on_rank, steps), Recipe(recipe), ranks):
+            report.update(part)
+    except ResumableError as error:
+        report["problem"] = str(error).removeprefix("AssertionError: ")
+    print(json.dumps(report, indent=2) if as_json else "\n".join(map(printable, _lines(report))))
+    return 1 if report["problem"] else 0
+
+
+def _check_on_rank(steps: int, recipe: Recipe) -> Iterator[Report]:
+    """Every rank reads. Rank 0 reports."""
+    is_first = dist.get_rank() == 0
+    tell("Building the loader")
+    loader = recipe.loader()
+    control = control_of(loader)
+    if is_first:
+        tree = repr(Pipeline(arguments_of(loader.dataset).source)).splitlines()
+        yield {"pipeline": tree, "lanes": control.state(control.position).lanes}
+    tell(f"Reading {steps:,} steps")
+    measured = _measured(loader, steps)
+    if is_first:
+        yield measured
+        tell("Estimating an epoch")
+        yield _estimated(loader)
+    dist.barrier()
+    tell("Reading them again")
+    resumes = ResumeCheck(recipe.loader, steps)
+    taken = torch.tensor(resumes.steps)
+    dist.all_reduce(taken, dist.ReduceOp.MIN)
+    cuts = sorted(random.Random(0).sample(range(1, int(taken)), min(RESUMES, max(0, int(taken) - 1)))) or [0]
+    tell(f"Resuming at {_steps_in_words(cuts)}")
+    resumes.resume(cuts)
+    resumes.compare_next_epochs()
+    dist.barrier()
+    if is_first:
+        yield {"resumed_at": cuts}
+
+
+def _measured(loader: ResumableDataLoader, steps: int) -> Report:
+    control, began = control_of(loader), perf_counter()
+    batches = iter(loader)
+    first = next(batches, None)
+    if not control.last:
+        raise ResumableError("The loader gives no batch. Check the files, the filters, and drop_last.")
+    first_at, rows = perf_counter(), 0
+    state = loader.state_dict()
+    for _ in islice(batches, steps - 1):
+        rows += sum(control.last.rows)
+        state = loader.state_dict()
+    seconds = perf_counter() - first_at
+    control.close()
+    profiles: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(profiles, loader.profile())
+    stages = Seconds()
+    for profile in profiles:
+        stages.add(profile)
+    del stages["waiting"]
+    slowest, saved = max(stages, key=stages.__getitem__), io.BytesIO()
+    torch.save(state, saved)
+    return {
+        "columns": columns_of(first),
+        "seconds_to_first_batch": first_at - began,
+        "rows_a_second": rows / seconds if rows else None,
+        "slowest_stage": slowest,
+        "slowest_stage_share": stages[slowest] / sum(stages.values()),
+        "state_bytes": saved.tell(),
+    }
+
+
+def _estimated(loader: ResumableDataLoader) -> Report:
+    try:
+        epoch = quick_estimate(*epoch_to_estimate(loader, 0))
+    except NoLengthError:
+        return {"steps": None, "steps_are_exact": False, "sources": {}}
+    sources = {name: {"share": share, "passes": float(epoch.passes[name][-1])} for name, share in epoch.shares.items()}
+    return {"steps": epoch.steps, "steps_are_exact": epoch.exact, "sources": sources}
+
+
+def _lines(report: Report) -> Iterator[str]:
+    if "pipeline" in report:
+        yield f"pipeline, on {report['ranks']} rank(s) and {report['lanes']} lane(s)"
+        yield from (f"  {line}" for line in report["pipeline"])
+    if "columns" in report:
+        yield "first batch"
+        yield from (f"  {name}: {kind}" for name, kind in report["columns"].items())
+        yield from _speed_lines(report)
+    if "steps" in report:
+        about = "" if report["steps_are_exact"] else "about "
+        yield "an epoch: no end in sight" if report["steps"] is None else f"an epoch: {about}{report['steps']:,} steps"
+        for name, source in report["sources"].items():
+            yield f"  {name}: {source['share']:.1%}, {source['passes']:.3g} passes"
+    if "resumed_at" in report:
+        yield f"resume: exact at {_steps_in_words(report['resumed_at'])}"
+    if report["problem"]:
+        first, *others = report["problem"].splitlines()
+        yield f"PROBLEM: {first}"
+        yield from (f"  {line}" for line in others)
+
+
+def _speed_lines(report: Report) -> Iterator[str]:
+    yield "speed, with all ranks on this machine"
+    yield f"  the first batch took {report['seconds_to_first_batch']:.1f} s"
+    if report["rows_a_second"]:
+        yield f"  then {report['rows_a_second']:,.0f} rows a second"
+    yield f"  slowest stage: {report['slowest_stage']}, with {report['slowest_stage_share']:.0%} of the time"
+    yield f"a state: {report['state_bytes']:,} bytes"
+
+
+def _steps_in_words(steps: list[int]) -> str:
+    return f"step{'s' * (len(steps) > 1)} {' and '.join(map(str, steps))}"

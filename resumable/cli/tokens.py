@@ -1,0 +1,37 @@
+"""A row's tokens as text: its documents, and which of their tokens have labels."""
+
+from itertools import groupby, pairwise
+from typing import Any, TypedDict
+
+from resumable.streams.packing.packers import IGNORED_LABEL
+
+
+class Span(TypedDict):
+    """Neighbouring tokens that all have a label, or all have none."""
+
+    text: str
+    tokens: int
+    has_labels: bool | None  # None if the row has no `labels`
+
+
+def documents_in(row: dict[str, Any], tokenizer: Any) -> list[list[Span]]:
+    """`row` is plain data. A document begins where `position_ids` is 0, so a packed row's padding counts as one."""
+    tokens = row.get("input_ids")
+    if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
+        return []
+    labels, positions = (_for_each_token(row.get(name), len(tokens)) for name in ("labels", "position_ids"))
+    starts = [place for place, position in enumerate(positions) if position == 0 or not place]
+    has_labels = [None if label is None else label != IGNORED_LABEL for label in labels]
+    documents = []
+    for start, stop in pairwise([*starts, len(tokens)]):
+        spans = []
+        for flag, places in groupby(range(start, stop), has_labels.__getitem__):
+            own = [tokens[place] for place in places]
+            text = tokenizer.decode([token for token in own if token >= 0])
+            spans.append(Span(text=text, tokens=len(own), has_labels=flag))
+        documents.append(spans)
+    return documents
+
+
+def _for_each_token(values: Any, tokens: int) -> list[Any]:
+    return values if isinstance(values, list) and len(values) == tokens else [None] * tokens

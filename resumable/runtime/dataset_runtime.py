@@ -1,0 +1,128 @@
+"""What a dataset shares with its loaders and their workers: its pipeline, its epoch and the ranks."""
+
+import os
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from resumable.changes.compare import described
+from resumable.changes.unverified import without_values
+from resumable.errors import (
+    OptionError,
+    ResumableError,
+    UnsupportedSourceError,
+)
+from resumable.formats.rules import order_id, rules_of
+from resumable.runtime.builds import Builds, DatasetArguments
+from resumable.runtime.choices import SharedChoices
+from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
+from resumable.runtime.frameworks import refusal_of_callers
+from resumable.runtime.positions import Positions
+from resumable.runtime.workers.portable import portable
+from resumable.state.layout import Layout
+from resumable.state.saved import Position, WrittenLayout
+from resumable.streams.base import Plan
+from resumable.support import diagnostics
+
+
+class DatasetRuntime:
+    def __init__(self, arguments: DatasetArguments) -> None:
+        self.snapshot, self.on_change, self.verifies = arguments.snapshot, arguments.on_change, arguments.verify
+        self.has_unread_state = False  # whether a state was loaded into the dataset itself, and no pass has begun
+        self.announcer = diagnostics.Announcer()
+        self.builds = Builds(arguments)
+        self.positions = Positions(self.builds, self.on_change, self.announcer)
+        self._group, self._stated = arguments.group, arguments.stated_ranks or self.builds.fresh.source.stated_ranks
+        self._job_at_pickling = DataParallelGroup()
+        self._refusal_at_pickling: str | None = None
+        self.choices = SharedChoices(tuple(each.unset for each in self.builds.fresh.source.epochs))
+        self._source_epochs: tuple[int, ...] = ()  # as this process saw them last; a worker's copies may stay behind
+
+    def __getstate__(self) -> Any:
+        # A spawned worker has neither its parent's stack nor its process group, so both are looked at now.
+        parent = {"_job_at_pickling": whole_job(), "_refusal_at_pickling": self.refusal_of_callers()}
+        return portable({**vars(self), **parent})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that the ranks must agree on."""
+        layout = self.builds.fresh.layout
+        return described(layout if self.verifies else layout._replace(settings=without_values(layout.settings)))
+
+    @property
+    def own_layout(self) -> Layout:
+        """That of a fresh run."""
+        return self.builds.fresh.layout
+
+    @property
+    def plan(self) -> Plan:
+        """That of a fresh run."""
+        return self.builds.fresh.spec.plan
+
+    @property
+    def gives_batches(self) -> bool:
+        """Whether its rows are lists of rows, which a loader must not batch again."""
+        return self.plan.traits.gives_lists
+
+    # The run and the epoch
+
+    def in_loaded_run(self, run: Position) -> Position:
+        """A worker that is started anew for each epoch must follow the rules of a state that an earlier one loaded."""
+        loaded = self.choices.loaded_order
+        if loaded in (0, order_id(run.layout.value)):
+            return run
+        return Position(WrittenLayout(self.builds.layout_in(loaded)))
+
+    def follow_source_epoch(self, run: Position) -> None:
+        """A `set_epoch` on a wrapped source, since the last call, counts as one on the dataset."""
+        own = self.builds.fresh.source.epochs
+        epochs = tuple(int(each.current) for each in own)
+        if epochs == self._source_epochs or not rules_of(run.layout.value).follows_source_epoch:
+            return
+        chosen = {epoch for epoch, each in zip(epochs, own, strict=True) if epoch != each.unset} or {epochs[0]}
+        if len(chosen) > 1:
+            raise OptionError(
+                f"The sources were set to different epochs, {sorted(chosen)}, and a dataset has only one. Give them "
+                "the same, or call set_epoch on the loader or on the ResumableDataset."
+            )
+        self.choices.follow_sources(epochs, chosen.pop())
+        self._source_epochs = epochs
+
+    # Ranks and callers
+
+    def group(self, default: DataParallelGroup | None = None) -> DataParallelGroup:
+        if self._group:
+            return self._group
+        default = default or whole_job()
+        if get_worker_info() and not default.members:
+            default = self._job_at_pickling
+        return stated_group(*self._stated, default) if self._stated else default
+
+    def refusal_of_callers(self) -> str | None:
+        """Why the framework that is calling must not read this data, if there is such a one."""
+        world_size = self._group.world_size if self._group else (self._stated or whole_job())[1]
+        return self._refusal_at_pickling or refusal_of_callers(world_size)
+
+    def check_before_pass(self, run: Position) -> None:
+        """Refuse a set-up that would be wrong without any error."""
+        launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+        if launched and not self._stated and not self.group().members:
+            raise ResumableError(
+                "WORLD_SIZE is set but there is no process group yet, so every process would read all the data. Start "
+                "the group before iterating, or pass rank= and world_size=. With rank=0, world_size=1, each process "
+                "reads all of it on purpose."
+            )
+        rules = rules_of(run.layout.value)
+        for doubt in self.builds.fresh.source.doubts[:1]:
+            if rules.refuses_doubtful_rows:
+                raise UnsupportedSourceError(doubt)
+            self.announcer.warn(doubt)
+        for watch in self.builds.fresh.source.watches:
+            watch()
+        if (warning := self.builds.fresh.spec.exclusions.warning()) and _is_first_worker():
+            self.announcer.warn(warning)
+
+
+def _is_first_worker() -> bool:
+    worker = get_worker_info()
+    return not worker or not worker.id

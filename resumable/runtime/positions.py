@@ -1,0 +1,159 @@
+"""The positions of a dataset's runs: where an epoch starts, and how a saved position goes on after a change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from resumable.changes import building
+from resumable.changes.apply import Share, apply, earlier_names, run_here
+from resumable.changes.compare import Comparison, compare, difference
+from resumable.errors import (
+    DataChangedError,
+    OtherRowsError,
+    StateMismatchError,
+)
+from resumable.formats import format1_layout
+from resumable.formats.rules import order_id, rules_of
+from resumable.runtime.builds import Builds, OnChange
+from resumable.state.layout import Layout
+from resumable.state.progress import carried_over
+from resumable.state.saved import Position, WrittenLayout
+from resumable.state.stock import StockState
+from resumable.storage.retry import Retrier
+from resumable.streams.lane import PipelineSpec
+from resumable.support import diagnostics
+
+
+class Positions:
+    """It keeps no position of its own, so a dataset and all its loaders can share it."""
+
+    def __init__(self, builds: Builds, on_change: OnChange, announcer: diagnostics.Announcer) -> None:
+        self._builds, self._on_change, self._announcer = builds, on_change, announcer
+        self._written = WrittenLayout(builds.fresh.layout)
+        self._sizes: Any = None
+
+    def spec_at(self, position: Position) -> PipelineSpec:
+        return self._builds.for_run(position.layout.value).spec
+
+    def start_of(self, epoch: int, run: Position | None = None) -> Position:
+        """The start of an epoch, in a fresh run or in the run that `run` belongs to."""
+        if not run:
+            return Position(self._written, epoch)
+        old = run.layout.value
+        layout = self.layout_for(old)._replace(
+            changes=old.changes, live_weights=old.live_weights, earlier_names=old.earlier_names
+        )
+        if epoch > run.epoch:
+            layout = carried_over(run, layout)
+        elif epoch:  # what was given of an epoch that starts again does not count
+            layout = carried_over(run._replace(cursors=()), layout)
+            layout = layout._replace(balances=old.balances_at_start if old.generation else layout.balances)
+        return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)
+
+    def source_names(self, position: Position) -> list[str]:
+        """A change that the next pass will make may add some."""
+        saved = position.layout.value
+        if not self.needs_change(position, len(position.cursors)):
+            return saved.source_names
+        earlier = earlier_names(saved, self.compare(saved))
+        return self._builds.for_run(saved).layout._replace(earlier_names=earlier).source_names
+
+    def layout_for(self, run: Layout) -> Layout:
+        """The dataset's layout, under the order rules that this run follows."""
+        return self._builds.layout_in(order_id(run))
+
+    def with_sizes(self, position: Position, lanes: int, share: Share = run_here) -> Position:
+        """At an epoch's start, put the files' sizes into the layout, so that a resume assigns them the same way."""
+        layout = position.layout.value
+        if position.cursors or lanes == 1 or not rules_of(layout).assigns_by_size:
+            return position
+        if self._sizes is None or share is not run_here:
+            (self._sizes,) = share([self._list_sizes])
+        if not any(map(any, self._sizes.values())):
+            return position
+        sources = {
+            key: each._replace(
+                tables=tuple(
+                    table._replace(sizes=sizes or table.sizes)
+                    for table, sizes in zip(each.tables, self._sizes[key], strict=True)
+                )
+            )
+            for key, each in (self.layout_for(layout).sources or {}).items()
+        }
+        return position._replace(layout=WrittenLayout(layout._replace(sources=sources)))
+
+    def _list_sizes(self) -> dict[str, list[tuple[int, ...]]]:
+        spec = self._builds.fresh.spec
+        retrier, nodes = Retrier(spec.retry_timeout, logs=True), building.changeables(spec.plan)
+        return self._sizes or {
+            node.key: [leaf.size_classes(retrier) for leaf in building.shard_lists(node)] for node in nodes
+        }
+
+    def completed(self, position: Position, continues: bool) -> Position:
+        """The same position, with any part of its layout that only the dataset can supply."""
+        layout = position.layout.value
+        source, spec, _ = self._builds.for_run(layout)
+        return format1_layout.completed(position, self.layout_for(layout), source, spec.plan, continues)
+
+    def restart(self, position: Position, cause: str) -> Position:
+        self._announcer.warn(
+            f'{cause} The data starts afresh, at the beginning of epoch {position.epoch} (on_change="restart").'
+        )
+        fresh = self.start_of(position.epoch)
+        # The run's counts go on, as the model's do.
+        return fresh._replace(
+            layout=WrittenLayout(carried_over(position, fresh.layout.value)._replace(last_epoch=None))
+        )
+
+    def adopt(self, stock: StockState) -> Position:
+        """Another library's state can only tell which epoch to start."""
+        if self._on_change != "restart":
+            raise stock.refusal()
+        return self.restart(self.start_of(stock.epoch), stock.cause)
+
+    def can_get_past(self, error: BaseException) -> bool:
+        """Whether `on_change` has an answer to what a resume has found."""
+        if self._on_change == "continue":
+            return isinstance(error, OtherRowsError)
+        return self._on_change == "restart" and isinstance(error, DataChangedError)
+
+    def get_past(self, error: DataChangedError, position: Position, lanes: int, share: Share = run_here) -> Position:
+        if self._on_change == "restart":
+            return self.restart(position, error.cause)
+        return self.apply_change(position, lanes, share, ["the rows that a filter keeps"])
+
+    def needs_change(self, position: Position, lanes: int) -> bool:
+        saved = position.layout.value
+        moves_lanes = len(position.cursors) not in (0, lanes)
+        return self._on_change == "continue" and (
+            moves_lanes or bool(difference(saved, self._builds.for_run(saved).layout))
+        )
+
+    def apply_change(
+        self, position: Position, lanes: int, share: Share = run_here, found: Sequence[str] = ()
+    ) -> Position:
+        """`found` are the changes that only reading has shown."""
+        build, comparison = self._builds.for_run(position.layout.value), self.compare(position.layout.value)
+        comparison.changes.extend(found)
+        doing = "reading the old lanes' buffers, to carry them over the change"
+        with self._announcer.collecting(), diagnostics.telling_if_slow(doing):
+            position = apply(comparison, position, lanes, build.layout, build.spec, share)
+        change = position.layout.value.changes[-1]
+        diagnostics.log(f"Continuing at epoch {change.epoch}, step {change.step} with a change: {change.text}.")
+        return position
+
+    def fits(self, position: Position) -> bool:
+        saved = position.layout.value
+        return not difference(self.completed(position, continues=False).layout.value, self.layout_for(saved))
+
+    def shares_rows_with(self, position: Position) -> bool:
+        """Whether some source of this position's dataset is here too, with the same order and some of its files."""
+        try:
+            carried = self.compare(self.completed(position, continues=True).layout.value).carried.values()
+        except StateMismatchError:
+            return False
+        tables = (pair for each in carried for pair in zip(each.old.tables, each.tables, strict=True))
+        return any(len(after.removed) < before.files for before, after in tables)
+
+    def compare(self, saved: Layout) -> Comparison:
+        """Raises unless on_change="continue" can follow the differences."""
+        return compare(saved, self._builds.for_run(saved).layout, self._builds.for_run(saved).spec.plan)

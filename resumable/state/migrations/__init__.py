@@ -1,1 +1,0 @@
-"""Readers of the released formats. Each turns its format into the next one."""

@@ -1,0 +1,57 @@
+"""Reading a block of rows ahead. Every stream that holds rows back does it this way.
+
+Its cursor keeps the inner cursor at the block's start, how much of the block it has given, and a `Check`. It never
+keeps the rows. A resume reads the block again from that start, verifies it, and passes over what was given.
+"""
+
+from typing import NamedTuple
+
+from resumable.order.steps import BadRow
+from resumable.state.cursors import Cursor
+from resumable.streams.base import Stream
+from resumable.streams.context import Context
+from resumable.streams.rows import checks
+from resumable.streams.rows.checks import Check
+from resumable.streams.rows.verdicts import Verdicts
+from resumable.streams.rows.views import Rows
+
+
+class HeldBlock(NamedTuple):
+    start: Cursor | None  # the inner stream's, before these rows
+    rows: Rows
+    verdicts: Verdicts  # of the filters beneath, on the way to these rows
+
+
+class BlockReader:
+    """Reads the blocks of one stream's input."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._verdicts: Verdicts = {}
+
+    def inner_context(self, context: Context) -> Context:
+        """Open the inner stream with this, so that its filters report here."""
+        return context.consumed(verdicts=self._verdicts)
+
+    def read(self, inner: Stream, count: int, bad_rows: list[BadRow]) -> HeldBlock:
+        start = inner.cursor()
+        return self.block_of(start, inner.take(count, bad_rows))
+
+    def block_of(self, start: Cursor | None, rows: Rows) -> HeldBlock:
+        """For all the rows that were taken since the last block, in any number of calls."""
+        verdicts = dict(self._verdicts)
+        self._verdicts.clear()
+        self.pass_on(verdicts)
+        return HeldBlock(start, rows, verdicts)
+
+    def pass_on(self, verdicts: Verdicts) -> None:
+        """Give them to the next stream above that holds rows back."""
+        if self._context.consumer.verdicts is not None:
+            self._context.consumer.verdicts.update(verdicts)
+
+    def verified(self, inner: Stream, block: HeldBlock, saved: Check | None, shape: object = None) -> Check:
+        """The check for the cursor. Raises if the cursor that is being restored has another."""
+        first_chunks, origins = inner.pop_first_chunks(), block.rows.origins
+        check = checks.check_of(origins, first_chunks, shape, block.verdicts)
+        checks.verify(saved, check, origins, first_chunks, self._context)
+        return check

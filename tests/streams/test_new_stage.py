@@ -1,0 +1,45 @@
+"""The sorting stage of architecture.md, which is all that a new kind of stage has to be."""
+
+from collections import Counter
+from itertools import islice
+
+import pytest
+
+from resumable import mix
+from tests.support import data
+from tests.support.data import flat, ids, loader_over, resumed
+from tests.support.sorting import sort_blocks
+
+
+def by_id(row):
+    return row["id"]
+
+
+def source():
+    return data.numbers(300, 6).shuffle(seed=0, buffer_size=40)
+
+
+def test_it_sorts_each_block_of_its_input():
+    rows = flat(ids(loader_over(source())))
+    blocks = (sorted(rows[start : start + 50]) for start in range(0, 300, 50))
+    assert flat(ids(loader_over(sort_blocks(source(), by_id, 50)))) == flat(blocks)
+
+
+def test_it_resumes_at_every_step():
+    data.assert_resumes_at_every_step(lambda: loader_over(sort_blocks(source(), by_id, 50), 16, lanes=2))
+
+
+@pytest.mark.parametrize("step", [1, 9, 30])
+def test_it_comes_and_goes_in_mid_epoch_above_a_mixture_that_ends_with_its_first_source(step):
+    def make(is_sorted, weight):
+        rows = mix({"a": source(), "b": data.numbers(170, 3, first=1000)}, {"a": weight, "b": 1})
+        rows = sort_blocks(rows, by_id, 50) if is_sorted else rows
+        return loader_over(rows, lanes=3, dataset={"on_change": "continue"})
+
+    given, state = Counter(), None
+    for is_sorted, weight, steps in [(False, 1, step), (True, 3, step), (False, 2, step), (True, 3, None)]:
+        loader = resumed(make(is_sorted, weight), state) if state else make(is_sorted, weight)
+        given.update(flat(ids(islice(loader, steps))))
+        state = loader.state_dict()
+    assert max(given.values()) == 1
+    assert given.keys() >= set(range(300)) or given.keys() >= set(range(1000, 1170))

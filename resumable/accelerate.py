@@ -72,7 +72,7 @@ def _deepspeed_config(accelerator: Any) -> dict[str, Any]:
 
 
 def _tell_deepspeed(accelerator: Any, batch_size: int | None) -> None:
-    """Accelerate would take an "auto" batch size from a loader that it prepares."""
+    """Fill in an "auto" batch size, which Accelerate would take from a loader that it prepares."""
     config = _deepspeed_config(accelerator)
     if config.get("train_micro_batch_size_per_gpu") == "auto":
         config["train_micro_batch_size_per_gpu"] = batch_size or 1
@@ -131,7 +131,7 @@ class PreparedLoader:
 
 
 class _SavedLoader(PreparedLoader):
-    """One that `save_state` carries. Gradients are not saved, so a resume goes on from the last optimizer step."""
+    """A loader that `save_state` carries. Gradients are not saved, so a resume goes on from the last optimizer step."""
 
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
         super().__init__(accelerator, loader)
@@ -145,12 +145,12 @@ class _SavedLoader(PreparedLoader):
         accelerator.register_load_state_pre_hook(self._note_folder)
 
     def state_dict(self) -> dict[str, Any]:
-        """Accelerate calls it on every rank, so it can gather the rows of `snapshot="rows"`."""
+        """The state. Accelerate asks on every rank, so it can gather the rows of `snapshot="rows"`."""
         held, state = self._still_held(), self._control.state_dict(gather=True)
         return {**state, _STEP: held.step} if held else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Accelerate has loaded its own count of batches and the generators by now."""
+        """Load the state, and rewind Accelerate's count of batches and the generators, which it has loaded by now."""
         self.loader.load_state_dict(state_dict)
         split_batches(self._accelerator, self.loader)
         self._held = None

@@ -1,6 +1,6 @@
 """The loader whose state, on any rank, is the whole job's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -9,16 +9,15 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.formats.reading import parse_state
-from resumable.order.steps import LastStep, count_steps
+from resumable.order.steps import LastStep
+from resumable.runtime import lengths
 from resumable.runtime.batches import Batches
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
 from resumable.runtime.estimate import Estimate, StepShape, estimate
 from resumable.runtime.frameworks import offer_members_to_fabric, refusing
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.state.ahead import Ticket
-from resumable.state.lanes import read_lane
-from resumable.state.metrics import metrics_of
-from resumable.state.progress import progress_of
+from resumable.state.progress import Progress, metrics_of, progress_of
 from resumable.state.saved import MOST_LANES, Position, State
 from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching, PipelineSpec
@@ -181,7 +180,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         """
         return metrics_of(self.progress(), self.source_names, self._control.waiting_share())
 
-    def progress(self) -> dict[str, Any]:
+    def progress(self) -> Progress:
         """How far the job has come, as plain data. Between two epochs, its figures are those of the finished one.
 
         >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
@@ -232,6 +231,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         control = self._control
         is_last = (ticket is None and self.ticket) or ticket == control.ticket
         origins = control.last.origins if is_last and control.last else control.acknowledgements.origins(ticket)
+        assert origins
         return control.runtime.positions.spec_at(control.position).names.origins(origins, self.batch_size is not None)
 
     def state_dict(self) -> dict[str, Any]:
@@ -263,7 +263,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return super().__getattribute__(name)
 
     def __len__(self) -> int:
-        return _count_steps(self, ())
+        return lengths.epoch_steps(self._control, self.drop_last, self.last_step)
 
     def __bool__(self) -> bool:
         return True
@@ -315,27 +315,7 @@ def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
 
 
 def steps_left(loader: ResumableDataLoader) -> int:
-    """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
-    control = control_of(loader)
-    position, ranks = control.position, control.group.world_size
-    lanes = max(loader.lanes or 0, len(position.cursors))
-    if not position.layout.value.is_undisturbed or control.runtime.positions.needs_change(position, lanes):
-        rows = (control.runtime.positions.spec_at(position).plan.count(0, 1) or 0) - position.rows
-        return max(0, rows) // ((loader.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
-    return max(0, _count_steps(loader, [read_lane(each).rows for each in position.cursors]) - position.to_skip // ranks)
-
-
-def _count_steps(loader: ResumableDataLoader, given: Sequence[int]) -> int:
-    """After each lane has given so many rows."""
-    control, batches = control_of(loader), []
-    spec, lanes = control.runtime.positions.spec_at(control.position), control.state(control.position).lanes
-    for lane in range(lanes):
-        rows = spec.plan.count(lane, lanes)
-        if rows is None or spec.max_bad_rows:
-            raise TypeError("This loader has no length: its rows are not counted, or may be dropped.")
-        whole, rest = divmod(rows - (given[lane] if given else 0), loader.batch_size or 1)
-        batches.append(whole + bool(rest and not loader.drop_last))
-    return count_steps(batches, control.group.world_size, control.group.rank, loader.last_step)
+    return lengths.steps_left(loader._control, loader.drop_last, loader.last_step)
 
 
 def as_resumable(loader: Any) -> ResumableDataLoader:

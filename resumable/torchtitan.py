@@ -158,11 +158,11 @@ class ResumableTitanLoader(BaseDataLoader):
         control_of(self.loader).close()
 
 
-def _options(config: Any, names: Sequence[str]) -> dict[str, Any]:
+def _options(config: ResumableTitanLoader.Config, names: Sequence[str]) -> dict[str, Any]:
     return {name: getattr(config, name) for name in names}
 
 
-def _documents_a_row(config: Any, rows: int) -> int:
+def _documents_a_row(config: ResumableTitanLoader.Config, rows: int) -> int:
     if config.method != "split" or config.max_num_documents < rows:
         raise OptionError(
             f'max_num_documents needs method="split", and at least one document for each of the {rows} rows.'

@@ -1,6 +1,7 @@
 import ast
 import doctest
 import inspect
+import pickle
 from pathlib import Path
 
 import pytest
@@ -67,3 +68,8 @@ def test_a_public_name_documents_its_arguments_and_shows_an_example(name):
     text = inspect.getdoc(public)
     assert [each for each in inspect.signature(public).parameters if f"{each}:" not in text] == []
     assert doctest.DocTestParser().get_examples(text) or "Example::" in text
+
+
+def test_an_origin_that_release_2_pickled_still_loads():
+    saved = b"cresumable.streams.rows.origins\nOrigin\n(NVa.jsonl\nI3\nNtR."
+    assert pickle.loads(saved) == resumable.Origin(None, "a.jsonl", 3)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 from urllib.parse import unquote
 
 from resumable.changes.balances import balances_after
@@ -29,11 +29,17 @@ from resumable.support import diagnostics
 
 CHANGES_KEPT = 200
 
-Share = Callable[[Sequence[Callable[[], Any]]], list[Any]]  # runs each job on some rank, and gives all results to all
+Result = TypeVar("Result")
 Stops = dict[str, tuple[LaneStop, ...]]  # by the key of a pass over a source: where each old lane stood
 
 
-def run_here(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+class Share(Protocol):
+    """Runs each job on some rank, and gives all the results to every rank."""
+
+    def __call__(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]: ...
+
+
+def run_here(jobs: Sequence[Callable[[], Result]]) -> list[Result]:
     return [job() for job in jobs]
 
 
@@ -48,7 +54,7 @@ class _OldPass(NamedTuple):
 def apply(
     comparison: Comparison, position: Position, lanes: int, current: Layout, spec: PipelineSpec, share: Share
 ) -> Position:
-    """`current` is the dataset's own layout, as at an epoch's start."""
+    """The position from which the new lanes start. `current` is the dataset's own layout, as at an epoch's start."""
     saved = position.layout.value
     change = _change(comparison, position, lanes)
     changes = (*saved.changes, change)[-CHANGES_KEPT:]
@@ -118,7 +124,7 @@ def earlier_names(saved: Layout, comparison: Comparison) -> tuple[str, ...]:
 
 
 def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:
-    """Each new lane starts afresh, but its sources must still fit the old samples."""
+    """The cursor of each new lane. It holds only the old samples, which the sources must still fit."""
     member = source_name(was_alone or "") or ""
     samples = [lane.cursor.samples.by_name for lane in old_lanes if lane.cursor.samples]
     by_name = {member + name: sample for each in samples for name, sample in each.items()}
@@ -145,7 +151,7 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
 
 
 def _resized(figures: SourceFigures, carried: Carried) -> SourceFigures:
-    """The estimate of a source's size follows its number of files."""
+    """The same figures, with the source's estimated size scaled to its new number of files."""
     before, after = (
         sum(each.files - len(each.removed) for each in tables) for tables in (carried.old.tables, carried.tables)
     )

@@ -41,7 +41,10 @@ from resumable.streams.stages.dropping import take_kept
 
 @dataclass
 class Changeable(Wrapping):
-    """`inner` gives the rows up to and including the last shuffle. A change may alter the `stages` after that."""
+    """One source, as a change sees it.
+
+    `inner` gives the rows up to and including the last shuffle. A change may alter the `stages` after that.
+    """
 
     key: str
     stages: Sequence[Stage] = ()
@@ -87,7 +90,7 @@ class Changeable(Wrapping):
         return layout.repeats if self.repeats else layout.remaining
 
     def remnants(self, layout: SourceLayout, context: Context) -> tuple[Remnant, ...]:
-        """Those that this lane is to give."""
+        """The remnants that this lane has to give."""
         remaining = self.remaining(layout)
         if remaining and self.traits.lane_state:
             return tuple(remnant for remnant in remaining.remnants if remnant.host == context.lane)
@@ -196,6 +199,6 @@ def with_handed(context: Context, handed: dict[str, Cursor]) -> Context:
 
 
 def not_taken(handed: dict[str, Cursor], stream: Stream) -> dict[str, Cursor]:
-    """What was handed over for streams that are not open yet."""
+    """The part of the handed state that is meant for streams which are not open yet."""
     taken = stream.hand_over() if handed else {}
     return {name: cursor for name, cursor in handed.items() if name not in taken}

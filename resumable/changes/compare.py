@@ -48,6 +48,8 @@ class Carried(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """The differences between a state and a dataset, all of which a job can go on with."""
+
     carried: dict[str, Carried]
     changes: list[str]  # in words
     was_alone: str | None  # the key of the member that was the whole dataset
@@ -95,7 +97,7 @@ def _setting_changes(old: Settings, new: Settings, key: str = "") -> Iterator[st
 
 
 def _packs(layout: Layout) -> bool:
-    """Only a packer can give the rest of a document that was cut."""
+    """Whether the dataset has a packer, which alone can give the rest of a document that was cut."""
     return any(transform.kind == "pack" for transform in layout.settings.transforms)
 
 
@@ -175,3 +177,33 @@ def fixed_difference(saved: Layout, current: Layout) -> str:
 
 def _refusal(saved: Layout, current: Layout, cause: str) -> StateMismatchError:
     return cannot_continue(f"{cause} ({fixed_difference(saved, current) or difference(saved, current)})")
+
+
+def without_values(settings: Settings) -> Settings:
+    """The settings without the digests of rows that lie in memory, which `verify=False` lets differ."""
+    members = settings.members and {name: without_values(each) for name, each in settings.members.items()}
+    contents = settings.source
+    if contents and contents.unit == "rows":
+        contents = contents._replace(digest="")
+    return settings._replace(source=contents, members=members)
+
+
+def with_current_values(saved: Layout, current: Layout) -> Layout:
+    """The saved layout, as if it had been made over the values that such sources hold now."""
+    sources, now = dict(saved.sources or {}), current.sources or {}
+
+    def adopted(old: Settings, new: Settings, key: str) -> Settings:
+        if old.members and new.members:
+            shared = old.members.keys() & new.members.keys()
+            members = {name: adopted(old.members[name], new.members[name], step_into(key, name)) for name in shared}
+            result = old._replace(members=old.members | members)
+        else:
+            result = old._replace(source=new.source) if without_values(old) == without_values(new) else old
+        if result != old and key in sources and key in now:
+            if any(table.ids for table in now[key].tables):
+                return old  # it has files
+            sources[key] = sources[key]._replace(structure=now[key].structure)
+        return result
+
+    settings = adopted(saved.settings, current.settings, "")
+    return saved if settings == saved.settings else saved._replace(settings=settings, sources=sources)

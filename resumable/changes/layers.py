@@ -29,7 +29,7 @@ class Layers:
 
     @classmethod
     def of(cls, remnant: Remnant | None, cursor: Cursor | None, depth: int) -> "Layers":
-        """For a remnant or the new pieces, at a cursor or else at their start."""
+        """The layers of a remnant or of the new pieces, at a cursor or else at their start."""
         if remnant:
             return cls(cursor or remnant.at, remnant.depths, depth)
         return cls(cursor, (), depth)

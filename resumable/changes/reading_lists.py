@@ -12,7 +12,7 @@ from resumable.streams.reading_list import Files, Parts, ReadingList
 
 @dataclass(frozen=True)
 class AfterChange(ReadingList):
-    """Common to both lists. `removed` holds the files, for each table, that a change is taking out just now."""
+    """The base of both lists. `removed` holds, for each table, the files that the current change takes out."""
 
     removed: tuple[tuple[int, ...], ...] = ()
     misses_removed: bool = False  # whether it is an error to want a row of those

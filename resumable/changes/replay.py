@@ -38,7 +38,10 @@ def replay(
     context: Context,
     verdicts: Verdicts,
 ) -> Replayed:
-    """`stages` are the source's new ones. `context` and `verdicts` are the old lane's."""
+    """Read an old lane's buffers of one source again, and turn them into remnants.
+
+    `stages` are the source's new ones. `context` and `verdicts` are the old lane's.
+    """
     if stop.done:
         return Replayed([], [])
     old, at = carried.old, SourceCursor.expect(stop.at) or SourceCursor()
@@ -139,9 +142,9 @@ def _survey(
 def _with_sequel(
     node: Changeable, remnant: Remnant, depth: int, context: Context, carried: Carried, reach: Reach
 ) -> list[Remnant]:
-    """For a lane whose mixture had ended, though the job might have gone on with it.
+    """The remnants of a lane whose mixture had ended, though the job might have gone on with it.
 
-    Its members have read rows that the mixture has not taken. A second remnant gives those, as the lane would have.
+    Its members have read rows that the mixture has not taken. A second remnant gives those.
     """
     inside = with_handed(node.segment_context(carried.old, context, remnant), remnant.handed or {})
     inside = _for_survey(inside, carried, misses_removed=False)

@@ -35,7 +35,7 @@ def _joined_ranges(pieces: list[Piece]) -> list[Piece]:
 
 
 def _joined_parts(pieces: list[Piece]) -> list[Piece]:
-    """A shard of which no part was begun is whole again."""
+    """The same pieces, with the parts of a shard joined again if no lane has begun any."""
     unread = [each for each in pieces if each == Piece(each.shard, 0, None, *each[3:7])]
     whole = {
         shard
@@ -46,7 +46,9 @@ def _joined_parts(pieces: list[Piece]) -> list[Piece]:
 
 
 def _split_piece(shards: ShardList, context: Context, piece: Piece, wanted: int, needed: int) -> list[Piece]:
-    """Into `wanted` parts if that costs nothing. Strides read a shard once each, so they are only the `needed`."""
+    """Split into `wanted` parts if that costs nothing. Each stride reads the whole shard, so those are only
+    `needed`.
+    """
     by_bytes = shards.splits_by_bytes(context)
     parts, multiple = wanted if shards.seekable or by_bytes else needed, shards.multiple(context, not shards.seekable)
     if parts == 1 or piece.turn:

@@ -4,10 +4,9 @@ import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from resumable.cli.checkpoints import find_states
-from resumable.state.progress import progress_of
+from resumable.state.progress import Progress, progress_of
 from resumable.support.text import printable
 
 MOST_BARS = 16
@@ -15,14 +14,15 @@ BAR_WIDTH = 30
 
 
 def inspect(checkpoint: Path, as_json: bool) -> int:
-    reports = [{"key": key, **progress_of(state)} for key, state in find_states(checkpoint)]
-    texts = ("\n".join(map(printable, _lines(report))) for report in reports)
+    found = [(key, progress_of(state)) for key, state in find_states(checkpoint)]
+    reports = [{"key": key, **progress} for key, progress in found]
+    texts = ("\n".join(map(printable, _lines(*each))) for each in found)
     print(json.dumps(reports, indent=2) if as_json else "\n\n".join(texts))
     return 0
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
-    yield f"state at {report['key'] or 'the top level'}"
+def _lines(key: str, report: Progress) -> Iterator[str]:
+    yield f"state at {key or 'the top level'}"
     yield f"  epoch {report['epoch']}, step {report['step']}, {report['rows']:,} rows given ({report['fraction']:.0%})"
     yield "  shards: " + ", ".join(f"{count:,} {name}" for name, count in report["shards"].items())
     for name, source in report["sources"].items():

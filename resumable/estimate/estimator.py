@@ -27,13 +27,14 @@ SAMPLED_ROWS_IN_ALL, LEAST_SAMPLED_ROWS = 131_072, 512
 
 
 class Estimator:
-    """It keeps what it has read, so that asking for a later epoch of the same run reads nothing again."""
+    """Estimates plans. It keeps its samples, so that a later epoch of the same run reads nothing again."""
 
     def __init__(self, sources: int, most_footers: float = math.inf) -> None:
         """A list of more than `most_footers` Parquet files is sampled, and not counted."""
         self._most_footers = most_footers
         self._sampled_rows = max(LEAST_SAMPLED_ROWS, min(SAMPLED_ROWS, SAMPLED_ROWS_IN_ALL // max(1, sources)))
-        self._known: dict[Any, Any] = {}
+        self._known: dict[str, Expected] = {}  # by the key of a source
+        self._sampled: dict[tuple[int, int], tuple[Plan, object, Callable[[], Any]]] = {}
 
     @singledispatchmethod
     def of(self, plan: Plan, context: Context) -> Expected:
@@ -148,7 +149,7 @@ class Estimator:
 
     def _once(self, plan: Plan, sample: object, work: Callable[[], Any]) -> Callable[[], Any]:
         # The plan and the sample are kept, so that nothing else gets their ids.
-        return self._known.setdefault((id(plan), id(sample)), (plan, sample, cache(work)))[-1]
+        return self._sampled.setdefault((id(plan), id(sample)), (plan, sample, cache(work)))[-1]
 
 
 def _times_given(plan: Mixed, recipe: Recipe) -> list[int]:

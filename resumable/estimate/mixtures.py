@@ -14,7 +14,7 @@ MEMBERS_AT_FINEST_STEP = 10
 
 
 class Flow:
-    """All arrays are by lane and member, in what the mixture counts."""
+    """Runs a mixture to its end. Its arrays are by lane and member, in rows or in cost."""
 
     def __init__(self, mixture: MixtureLayout, first_pass: np.ndarray, position: float, extends: bool) -> None:
         self._mixture, self._first_pass, self._position = mixture, first_pass, position

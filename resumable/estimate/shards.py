@@ -27,7 +27,7 @@ FOOTERS_AT_ONCE = 16
 
 
 def sampled_shards(shards: ShardList) -> list[int]:
-    """A few, spread over the list."""
+    """The places of a few shards, spread over the list."""
     count = min(SHARDS_SAMPLED, len(shards.entries))
     return [(2 * place + 1) * len(shards.entries) // (2 * count) for place in range(count)]
 

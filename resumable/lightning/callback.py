@@ -6,7 +6,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from resumable.lightning.adoption import StockCheckpoint
 from resumable.lightning.evaluation import Evaluation
 from resumable.lightning.fit import FitLoopAdapter, Point
 from resumable.lightning.internals import Internals
@@ -15,8 +14,9 @@ from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import KEY, TrainerProgress
 from resumable.lightning.rank_state import plain
+from resumable.lightning.starting import StockCheckpoint
 from resumable.loader import ResumableDataLoader
-from resumable.state.metrics import bounded
+from resumable.state.progress import bounded
 
 # A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.
 _DISTRIBUTIONS = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
@@ -134,7 +134,9 @@ class ResumeCallback(_Callback):
         return replace(point.progress, loaders=states, spent=point.spent, ranks=ranks)
 
     def _rank_states(self, point: Point, gather: bool) -> list[Any]:
-        """None stands for a rank that does not save, or that an error has stopped at another point."""
+        """Each rank's state. None stands for a rank that does not save, or that an error has stopped at another
+        point.
+        """
         job, place = self._preemption.job, (point.progress.total_batches, point.progress.begun)
         own = place, plain(point.rank)
         if gather:

@@ -32,7 +32,7 @@ class EpochSetup:
 
     @contextmanager
     def watching(self, name: str, owner: Any) -> Iterator[None]:
-        """Around one owner's hook."""
+        """Note what the hook of one callback, or of the module, changes meanwhile."""
         before, own_before = self._attributes(self._holders()), dict(vars(owner))
         self.has_searched = False
         yield
@@ -64,7 +64,10 @@ class EpochSetup:
         return SavedSetup(values=values, repeated=sorted(self._repeated))
 
     def restore(self, saved: SavedSetup, owners: dict[str, Any], repeat: Callable[[Any], None] | None) -> None:
-        """For the owners that the Trainer still has. In mid-epoch, `repeat` calls the hook of one."""
+        """Set the saved attributes again, for the callbacks that the Trainer still has.
+
+        In mid-epoch, `repeat` calls the hook of one that made other objects.
+        """
         self._repeated = set(owners).intersection(saved["repeated"])
         for name, owner in owners.items():
             if repeat and name in self._repeated:
@@ -82,7 +85,7 @@ class EpochSetup:
 
     @contextmanager
     def _keeping_rates(self) -> Iterator[None]:
-        """What the hook did to the optimizers is already in the checkpoint."""
+        """Undo what a repeated hook does to the optimizers, since the checkpoint already holds that."""
         groups = [(group, dict(group)) for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         yield
         for group, before in groups:

@@ -15,6 +15,8 @@ _NOTHING = object()
 
 
 class _Feed:
+    """One train loader, which may or may not be ours."""
+
     def __init__(self, loader: Any) -> None:
         self.loader, self.spent = loader, False
         self.ours = isinstance(loader, ResumableDataLoader)
@@ -60,9 +62,10 @@ class _Feed:
             self.start_again()
 
     def go_on(self, state: Any, is_limited: bool) -> None:
-        """After a reload. The same data goes on, and other data starts at its beginning.
+        """Continue from the loader that a reload has replaced.
 
-        A stream that goes on from epoch to epoch would repeat its rows if it began again, so `on_change` decides.
+        The same data goes on, and other data starts at its beginning. An endless stream would then repeat its rows, so
+        `on_change` decides.
         """
         runtime, position = self.control.runtime, parse_state(state).position
         goes_on = is_limited and position.cursors and self.control.maybe_endless
@@ -70,7 +73,7 @@ class _Feed:
             self.load(state, strict=True)
 
     def load(self, state: Any, strict: bool) -> None:
-        """Unless strict, a state of other data leaves the loader at its beginning."""
+        """Load a state. Unless `strict`, a state of other data leaves the loader at its beginning."""
         asked = self.control.position.to_skip
         try:
             self.loader.load_state_dict(state)
@@ -94,7 +97,7 @@ class _Feed:
         self._batches, self._peeked, self._before_peek = None, _NOTHING, None
 
     def drain(self) -> None:
-        """Rows skipped after the last batch are counted only when the end is read."""
+        """Read to the end, so that bad rows after the last batch are counted."""
         if self._batches and self._batches.is_open and not self._batches.has_next():
             next(self._batches, None)
 
@@ -159,7 +162,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
                 feed.load_foreign(*state)
 
     def go_on_from(self, before: "Fetcher") -> None:
-        """After a reload."""
+        """Continue from the fetcher that a reload has replaced."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
             if feed.ours and old.ours:
                 if feed.control.runtime.settings == old.control.runtime.settings:
@@ -169,13 +172,16 @@ class Fetcher(FetcherBase, Iterator[Any]):
                 feed.later_skip = old.later_skip
 
     def pass_ends(self) -> None:
-        """Move on the loaders whose data ended with the epoch's limit, so that no reload takes them for endless."""
+        """Move each loader whose data ended exactly at the epoch's limit to its next epoch.
+
+        A reload would else take it for endless.
+        """
         for feed in self._feeds:
             if feed.ours and feed.control.maybe_endless and not feed.has_next():
                 feed.drain()
 
     def put_off_new_skips(self) -> None:
-        """A skip asked for while resuming at an epoch's end is meant for the steps that come next."""
+        """Keep for the next epoch any skip that was asked for while resuming at an epoch's end."""
         for feed in self._feeds:
             if feed.ours:
                 position = feed.control.position

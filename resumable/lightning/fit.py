@@ -55,7 +55,7 @@ class FitLoopAdapter:
         self.now = replace(self.now, validated_at=self._lightning.total_batches)
 
     def point(self) -> Point:
-        """The latest one that the weights agree with."""
+        """The latest point that agrees with the weights."""
         lightning, live = self._lightning, self._live()
         if self._before_batch and not self._has_stepped():
             progress, spent, rank = self._before_batch
@@ -140,7 +140,7 @@ class FitLoopAdapter:
                 hook.remove()
 
     def _search(self, original: Original) -> None:
-        """A finder's trial run, which must leave the data and all that we know where they were."""
+        """Run a finder's trial, and then put the data and our own counters back where they were."""
         fetcher, kept = self.loaders.set_up(), dict(vars(self))
         positions = [control.position for control in fetcher.controls] if fetcher else []
         self.now, self._resuming, self._unrestored = TrainerProgress(self._lightning.epoch), False, None
@@ -190,7 +190,10 @@ class FitLoopAdapter:
             lightning.forget_restart()  # a finder has loaded a checkpoint
 
     def _start_hook(self, name: str, owner: Any, call: Callable[[], None]) -> None:
-        """A checkpoint that a hook saves does not count that hook as run, as what it sets up is not yet known."""
+        """Run one `on_train_epoch_start`, unless it ran before the checkpoint.
+
+        A checkpoint that the hook itself saves does not count it as run, as what it sets up is not yet known.
+        """
         if not self.fetcher or owner is self._trainer.progress_bar_callback:
             return call()
         setup = self._recorder.setup
@@ -254,7 +257,9 @@ class FitLoopAdapter:
             self._mark_done(interval)
 
     def _step_epoch_schedulers(self) -> None:
-        """Lightning steps them in the last batch, which a skip or a resume may reveal only afterwards."""
+        """Step them if that is still due. Lightning does it in the last batch, which a skip or a resume may reveal
+        late.
+        """
         if self.now.last and EPOCH_SCHEDULERS in self.now.owed:
             self._lightning.call("step_schedulers", EPOCH_SCHEDULERS, update_plateau_schedulers=False)
 

@@ -65,7 +65,10 @@ class Hooks:
             self.stopped_by = owner.state_key
 
     def begin_round(self, hook: str, *args: Any) -> None:
-        """Call it from the first callback. A checkpoint that a later one saves will first finish the round."""
+        """Begin to follow the calls of one hook. Call it from the first callback.
+
+        If a later callback saves a checkpoint, the remaining ones are called first.
+        """
         self.end_round()
         self._round, self._has_logged = _Round(self._trainer, hook, args, self.calling), False
 

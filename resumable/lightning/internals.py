@@ -10,65 +10,7 @@ from typing import Any, TypedDict
 
 from resumable.errors import ResumableError
 from resumable.lightning.overrides import Overrides
-
-_EVALUATION_LOOPS = {
-    "fit_validation": "fit_loop.epoch_loop.val_loop",
-    "validation": "validate_loop",
-    "test": "test_loop",
-    "predict": "predict_loop",
-}
-# By our name for it: the owner's path from the Trainer, and the attribute.
-_METHODS = {
-    "run": ("fit_loop", "run"),
-    "set_up_data": ("fit_loop", "setup_data"),
-    "start_epoch": ("fit_loop", "on_advance_start"),
-    "end_epoch": ("fit_loop", "on_advance_end"),
-    "reset_batches": ("fit_loop.epoch_loop", "reset"),
-    "after_batch": ("fit_loop.epoch_loop", "on_advance_end"),
-    "step_schedulers": ("fit_loop.epoch_loop", "update_lr_schedulers"),
-    "should_validate": ("fit_loop.epoch_loop", "_should_check_val_fx"),
-    "register_signals": ("_signal_connector", "register_signal_handlers"),
-    "requeue": ("_signal_connector", "_slurm_sigusr_handler_fn"),
-    "train_loaders": ("fit_loop._data_source", "dataloader"),
-    "dump_checkpoint": ("_checkpoint_connector", "dump_checkpoint"),
-    "end_logged_batch": ("_logger_connector", "on_batch_end"),
-    "log_step": ("_logger_connector", "update_train_step_metrics"),
-    "log_row": ("_logger_connector", "log_metrics"),
-    "log_epoch": ("_logger_connector", "update_train_epoch_metrics"),
-    **{f"{name}_loaders": (f"{loop}._data_source", "dataloader") for name, loop in _EVALUATION_LOOPS.items()},
-    **{f"{name}_reset": (loop, "reset") for name, loop in _EVALUATION_LOOPS.items()},
-    **{f"{name}_step": (loop, "_evaluation_step") for name, loop in _EVALUATION_LOOPS.items()},
-    "predict_step": ("predict_loop", "_predict_step"),
-}
-_STAGES = ("ready", "started", "processed", "completed")
-_COUNTERS = [
-    f"{progress}.{scope}.{stage}"
-    for progress in ("epoch_progress", "epoch_loop.batch_progress")
-    for scope in ("total", "current")
-    for stage in _STAGES
-]
-_ATTRIBUTES = [
-    *(f"{owner}.{name}" for owner, name in _METHODS.values()),
-    *(f"fit_loop.{counter}" for counter in _COUNTERS),
-    "fit_loop._combined_loader_states_to_load",
-    "fit_loop._data_fetcher",
-    "fit_loop._last_train_dl_reload_epoch",
-    "fit_loop._restarting",
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._should_accumulate",
-    "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed",
-    "fit_loop.epoch_loop.batch_progress.is_last_batch",
-    "fit_loop.max_batches",
-    "_accelerator_connector.cluster_environment",
-    "fit_loop.epoch_loop._results",
-    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
-    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
-    "_logger_connector._callback_metrics",
-    "_logger_connector._current_fx",
-    "_logger_connector._first_loop_iter",
-    "_signal_connector._original_handlers",
-    "_signal_connector.received_sigterm",
-]
+from resumable.lightning.private_paths import ATTRIBUTES, COUNTERS, EVALUATION_LOOPS, METHODS, STAGES
 
 
 class ValidationState(TypedDict):
@@ -107,10 +49,12 @@ class FetcherBase:
 
 
 class Internals:
+    """Reads and sets one Trainer's private state."""
+
     def __init__(self, trainer: Any, overrides: Overrides) -> None:
         self.trainer, self.overrides = trainer, overrides
         self._fit, self._package = trainer.fit_loop, type(trainer.fit_loop).__module__.rpartition(".loops")[0]
-        for path in _ATTRIBUTES:
+        for path in ATTRIBUTES:
             try:
                 _follow(trainer, path)
             except AttributeError:
@@ -124,17 +68,17 @@ class Internals:
         )
 
     def check_counters(self, checkpoint: dict[str, Any]) -> None:
-        for counter in _COUNTERS:
+        for counter in COUNTERS:
             progress, scope, stage = counter.rsplit(".", 2)
             if stage not in checkpoint.get("loops", {}).get("fit_loop", {}).get(progress, {}).get(scope, {}):
                 raise self._unknown(f"finds no counter {counter} in this checkpoint")
 
     def wrap(self, method: str, wrapper: Callable[..., Any]) -> None:
-        owner, name = _METHODS[method]
+        owner, name = METHODS[method]
         self.overrides.wrap(_follow(self.trainer, owner), name, wrapper)
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return _follow(self.trainer, ".".join(_METHODS[method]))(*args, **kwargs)
+        return _follow(self.trainer, ".".join(METHODS[method]))(*args, **kwargs)
 
     def public(self, module: str, name: str) -> Any:
         """A class of the same distribution as the Trainer's."""
@@ -153,7 +97,7 @@ class Internals:
 
     @property
     def batches(self) -> int:
-        """Those begun in this epoch."""
+        """The batches begun in this epoch."""
         return self._epoch.batch_progress.current.ready
 
     @property
@@ -175,7 +119,7 @@ class Internals:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Without the reduction across ranks that `Trainer.callback_metrics` may start."""
+        """`Trainer.callback_metrics`, without the reduction across ranks that it may start."""
         return self.trainer._logger_connector._callback_metrics
 
     def set_epoch(self, epoch: int, begun: bool) -> None:
@@ -185,7 +129,7 @@ class Internals:
 
     def set_batches(self, batches: int, total: int, logged_steps: int, global_step: int) -> None:
         progress = self._epoch.batch_progress
-        for stage in _STAGES:
+        for stage in STAGES:
             setattr(progress.current, stage, batches)
             setattr(progress.total, stage, total)
         progress.is_last_batch = False
@@ -226,7 +170,7 @@ class Internals:
         return self.trainer._logger_connector._current_fx
 
     def resume_logging(self, logged_last: str | None) -> None:
-        """Lightning resets a hook's sums when that logs in what it takes for the epoch's first batch."""
+        """Tell the logger that the epoch has begun. It resets a hook's sums in what it takes for the first batch."""
         connector, begun = self.trainer._logger_connector, self._fit.epoch_progress.current.started > self.epoch
         connector._current_fx = logged_last
         connector._first_loop_iter = self.batches == 1 if begun and self.batches else None
@@ -263,7 +207,7 @@ class Internals:
             self.trainer._last_val_time = time.monotonic() - saved["seconds_since"]
 
     def evaluated_loaders(self, loop: str) -> Any:
-        return _follow(self.trainer, _EVALUATION_LOOPS[loop])._combined_loader
+        return _follow(self.trainer, EVALUATION_LOOPS[loop])._combined_loader
 
     def is_early_stopping(self, callback: Any) -> bool:
         return isinstance(callback, self.public("callbacks", "EarlyStopping"))

@@ -21,7 +21,7 @@ def needs_length(trainer: Any) -> bool:
 def stepping_batches(
     trainer: Any, stock: Callable[[], float], loaders: Sequence[Any], mode: str, limit: float
 ) -> float:
-    """For `Trainer.estimated_stepping_batches`. `limit` is the most batches that an epoch may have."""
+    """The value of `Trainer.estimated_stepping_batches`. `limit` is the most batches that an epoch may have."""
     if trainer.max_epochs == -1 or all(map(_length, loaders)):
         return stock()
     epochs, combined = max(1, trainer.max_epochs), min if mode == "min_size" else max

@@ -29,7 +29,7 @@ def replace_ours(loaders: Any, group: DataParallelGroup, stand_in: Callable[[Res
     return tree_map(replace, loaders)
 
 
-class Parked:
+class LengthOnly:
     """Shows Lightning a train loader's length, but no batch to fetch before the position is restored."""
 
     def __init__(self, loader: ResumableDataLoader, needs_length: bool) -> None:

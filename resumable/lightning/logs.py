@@ -27,7 +27,7 @@ Sums = dict[str, Sum]
 
 
 def sums_in(results: Any) -> Sums:
-    """Lightning replaces these tensors at each step and never changes them, so they need no copy."""
+    """The running sums, by name. Lightning replaces these tensors at each step, so they need no copy."""
     sums: Sums = {}
     for key, entry in results.items():
         if not entry.has_reset:
@@ -117,7 +117,7 @@ def take_back_step(results: Any, before: Sums) -> None:
 
 
 def count_in_fractions(results: Any) -> None:
-    """Lightning divides by the mean of the ranks' counts, which it would round down if they were integers."""
+    """Turn the counts into floats. Lightning divides by the ranks' mean count, which it would round down."""
     for entry in results.values():
         if entry.is_tensor and entry.meta.is_mean_reduction and not entry.has_reset:
             entry.cumulated_batch_size = entry.cumulated_batch_size.to(entry.value.dtype)

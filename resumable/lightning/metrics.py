@@ -24,7 +24,7 @@ class ModuleMetrics:
         self._collections = [each for each in modules.values() if isinstance(each, MetricCollection)]
 
     def states(self, omitted: Collection[Metric] = ()) -> MetricStates:
-        """A copy, of those that hold anything."""
+        """A copy of the state of each metric that holds anything."""
         for collection in self._collections:
             collection.values(copy_state=False)  # metrics that share their updates get the first one's state
         omitted_ids = {id(inner) for each in omitted for inner in each.modules()}  # `==` would compose two metrics
@@ -45,7 +45,7 @@ class ModuleMetrics:
                     setattr(metric, key, _moved(value, device))
 
     def take_back_step(self, before: MetricStates) -> None:
-        """Rows that a step has added to a list leave an empty tensor, which tells the other ranks their type."""
+        """Undo what a step has added. An empty tensor stays in each list, which tells the other ranks its type."""
         for name, metric in self._metrics.items():
             earlier = before[name]["values"] if name in before else metric._defaults
             metric._computed = None

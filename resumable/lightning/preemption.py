@@ -67,13 +67,13 @@ class Preemption:
         try:
             store = self._channel.fresh_store("exception")
             together = wait_for_members(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
-            # The first verdict stands, so a rank that comes late does not wait for those that gave up.
+            # The first decision stands, so a rank that comes late does not wait for those that gave up.
             return store.compare_set("verdict", "", "together" if together else "alone") == b"together"
         except RuntimeError:  # the store went with rank 0
             return False
 
     def go_on_alone(self, overrides: Overrides) -> None:
-        """Saving a checkpoint ends in collectives, which the other ranks would never join."""
+        """Switch off the collectives that end a save, since the other ranks would never join them."""
         strategy = self._lightning.trainer.strategy
         overrides.wrap(strategy, "barrier", lambda *_, **__: None)
         for name in ("broadcast", "reduce_boolean_decision"):

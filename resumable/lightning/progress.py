@@ -30,7 +30,7 @@ class TrainerProgress:
     spent: list[bool] = field(default_factory=list)
     ranks: list[Any] = field(default_factory=list)  # a `RankState` for each; None for one that did not take part
     started_hooks: list[str] = field(default_factory=list)  # the epoch-start hooks that have run
-    savers: dict[str, Any] = field(default_factory=dict)  # see `Internals.saver_states`
+    savers: dict[str, tuple[int, bool]] = field(default_factory=dict)  # see `Internals.saver_states`
     stopped_by: str = ""  # the `EarlyStopping` that has ended the run
 
     def dump(self) -> dict[str, Any]:

@@ -55,9 +55,9 @@ class RankRecorder:
         )
 
     def own_part(self, by_rank: Sequence[RankState | None]) -> RankState:
-        """This rank's state, or one made of the saved ones. Those have None for a rank that the checkpoint lacks.
+        """This rank's saved state, or one that is merged from the saved ones and has no generators.
 
-        The generators of a made one are empty.
+        The list has None for a rank that the checkpoint lacks.
         """
         rank, ranks = self._trainer.global_rank, self._trainer.world_size
         first = next(filter(None, by_rank))
@@ -73,13 +73,13 @@ class RankRecorder:
         return made
 
     def new_generators(self, by_rank: Sequence[RankState | None], data_rank: int) -> Generators:
-        """Ones whose draws no rank has made. Ranks that share a model and its data get the same."""
+        """Generators whose draws no rank has made. Ranks that share a model and its data get the same."""
         saved = next(filter(None, by_rank))["generators"]
         seed_training((digest(saved["cpu"].tolist()), self._lightning.total_batches, data_rank))
         return current_generators(self._trainer.strategy.root_device)
 
     def restore(self, state: RankState) -> None:
-        """All but the loaders and what the epoch's start has set up."""
+        """Restore all but the loaders and what the epoch's start has set up."""
         self.look_at_module()
         self._lightning.restore_validation(state["validation"])
         self._metrics.restore(state["metrics"])
@@ -102,7 +102,7 @@ class RankRecorder:
 
 
 def plain(state: RankState) -> RankState:
-    """As a checkpoint holds it, and as it can travel to another rank."""
+    """A rank's state in the form that a checkpoint holds, and that can travel to another rank."""
     validated = {batches: plain(each) for batches, each in state["validated"].items()}
     rest = tree_map(_on_cpu, {name: value for name, value in state.items() if name not in ("generators", "validated")})
     return {**rest, "generators": plain_generators(state["generators"]), "validated": validated}  # type: ignore[typeddict-item]

@@ -1,10 +1,9 @@
 """Where a fit starts: afresh, from a checkpoint of ours, or from one that was written without us."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from resumable.errors import StateMismatchError
-from resumable.lightning.adoption import StockCheckpoint
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.internals import Internals
 from resumable.lightning.progress import TrainerProgress
@@ -15,8 +14,24 @@ from resumable.support.diagnostics import Announcer
 from resumable.support.generators import current_generators
 
 
+class StockCheckpoint(NamedTuple):
+    """Where a checkpoint stands that was written without this library."""
+
+    epoch: int  # the epoch to start
+    batches: int  # of that epoch, which were trained on and would come again
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any]) -> "StockCheckpoint":
+        loop = checkpoint["loops"]["fit_loop"]
+        started = loop["epoch_progress"]["current"]["started"]
+        batches = loop["epoch_loop.batch_progress"]
+        if batches["is_last_batch"] or not batches["current"]["ready"]:
+            return cls(started - (not batches["is_last_batch"] and started > 0), 0)
+        return cls(started - 1, batches["current"]["ready"])
+
+
 class Start:
-    """It holds what was loaded until the fit has taken it over, so that a checkpoint saved on a refusal keeps that."""
+    """Sets a fit up. It keeps a loaded checkpoint until then, so that one saved after a refusal still holds it."""
 
     def __init__(self, lightning: Internals, loaders: TrainLoaders, recorder: RankRecorder, data_rank: int) -> None:
         self._lightning, self._trainer = lightning, lightning.trainer
@@ -107,7 +122,7 @@ class Start:
         return False
 
     def _load_foreign(self, fetcher: Fetcher, progress: TrainerProgress) -> None:
-        """Each rank has its own state of a loader that is not ours."""
+        """Load this rank's own state into each loader that is not ours."""
         if all(progress.loaders) or not progress.ranks:
             return
         if len(progress.ranks) == self._trainer.world_size and all(progress.ranks):

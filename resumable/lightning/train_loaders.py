@@ -8,7 +8,7 @@ from resumable.errors import OptionError, UnsupportedSourceError
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.internals import Internals
 from resumable.lightning.lengths import needs_length, stepping_batches
-from resumable.lightning.loaders import Parked
+from resumable.lightning.loaders import LengthOnly
 from resumable.loader import ResumableDataLoader
 
 
@@ -23,12 +23,12 @@ class TrainLoaders:
         lightning.overrides.wrap_property(lightning.trainer, "estimated_stepping_batches", self._stepping_batches)
         self._steps: dict[tuple[Any, ...], float] = {}
 
-    def park(self, loader: ResumableDataLoader) -> Parked:
+    def park(self, loader: ResumableDataLoader) -> LengthOnly:
         if not loader.auto_ack:
             raise OptionError("The Trainer acknowledges each batch at its optimizer step. Leave out auto_ack=False.")
         self._saved_states += self._lightning.take_loader_states()
         self._found_ours = True
-        return Parked(loader, needs_length(self._lightning.trainer))
+        return LengthOnly(loader, needs_length(self._lightning.trainer))
 
     def set_up(self, anew: bool = False) -> Fetcher | None:
         if anew:
@@ -63,7 +63,7 @@ class TrainLoaders:
     def _adopt(self) -> Fetcher:
         fetcher = self._make_fetcher()
         fetcher.nest, fetcher.mode = self._lightning.adopt(
-            lambda loaders: fetcher.hold([each.loader if isinstance(each, Parked) else each for each in loaders]),
+            lambda loaders: fetcher.hold([each.loader if isinstance(each, LengthOnly) else each for each in loaders]),
             fetcher,
         )
         self.length, limit = self._lightning.length, self._lightning.trainer.limit_train_batches

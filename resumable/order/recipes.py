@@ -41,7 +41,10 @@ class Recipe(NamedTuple):
         return (self.max_passes or {}).get(name)
 
     def stretch(self, position: float, least: float, steps: int | None = None) -> tuple[Mapping[str, float], float]:
-        """The weights that hold from this position, and until which. Moving ones are held for `least` or longer."""
+        """The weights that hold from this position, and the position at which they end.
+
+        Moving weights are held for at least `least`.
+        """
         place = self.points_passed(position)
         start, before = self.later[place - 1] if place else (0.0, self.weights)
         if place == len(self.later):
@@ -63,7 +66,7 @@ class Recipe(NamedTuple):
 
 
 def scaled(weights: Mapping[str, float]) -> Weights:
-    """In the order of their names, with those that are 0."""
+    """The weights as integers, in the order of their names, including those that are 0."""
     return dict.fromkeys(sorted(weights), 0) | whole_weights(weights)
 
 

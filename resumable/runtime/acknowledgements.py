@@ -19,7 +19,10 @@ class _Waiting(NamedTuple):
 
 
 class Acknowledgements:
-    """One thread may fetch while another acknowledges or saves."""
+    """The batches that wait for `ack`, and the later steps that are done.
+
+    One thread may fetch while another acknowledges or saves.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -133,7 +136,7 @@ class Acknowledgements:
     # Weights
 
     def plan_change(self, change: WeightChange) -> None:
-        """It takes the place of those that a resume had still to make from that step on."""
+        """Plan a call of `set_weights`. It replaces any that a resume still had to make from that step on."""
         with self.lock:
             self._changes_to_make = [*(each for each in self._changes_to_make if each[:2] < change[:2]), change]
 
@@ -147,7 +150,7 @@ class Acknowledgements:
             return due
 
     def ahead_of(self, epoch: int, step: int, skipped_to: int) -> Ahead:
-        """`skipped_to` is the step at which a skip ends that the position itself still has to make."""
+        """What a state at this step must note of later ones. The position itself skips up to step `skipped_to`."""
         with self.lock:
             done = (each for each in self._done if (each.epoch, each.last) > (epoch, skipped_to))
             made = (each for each in self._changes_made if each[:2] > (epoch, step))

@@ -40,7 +40,10 @@ class Build(NamedTuple):
 
 
 class Builds:
-    """A loaded state decides which rules a run follows, so all are built at once. Most datasets need only one build."""
+    """One build for each set of order rules, since a loaded state decides which a run follows.
+
+    Most datasets come out the same under all, and are built once.
+    """
 
     def __init__(self, arguments: DatasetArguments) -> None:
         self._builds: dict[int, Build] = {}
@@ -58,12 +61,12 @@ class Builds:
 
     @property
     def fresh(self) -> Build:
-        """That of a run which has loaded no state."""
+        """The build for a run that has loaded no state."""
         return self._builds[CURRENT.version]
 
     @property
     def specs(self) -> dict[int, PipelineSpec]:
-        """By a layout's `rules`."""
+        """The pipelines, by a layout's `rules`."""
         return {rules: build.spec for rules, build in self._builds.items()}
 
     def for_run(self, run: Layout) -> Build:
@@ -102,6 +105,6 @@ def _build(arguments: DatasetArguments, options: Options) -> Build:
 
 
 def _without_watches(source: Source) -> Source:
-    """They hold the user's own dataset, which only this process can steer."""
+    """The source without the functions that hold the user's own dataset, which a worker does not need."""
     members = {key: _without_watches(member) for key, member in source.members.items()}
     return replace(source, watches=(), appended_since=None, members=members)

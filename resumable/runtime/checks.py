@@ -23,6 +23,7 @@ Message = TypeVar("Message")
 def require_agreement(
     channel: Channel, runtime: DatasetRuntime, position: Position, lanes: int, batching: Batching, last_step: LastStep
 ) -> None:
+    """Raise on every rank unless all have the same dataset, loader and position."""
     layout = position.layout.value
     own = {
         **runtime.settings,
@@ -48,7 +49,7 @@ def require_agreement(
 
 
 def in_step(messages: list[Message]) -> list[Message]:
-    """Those of all ranks, unless some begin a pass while the others go on with theirs."""
+    """The messages of all ranks. Raises if some ranks begin a pass while the others go on with theirs."""
     if len(set(map(type, messages))) > 1:
         raise ResumableError(
             "The ranks disagree: some have begun a new pass or called set_weights, and others have not. Make the same "

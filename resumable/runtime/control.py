@@ -1,4 +1,4 @@
-"""The one open pass that moves a loader on. With its position, it is all that a training stack needs of us."""
+"""A loader's open pass. With its position, this is all that a training stack needs of us."""
 
 import os
 from collections.abc import Callable
@@ -39,17 +39,17 @@ class PassSettings(NamedTuple):
 
 
 class LoaderControl(LoaderPosition):
-    """Behind a `ResumableDataLoader`. It knows no framework.
+    """The part of a `ResumableDataLoader` that reads. It knows no framework.
 
-    A stack calls `hold` before the first batch of an optimizer step, `release` after that step, and `state_dict` at
-    any time. The iterator's `has_next` tells an epoch's last batch without taking another.
+    A stack calls `hold` before the first batch of an optimizer step, `release` after that step, and `state_dict` at any
+    time. The iterator's `has_next` tells an epoch's last batch without taking another.
     """
 
     def __init__(
         self, runtime: DatasetRuntime, lanes: int | None, workers: int, batch_size: int | None, sync_timeout: float
     ) -> None:
         super().__init__(runtime, lanes, workers, batch_size)
-        self.is_saved_by_trainer = False  # then it does no harm if the user also saves the dataset's own state
+        self.is_saved_by_trainer = False  # if so, the dataset's own state is harmless and not refused
         self.seeds_steps, self.advises_on_lanes, self.auto_ack = False, True, True
         self.last: Step | None = None  # the step just given, without its batch
         self.ticket: Ticket | None = None  # of that step
@@ -98,7 +98,7 @@ class LoaderControl(LoaderPosition):
         self, batching: Batching, last_step: LastStep, epoch: int | None = None
     ) -> tuple[PipelineSpec, Position, StepShape]:
         """The first arguments of the functions in `runtime.estimate`. None is the current epoch."""
-        positions, lanes = self.runtime.positions, self._lanes or self.state(self.position).lanes
+        positions, lanes = self.runtime.positions, self.chosen_lanes or self.state(self.position).lanes
         start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
         return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
 
@@ -124,7 +124,7 @@ class LoaderControl(LoaderPosition):
         self._loaded = None
 
     def return_to_waiting_batches(self) -> None:
-        """After a loop that broke off, the batches that it fetched and did not acknowledge must come again."""
+        """Go back to the oldest batch that a loop fetched and did not acknowledge before it broke off."""
         position = self.position
         if not self.auto_ack and position.step and self.acknowledgements.oldest:
             self.move_to(self.saved_position)
@@ -135,12 +135,12 @@ class LoaderControl(LoaderPosition):
 
     @property
     def open_pass(self) -> object:
-        """Tells one pass from the next."""
+        """An object that is another for each pass, or None between passes."""
         return self._pass and self._settings
 
     @property
     def own_rows(self) -> int:
-        """Those of this rank's latest batch; 0 if that only pads a step."""
+        """The rows of this rank's latest batch; 0 if that only pads a step."""
         return self.last.rows[self.group.rank] if self.last else 0
 
     def waiting_share(self) -> float:
@@ -155,7 +155,7 @@ class LoaderControl(LoaderPosition):
         return self._pass is not None and self._pass.waiting_batches >= self.group.world_size
 
     def next_step(self) -> Step | None:
-        """None at the end, which moves the position to the next epoch."""
+        """The next step. At the end it returns None, and moves the position to the next epoch."""
         self._pass_done_steps()
         step = self._advance(EpochPass.next_step) if self.auto_ack else self._next_waiting_step()
         self._is_resuming = False
@@ -174,12 +174,12 @@ class LoaderControl(LoaderPosition):
         finally:
             if step is None:
                 self.acknowledgements.cancel(ticket)
-        if step:
+        if step and step.origins:
             self.acknowledgements.note_given(ticket, step.origins)
         return step
 
     def _pass_done_steps(self) -> None:
-        """Do again what the job had done beyond the position that it was saved at."""
+        """Pass over the steps that were acknowledged ahead of the saved position, and repeat their `set_weights`."""
         while self.acknowledgements.has_ahead:
             self._make_due_weight_change()
             position = self._position
@@ -207,7 +207,7 @@ class LoaderControl(LoaderPosition):
 
     def _begin_pass(self, settings: PassSettings) -> None:
         runtime, position, group, channel = self.runtime, self._position, self.group, self._connect()
-        lanes = (runtime.on_change == "continue" and self._lanes) or self.state(position).lanes
+        lanes = (runtime.on_change == "continue" and self.chosen_lanes) or self.state(position).lanes
         if channel:
             ahead = self.saved_position.ahead if self._loaded else None
             require_agreement(

@@ -5,8 +5,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from resumable.changes.compare import described
-from resumable.changes.unverified import without_values
+from resumable.changes.compare import described, without_values
 from resumable.errors import (
     OptionError,
     ResumableError,
@@ -51,12 +50,12 @@ class DatasetRuntime:
 
     @property
     def own_layout(self) -> Layout:
-        """That of a fresh run."""
+        """The layout of a fresh run."""
         return self.builds.fresh.layout
 
     @property
     def plan(self) -> Plan:
-        """That of a fresh run."""
+        """The plan of a fresh run."""
         return self.builds.fresh.spec.plan
 
     @property
@@ -67,14 +66,17 @@ class DatasetRuntime:
     # The run and the epoch
 
     def in_loaded_run(self, run: Position) -> Position:
-        """A worker that is started anew for each epoch must follow the rules of a state that an earlier one loaded."""
+        """The position, under the order rules of any state that was loaded.
+
+        A worker that is started anew for each epoch must follow a state that an earlier worker loaded.
+        """
         loaded = self.choices.loaded_order
         if loaded in (0, order_id(run.layout.value)):
             return run
         return Position(WrittenLayout(self.builds.layout_in(loaded)))
 
     def follow_source_epoch(self, run: Position) -> None:
-        """A `set_epoch` on a wrapped source, since the last call, counts as one on the dataset."""
+        """Treat a `set_epoch` on a wrapped source, since the last call, as one on the dataset."""
         own = self.builds.fresh.source.epochs
         epochs = tuple(int(each.current) for each in own)
         if epochs == self._source_epochs or not rules_of(run.layout.value).follows_source_epoch:

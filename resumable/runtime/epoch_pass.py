@@ -31,7 +31,7 @@ class Step(NamedTuple):
     """This rank's part of one step."""
 
     batch: Any
-    origins: BatchOrigins
+    origins: BatchOrigins | None
     rows: list[int]  # of each rank's batch; 0 where it has none, or one that only pads the last step
 
 
@@ -122,7 +122,9 @@ class EpochPass:
         return sequencer.batches
 
     def _checked(self, first_round: list[LaneBatch]) -> list[LaneBatch]:
-        """A pass over other data must give no batch, whichever lane finds out."""
+        """The first round, or only its refusals. A pass over other data must give no batch, whichever lane finds
+        out.
+        """
         refused = [each for each in first_round if each.failure and isinstance(each.failure.error, StateMismatchError)]
         if not refused and self._spec.verifies and self._spec.names.samplers:
             cursors = {each.lane: read_lane(each.cursor) for each in sorted(first_round, key=attrgetter("lane"))}

@@ -64,7 +64,7 @@ class StepShape(NamedTuple):
 
 
 def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None) -> Estimate:
-    """`start` is the start of an epoch, from which `steps` count."""
+    """What `loader.estimate` returns. `start` is the start of an epoch, from which `steps` count."""
     layout = start.layout.value
     estimator = Estimator(len(layout.sources or {}))
     with _sampling(spec, start, shape) as (sampling, context):
@@ -85,7 +85,7 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
 
 
 def quick_estimate(spec: PipelineSpec, start: Position, shape: StepShape) -> EpochEstimate:
-    """Of one epoch, in a time that does not grow with the number of files."""
+    """An estimate of one epoch, in a time that does not grow with the number of files."""
     estimator = Estimator(len(start.layout.value.sources or {}), MOST_FOOTERS_WHEN_QUICK)
     with _sampling(spec, start, shape) as (sampling, context):
         epoch = _epoch(estimator, sampling, context, start, shape)
@@ -102,7 +102,7 @@ def _sampling(spec: PipelineSpec, start: Position, shape: StepShape) -> Iterator
 
 
 def _after(context: Context, amount: float) -> Context:
-    """For the next epoch, in which a schedule has moved on."""
+    """The context of the next epoch, in which a schedule has moved on."""
     layout = context.reading.layout
     scheduled = [key for key, recipe in layout.recipes.items() if recipe.later]
     balances = {key: Balance((layout.balances or {}).get(key, Balance()).position + amount) for key in scheduled}

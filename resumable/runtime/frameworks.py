@@ -39,7 +39,7 @@ def refusal_of_callers(world_size: int) -> str | None:
 
 
 def refusing(message: str) -> Iterator[Any]:
-    """Raises at the first batch. Lightning hides an error from `iter()` behind one of its own."""
+    """An iterator that raises at the first batch. Lightning would hide an error from `iter()` behind its own."""
     raise ResumableError(message)
     yield
 

@@ -15,7 +15,7 @@ SECONDS_BETWEEN_PROFILES = 0.005
 
 
 class Seconds(dict[str, float]):
-    """By the name of a stage."""
+    """Seconds, by the name of a stage."""
 
     def add(self, more: Mapping[str, float] | None) -> None:
         for name, seconds in (more or {}).items():
@@ -89,7 +89,7 @@ class LaneGroup:
         return Round(made, self._collector.drain(), self._pop_seconds())
 
     def _pop_seconds(self) -> dict[str, float] | None:
-        """Not with every round, which would cost more than the quickest rounds take."""
+        """The profile since the last call, or None if that was just now. It costs more than a quick round."""
         if self._live and perf_counter() - self._popped_at < SECONDS_BETWEEN_PROFILES:
             return None
         self._popped_at, seconds = perf_counter(), Seconds()

@@ -23,7 +23,7 @@ class LoaderPosition:
         self.batch_size = self.asked_batch_size = batch_size  # a stack may divide it among the ranks
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
         self.acknowledgements = Acknowledgements()
-        self._lanes, self._workers = lanes, workers
+        self.chosen_lanes, self._workers = lanes, workers
         self._position = runtime.positions.start_of(0)
         self._loaded: Position | None = None  # until the next pass
         self._loaded_lanes: int | None = None
@@ -42,7 +42,7 @@ class LoaderPosition:
 
     @property
     def position(self) -> Position:
-        """A `set_epoch` on the dataset takes effect here, and so does one on its source between two passes."""
+        """Where the loader stands, after any `set_epoch` on the dataset or, between two passes, on its source."""
         if not self.has_open_pass:
             self.runtime.follow_source_epoch(self._position)
         if self.runtime.choices.count != self._choices_seen:
@@ -51,7 +51,7 @@ class LoaderPosition:
 
     @property
     def saved_position(self) -> Position:
-        """The one from which a resume goes on. It lies before the oldest batch that waits."""
+        """The position from which a resume goes on. It lies before the oldest batch that waits."""
         with self.acknowledgements.lock:
             current = self.position
             position = self.acknowledgements.oldest or current
@@ -68,7 +68,7 @@ class LoaderPosition:
 
     @property
     def rules(self) -> Rules:
-        """Those that this run follows."""
+        """The order rules that this run follows."""
         return rules_of(self._position.layout.value)
 
     def step_of(self, position: Position) -> int:
@@ -76,23 +76,26 @@ class LoaderPosition:
         return position.step + -(-position.to_skip // self.group.world_size)
 
     def state(self, position: Position) -> State:
-        known = len(position.cursors) or self._lanes or self._loaded_lanes
+        known = len(position.cursors) or self.chosen_lanes or self._loaded_lanes
         return State(position, known or self.group.world_size * max(1, self._workers), None, self.runtime.snapshot)
 
     # Holding the saved position back, for a training stack
 
     def hold(self) -> None:
-        """The batches from here on wait, until `release`."""
+        """Keep the saved position here, until `release`."""
         self.acknowledgements.hold(self.position)
 
     def release(self, keep_last: bool = False) -> None:
-        """With `keep_last`, those since the latest `hold` go on waiting."""
+        """Let the saved position move on. With `keep_last`, it moves only as far as the latest `hold`."""
         self.acknowledgements.acknowledge_all(keep_last)
 
     # Moves
 
     def move_to(self, position: Position) -> None:
-        """It ends the open pass, forgets the batches that wait, and overrules an earlier `set_epoch` on the dataset."""
+        """Go to this position.
+
+        That ends the open pass, forgets the batches that wait, and overrules an earlier `set_epoch` on the dataset.
+        """
         with self.acknowledgements.lock:
             self._go_on_at(position._replace(ahead=None))
             self.acknowledgements.reset(position.ahead)
@@ -141,12 +144,12 @@ class LoaderPosition:
     # Random keys
 
     def step_key(self) -> Key:
-        """For `seed_training`, before the batch just given is trained on."""
+        """The key that `seed_training` takes for the batch just given."""
         position = self._position
         return self.runtime.positions.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
 
     def worker_seed(self) -> int:
-        """For the draws that no key seeds, such as those on the threads of a `map`."""
+        """A seed for the draws that no key covers, such as those on the threads of a `map`."""
         position = self.position
         key = self.runtime.positions.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
         return entropy(key) >> 65
@@ -157,7 +160,7 @@ class LoaderPosition:
         self._position, self._choices_seen = position, self.runtime.choices.count
 
     def _amend(self, position: Position) -> None:
-        """A `set_epoch` to the epoch of a loaded state keeps what was asked for since the load."""
+        """Move within the epoch. The move also holds if `set_epoch` then names a loaded state's epoch."""
         self._position = position
         if self._loaded and self._loaded.epoch == position.epoch:
             self._loaded = self.saved_position
@@ -178,7 +181,7 @@ class LoaderPosition:
         if not ahead or not ahead.done:
             return
         is_alike = (ahead.world_size, ahead.batch_size) == (self.group.world_size, self.batch_size or 0)
-        if not is_alike or self.runtime.positions.needs_change(position, self._lanes or lanes):
+        if not is_alike or self.runtime.positions.needs_change(position, self.chosen_lanes or lanes):
             raise StateMismatchError(
                 "The state was saved while an earlier batch waited for ack() and later ones were done. Those are known "
                 f"by their steps, so resume on {ahead.world_size} rank(s), with batch_size={ahead.batch_size or None} "

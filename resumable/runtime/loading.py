@@ -1,7 +1,6 @@
 """Whether a loaded state fits a dataset, and what `on_change` makes of one that does not."""
 
-from resumable.changes.compare import difference, fixed_difference
-from resumable.changes.unverified import with_current_values
+from resumable.changes.compare import difference, fixed_difference, with_current_values
 from resumable.errors import DataChangedError, StateMismatchError
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.state import hub_files
@@ -44,7 +43,7 @@ def _without_rows(position: Position) -> Position:
 
 
 def _remedy(runtime: DatasetRuntime, state: State) -> str:
-    """It names "continue" only where that would work."""
+    """What to do about a state that does not fit. It names "continue" only where that would work."""
     saved = state.position.layout.value
     try:
         runtime.positions.compare(runtime.positions.completed(state.position, continues=True).layout.value)

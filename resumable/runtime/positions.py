@@ -1,7 +1,6 @@
 """The positions of a dataset's runs: where an epoch starts, and how a saved position goes on after a change."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from resumable.changes import building
 from resumable.changes.apply import Share, apply, earlier_names, run_here
@@ -24,12 +23,12 @@ from resumable.support import diagnostics
 
 
 class Positions:
-    """It keeps no position of its own, so a dataset and all its loaders can share it."""
+    """Works out positions, and keeps none of its own. So a dataset and all its loaders can share it."""
 
     def __init__(self, builds: Builds, on_change: OnChange, announcer: diagnostics.Announcer) -> None:
         self._builds, self._on_change, self._announcer = builds, on_change, announcer
         self._written = WrittenLayout(builds.fresh.layout)
-        self._sizes: Any = None
+        self._sizes: dict[str, list[tuple[int, ...]]] | None = None
 
     def spec_at(self, position: Position) -> PipelineSpec:
         return self._builds.for_run(position.layout.value).spec
@@ -50,7 +49,7 @@ class Positions:
         return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)
 
     def source_names(self, position: Position) -> list[str]:
-        """A change that the next pass will make may add some."""
+        """The names of the sources, with any that the next pass will add by a change."""
         saved = position.layout.value
         if not self.needs_change(position, len(position.cursors)):
             return saved.source_names
@@ -66,15 +65,14 @@ class Positions:
         layout = position.layout.value
         if position.cursors or lanes == 1 or not rules_of(layout).assigns_by_size:
             return position
-        if self._sizes is None or share is not run_here:
-            (self._sizes,) = share([self._list_sizes])
-        if not any(map(any, self._sizes.values())):
+        by_source = self._sizes = share([self._list_sizes])[0]
+        if not any(map(any, by_source.values())):
             return position
         sources = {
             key: each._replace(
                 tables=tuple(
                     table._replace(sizes=sizes or table.sizes)
-                    for table, sizes in zip(each.tables, self._sizes[key], strict=True)
+                    for table, sizes in zip(each.tables, by_source[key], strict=True)
                 )
             )
             for key, each in (self.layout_for(layout).sources or {}).items()
@@ -105,7 +103,7 @@ class Positions:
         )
 
     def adopt(self, stock: StockState) -> Position:
-        """Another library's state can only tell which epoch to start."""
+        """The position for another library's state, which can only tell which epoch to start."""
         if self._on_change != "restart":
             raise stock.refusal()
         return self.restart(self.start_of(stock.epoch), stock.cause)
@@ -131,7 +129,7 @@ class Positions:
     def apply_change(
         self, position: Position, lanes: int, share: Share = run_here, found: Sequence[str] = ()
     ) -> Position:
-        """`found` are the changes that only reading has shown."""
+        """The same point under the dataset as it is now. `found` are the changes that only reading has shown."""
         build, comparison = self._builds.for_run(position.layout.value), self.compare(position.layout.value)
         comparison.changes.extend(found)
         doing = "reading the old lanes' buffers, to carry them over the change"
@@ -155,5 +153,5 @@ class Positions:
         return any(len(after.removed) < before.files for before, after in tables)
 
     def compare(self, saved: Layout) -> Comparison:
-        """Raises unless on_change="continue" can follow the differences."""
+        """The differences from a saved layout. Raises unless on_change="continue" can follow them."""
         return compare(saved, self._builds.for_run(saved).layout, self._builds.for_run(saved).spec.plan)

@@ -58,6 +58,8 @@ class OwnEpoch(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """What an adapter makes of the user's source: a plan, and what a state records of it."""
+
     plan: Plan
     seed: int
     shards: int
@@ -92,7 +94,7 @@ class SourceSpec:
 
 
 def shuffle_settings(seed: int, shuffle: Shuffle | None, source: Contents) -> Settings:
-    """For a source that goes through a shuffle buffer, or could."""
+    """The settings of a source that goes through a shuffle buffer, or could."""
     if not shuffle:
         return Settings(seed, source, 0, 1, False)
     return Settings(seed, source, shuffle.buffer, shuffle.open_shards, not shuffle.strict, STRATA)

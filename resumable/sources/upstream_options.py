@@ -11,14 +11,14 @@ from resumable.errors import UnsupportedSourceError
 
 
 def unknown_arguments(function: Any, known: Collection[str]) -> dict[str, Any]:
-    """With their defaults."""
+    """A function's arguments that are not among the known ones, with their defaults."""
     parameters = inspect.signature(function).parameters.values()
     named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
     return {each.name: each.default for each in named if each.name not in known and each.name != "self"}
 
 
 def refuse_unknown_options(source: Any, kind: type, known: Collection[str]) -> None:
-    """For arguments that a newer release has added to `kind`, and that the user has set."""
+    """Raise if the user has set an argument that a newer release has added to `kind`."""
     for name, default in unknown_arguments(kind, known).items():
         value = getattr(source, name, getattr(source, f"_{name}", default))
         if value is not default and repr(value) != repr(default):

@@ -96,7 +96,7 @@ class Writer:
         return f"[{','.join([tag, *parts] if tag else parts)}]"
 
     def _record(self, record: Record) -> str:
-        """Its text is kept, since most of a lane's cursor is the same from one batch to the next."""
+        """A record's text. It is kept, since most of a lane's cursor is the same from one batch to the next."""
         references = self._references
         text = self._list_of_fields(record)
         if record.compresses:
@@ -135,7 +135,10 @@ def write(value: Any) -> str:
 
 
 def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
-    """Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any."""
+    """Parse and check a value of this type.
+
+    Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any.
+    """
     try:
         return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:

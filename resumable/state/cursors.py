@@ -2,10 +2,14 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from resumable.errors import damaged
 from resumable.support.records import Record
+
+if TYPE_CHECKING:
+    from resumable.state.figures import Tally
+    from resumable.state.layout import LaneStop, MixtureLayout
 
 
 class Cursor(Record):
@@ -79,14 +83,17 @@ class Cursor(Record):
             yield from child.walk()
 
     def rewound(self) -> tuple["Cursor", int]:
-        """The cursor at the start of all that was read ahead, and how many rows were given since then."""
+        """The cursor at the start of all that was read ahead, and how many rows were given since then.
+
+        A change goes back there when it has to do without a file that was open.
+        """
         name = self._inner_field()
         if not name:
             return self, 0
         inner, rows = rewind(getattr(self, name))
         return self.replace(**{name: inner}), rows
 
-    def stops(self, key: str, mixtures: Mapping[str, Any]) -> dict[str, Any]:
+    def stops(self, key: str, mixtures: Mapping[str, "MixtureLayout"]) -> dict[str, "LaneStop"]:
         """A `LaneStop` for each source and mixture beneath this cursor that has begun, by its key.
 
         Only the streams above the sources are asked. `mixtures` are the layout's.
@@ -95,9 +102,9 @@ class Cursor(Record):
         return inner.stops(key, mixtures) if inner else {}
 
     def without_stages(self, in_pieces: bool) -> tuple["Cursor | None", int | None]:
-        """The cursor beneath one group of stages, and how many of its next rows they have used.
+        """The cursor beneath one group of stages, and how many of its next rows those have used.
 
-        The count is None where it cannot be told. `in_pieces` says that the stages may run inside each piece.
+        The count is None where it is unknown. `in_pieces` says that the stages may run inside each piece.
         """
         return self, 0
 
@@ -110,7 +117,7 @@ class Cursor(Record):
         """One entry for each shuffle buffer: its rows, if they were saved."""
         return [saved for child in self.children() for saved in child.saved_buffers()]
 
-    def tally(self, tally: Any) -> None:
+    def tally(self, tally: "Tally") -> None:
         """Add what this cursor knows to a `state.figures.Tally`. It is called for each cursor of a lane."""
 
     def _inner_field(self) -> str | None:

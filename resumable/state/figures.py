@@ -84,7 +84,7 @@ def _source_figures(key: str, source: SourceLayout, earlier: SourceFigures, lane
 
 
 def _estimated_size(firsts: Sequence[LaneStop]) -> float:
-    """From the lanes that have read enough to tell how large their share is."""
+    """A source's rows, going by the lanes that have read enough to tell how large their share is."""
     sizes: list[float] = []
     for stop in firsts:
         if stop.done:

@@ -47,7 +47,10 @@ def divide(given: Given, rows: int) -> tuple[Given, Given]:
 
 
 def combine(first: Given, then: Given) -> Given:
-    """`then` counts only the rows that `first` leaves. Its tokens count from a row's own start."""
+    """The rows that are in either set. `then` numbers only the rows that `first` leaves.
+
+    The tokens of a partly given row count from its own start in both.
+    """
     before, after = flags(first), flags(then)
     whole = np.pad(before, (0, len(after)))
     left = np.flatnonzero(~whole)

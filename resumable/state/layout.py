@@ -139,7 +139,7 @@ class LaneStop(NamedTuple):
 
     @property
     def rows_used(self) -> int:
-        """The source's rows that are behind it, also those that were dropped on their way up."""
+        """The source's rows that the lane has taken, including those that a later stage dropped."""
         return self.used + (self.at.rows_before if self.at else 0) + int(flags(self.given).sum())
 
     def given_through(self, given: Given) -> "LaneStop":
@@ -260,7 +260,7 @@ class Layout(NamedTuple):
 
 
 def key_of_generation(generation: int) -> Key:
-    """What goes into every random key, so that each change brings new draws."""
+    """A part for every random key, so that each change brings new draws."""
     return ("change", generation) if generation else ()
 
 
@@ -274,7 +274,7 @@ def repeats_of(path: str) -> str:
 
 
 def inner_key(source: str, number: int | str) -> str:
-    """For a mixture that lies inside a source. No name of a member gives the same key."""
+    """The key of a mixture that lies inside a source. It differs from every member's key."""
     return f"{source}/%{number}%"
 
 

@@ -1,7 +1,7 @@
 """How far a state has come, as plain data for the user."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 from urllib.parse import unquote
 
 from resumable.state.figures import LaneView, added, epoch_figures, lane_views, positions, tally_of
@@ -9,7 +9,83 @@ from resumable.state.layout import Balance, Figures, FinishedEpoch, Layout, Part
 from resumable.state.saved import Position, State
 
 
-def progress_of(state: State) -> dict[str, Any]:
+class SourceProgress(TypedDict):
+    """One member of the outermost mixture.
+
+    Attributes:
+        rows: Its rows that were given.
+        passes: How often it has been given whole.
+        tokens: With `by=`, what it has given, including any `eos`.
+        share: Its part of what the mixture has given. The totals of a run lack it.
+        repeats: How often it has started again, as a mean over the lanes.
+    """
+
+    rows: int
+    passes: float
+    tokens: NotRequired[float]
+    share: NotRequired[float]
+    repeats: NotRequired[float]
+
+
+class LaneProgress(TypedDict):
+    """One lane's `rows`, `fraction` and `shards`."""
+
+    rows: int
+    fraction: float
+    shards: dict[str, int]
+
+
+class ChangeReport(TypedDict):
+    """The `epoch` and `step` of a change, and what `changed`."""
+
+    epoch: int
+    step: int
+    changed: str
+
+
+class EpochProgress(TypedDict):
+    """The figures of one epoch.
+
+    Attributes:
+        epoch: Its number, from 0.
+        step: Its steps so far.
+        rows: The rows that it has given.
+        fraction: The part of it that is done. Where rows are not counted, this takes a source's files to be alike.
+        sources: The members of the outermost mixture, by name.
+        skipped_rows: The number of bad rows.
+        last_skipped: The places of the last three bad rows.
+        overlong: The `rows` that `pack` truncated or dropped, and the `tokens` that it left out.
+    """
+
+    epoch: int
+    step: int
+    rows: int
+    fraction: float
+    sources: dict[str, SourceProgress]
+    skipped_rows: int
+    last_skipped: list[str]
+    overlong: dict[str, int]
+
+
+class Progress(EpochProgress):
+    """What `loader.progress()` returns: the keys of `EpochProgress`, and these.
+
+    Attributes:
+        shards: How many are `done`, `open` and `waiting`. Each piece of a shard counts.
+        lanes: The figures of each lane.
+        changes: The last 200 changes.
+        last_epoch: The figures of the epoch before, or None.
+        totals: What each member has given in the whole run.
+    """
+
+    shards: dict[str, int]
+    lanes: list[LaneProgress]
+    changes: list[ChangeReport]
+    last_epoch: EpochProgress | None
+    totals: dict[str, SourceProgress]
+
+
+def progress_of(state: State) -> Progress:
     position, layout = state.position, state.position.layout.value
     lanes = lane_views(layout, position.cursors or ("",) * (state.lanes if state.lane is None else 1))
     now, last = _so_far(position, lanes), layout.last_epoch
@@ -26,7 +102,7 @@ def progress_of(state: State) -> dict[str, Any]:
         "shards": shards,
         "lanes": [_lane_report(lane) for lane in lanes],
         "changes": [{"epoch": epoch, "step": step, "changed": text} for epoch, step, text in layout.changes],
-        "last_epoch": last and _epoch_report(layout, last),
+        "last_epoch": _epoch_report(layout, last) if last else None,
         "totals": {name: _source_report(layout, each) for name, each in totals.items()},
     }
 
@@ -107,17 +183,18 @@ def _by_member(layout: Layout, sources: Mapping[str, SourceFigures]) -> dict[str
     return members
 
 
-def _source_report(layout: Layout, source: SourceFigures) -> dict[str, Any]:
-    report: dict[str, Any] = {"rows": source.rows, "passes": source.passes}
+def _source_report(layout: Layout, source: SourceFigures) -> SourceProgress:
+    report: SourceProgress = {"rows": source.rows, "passes": source.passes}
     if layout.settings.by:
         report["tokens"] = int(source.tokens) if source.tokens % 1 == 0 else source.tokens
     return report
 
 
-def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> dict[str, Any]:
+def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> EpochProgress:
     members, mixture = _by_member(layout, epoch.figures.sources), (layout.mixtures or {}).get("")
     counted = {name: each.tokens if mixture and mixture.by else each.rows for name, each in members.items()}
-    whole, sources = sum(counted.values()) or 1, {}
+    whole = sum(counted.values()) or 1
+    sources: dict[str, SourceProgress] = {}
     for name, member in members.items():
         sources[name] = {**_source_report(layout, member), "share": counted[name] / whole}
         if mixture and (mixture.by or mixture.repeats(name)):
@@ -134,7 +211,7 @@ def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> dict[str, Any]:
     }
 
 
-def _lane_report(lane: LaneView) -> dict[str, Any]:
+def _lane_report(lane: LaneView) -> LaneProgress:
     cursor = lane.cursor
     fraction = cursor.rows / cursor.size if cursor.size else cursor.at.fraction() if cursor.at else 0.0
     return {
@@ -142,3 +219,28 @@ def _lane_report(lane: LaneView) -> dict[str, Any]:
         "fraction": 1.0 if cursor.done else min(1.0, fraction),
         "shards": {name: lane.tally.shards[name] for name in _SHARD_STATES},
     }
+
+
+MOST_SOURCES_LOGGED = 32
+
+_FIGURES = ("share", "passes", "tokens")
+
+
+def metrics_of(progress: Progress, names: Sequence[str], waiting: float) -> dict[str, float]:
+    """A job's progress as the flat numbers that a logger takes."""
+    metrics = {
+        "data/fraction": float(progress["fraction"]),
+        "data/skipped_rows": float(progress["skipped_rows"]),
+        "data/waiting": waiting,
+    }
+    for name in names:
+        source: Mapping[str, Any] = progress["sources"].get(name) or {}
+        metrics |= {f"data/{name}/{figure}": float(source[figure]) for figure in _FIGURES if figure in source}
+    return metrics
+
+
+def bounded(metrics: Mapping[str, float]) -> dict[str, float]:
+    """What our trainers log: of many sources, only those with the largest shares."""
+    shares = {key.removesuffix("/share"): share for key, share in metrics.items() if key.endswith("/share")}
+    left_out = set(sorted(shares, key=lambda source: -shares[source])[MOST_SOURCES_LOGGED:])
+    return {key: value for key, value in metrics.items() if key.rpartition("/")[0] not in left_out}

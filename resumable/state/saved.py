@@ -99,7 +99,7 @@ class State(NamedTuple):
     snapshot: Snapshot
 
     def dump(self) -> dict[str, Any]:
-        """The same four leaves at any position, as `torch.distributed.checkpoint` needs."""
+        """The state as a dict. It has the same four keys at any position, as `torch.distributed.checkpoint` needs."""
         layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers, ahead = self.position
         # A loop may ask at every step, and the JSON encoder is slow to start.
         rest = _end_of_head(bad_places, self.lanes, self.lane, self.snapshot)

@@ -45,8 +45,8 @@ def default_size(folder: Path) -> int:
     return min(LARGEST_DEFAULT_SIZE, shutil.disk_usage(existing).total // 5)
 
 
-def is_hopeless(error: BaseException) -> bool:
-    """Whether the local disk is at fault."""
+def is_disk_error(error: BaseException) -> bool:
+    """Whether the local disk is at fault, so that another attempt would not help."""
     hopeless = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EFBIG, errno.ENOTDIR)
     return getattr(error, "errno", None) in hopeless
 

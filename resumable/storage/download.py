@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 class Download:
-    """The store's thread adds parts, and the reader's takes them."""
+    """One request. The store's thread adds parts, and the reader's takes them."""
 
     def __init__(self, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
@@ -45,7 +45,7 @@ class Download:
         self._request: Future[Any] = Future()
 
     def follow(self, request: Future[Any]) -> None:
-        """This is the work that adds the parts."""
+        """Tie the download to the request that adds its parts, so that it sees its end and can cancel it."""
         self._request = request
         request.add_done_callback(self._arrived.put)
 

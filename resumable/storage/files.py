@@ -11,9 +11,8 @@ from typing import IO, Any, cast
 from fsspec.compression import compr
 
 from resumable.storage.hub import Commits, HubFile
-from resumable.storage.identity import Identity
 from resumable.storage.local import LocalFile
-from resumable.storage.remote import RemoteFile, UnknownSizeError
+from resumable.storage.remote import Identity, RemoteFile, UnknownSizeError
 from resumable.storage.retry import Retrier, is_transient
 from resumable.storage.stores import file_system
 

@@ -3,12 +3,12 @@
 import io
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from resumable.errors import ResumableError
+from resumable.errors import ResumableError, replaced
 from resumable.storage.download import Download, Part
-from resumable.storage.identity import Identity
 from resumable.storage.retry import Retrier
 from resumable.storage.seeking import Seeking
 from resumable.storage.stores import stored_file
@@ -22,6 +22,23 @@ KEPT_BEHIND = 1 << 20  # a reader that has looked at a file's first bytes goes b
 
 class UnknownSizeError(ResumableError):
     """The store does not say how long a file is, so it cannot be read in ranges."""
+
+
+@dataclass
+class Identity:
+    """A remote file's size and version. They come from the first answer of its store, and every later one must
+    agree.
+    """
+
+    size: int | None = None
+    version: str | None = None
+
+    def hold(self, url: str, size: int | None, version: str | None) -> None:
+        """Note what an answer says, and raise if an earlier one said otherwise. None means that it says nothing."""
+        self.size = size if self.size is None else self.size
+        self.version = self.version or version
+        if size not in (None, self.size) or version not in (None, self.version):
+            raise replaced(url)
 
 
 class RemoteFile(Seeking, io.BufferedIOBase):

@@ -56,7 +56,7 @@ class Stopped(BaseException):
 
 
 def _causes(error: Any) -> Iterator[Any]:
-    """From the error down. Libraries keep a cause in `__cause__`, in `reason`, or in an attribute of their own."""
+    """The error and its causes. Libraries keep a cause in `__cause__`, in `reason`, or in an attribute of their own."""
     seen = set()
     while isinstance(error, BaseException) and id(error) not in seen:
         seen.add(id(error))
@@ -170,7 +170,7 @@ class Retrier:
         self.refusal_timeout = min(timeout, REFUSAL_TIMEOUT)
         self.stopped = threading.Event()
         self._awaited: set[str] = set()
-        self._unsaid: list[str] = []
+        self._pending_warnings: list[str] = []
         self._jitter = random.Random()  # not the global one, and different on each rank
 
     def another(self) -> "Retrier":
@@ -181,14 +181,17 @@ class Retrier:
         self.stopped.set()
 
     def warn(self) -> None:
-        """Call it on the lane's thread, where warnings are collected."""
-        while self._unsaid:
-            diagnostics.warn(self._unsaid.pop())
+        """Give the warnings of outages. Call it on the lane's thread, where warnings are collected."""
+        while self._pending_warnings:
+            diagnostics.warn(self._pending_warnings.pop())
 
     def call(
         self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None
     ) -> Result:
-        """`url` is what the work reads, if that is known. `attempts` allows some for failures that may not pass."""
+        """Run `work`, and retry it after failures that pass.
+
+        `url` is what it reads, if that is known. `attempts` says how often to try after any other failure.
+        """
         host, began = host_of(url), time.monotonic()
         try:
             result = work()
@@ -253,7 +256,7 @@ class Retrier:
         if host not in self._awaited:
             self._awaited.add(host)
             what = f"the store at {host}" if host else "a network call of the source"
-            self._unsaid.append(
+            self._pending_warnings.append(
                 f"Waiting for {what}, which is failing. It is retried for up to {self.timeout:g} s each time "
                 "(retry_timeout), and no row is lost."
             )
@@ -266,7 +269,7 @@ class Retrier:
 
 
 class SingleAttempt(Retrier):
-    """For work that its caller retries as a whole."""
+    """Never retries. It is for work that its caller retries as a whole."""
 
     def call(
         self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None

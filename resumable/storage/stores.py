@@ -28,7 +28,9 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "la
 
 @cache
 def restart_fsspec(pid: int) -> None:
-    """A forked worker lacks the thread of fsspec's event loop, and older versions would wait for it forever."""
+    """Give a forked worker its own event loop. It lacks the parent's thread, for which some fsspec releases wait
+    forever.
+    """
     if pid != _FIRST_PROCESS and not (fsspec.asyn.iothread[0] and fsspec.asyn.iothread[0].is_alive()):
         fsspec.asyn.reset_lock()
 
@@ -70,7 +72,7 @@ class StoredFile:
         return download
 
     def next_part(self, download: Download) -> Part:
-        """A stall or a closed lane ends the wait. A store that cannot be interrupted has its own time limits."""
+        """Wait for the next part, until the download stalls or the lane closes."""
         deadline = time.monotonic() + self._wait
         while (part := download.take(_POLL_SECONDS)) is None:
             if self._retrier.stopped.is_set():
@@ -91,7 +93,7 @@ class StoredFile:
         download.add_whole(data, Answer(_version_in(info), file_size=info.get("size")))
 
     def _forget_listings(self) -> None:
-        """A client answers for a file from the cached listing of its folder."""
+        """Drop the cached listing of the folder, from which a client would answer for the file."""
         self._system.invalidate_cache(self._path)
         self._system.invalidate_cache(self._system._parent(self._path))
 
@@ -110,7 +112,7 @@ class StoredFile:
 
 
 def _on_a_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
-    """Unlike an executor's thread, this one does not hold up the end of the process."""
+    """Run work on a daemon thread. An executor's thread would hold up the end of the process."""
     future: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def run() -> None:
@@ -135,7 +137,7 @@ def _range_headers(start: int, stop: int) -> dict[str, str]:
 
 
 def _size_in(status: int, headers: Mapping[str, str]) -> int | None:
-    """The file's, from the answer to a request for its first byte."""
+    """The file's size, from the answer to a request for its first byte."""
     size = Answer.of(None, headers.get("Content-Range")).file_size
     if status == 416:
         return size or 0
@@ -207,7 +209,9 @@ class _S3File(StoredFile):
 
 
 class _HubFile(StoredFile):
-    """The Hub's own files read 5 MiB ahead, and its listings name another version than its downloads do."""
+    """A file on the Hub. Its client's files read 5 MiB ahead, and its listings name other versions than its
+    downloads.
+    """
 
     def describe(self) -> tuple[int | None, str | None]:
         _, answer = self._read(0, 1)

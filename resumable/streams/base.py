@@ -1,4 +1,4 @@
-"""The base classes of plans and streams. Their methods are right for a node that passes on one other node's rows."""
+"""The base classes of plans and streams. Their methods suit a node that passes on the rows of one other node."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ EMPTY_CYCLES = 16
 
 @dataclass
 class Reach:
-    """How far the streams of one source have really read in one lane, by address."""
+    """How far the streams of one source have read in one lane. A change collects it. The keys are addresses."""
 
     read: dict[str, ReadPieces] = field(default_factory=dict)
     left: dict[str, list[Piece]] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class Reach:
     exhausted: set[str] = field(default_factory=set)  # members of mixtures that have run out
     ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
     may_go_on: set[str] = field(default_factory=set)  # those mixtures whose end holds only if the other lanes agree
-    unfinished: set[str] = field(default_factory=set)  # see `Stream.hand_over`
+    unfinished: set[str] = field(default_factory=set)  # the stateful stages that have not flushed
     rows_to_repeat: int = 0  # rows that were given, and that `left` holds all the same
 
 
@@ -50,21 +50,25 @@ class Stream:
         return [self.inner]
 
     def restore(self) -> None:
-        """Rebuild and check what this stream had in hand at its cursor. Its children are restored by then."""
+        """Read again the rows that this stream held at its cursor, and check them. Its children are restored first."""
 
     def pop_first_chunks(self) -> FirstChunks:
-        """The pieces begun since the last call. They let a `Check` name a shard whose rows were all dropped."""
+        """The first chunk of each piece that was begun since the last call.
+
+        A `Check` uses them to name a shard that has changed, even if a filter dropped all its rows.
+        """
         return {piece: chunk for child in self.children() for piece, chunk in child.pop_first_chunks().items()}
 
     def hand_over(self) -> dict[str, Cursor]:
-        """What its streams keep for the lane, by their `ReadingList.name`.
+        """The state that its streams keep for the whole lane, such as a stateful stage's, by `ReadingList.name`.
 
-        A lane's reading of a source may be interrupted, and go on in other streams. Those get this as their cursor.
+        After a change, a lane reads a source through several streams in turn. Each starts from what the last handed
+        over.
         """
         return {name: cursor for child in self.children() for name, cursor in child.hand_over().items()}
 
     def report(self, reach: Reach) -> None:
-        """Add how far it has read, counting what it has read ahead."""
+        """Add to `reach` how far this stream has read, including what it has read ahead."""
         for child in self.children():
             child.report(reach)
 
@@ -104,7 +108,7 @@ class Plan:
         return []
 
     def count(self, assignment: int, lanes: int) -> int | None:
-        """The rows of one lane's assignment in any epoch, where that is known without reading."""
+        """The rows that a lane gives from one assignment of pieces. None if only reading can tell."""
         return None
 
     def outline(self) -> list[Any]:

@@ -75,7 +75,7 @@ class LaneServices:
 
 
 class Consumer(NamedTuple):
-    """What the streams above mean for the one that they read from."""
+    """What a stream needs to know of the streams that read from it."""
 
     ending: Ending = "lane"
     in_mixture: bool = False
@@ -85,6 +85,8 @@ class Consumer(NamedTuple):
 
 
 class Context(NamedTuple):
+    """All that a plan needs to open a stream in one lane."""
+
     seed: int
     epoch: int
     lane: int
@@ -99,7 +101,10 @@ class Context(NamedTuple):
 
     @property
     def assignment(self) -> int:
-        """Each repetition takes the next lane's pieces, so that a small share is not seen more often than a large."""
+        """Which lane's pieces to read.
+
+        Each repetition takes the next lane's, so that rows in a small share do not come more often than the others.
+        """
         return (self.lane + sum(self.repetitions)) % self.lanes
 
     @property
@@ -114,20 +119,20 @@ class Context(NamedTuple):
         return (self.epoch, self.lane, *self.reading.key, *self.path, *self.repetitions, *parts)
 
     def inside(self, *parts: int | str) -> "Context":
-        """For an inner stream, whose random keys must differ from this one's."""
+        """The context of an inner stream, whose random keys must differ from this one's."""
         return self._replace(path=(*self.path, *parts))
 
     def at(self, step: int | str) -> "Context":
-        """For one of several inner streams, each of which has its own things to read."""
+        """The context of one part or member, which has its own pieces to read."""
         return self._replace(reading=self.reading.at(step))
 
     def repeated(self, number: int) -> "Context":
         return self._replace(repetitions=(*self.repetitions, number))
 
     def consumed(self, **changes: Any) -> "Context":
-        """With other values in some fields of the `Consumer`."""
+        """The same context, with other values in some fields of its `Consumer`."""
         return self._replace(consumer=self.consumer._replace(**changes))
 
     def nested(self) -> "Context":
-        """For a stream whose end is not its lane's, and so cannot be agreed on with the other lanes."""
+        """The context of a stream that ends before its lane does. The lanes cannot agree on such an end."""
         return self if self.consumer.ending == "lane" else self.consumed(ending="warn")

@@ -58,6 +58,8 @@ class PipelineSpec:
 
 @dataclass(frozen=True)
 class Batching:
+    """How a loader turns a lane's rows into batches."""
+
     size: int | None
     drop_last: bool
     collate: Callable[[Any], Any]
@@ -65,6 +67,8 @@ class Batching:
 
 
 class Lane:
+    """Runs one lane of a plan from a cursor, and gives its batches or its single rows."""
+
     def __init__(self, plan: Plan, context: Context, cursor: str, buffers: tuple[bytes, ...]) -> None:
         self._plan, self._context = plan, context
         start = read_lane(cursor, buffers)
@@ -155,7 +159,7 @@ class Lane:
                 self._at, self._into, self._last, self._done = stream.cursor(), 0, 0, len(rows) < ROWS_AT_ONCE
 
     def _rows_as_asked(self, stream: Stream, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
-        """Takes no row ahead, so that none is loaded twice."""
+        """Single rows with none taken ahead, so that a resume loads no row twice."""
         while not self._done:
             bad_rows: list[BadRow] = []
             rows = stream.take(1, bad_rows)
@@ -217,7 +221,7 @@ class Lane:
             raise
 
     def _decode(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> tuple[list[Any], Rows]:
-        """The decoded rows, and which they are."""
+        """The decoded values, and the rows that they belong to. Bad rows are left out of both."""
         context, key = self._context, None
         if rows.uses_rng:
             key = (context.seed, *context.key("finish", self.rows, self._into, attempt))

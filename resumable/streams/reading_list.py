@@ -73,11 +73,11 @@ class ReadingList:
         return replace(self, address=repeats_of(self.address))
 
     def lenient(self) -> Self:
-        """The same list, for a stream that only looks ahead and so must never miss a file."""
+        """The same list for a stream that only looks ahead. It does not raise for a removed file."""
         return self
 
     def files(self, number: int) -> Files:
-        """For the list of shards with this number in its source."""
+        """The files of the list of shards that has this number in its source."""
         assert self.source
         require(number < len(self.source.tables), "the number of file tables")
         table = self.source.tables[number]
@@ -92,11 +92,11 @@ class ReadingList:
         return (self.layout.partial_passes or {}).get(self.source_key, PartialPasses())
 
     def own_pieces(self) -> ReadPieces | None:
-        """This lane's pieces, if they are not to be assigned."""
+        """The exact pieces that this lane must read. None means that they are assigned as usual."""
         return None
 
     def pieces_to_assign(self) -> tuple[Piece, ...] | None:
-        """The pieces to divide among the lanes, if they are not simply the whole shards."""
+        """The pieces to divide among the lanes. None means all the shards, whole."""
         return None
 
     def parts(self, parts: int | None) -> Parts:
@@ -107,7 +107,7 @@ class ReadingList:
         return 0
 
     def recipe(self, number: int) -> Recipe:
-        """For the mixture at this address, which has this number if it lies inside a source."""
+        """The weights of the mixture at this address. `number` tells the mixtures inside one source apart."""
         if self.source:
             recipe = (self.source.recipes or {}).get(str(number))
         else:
@@ -124,14 +124,14 @@ class ReadingList:
         return (self.layout.balances or {}).get(self.mixture_key(number), Balance())
 
     def name(self, role: str) -> str:
-        """What tells one stream at this address from all others of its source."""
+        """A name for the stream with this role at this address, which is unique in its source."""
         return f"{self.address} {role}"
 
     def handed_to(self, role: str) -> Cursor | None:
         return (self.handed or {}).get(self.name(role))
 
     def goes_on(self, role: str) -> bool:
-        """Whether this stream's input goes on in another stream after it has ended here."""
+        """Whether another stream will continue this one's input. A stateful stage must then not flush yet."""
         return False
 
     def drains(self, usual: bool) -> bool:

@@ -65,7 +65,7 @@ def log(text: str) -> None:
 
 @contextmanager
 def telling_if_slow(doing: str) -> Iterator[None]:
-    """Log what a start is busy with, once it has taken long. No process may be forked inside it."""
+    """Log what a start is busy with, once it has taken long. No process may be forked meanwhile."""
     timer = threading.Timer(SLOW_SECONDS, log, [f"Still {doing}, after {SLOW_SECONDS:g} s."])
     timer.daemon = True
     timer.start()

@@ -19,7 +19,7 @@ def current_generators(device: torch.device) -> Generators:
 
 
 def plain_generators(states: Generators) -> Generators:
-    """Without NumPy's arrays, which `weights_only` rejects."""
+    """The same states without NumPy's arrays, which `weights_only` rejects."""
     return {
         **states,
         "numpy": tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, states["numpy"]),

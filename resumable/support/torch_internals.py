@@ -17,7 +17,7 @@ NO_SHARED_MEMORY = (
 
 
 def can_pin() -> bool:
-    """As torch's DataLoader decides it. MPS has no pinned memory."""
+    """Whether memory can be pinned, as torch's DataLoader decides it. On MPS it cannot."""
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     return accelerator is not None and accelerator.type != "mps"
 
@@ -27,7 +27,7 @@ def pinned(batch: Any) -> Any:
 
 
 def shared_bytes(size: int) -> torch.Tensor:
-    """Made in shared memory. The public `share_memory_` would first fill private memory, and then copy it."""
+    """A tensor of bytes in shared memory. The public `share_memory_` would first fill private memory, and copy it."""
     try:
         storage = torch.UntypedStorage._new_shared(size, device="cpu")
     except RuntimeError as error:

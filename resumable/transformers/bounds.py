@@ -26,7 +26,7 @@ class Bounds:
 
     @classmethod
     def asked_for(cls, model: Any, collator: Any) -> Self:
-        """By the model's signature, and by the options of a collator of transformers or TRL."""
+        """The forms that the model's signature names, and those that the collator's options ask for."""
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside a PEFT model
         parameters, config = inspect.signature(model.forward).parameters, getattr(model, "config", None)
         takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -59,7 +59,7 @@ class Start(NamedTuple):
 
 
 def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: Figures) -> None:
-    """Call it before the Trainer's own save, whose state then names this file and holds the `figures`."""
+    """Write our file. Call it before the Trainer's own save, whose state then names it and holds the `figures`."""
     (folder / TRAINER_STATE).unlink(missing_ok=True)  # of an earlier run that came to the same step
     write(folder / TRAINER_FILE, state)
     attributes = {"checksum": state["checksum"], **figures._asdict()}
@@ -94,7 +94,7 @@ def read(path: Path, contents: str, device: torch.device | str = "cpu") -> Any:
 
 
 def last_complete(output_dir: str) -> str | None:
-    """The Trainer's own choice would be a folder that a killed run left unfinished."""
+    """The latest complete checkpoint. The Trainer's own choice could be one that a killed run left unfinished."""
     folders = (re.fullmatch(r"checkpoint-(\d+)", name) for name in os.listdir(output_dir))
     for folder in sorted(filter(None, folders), key=lambda match: -int(match[1])):
         with suppress(OSError, ValueError):

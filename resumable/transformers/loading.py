@@ -59,7 +59,7 @@ class LoadingMixin(_Base):
         return result
 
     def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
-        """The Trainer gathers a step's loss first, repeated for a batch of its own size. Ours may have any size."""
+        """Gather a step's results. The Trainer repeats its loss for a batch of a fixed size, and ours may have any."""
         if self._has_loss_to_gather:
             data = data[:1].repeat(control_of(loader.loader).own_rows)
         self._has_loss_to_gather = False

@@ -34,7 +34,7 @@ class _Shuffled(SourceSpec):
 
 
 def shuffled(dataset: ResumableDataset, tables_seed: int | None, streams_seed: int | None = None) -> ResumableDataset:
-    """Each seed is None where the trainer would leave that kind of source in its order."""
+    """The dataset with the shuffles that its sources lack. A seed is None where the trainer keeps the order."""
     if (tables_seed, streams_seed) == (None, None) or _is_shuffled(runtime_of(dataset).own_layout.settings):
         return dataset
     arguments, changed = arguments_of(dataset), []
@@ -50,7 +50,7 @@ def shuffled(dataset: ResumableDataset, tables_seed: int | None, streams_seed: i
 
 
 def seed_for_tables(args: Any, gives_batches: bool = False) -> int | None:
-    """The one by which a Trainer shuffles a dataset that it can index. None if it keeps the order."""
+    """The seed by which a Trainer shuffles a dataset that it can index, or None if it keeps the order."""
     old_strategy = "group_by_length" if getattr(args, "group_by_length", False) else "random"
     strategy = getattr(args, "train_sampling_strategy", old_strategy)
     if strategy not in ("random", "sequential") and not gives_batches:
@@ -64,6 +64,6 @@ def seed_for_tables(args: Any, gives_batches: bool = False) -> int | None:
 
 
 def _is_shuffled(settings: Settings) -> bool:
-    """Whether all its sources are."""
+    """Whether every source in these settings is shuffled."""
     members = (settings.members or {}).values()
     return bool(settings.shuffle or settings.shuffle_buffer or (members and all(map(_is_shuffled, members))))

@@ -17,7 +17,7 @@ _OWN_COLUMNS = ("input_ids", "position_ids", "labels", SOURCE_IDS)
 
 
 class _PackedRow(dict[str, Any]):
-    """It has `seq_lengths` for a collator that asks, as TRL's does. One that stacks every column never meets them."""
+    """A row that has `seq_lengths` only for a collator that asks, as TRL's does. Others would try to stack them."""
 
     def __init__(self, columns: Mapping[str, Any] | None = None, positions: Any = None) -> None:
         super().__init__(columns or {})
@@ -100,7 +100,7 @@ class PackedCollator:
 
 
 def _only_pads(collator: Collator) -> bool:
-    """The usual collators of transformers and TRL would pad, and make masks and labels. `pack` has done that."""
+    """Whether it is a usual collator, which would only pad and make masks and labels. `pack` has done that."""
     kind = type(collator)
     is_usual = kind.__module__.partition(".")[0] in ("transformers", "trl") and kind.__name__ in _PADDING_COLLATORS
     return is_usual and not getattr(collator, "mlm", False)
@@ -116,7 +116,7 @@ def _has_padding_mask(batch: Mapping[str, Any]) -> bool:
 
 
 def _has_bounds(batch: Any) -> bool:
-    """A mask of more than two dimensions can keep the documents apart itself."""
+    """Whether the batch keeps its documents apart already, as a mask of more than two dimensions can."""
     if not isinstance(batch, Mapping) or _has_padding_mask(batch):
         return False
     return "position_ids" in batch or batch.get("attention_mask") is not None

@@ -67,7 +67,7 @@ class Run(TrainerCallback):
         return Figures(self._estimated, self._repeats_trained)
 
     def batches(self) -> Iterator[Any]:
-        """It stops short of the epoch's end, to which `on_step_end` moves the position."""
+        """The epoch's batches. They stop short of its end, to which `on_step_end` moves the position."""
         if not self._batches or not self._goes_on:
             self._batches = self._begin_epoch()
         self._fetched, self._is_epoch_over = 0, False
@@ -93,7 +93,7 @@ class Run(TrainerCallback):
         return True
 
     def note_fetched(self, count: int, control: Any) -> None:
-        """After the batches of one optimizer step have been fetched."""
+        """Call it after the batches of one optimizer step have been fetched."""
         self._fetched += count
         self._at_end = not self._has_next()
         if not count:
@@ -165,7 +165,7 @@ class Run(TrainerCallback):
         return self._batch is not None or (self._batches is not None and self._batches.has_next())
 
     def _note_trained(self) -> None:
-        """After an optimizer step. A batch that has repeats left still waits."""
+        """Release the batches of an optimizer step. One that has repeats left still waits."""
         self._control.release(keep_last=self._batch is not None)
         self._trained_step, self._repeats_trained = self._control.position.step, self._repeats_done
 
@@ -189,7 +189,7 @@ class Run(TrainerCallback):
         return bool(self._epochs and (self._epochs % 1 or not constant or self._intervals_by_share()))
 
     def _intervals_by_share(self) -> dict[str, float]:
-        """Such as `save_steps=0.25`, which is a share of the run's steps."""
+        """Turn settings such as `save_steps=0.25` into steps, from the run's real length."""
         kinds = [kind for kind in ("logging", "eval", "save") if getattr(self._args, f"{kind}_strategy") == "steps"]
         intervals = {f"{kind}_steps": getattr(self._args, f"{kind}_steps") or 0 for kind in kinds}
         return {name: share for name, share in intervals.items() if 0 < share < 1}

@@ -12,7 +12,7 @@ from resumable.transformers.run import Run
 
 
 class LossSums(TrainerCallback):
-    """The Trainer sums the loss between two logging steps, and over the whole run."""
+    """Saves and restores the Trainer's sums of the loss: since the last logging step, and over the whole run."""
 
     def __init__(self, trainer: Any, start: Start) -> None:
         self._trainer, self._saved = trainer, start.figures
@@ -30,12 +30,12 @@ class LossSums(TrainerCallback):
             self.follow(trainer._tr_loss)
 
     def follow(self, loss_sum: torch.Tensor) -> None:
-        """This is the tensor to which the Trainer adds."""
+        """Note the tensor to which the Trainer adds the loss."""
         self._sum = loss_sum.add_(self._unadded) if self._unadded else loss_sum
         self._unadded = 0.0
 
     def added_to(self, figures: Figures) -> Figures:
-        """Every rank must call it."""
+        """The figures with these sums added. Every rank must call it."""
         trainer = self._trainer
         own = torch.tensor([self._unadded], device=trainer.args.device) if self._sum is None else self._sum.reshape(1)
         return figures._replace(
@@ -64,7 +64,10 @@ class Preemption(TrainerCallback):
 
 
 def restore_callbacks(callbacks: list[Any], start: Start) -> None:
-    """In place, and whatever `restore_callback_states_from_checkpoint` says. Their arguments stay the script's."""
+    """Restore the callbacks' states in place, whatever `restore_callback_states_from_checkpoint` says.
+
+    Their arguments stay those of the script.
+    """
     saved = (start.trainer_state or {}).get("stateful_callbacks") or {}
     by_name = defaultdict(list)
     for callback in callbacks:

@@ -71,7 +71,10 @@ class Separation:
             return leak > max(LEAST_LEAK, min(5 * rounding, MOST_FLOAT32_ROUNDING if is_precise else MOST_ROUNDING))
 
     def _middle_outputs(self, model: Callable[..., Any], bounds: Bounds, first: int, last: int) -> torch.Tensor:
-        """Of two rows of three documents. `first` varies the first of each, and `last` the very last."""
+        """The model's outputs for the middle one of three documents, in two rows.
+
+        `first` varies the first document of each row, and `last` the very last one.
+        """
         inputs = bounds(self._collator([_row(first, 0), _row(first, last)]))
         inputs = {name: value for name, value in inputs.items() if name != SOURCE_IDS}
         if hasattr(self._trainer.model, "config"):  # given labels, a fused loss would return no logits

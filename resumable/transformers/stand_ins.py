@@ -34,7 +34,7 @@ def stand_in(dataset: Any, for_trl: bool) -> Any:
 
 
 def first_row(dataset: ResumableDataset) -> list[Any]:
-    """In a list, which is empty if there is none."""
+    """A list of the dataset's first row. It is empty if there is none."""
     return [each for row in islice(dataset, 1) for each in (row[:1] if isinstance(row, list) else [row])]
 
 

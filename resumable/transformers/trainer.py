@@ -11,7 +11,7 @@ from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, StateMismatchError
 from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
 from resumable.order.steps import LastStep
-from resumable.state.metrics import bounded
+from resumable.state.progress import bounded
 from resumable.transformers import checkpoints, order, stand_ins, trl_options
 from resumable.transformers.checkpoints import Start
 from resumable.transformers.loading import FinishingLoader, LoadingMixin, hiding_source_ids
@@ -164,7 +164,7 @@ class ResumableTrainerMixin(LoadingMixin):
             self.accelerator.wait_for_everyone()
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL's."""
+        """TRL's hook, which tokenizes, truncates and packs a dataset."""
         if stand_ins.real(dataset) is dataset:
             return super()._prepare_dataset(dataset, *args, **kwargs)
         self._unprepared.append(stand_ins.real(dataset))

@@ -14,7 +14,7 @@ _MASKS = ("completion_mask", "assistant_masks")
 
 
 def first_rows(dataset: ResumableDataset, source: Any) -> Iterator[Mapping[str, Any]]:
-    """One from each source of a mixture, the same on every rank. `source` is the dataset's own, or a part of it."""
+    """The first row of each source of a mixture, the same on every rank. `source` is the dataset's, or a part of it."""
     arguments = arguments_of(dataset)
     unshuffled = replace(arguments.options, shuffle_buffer=0)
     for name, alone in each_alone(source):
@@ -54,7 +54,7 @@ def is_packed_by_trl(args: Any, description: str) -> bool:
 
 
 def check_prepared(sample: Any, args: Any) -> None:
-    """TRL would tokenize, truncate and pack with `map`, which cannot be added to rows that are packed or in lists."""
+    """Refuse raw rows that are packed or in lists, since TRL cannot add its preparation to those."""
     row = next(iter(sample))
     tokenized = any(name.endswith("_ids") for name in row)
     needs_labels = "labels" not in row and any(mask in row for mask in _MASKS)

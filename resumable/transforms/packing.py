@@ -49,10 +49,7 @@ def pack(
 
     A model of transformers keeps the documents apart only if it gets those positions, no mask, and no cache. In your
     own loop, call `model(**batch, use_cache=False)`. Recurrent and state-space models, such as Mamba and RWKV, ignore
-    positions, and so do those with ALiBi, such as BLOOM and MPT. For a kernel that takes the documents' bounds::
-
-        starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()
-        cu_seqlens = torch.cat([starts, starts.new_tensor([batch["position_ids"].numel()])]).int()
+    positions, and so do those with ALiBi, such as BLOOM and MPT.
 
     Args:
         source: Any source, a mixture too. Its rows are shuffled and mixed before they are packed.

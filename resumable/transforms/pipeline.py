@@ -75,7 +75,7 @@ class Pipeline(SourceSpec):
         Args:
             fn: Takes a row, and returns the new one. Its draws from `random`, NumPy and torch repeat after a resume.
             threads: Run `fn` on so many threads, for one that waits or that releases the GIL. The rows keep their
-                order. Draws on those threads are not seeded, so make them in another `map`.
+                order. Such a function must not draw from the global generators: give it a seed in its row.
 
         >>> Pipeline([{"x": 1}]).map(lambda row: {"y": row["x"] + 1}).head()
         [{'y': 2}]

@@ -98,7 +98,7 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
         return super().get_eval_dataloader(eval_dataset)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        """For evaluation, in which TRL has grouped the prompts."""
+        """The loader of an evaluation, in which TRL has grouped the prompts."""
         return GRPOTrainer._get_dataloader(self, *args, **kwargs)
 
     def _order_of(self, dataset: Any) -> dict[str, Any]:

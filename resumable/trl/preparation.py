@@ -120,7 +120,7 @@ def _packed(options: dict[str, Any], is_wrapped: bool, source: Pipeline, joins_w
 
 
 def _with_lists(row: Row) -> dict[str, Any]:
-    """TRL's functions expect tokens as lists."""
+    """The row with its tokens as lists, which TRL's functions expect."""
     return {name: value.tolist() if getattr(value, "ndim", 0) == 1 else value for name, value in row.items()}
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from resumable import Pipeline, ResumableError, Schedule, batch_by_length, mix, pack
-from resumable.state.metrics import bounded
+from resumable.state.progress import bounded
 from tests.support import data
 from tests.support.data import advanced, exactly, flat, loader_over, resumed
 from tests.support.ranks import run_ranks

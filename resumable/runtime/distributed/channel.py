@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from resumable.runtime.distributed.meeting import meet
 _LENGTH = struct.Struct("<Q")
 _SMALLEST_FRAME = 256
 _LARGEST_FRAME = 1 << 16
+Message = TypeVar("Message")
 _inherited: list[Any] = []
 
 
@@ -67,7 +68,7 @@ class Channel:
         if os.getpid() != self._pid:
             _inherited.append(self._gloo)  # a forked worker lacks the threads that its destructor joins
 
-    def start_gather(self, message: object, what: str) -> Callable[[], list[Any]]:
+    def start_gather(self, message: Message, what: str) -> Callable[[], list[Message]]:
         """Send in the background. Calling the result waits for every member's message."""
         if self._finish_last:  # it decides the size of this frame, so no member may leave it out
             self._finish_last()
@@ -76,9 +77,9 @@ class Channel:
         with self._waiting_for(what):
             work, frames = self._all_gather(data[:frame], frame)
 
-        messages: list[Any] = []
+        messages: list[Message] = []
 
-        def finish() -> list[Any]:
+        def finish() -> list[Message]:
             if messages:
                 return messages
             self._finish_last = None
@@ -99,7 +100,7 @@ class Channel:
         self._finish_last = finish
         return finish
 
-    def gather(self, message: object, what: str) -> list[Any]:
+    def gather(self, message: Message, what: str) -> list[Message]:
         return self.start_gather(message, what)()
 
     def trade(self, outgoing: dict[int, bytes], sender: int | None, what: str) -> bytes | None:

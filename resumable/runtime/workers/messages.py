@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from resumable.runtime.lane_group import Round
 from resumable.support.torch_internals import shared_bytes
 
 _WORTH_OWN_MEMORY = 1 << 20
@@ -76,9 +77,9 @@ class BatchMessage:
     def __init__(self, label: Label, shared: torch.Tensor | None, bounds: list[int], large: list[torch.Tensor]) -> None:
         self.label, self.shared, self._bounds, self._large = label, shared, bounds, large
         self.size = bounds[-1] + sum(map(len, large))
-        self._contents: list[Any] | None = None
+        self._contents: list[Round] | None = None
 
-    def open(self) -> list[Any]:
+    def open(self) -> list[Round]:
         if self._contents is None:
             self.shared = _arrived[self.label] = _arrived[self.label] if self.shared is None else self.shared
             shared, large = self.shared.numpy().data, (each.numpy() for each in self._large)
@@ -88,16 +89,16 @@ class BatchMessage:
 
 
 class MessageWriter:
-    """A worker's buffers. Touching fresh memory, or sending it, would cost more than reading the rows."""
+    """Writes a worker's messages. It reuses its buffers, since fresh memory would cost more than reading the rows."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, torch.Tensor] = {}  # those that the loader has been sent
         self._packed = 0
 
     def write(self, values: Iterable[Any]) -> BatchMessage:
-        """Each value is packed as it is made, so its memory serves the next and an error is not lost in a queue.
+        """Pack values into one message, until it is full.
 
-        It takes no more once another like the last would be too much.
+        Each is packed as it is made, so its memory serves the next, and an error is not lost in a queue.
         """
         place = next(
             place for place in count() if place not in self._buffers or not self._buffers[place].numpy()[_FULL]
@@ -127,7 +128,7 @@ class _SharedWriter:
         self._shared: dict[int, torch.Tensor] = {}
 
     def add(self, value: Any) -> int:
-        """Returns where the value ends."""
+        """Append a value. Returns where it ends."""
         pickler = _Pickler(self, buffer_callback=self._goes_inline)
         self._shared = pickler.in_shared_memory
         pickler.dump(value)

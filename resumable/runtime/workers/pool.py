@@ -78,7 +78,7 @@ class _Worker(Dataset[Reply]):
                 return
 
 
-def _unchanged(reply: Any) -> Any:
+def _unchanged(reply: Any) -> Reply:
     return reply
 
 

@@ -56,7 +56,10 @@ class Requests:
 
 
 class Receiver:
-    """The loop takes no lock that the thread may hold, as the thread can lose its core while it does."""
+    """Joins the workers' replies into rounds.
+
+    The loop takes no lock that the thread may hold, as the thread can lose its core while it does.
+    """
 
     def __init__(self, replies: Iterator[Reply], requests: Requests) -> None:
         self._requests = requests

@@ -46,19 +46,19 @@ class _ChunkedStream(Stream):
         self._plan, self._reader, self._look = plan, reader, plan.look
         self.inner = plan.inner.open(context, at.at)
         services = replace(context.services, saves_rows=False, rows_at_once=ROWS_READ_AHEAD_AT_ONCE)
-        self._scout = plan.inner.open(context._replace(services=services, reading=context.reading.lenient()), at.at)
-        self._taken = self._scouted = self._next_release = 0
+        self._lookahead = plan.inner.open(context._replace(services=services, reading=context.reading.lenient()), at.at)
+        self._taken = self._looked_at = self._next_release = 0
         self._needed_until: dict[int, int] = {}
         self._digests, self._openings = at.digests, reader.openings
 
     def restore(self) -> None:
-        restored(self._scout)
+        restored(self._lookahead)
         if self._digests:
             self._verify()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        if self._scouted < self._taken + count + self._look:
-            self._look_ahead(count + self._look + self._look // 4 + self._taken - self._scouted)
+        if self._looked_at < self._taken + count + self._look:
+            self._look_ahead(count + self._look + self._look // 4 + self._taken - self._looked_at)
         if self._taken >= self._next_release:
             for chunk in [chunk for chunk, until in self._needed_until.items() if until <= self._taken]:
                 del self._needed_until[chunk]
@@ -87,10 +87,10 @@ class _ChunkedStream(Stream):
                 raise DataChangedError(f"shard {self._plan.chunk_format.chunks[chunk].name!r}")
 
     def _look_ahead(self, count: int) -> None:
-        references = chain.from_iterable(self._scout.take(count, []).runs())
-        seen = {each >> ROW_BITS: place for place, each in enumerate(references, self._scouted + 1)}
+        references = chain.from_iterable(self._lookahead.take(count, []).runs())
+        seen = {each >> ROW_BITS: place for place, each in enumerate(references, self._looked_at + 1)}
         for chunk in seen:
             self._reader.expect(chunk)
         self._needed_until |= seen
-        self._scouted += count
+        self._looked_at += count
         self._next_release = 0

@@ -12,7 +12,7 @@ import numpy as np
 from resumable.errors import ResumableError
 from resumable.order.windows import USUAL_OPEN_SHARDS
 from resumable.state.fingerprints import bytes_digest
-from resumable.storage.cache import Cache, Lease, is_hopeless
+from resumable.storage.cache import Cache, Lease, is_disk_error
 from resumable.storage.retry import Retrier, status_of
 from resumable.streams.rows.views import Data, RowDecoder, select
 from resumable.support import diagnostics
@@ -133,7 +133,7 @@ class ChunkReader(RowDecoder):
         info = self._format.chunks[chunk]
 
         def attempts(error: BaseException) -> int:
-            return 1 if is_hopeless(error) or status_of(error) else info.attempts
+            return 1 if is_disk_error(error) or status_of(error) else info.attempts
 
         try:
             if info.in_place:

@@ -36,7 +36,7 @@ def is_viewed_in_pieces(column: pa.ChunkedArray, format: str) -> bool:
 
 
 def view(column: pa.ChunkedArray, format: str) -> Column | None:
-    """None where `datasets` has to do it."""
+    """A view of the column, or None where `datasets` has to convert it."""
     if _holds_strings(column, format):
         return _Strings(column, format)
     if _holds_number_lists(column):

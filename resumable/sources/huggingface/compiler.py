@@ -160,7 +160,7 @@ class _Compiler:
         return Sharded([Entry(shard) for shard in shards], above.shuffle)
 
     def _seed_of(self, node: Node) -> int | None:
-        """None where no seed was given: NumPy then draws 128 bits, other ones in each process."""
+        """A shuffle's seed, or None if it was given none. NumPy then draws other bits in each process."""
         generator = node.generator.bit_generator
         seeds = generator.seed_seq
         if hasattr(seeds.entropy, "__len__"):

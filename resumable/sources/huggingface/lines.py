@@ -117,7 +117,7 @@ class LineShard(SequentialShard):
         return self._probed[0]
 
     def _probe(self) -> PlainJson | None:
-        """A small file is left to the builder, which costs little there."""
+        """A parser for a plain file, or None. A small file is left to the builder, which costs little there."""
         if not self._is_json or (self.stored_size <= SMALL_CHUNK and not self.location.compression):
             return None
         with self._keeping_position():
@@ -148,7 +148,7 @@ class LineShard(SequentialShard):
         return first_byte and first_byte - 1 + len(file.readline()), file
 
     def _byte_chunks(self, offset: int, piece: Piece, size: int) -> Iterator[tuple[int, bytes]]:
-        """A piece holds the lines that start in its range."""
+        """Runs of whole lines, with their offsets. A piece holds the lines that start in its range."""
         stop = piece.stop_byte
         if isinstance(self.stored, RemoteFile) and stop is not None:
             self.stored.limit = stop
@@ -189,7 +189,7 @@ class LineShard(SequentialShard):
         return self._by_builder(data) if table is None else table
 
     def _without_added_quotes(self, data: bytes) -> pa.Table:
-        """One value of another type makes the builder write every value of its column as JSON."""
+        """The builder's table, mended where one value of another type has made it write a whole column as JSON."""
         table = self._by_builder(data)
         has_features = self._is_json and self.builder.info.features is not None
         is_quoted = self._by_object and has_features and any(map(is_json_encoded, table.columns))
@@ -197,7 +197,7 @@ class LineShard(SequentialShard):
         return table if by_shape is None else by_shape
 
     def _by_shape(self, data: bytes) -> pa.Table | None:
-        """None unless the data is a run of objects."""
+        """Parse objects of the same types together. None unless the data is a run of objects."""
         groups: dict[Hashable, dict[int, bytes]] = defaultdict(dict)
         try:
             for row, (start, end, value) in enumerate(json_objects.objects_in(data)):

@@ -108,7 +108,7 @@ class FileShard(LeafShard):
             shard.stored.close()
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        """The builder opens the file itself, so its version is looked at after each chunk."""
+        """The builder's chunks. It opens the file itself, so the file's version is checked after each one."""
         for chunk in super().read(request):
             if isinstance(self.stored, RemoteFile):
                 self.location.version(self.stored.retrier)
@@ -128,7 +128,7 @@ class FileShard(LeafShard):
         return (start - piece.first_byte) / size, (stop - piece.first_byte) / size
 
     def contents_from(self, offset: int) -> IO[bytes]:
-        """A compressed file gets there by unpacking what lies before, without parsing it."""
+        """The unpacked contents, from this byte on. A compressed file is unpacked up to there, without parsing."""
         if not self.location.compression:
             self.stored.seek(offset)
             return self.stored

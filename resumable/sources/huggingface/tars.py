@@ -59,7 +59,7 @@ class _Members:
                 self.bytes += len(data)
 
     def _contents(self, member: tarfile.TarInfo) -> bytes:
-        """`extractfile` costs more than reading a small member does, so it gets only those that are sparse or cut."""
+        """A member's bytes. `extractfile` is slow for small ones, so it gets only those that are sparse or cut."""
         file: Any = self._archive.fileobj
         file.seek(member.offset_data)
         if not member.issparse() and len(data := file.read(member.size)) == member.size:

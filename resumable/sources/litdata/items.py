@@ -43,7 +43,10 @@ class _Owning:
 
 
 def random_access(loader: Any, load: Load, path: str) -> Load:
-    """Some chunks unpack in pages of rows, and the loader keeps one page. A shuffle needs all that are begun."""
+    """A function that reads any row of a chunk.
+
+    Some chunks unpack in pages, and the loader keeps only one. A shuffle needs all that are begun.
+    """
     if type(loader) is not item_loader.PyTreeLoader:
         return load
     if litdata.__version__ not in TESTED_RELEASES:

@@ -63,7 +63,10 @@ def beside(url: str, ending: str, own_ending: str) -> str | None:
 
 
 def _opened_if_there(own: str, url: str, retrier: Retrier) -> tuple[IO[bytes], int] | None:
-    """A store that may not be listed answers 403 for a missing file. The tokens tell that from a passing refusal."""
+    """Open a file that may be missing.
+
+    A store that forbids listing answers 403 for it. If the token file can still be read, that is no passing refusal.
+    """
     impatient = retrier.another()
     impatient.refusal_timeout, impatient.stopped = 0, retrier.stopped
     for is_last in (False, True):

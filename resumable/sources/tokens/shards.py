@@ -46,7 +46,7 @@ class TokenShard(Shard):
 
 
 class MaskedTokenRows(RowDecoder):
-    """From a matrix in which each row's tokens are followed by their loss mask."""
+    """Decodes a matrix in which each row's tokens are followed by their loss mask."""
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         batch = self.batch(data, index)
@@ -58,7 +58,7 @@ class MaskedTokenRows(RowDecoder):
 
 
 class TokenRows(RowDecoder):
-    """From a matrix of tokens."""
+    """Decodes a matrix of tokens."""
 
     def matrix(self, data: Data, index: np.ndarray) -> np.ndarray:
         return data.take(index, axis=0).astype(np.int64)

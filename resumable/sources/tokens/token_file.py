@@ -25,7 +25,7 @@ class TokenFile(NamedTuple):
 
     @property
     def stored_url(self) -> str:
-        """The one beside which its other files lie."""
+        """The URL beside which its index and its mask lie."""
         return self.location.on_hub.url if self.location.on_hub else self.location.url
 
     @contextmanager
@@ -39,7 +39,7 @@ class TokenFile(NamedTuple):
             yield OpenTokens(self, tokens, mask)
 
     def without_extras(self) -> "TokenFile":
-        """As older runs read it."""
+        """The same file without its loose sequences and its loss mask: see `reads_whole_indexes`."""
         return self._replace(loose_sequences=0, loss_mask=None)
 
 

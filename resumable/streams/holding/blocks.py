@@ -46,7 +46,10 @@ class Stage(Protocol):
 
 
 def through(stages: Sequence[Stage], context: Context, opener: Opener) -> Callable[[Cursor | None], Stream]:
-    """Each batched stage cuts its own blocks, so it gets full batches even after a filter."""
+    """A function that opens these stages over another stream, at a cursor.
+
+    Each batched stage cuts its own blocks, so it gets full batches even after a filter.
+    """
     groups: list[list[Stage]] = []
     for stage in stages:
         if groups and stage.batch_rows == groups[-1][0].batch_rows == 1:
@@ -60,6 +63,8 @@ def through(stages: Sequence[Stage], context: Context, opener: Opener) -> Callab
 
 @dataclass
 class Staged(Wrapping):
+    """Stages of a wrapped library, over another plan."""
+
     stages: list[Stage]
     # A change of the stages must leave the order beneath them alone, so a layout can overrule what they imply.
     marks_path: bool = True
@@ -100,7 +105,7 @@ class BlockCursor(Cursor, tag="s"):
     taken: int = 0  # rows of the block's result
     used: int | None = None  # the input rows that those came from; None where that cannot be told
     check: Check | None = None
-    mark: int = 0  # in a window, a few bits of a check: the window's own covers only the rows that it has taken
+    mark: int = 0  # a short check, for a block beneath a window, whose own covers only the rows that it has taken
     held: Any = field(
         default=None, metadata=codec.UNWRITTEN
     )  # the rest of the result, and the inner cursor after the block

@@ -41,7 +41,10 @@ class SourceUse(Record, tag="use", writes_tag=False):
 
 
 class Ledger:
-    """`passes` are the keys of the sources, by their number. Without them, it only counts overlong documents."""
+    """Records which documents of a pool were given, by source.
+
+    `passes` are the keys of the sources, by their number. Without them, it only counts overlong documents.
+    """
 
     def __init__(self, passes: Sequence[str] | None, uses: Sequence[SourceUse]) -> None:
         self._passes = passes
@@ -71,7 +74,10 @@ class Ledger:
         self._stale.update(table[_SOURCE][places].tolist())
 
     def finish(self, start: int, stop: int, overlong: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-        """These documents are given whole. Returns the count of overlong ones and of their lost tokens, with theirs."""
+        """Record that these documents were given whole.
+
+        `overlong` counts the cut documents and their lost tokens. Returns it with these added.
+        """
         table = self._table[:, start:stop]
         self._stale.update(table[_SOURCE].tolist())
         table[_BEGUN], table[_GIVEN] = 1, table[_LENGTH]
@@ -79,7 +85,7 @@ class Ledger:
         return overlong[0] + len(cuts), overlong[1] + int(sum(cuts))
 
     def drop(self, count: int) -> None:
-        """The first so many documents lie before the cursor's `start` from now on."""
+        """Forget the first `count` documents, since the cursor's `start` has moved past them."""
         table, self._table = self._table[:, :count], self._table[:, count:]
         self._stale.update(table[_SOURCE].tolist())
         beyond = table[_GIVEN] * table[_PER_TOKEN] + table[_BEGUN] * table[_AT_ONCE] - table[_COST]

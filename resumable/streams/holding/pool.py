@@ -39,7 +39,7 @@ PackedType = Literal["int64", "float32", "bool"]
 
 
 class Block(NamedTuple):
-    """The rows of one block, which are called documents here, as a `PoolStream` has read them."""
+    """One block of input rows, as a `PoolStream` has read them. Input rows are called documents here."""
 
     rows: Rows
     documents: list[Any]
@@ -120,12 +120,12 @@ class PoolStream(Stream):
         raise NotImplementedError
 
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        """As `take`."""
+        """The next rows, as `Stream.take` gives them."""
         raise NotImplementedError
 
     @property
     def place(self) -> tuple[int, int]:
-        """Tells this pool from the lane's others."""
+        """Numbers that tell this pool from the lane's others, for a random key."""
         return self._number, self.finished
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
@@ -182,7 +182,10 @@ class PoolStream(Stream):
         self._ledger.give(documents, tokens)
 
     def finish(self, count: int) -> int:
-        """The next so many documents have been given. Returns by how much this lowers the documents' numbers."""
+        """Record that the next `count` documents were given, and drop the blocks that are done.
+
+        Returns by how much this lowers the documents' numbers.
+        """
         self._overlong = self._ledger.finish(self.finished, self.finished + count, self._overlong)
         self.finished += count
         dropped = 0

@@ -63,9 +63,10 @@ class _Draw(NamedTuple):
 
 
 class Member(Stream):
-    """It is `exhausted` once its first pass has run out, and `empty` once it can give nothing more.
+    """One source of a mixture that counts rows.
 
-    `may_be_cut` says that the mixture may end while this member has rows that must not be lost.
+    It is `exhausted` once its first pass has run out, and `empty` once it can give nothing more. `may_be_cut` says that
+    the mixture may end while this member holds rows that must not be lost.
     """
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, may_be_cut: bool = False) -> None:
@@ -84,12 +85,12 @@ class Member(Stream):
 
     @property
     def given(self) -> float:
-        """What it has given, as its mixture counts."""
+        """The rows or the cost that it has given."""
         return self.rows
 
     @property
     def turns(self) -> float:
-        """The same, with the turns that it got after it had run out."""
+        """What it has given, plus the turns that it got after it had run out."""
         return self.picks
 
     def children(self) -> list[Stream]:
@@ -120,7 +121,7 @@ class Member(Stream):
         return rows, ran_out
 
     def keep_only(self, picks: int, ends_mixture: bool) -> None:
-        """The mixture ended within the last `draw`. Whoever reads on from here must find the other rows again."""
+        """Give back the rows of the last `draw` after its first `picks`, since the mixture has ended there."""
         rows, ran_out, repeats_start, fell_short = self._drawn
         kept = min(picks, len(rows))
         self.rows -= len(rows) - kept
@@ -181,7 +182,7 @@ class Member(Stream):
 
 
 class MeasuredMember(Member):
-    """Reads a block ahead, to know each row's cost before it is picked."""
+    """One source of a mixture that counts costs. It reads a block ahead, to know each row's cost."""
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, cost: Cost, frees_rests: bool) -> None:
         self._reader = BlockReader(first.context)

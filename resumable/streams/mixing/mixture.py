@@ -22,6 +22,8 @@ Until = Literal["first", "all", "each"]
 
 @dataclass
 class Mixed(Plan):
+    """The plan of a mixture."""
+
     plans: Mapping[str, Plan]  # without the members that never have any weight
     recipe: Recipe  # it goes into the layout, where the streams find it
     until: Until
@@ -56,7 +58,7 @@ class Mixed(Plan):
         )
 
     def extends(self, name: str, rules: Rules) -> bool:
-        """Whether this member is a mixture that goes on past its own end when this one does."""
+        """Whether this member is itself a mixture, and goes on past its end whenever this one does."""
         if name not in self._inner_enders:
             return False
         return self.plans[name].traits.is_bare_mixture or not rules.extends_only_bare_mixtures

@@ -28,7 +28,7 @@ class Sequential(Plan):
         raise NotImplementedError
 
     def patience(self, lanes: int) -> int:
-        """After how many empty parts in a row it ends."""
+        """How many empty parts in a row end the sequence."""
         raise NotImplementedError
 
     def first_unread(self, current_parts: Sequence[int], last: int) -> int:
@@ -41,6 +41,8 @@ class Sequential(Plan):
 
 @dataclass
 class Chained(Sequential):
+    """A concatenation."""
+
     plans: Sequence[Plan]
 
     @property
@@ -65,6 +67,8 @@ class Chained(Sequential):
 
 @dataclass
 class Repeated(Sequential):
+    """One plan, so many `times` or without end."""
+
     inner: Plan
     times: int | None
 

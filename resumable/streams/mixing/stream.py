@@ -33,7 +33,7 @@ class MixtureCursor(Cursor, tag="m"):
     members: dict[str, MemberCursor]
     ended: bool = False
     exhausted: tuple[str, ...] = ()  # the sources, nested ones too, that may end the job's epoch
-    stretch: Stretch | None = None  # None in the first
+    stretch: Stretch | None = None  # None until the weights or the members first change
     outlasts_first: bool = False  # whether it goes on when a member runs out, which `fraction` needs to know
     # These two are for a mixture with a schedule that lies inside a source.
     key: str = ""  # its `inner_key`
@@ -150,7 +150,7 @@ class MixtureStream(Stream):
     def _member(self, name: str, at: MemberCursor) -> Member:
         plan, (first, repeats) = self._plan, self._plan.passes(name, self._context)
         if self._drains and plan.extends(name, self._context.rules):
-            at = at.replace(exhausted=False)  # it only seemed so, and goes on now
+            at = at.replace(exhausted=False)  # the inner mixture goes on past its end too
         return (
             MeasuredMember(first, repeats, at, plan.by, self._recipe.staggered)
             if plan.by
@@ -171,7 +171,7 @@ class MixtureStream(Stream):
             )
 
     def _all_are_whole(self) -> bool:
-        """For until="all". A member whose weight stays 0 from here on is not waited for."""
+        """Whether until="all" is met. A member whose weight stays 0 from here on is not waited for."""
         waits = (not each.exhausted and self._turns.is_awaited(source) for source, each in enumerate(self._members))
         return self._plan.until != "first" and not self._drains and not any(waits)
 
@@ -192,7 +192,7 @@ class MixtureStream(Stream):
         return self._recipe.steered(weights)
 
     def _follow_steering(self, count: int) -> int:
-        """Take any weights that begin here. Returns how many of so many rows come before the next ones do."""
+        """Switch to any weights that begin here. Returns how many of `count` rows come before the next switch."""
         if not self._steering.switches:
             return count
         if (weights := self._steering.due()) and (recipe := self._steered(weights)) != self._recipe:
@@ -210,7 +210,7 @@ class MixtureStream(Stream):
     def _draw_rows(self, count: int, bad_rows: list[BadRow]) -> Rows:
         stretch = self._turns.stretch
         if self._context.rules.drops_empty_members:
-            # Only at fixed counts, which no cut and no size of a `take` can move.
+            # Members leave only at fixed counts, so that the order depends on no cut and no size of a `take`.
             if not self._picks % PICKS_BETWEEN_DROPS and self._turns.wastes_turns():
                 self._begin_stretch(self._recipe)
             count = min(count, PICKS_BETWEEN_DROPS - self._picks % PICKS_BETWEEN_DROPS)

@@ -48,12 +48,12 @@ class Turns:
         return next_picks(self._weights, [member.picks for member in self._members], count)
 
     def next_member(self) -> int | None:
-        """Where costs count: a member whose next row must be looked at first, or else the one that gives it."""
+        """For a mixture that counts costs: the member that gives the next row, or one that must first look ahead."""
         live = self._live()
         return furthest_behind(self._weights, [member.given for member in self._members], live) if live else None
 
     def note(self, source: int, cost: float = 0) -> None:
-        """That member has given a row of this cost, or has looked ahead."""
+        """Record that this member has given a row of this cost, or has looked ahead."""
 
     def is_awaited(self, source: int) -> bool:
         """Whether a member has any weight, now or later."""
@@ -130,7 +130,7 @@ class StaggeredTurns(Turns):
         self._turn(self._given)
 
     def _position(self, given: float) -> float:
-        """The job's, if every lane has given as much as this one."""
+        """The whole job's position, if every lane has given as much as this one."""
         return self._balance.position + given * self._lanes
 
     def _catch_up(self) -> None:
@@ -191,6 +191,6 @@ def shares_in(stretch: Stretch, recipe: Recipe, position: float, lanes: int) -> 
 
 
 def dues_after(stretch: Stretch, shares: Sequence[float], turns: float) -> tuple[float, ...]:
-    """Each member's due, once the lane has had so many turns in all."""
+    """How many turns each member should have had, once the lane has had so many in all."""
     rate = (turns - stretch.turns) / (sum(shares) or 1)
     return tuple(due + share * rate for due, share in zip(stretch.dues, shares, strict=True))

@@ -46,7 +46,7 @@ class _Keyed(NamedTuple):
 
 
 class _BucketStream(PoolStream):
-    """`given` counts the documents after the finished ones that have been put into a bucket."""
+    """Puts each document into the bucket of its key. `given` counts those after the finished ones that it has put."""
 
     plan: Bucketed
 
@@ -111,7 +111,7 @@ class _BucketStream(PoolStream):
                 return self._pop(self.documents[document].key)
 
     def _put(self, document: int) -> int:
-        """Returns how many rows its bucket holds now."""
+        """Put a document into its bucket. Returns how many that holds now."""
         if not self.lengths[document]:
             return 0
         waiting = self._buckets.setdefault(self.documents[document].key, [])
@@ -138,7 +138,7 @@ class _BucketStream(PoolStream):
 
 
 def _comparable(key: Any) -> Hashable:
-    """Tensors are hashed by their identity, and lists and arrays not at all."""
+    """The key as a hashable value. Tensors are hashed by their identity, and lists and arrays not at all."""
     key = key.tolist() if hasattr(key, "tolist") else key
     if isinstance(key, list | tuple):
         return tuple(map(_comparable, key))

@@ -50,7 +50,7 @@ _Arrays = tuple[np.ndarray, dict[str, np.ndarray], tuple[Any, ...]]
 
 
 def _as_array(value: Any) -> np.ndarray | None:
-    """None unless it is a flat list or array."""
+    """The value as an array, or None unless it is a flat list or array."""
     if isinstance(value, np.ndarray):
         return value if value.ndim == 1 else None
     if isinstance(value, list | tuple | range):
@@ -95,7 +95,10 @@ def _packed_type(arrays: list[np.ndarray]) -> PackedType:
 
 
 class DocumentReader:
-    """`columns` are the others that are packed, and `types` are theirs. The first documents decide both."""
+    """Turns a block of rows into documents.
+
+    The first documents decide which other `columns` are packed, and their `types`.
+    """
 
     def __init__(self, context: Context, shape: DocumentShape, at: PoolCursor) -> None:
         self._policy, self._shape, self._column = context.services.bad_rows, shape, shape.column

@@ -10,7 +10,7 @@ from resumable.streams.context import Context
 from resumable.streams.rows import checks
 from resumable.streams.rows.views import Rows, select
 
-LONGEST_TRIFLE = 16  # a list of no more numbers, such as tags or scores, is dropped without a word
+LONGEST_HARMLESS_LIST = 16  # a list of no more numbers, such as tags or scores, is dropped without a word
 HARMLESS = ("labels", "offset_mapping")  # the first is packed, and the second only points into the text
 
 
@@ -23,7 +23,7 @@ class DroppedColumns:
 
     def note(self, name: str, value: Any) -> None:
         """For a value of a row that had to be decoded."""
-        if name not in self._found and name not in self._handled and _is_of_substance(value):
+        if name not in self._found and name not in self._handled and _is_array_or_media(value):
             self._found.add(name)
 
     def check(self, rows: Rows, packed: Collection[str]) -> None:
@@ -50,13 +50,13 @@ def _first_value(column: pa.ChunkedArray) -> Any:
     return next(filter(None, (value.as_py() for value in column.drop_null())), None)
 
 
-def _is_of_substance(value: Any) -> bool:
+def _is_array_or_media(value: Any) -> bool:
     if isinstance(value, Mapping):
         is_stored_media = value.keys() == {"bytes", "path"}  # as `datasets` keeps images and sound
-        return is_stored_media or any(map(_is_of_substance, value.values()))
+        return is_stored_media or any(map(_is_array_or_media, value.values()))
     if isinstance(value, list | tuple):
-        is_array = len(value) > LONGEST_TRIFLE and isinstance(value[0], Real)
-        return is_array or any(isinstance(each, list) or _is_of_substance(each) for each in value[:1])
+        is_array = len(value) > LONGEST_HARMLESS_LIST and isinstance(value[0], Real)
+        return is_array or any(isinstance(each, list) or _is_array_or_media(each) for each in value[:1])
     if getattr(value, "ndim", 0) == 1:
-        return _is_of_substance(value[: LONGEST_TRIFLE + 1].tolist())
+        return _is_array_or_media(value[: LONGEST_HARMLESS_LIST + 1].tolist())
     return isinstance(value, bytes | bytearray) or getattr(value, "ndim", 0) > 1 or hasattr(value, "getpixel")

@@ -171,7 +171,7 @@ class _PackingStream(PoolStream):
 
 
 def _source_index(shards: ShardNames, names: list[str], shard: int) -> int:
-    """A shard's source is a path of names, and a name may itself hold a slash."""
+    """The index in `names` of a shard's source. That is a path of names, and a name may itself hold a slash."""
     path = shards.source_of(shard) or LONE_SOURCE
     found = [name for name in names if is_within(path, name)]
     return names.index(max(found, key=len)) if found else 0

@@ -46,7 +46,11 @@ class BadRowPolicy:
     def run(
         self, work: Callable[[Rows], Result], rows: Rows, key: Key | None, bad_rows: list[BadRow]
     ) -> tuple[Result | None, np.ndarray | None]:
-        """The result for the rows that do not raise, or None if all do; and their places, if not all are kept."""
+        """Run `work` on the rows, and skip those that raise.
+
+        Returns the result, or None if no row is left. Also returns the places of the kept rows, or None if all are
+        kept.
+        """
         kept: np.ndarray | None = None
         while len(rows):
             try:
@@ -55,7 +59,9 @@ class BadRowPolicy:
                 error = caught
             if isinstance(error, ResumableError) and not blames_row(error):
                 raise error
-            found = list(islice(self._culprits(work, rows, key, error), self._left + 1)) if blames_row(error) else []
+            found = (
+                list(islice(self._failing_rows(work, rows, key, error), self._left + 1)) if blames_row(error) else []
+            )
             if not found:
                 raise locate(error, f"in {rows.place(self._names)}")
             for position, error in found:
@@ -87,10 +93,10 @@ class BadRowPolicy:
         exposed = any(isinstance(data, list) and not decoder for data, decoder in rows.parts)
         return once() if exposed and not self.limit else self._retrier.call(once)
 
-    def _culprits(
+    def _failing_rows(
         self, work: Callable[[Rows], object], rows: Rows, key: Key | None, error: Exception, first: int = 0
     ) -> Iterator[tuple[int, Exception]]:
-        """Halve rows that raise together until single rows do."""
+        """The rows that raise, with their places and errors. They are found by halving."""
         if len(rows) == 1:
             yield first, error
             return
@@ -101,7 +107,7 @@ class BadRowPolicy:
             except Exception as caught:
                 if not blames_row(caught):
                     raise
-                yield from self._culprits(work, half, key, caught, first + start)
+                yield from self._failing_rows(work, half, key, caught, first + start)
 
 
 def admit(bad_row: BadRow, position: Position, limit: int, warn: Callable[[str], None]) -> Position:

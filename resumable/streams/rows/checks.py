@@ -32,6 +32,7 @@ class Check(Record, tag="check", writes_tag=False):
 
 
 def found_other_rows(context: Context) -> None:
+    """Raise, or only warn under `verify=False`, since the user's functions have kept other rows than before."""
     if context.verifies:
         raise OtherRowsError
     diagnostics.warn(
@@ -42,6 +43,7 @@ def found_other_rows(context: Context) -> None:
 
 
 def found_other_data(shards: list[int], context: Context) -> None:
+    """Raise, since these shards hold other raw data than before."""
     names = context.services.names
     if context.verifies or not names.without_files.issuperset(shards):
         raise DataChangedError(" or ".join(map(names.describe_shard, shards[:MOST_NAMED_SHARDS])))
@@ -78,7 +80,7 @@ def holds(packed: bytes, key: int) -> bool:
 def check_of(
     origins: np.ndarray, first_chunks: FirstChunks, shape: object = None, verdicts: Verdicts | None = None
 ) -> Check:
-    """`shape` is whatever else must be the same for a count of rows to mean the same."""
+    """The check of these rows. `shape` is any other data that a resume must find unchanged, such as their lengths."""
     digests = origins[:, DIGEST]
     kept = np.concatenate([origins[:, ROW], digests >> 32, np.asarray(() if shape is None else shape, np.int64)])
     named = packed_digests({piece: digest for piece, (digest, _) in first_chunks.items()})

@@ -30,7 +30,7 @@ def cost_name(cost: Cost) -> str:
 
 
 def measured(rows: Rows, cost: Cost, context: Context, key: Key, counts_text: bool = True) -> tuple[Rows, list[float]]:
-    """The same rows, none decoded twice, and their costs. A bad one costs 1, and raises when it is given."""
+    """The same rows and their costs. A row that had to be decoded stays so. A bad one costs 1, and raises later."""
     if not len(rows):
         return rows, []
     measure = partial(_measure, cost, counts_text, context)

@@ -1,13 +1,17 @@
 """Where rows came from. Each row in flight carries one line of integers with these columns."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from resumable.support.text import without_secrets
+
+if TYPE_CHECKING:
+    from resumable.streams.rows.sampling import Sampler
+    from resumable.streams.shards.shard import Shard
 
 SHARD = 0  # its number in the dataset's `ShardNames`
 ROW = 1  # its raw row's number; or, in a file that is split by bytes, `~offset`
@@ -77,7 +81,7 @@ class ShardNames:
         self._paths: list[str] = []
         self._registered: dict[int, int] = {}  # by the shard's id
         self.passes: list[str] = []  # the key of each source, and of each one's repeats
-        self.samplers: dict[Any, str] = {}  # the name of each `Sampler`, with its source's
+        self.samplers: dict[Sampler, str] = {}  # the name of each `Sampler`, with its source's
         self._sampler_names = Counter[str]()
         self.without_files: set[int] = set()
         self.signed_names: dict[int, str] = {}  # with their passwords and signatures, which only `exclude=` may see
@@ -86,8 +90,8 @@ class ShardNames:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_distinct": [], "_paths": [], "signed_names": {}, "_registered": {}}
 
-    def register(self, source: str | None, shard: Any) -> int:
-        """The shard's number."""
+    def register(self, source: str | None, shard: "Shard") -> int:
+        """Give the shard a number, or return the one that it has."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):
             self._listed.append((source, name := without_secrets(shard.name)))
@@ -101,7 +105,7 @@ class ShardNames:
             self.without_files.add(number)
         return number
 
-    def _note_samplers(self, source: str | None, samplers: Sequence[Any]) -> None:
+    def _note_samplers(self, source: str | None, samplers: Sequence["Sampler"]) -> None:
         for sampler in samplers:
             if sampler not in self.samplers:
                 name = f"{source or ''}:{sampler.name}"
@@ -110,7 +114,7 @@ class ShardNames:
 
     @property
     def _names(self) -> list[tuple[str | None, str]]:
-        """A name that a source has twice gets a suffix. Few jobs ask, so this is not done at the start."""
+        """The names, with a suffix for any that a source has twice. They are made late, since few jobs ask."""
         if len(self._distinct) < len(self._listed):
             uses, names = Counter[tuple[str | None, str]](), []
             for source, name in self._listed:
@@ -155,11 +159,11 @@ class ShardNames:
 
 
 def row_mark(origins: np.ndarray) -> Any:
-    """For one line or each of several, a small number above 0 that tells its raw row from others."""
+    """A short hash above 0 of which raw row this is, for one line of origins or for each of several."""
     return (origins[..., ROW] + origins[..., DIGEST]) % ROW_MARKS + 1
 
 
-def groups_of(lines: list[list[int]], groups: Any) -> list[Group]:
+def groups_of(lines: list[list[int]], groups: Iterable[Group] | None) -> list[Group]:
     """Each row's group, which for most rows is its own line."""
     return lines if groups is None else [line if own is None else own for line, own in zip(lines, groups, strict=True)]
 
@@ -188,6 +192,6 @@ def merged(origins: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
     return np.column_stack([lines[starts, :SPAN], np.add.reduceat(lines[:, SPAN], starts)])
 
 
-def listed_rows(groups: Any) -> int:
+def listed_rows(groups: Iterable[Group] | None) -> int:
     """How many rows there are inside those of these rows that are lists."""
     return 0 if groups is None else sum(len(group) for group in groups if type(group) is Members)

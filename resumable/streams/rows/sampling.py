@@ -20,7 +20,7 @@ class Sampler:
     name = ""  # tells which rows those are; samples are compared only under the same name
 
     def take(self, retrier: Retrier) -> tuple[str, Sample]:
-        """What else tells the rows that it could read from other ones, and their sample."""
+        """A suffix for the sample's name, which says which rows could be read, and the sample itself."""
         raise NotImplementedError
 
 

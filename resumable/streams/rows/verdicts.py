@@ -27,7 +27,10 @@ Verdicts = dict[Block, list[int]]  # the places of the rows that were dropped
 
 
 def stream_id(key: Key) -> int:
-    """From a filter's random key. Those of a lane's pieces differ in one number, so their ids are evenly spaced."""
+    """An id for a filter's stream, from its random key.
+
+    The ids of a lane's pieces are evenly spaced, so that they compress well.
+    """
     numbers = [part for part in key if isinstance(part, int)]
     weights = _weights(tuple(part if isinstance(part, str) else "" for part in key))
     return sum(weight * number for weight, number in zip(weights, [1, *numbers], strict=False)) % STREAM_IDS
@@ -39,7 +42,10 @@ def _weights(shape: Key) -> list[int]:
 
 
 def packed(verdicts: Verdicts) -> bytes:
-    """As runs of blocks: each has its stream's distance from the one before, its first block, and their places."""
+    """The verdicts as compressed JSON: a list of runs of neighbouring blocks.
+
+    A run holds its stream's distance from the one before, its first block, and the dropped places of each block.
+    """
     runs: list[list[object]] = []
     before = 0
     for stream, number in sorted(verdicts):
@@ -75,13 +81,13 @@ def verdicts_in(cursor: Cursor | None) -> Verdicts:
 
 @dataclass
 class EarlierVerdicts:
-    """Those that hold for rows which were read before a change."""
+    """The verdicts that a state has noted. They overrule an edited filter for the rows that were read before."""
 
     noted: Verdicts = field(default_factory=dict)
     used: Verdicts = field(default_factory=dict)
 
     def applied(self, block: Block, rows: Rows, kept: Rows) -> tuple[Rows, list[int] | None]:
-        """What a filter passes on of a block, of which it has `kept` these; and the places of the others, if known.
+        """The rows to pass on, given those that the filter has `kept` of a block, and the places of the dropped ones.
 
         A row that it drops only now keeps its place as an excluded one, so that the rows around it stay in order.
         """

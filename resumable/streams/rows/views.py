@@ -30,7 +30,7 @@ class RowDecoder:
         return collate(self.rows(data, index))
 
     def loose_columns(self, table: pa.Table) -> list[str]:
-        """Those from which it picks rows as fast when they are in pieces, so that a window need not copy them."""
+        """The columns that a window need not copy into one array, since picking from their chunks is as fast."""
         return []
 
 

@@ -19,7 +19,7 @@ File = tuple[str, str]
 
 
 def without_query(location: str) -> str:
-    """The query of a signed URL changes."""
+    """A URL without its query, which changes when it is signed anew."""
     return location.partition("?")[0] if "://" in location else location
 
 
@@ -38,7 +38,7 @@ def files_of(shards: Sequence[Shard]) -> list[File] | None:
 
 
 def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
-    """A file that is listed twice gets two ids."""
+    """An id for each file, from its path below `root`. A file that is listed twice gets two."""
     listed: dict[File, int] = {}
     ids, start = [], len(root)
     for file in files:

@@ -44,7 +44,7 @@ class PieceCursor(Cursor, tag="p"):
 
 
 class PieceStream(Stream):
-    """Invariant: the cursor names the chunk of the last row taken, which a resume reads and checks first."""
+    """The raw rows of one piece. Its cursor names the chunk of the last row taken, which a resume checks first."""
 
     def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
         self._shard, self._number, self._piece, self._key = shard, number, piece, key
@@ -165,7 +165,7 @@ class PieceStream(Stream):
         return True
 
     def _refill(self, count: int) -> None:
-        """Origins can take more room than their rows, so a source that is rarely asked makes few of them ahead."""
+        """Make the origins of the chunk's next rows. They can take more room than the rows, so it starts with few."""
         chunk, size = self._chunk, max(count, self._rows_at_once)
         self._rows_at_once = 2 * min(size, len(chunk.data))
         numbers, self._later_rows = self._later_rows[:size], self._later_rows[size:]

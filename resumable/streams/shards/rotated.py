@@ -21,7 +21,7 @@ class RotatedCursor(Cursor, tag="t"):
 
 
 class RotatedStream(Stream):
-    """It has the members of a `PieceStream`."""
+    """Reads a piece's tail and then its head. It has the members of a `PieceStream`."""
 
     inner: PieceStream
 
@@ -61,7 +61,7 @@ class RotatedStream(Stream):
         return RotatedCursor(self.inner.cursor(), self._tail_rows)
 
     def shard_rows(self, ended: bool) -> int | None:
-        """Only a file that is split by bytes numbers the rows of each half from 0."""
+        """The shard's size, if known. In a file that is split by bytes, each half numbers its rows from 0."""
         rows = self.inner.shard_rows(ended)
         if rows is None or self._tail.split == "rows":
             return rows

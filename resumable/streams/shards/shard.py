@@ -64,8 +64,8 @@ class Shard:
     maybe_endless = False
     available = True  # False if its file is no longer part of the source
     stamps_cursor = False  # whether a cursor holds `size_stamp`, since the digests do not cover the raw data
-    runs_stages = True  # False if not even the rows that its stages had in hand are wanted
-    inherits: int | None = None  # the shard whose unread pieces are also this one's, when it is added
+    runs_stages = True  # False for a removed file whose rows in a block are dropped too
+    inherits: int | None = None  # if it was split off another shard: that one, whose unread pieces it takes over
     caveat: str | None = None  # a warning to give when it is read
 
     def identity(self) -> Any:
@@ -73,7 +73,7 @@ class Shard:
         return self.name
 
     def register(self, number_of: Callable[["Shard"], int]) -> int:
-        """Its number in the dataset's `ShardNames`. A shard made of others' rows notes theirs."""
+        """Get its number in the dataset's `ShardNames`. A shard that is made of other shards' rows registers those."""
         return number_of(self)
 
     def opened(self, retrier: Retrier) -> AbstractContextManager["Shard"]:
@@ -105,16 +105,16 @@ class Shard:
         raise NotImplementedError
 
     def other_spellings(self, rows: np.ndarray) -> np.ndarray:
-        """For each row number its line's `~offset`, and the reverse, if this is a file of lines."""
+        """For a file of lines: the `~offset` of each row that is given by number, and the number of each other one."""
         return rows
 
     def size_stamp(self) -> int:
-        """A few bits that follow from its files' sizes, or 0. They check a cursor that has no digest of raw data."""
+        """A short hash of its files' sizes, or 0. It checks a cursor that has no digest of raw data."""
         return 0
 
 
 def numbered(chunks: Iterable[tuple[Data, int]], row: int = 0) -> Iterator[Chunk]:
-    """From consecutive rows and their digests."""
+    """Chunks from consecutive runs of rows and their digests."""
     for data, digest in chunks:
         yield Chunk(data, row, digest)
         row += len(data)

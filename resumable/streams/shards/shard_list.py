@@ -95,7 +95,7 @@ class ShardList:
         return [entry.shard.caveat for entry in self.entries if entry.shard.caveat]
 
     def size_classes(self, retrier: Retrier) -> tuple[int, ...]:
-        """Of the files, by asking their store. Empty where that cannot be done, or would not help."""
+        """Each file's `size_class`, from its store. It is empty where that is unknown, or would not help."""
         locations = [entry.shard.location for entry in self.entries if entry.shard.location]
         if self.counted or not len(locations) == len(self.entries) > 1:
             return ()
@@ -184,13 +184,16 @@ class ShardList:
         return "rows" if self.seekable else "bytes" if self.splits_by_bytes(context) else "strides"
 
     def multiple(self, context: Context, strides: bool = False) -> int:
-        """Cut shards between a stage's batches, unless a small source should reach every lane."""
+        """How many rows must stay together when a shard is cut.
+
+        That is one batch of a stage. In a mixture it is one row, so that a small source reaches every lane.
+        """
         stage = self._batched_stage
         own = stage.batch_rows if stage and (stage.drops_short_batch or not context.consumer.in_mixture) else 1
         return max(own, context.consumer.runs[0] if strides and not context.consumer.in_mixture else 1)
 
     def splits_by_bytes(self, context: Context) -> bool:
-        """A range of bytes ends anywhere, so a stage that drops short batches would lose rows to it."""
+        """Whether its files may be split by bytes. A stage that drops short batches would lose rows at each cut."""
         drops = context.consumer.runs[1] or bool(self._batched_stage and self._batched_stage.drops_short_batch)
         return context.rules.splits_by_bytes and not drops and self._has_only_line_files
 

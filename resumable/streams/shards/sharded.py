@@ -25,6 +25,8 @@ from resumable.support import diagnostics
 
 @dataclass
 class Sharded(ShardList, Plan):
+    """The plan that reads a list of shards."""
+
     @property
     def traits(self) -> Traits:
         return Traits(maybe_endless=self.has_endless_shard)
@@ -89,7 +91,7 @@ class _Open(NamedTuple):
 
 
 class _OpenPieces(Stream):
-    """A window holds about one run from each open piece."""
+    """Takes a run of rows from each open piece in turn. A window holds about one run of each."""
 
     def __init__(self, shards: ShardList, context: Context, at: ShardsCursor | None) -> None:
         self._shards, self._context = shards, context
@@ -135,7 +137,7 @@ class _OpenPieces(Stream):
                 self._in_run = 0
             elif self._in_run == run:
                 self._current, self._in_run = self._current + 1, 0
-            # Only at the end of a piece or of a run, which no cut and no size of a `take` can move.
+            # It widens only at the end of a piece or a run, so that the order depends on no size of a `take`.
             if self._may_widen() and (ended or not self._in_run) and (size := current.raw.shard_rows(ended)):
                 self._current, self._in_run = self._current + bool(self._in_run), 0
                 self._widen(size)

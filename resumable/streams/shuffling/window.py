@@ -22,6 +22,8 @@ FRACTION_STEPS = 10_000
 
 @dataclass
 class Shuffled(Wrapping):
+    """The plan of a shuffle buffer."""
+
     size: int
     seed: int
     decoder: RowDecoder | None = None  # where it is the next to get the rows

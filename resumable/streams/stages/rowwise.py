@@ -23,6 +23,8 @@ from resumable.streams.stages.dropping import take_kept
 
 @dataclass
 class RowByRow(PassingOn):
+    """The plan of one `map` or `filter`."""
+
     function: Callable[[Any], Any]
     filters: bool
     number: int  # how many of our own steps lie beneath it, which tells its draws from theirs

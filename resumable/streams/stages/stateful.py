@@ -4,7 +4,7 @@ import base64
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -34,9 +34,19 @@ LARGEST_STATE = 4 << 20  # bytes, for each lane
 _METHODS = ("__call__", "state_dict", "load_state_dict")
 
 
+class StatefulStage(Protocol):
+    """What the user's object must have. It may also have `flush`."""
+
+    def __call__(self, row: Any) -> Iterable[Any] | None: ...
+
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
 @dataclass
 class Stateful(Wrapping):
-    make_stage: Callable[[], Any]
+    make_stage: Callable[[], StatefulStage]
     number: int  # as in `RowByRow`
 
     @property
@@ -81,7 +91,7 @@ class _StatefulStream(Stream):
         self._name = name_of_function(plan.make_stage)
         self._at = at or StatefulCursor.expect(context.reading.handed_to(self._role)) or StatefulCursor(StageState())
         self._state = self._at.state  # after the block in hand
-        self._stage: Any = None
+        self._stage: StatefulStage | None = None
         self._rest, self._input_ended = NO_ROWS, False
         self._reader = BlockReader(context)
         self.inner = plan.inner.open(self._reader.inner_context(context), self._at.start)
@@ -188,7 +198,7 @@ class _StatefulStream(Stream):
         self._state = StageState(self._encoded(stage), last_origin, is_flushed)
         return made, results
 
-    def _flushed(self, stage: Any, last_origin: tuple[int, ...]) -> Rows:
+    def _flushed(self, stage: StatefulStage, last_origin: tuple[int, ...]) -> Rows:
         values = self._as_rows(stage.flush()) if hasattr(stage, "flush") else []
         origins = np.zeros((len(values), COLUMNS), np.int64)
         shard, row = last_origin or (0, 0)
@@ -203,7 +213,7 @@ class _StatefulStream(Stream):
             )
         return [detached(row) for row in (() if results is None else results)]
 
-    def _current_stage(self) -> Any:
+    def _current_stage(self) -> StatefulStage:
         if self._stage is None:
             self._stage = stage = self._plan.make_stage()
             if lacking := [name for name in _METHODS if not hasattr(stage, name)]:
@@ -211,11 +221,11 @@ class _StatefulStream(Stream):
             self._load(stage, self._state)
         return self._stage
 
-    def _load(self, stage: Any, state: StageState) -> None:
+    def _load(self, stage: StatefulStage, state: StageState) -> None:
         if state.encoded:
             stage.load_state_dict(snapshot.decode(base64.b64decode(state.encoded), {}))
 
-    def _encoded(self, stage: Any) -> str:
+    def _encoded(self, stage: StatefulStage) -> str:
         try:
             encoded = snapshot.encode_value(stage.state_dict())
         except NotPlainError as error:
@@ -236,7 +246,7 @@ def _digest(rows: list[Any]) -> int:
 
 
 def _unsigned(row: Any) -> int:
-    """A state's integers are counts, and a row that is named by its offset is negative."""
+    """A row's number as a count, which is all that a state can hold. A row that is named by its offset is negative."""
     return int(2 * row if row >= 0 else 2 * ~row + 1)
 
 

@@ -40,7 +40,7 @@ class Threaded(PassingOn):
 
 
 class _Call(NamedTuple):
-    """One input row on its way. With no row it is the input's end, and with no result it could not be decoded."""
+    """One input row whose call is under way. No `row` means the input's end, and no `result` a row that was skipped."""
 
     row: Rows
     result: Future[Any] | None

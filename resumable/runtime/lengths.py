@@ -1,0 +1,31 @@
+"""A loader's steps, where its rows are counted without reading them."""
+
+from collections.abc import Sequence
+
+from resumable.order.steps import LastStep, count_steps
+from resumable.runtime.control import LoaderControl
+from resumable.state.lanes import read_lane
+
+
+def steps_left(control: LoaderControl, drop_last: bool, last_step: LastStep) -> int:
+    """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
+    position, ranks = control.position, control.group.world_size
+    lanes = max(control.chosen_lanes or 0, len(position.cursors))
+    if not position.layout.value.is_undisturbed or control.runtime.positions.needs_change(position, lanes):
+        rows = (control.runtime.positions.spec_at(position).plan.count(0, 1) or 0) - position.rows
+        return max(0, rows) // ((control.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
+    given = [read_lane(each).rows for each in position.cursors]
+    return max(0, epoch_steps(control, drop_last, last_step, given) - position.to_skip // ranks)
+
+
+def epoch_steps(control: LoaderControl, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
+    """This rank's steps in an epoch, after each lane has given so many rows."""
+    batches = []
+    spec, lanes = control.runtime.positions.spec_at(control.position), control.state(control.position).lanes
+    for lane in range(lanes):
+        rows = spec.plan.count(lane, lanes)
+        if rows is None or spec.max_bad_rows:
+            raise TypeError("This loader has no length: its rows are not counted, or may be dropped.")
+        whole, rest = divmod(rows - (given[lane] if given else 0), control.batch_size or 1)
+        batches.append(whole + bool(rest and not drop_last))
+    return count_steps(batches, control.group.world_size, control.group.rank, last_step)

@@ -3,6 +3,8 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 NEWEST ?= .venv-newest
 TITAN ?= .venv-titan
+DOCS ?= .venv-docs
+OLDEST_TORCH ?= 2.13.0
 NEWEST_PYTHON ?= python3.14
 INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest -n 2 --dist loadgroup
@@ -15,7 +17,7 @@ NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 # Packages are installed uncompiled, which is quicker. Only those that are imported are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-stacks test-torchtitan test-oldest test-newest lint soak bench
+.PHONY: demo test test-slow test-stacks test-torchtitan test-oldest test-newest lint docs soak bench
 
 demo: $(VENV)/demo.installed
 	$(VENV)/bin/python examples/crash_and_resume.py $(ARGS)
@@ -32,7 +34,7 @@ test-stacks: $(VENV)/stacks.installed
 test-torchtitan: $(TITAN)/torchtitan.installed
 	$(TITAN)/bin/python -m pytest tests/torchtitan $(ARGS)
 
-test-oldest: $(OLDEST)/oldest.installed
+test-oldest: $(OLDEST)/oldest-$(OLDEST_TORCH).installed
 	$(OLDEST)/bin/python $(PYTEST) $(ADAPTER_TESTS) $(ARGS)
 
 test-newest: $(NEWEST)/newest.installed
@@ -44,13 +46,16 @@ lint: $(VENV)/test.installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports --no-cache
 
+docs: $(DOCS)/docs.installed
+	$(DOCS)/bin/python -m mkdocs $(or $(ARGS),build)
+
 soak: $(VENV)/test.installed
 	$(VENV)/bin/python -m tests.support.soak 1000
 
 bench: $(VENV)/bench.installed
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
-$(VENV)/bin/python $(OLDEST)/bin/python $(TITAN)/bin/python:
+$(VENV)/bin/python $(OLDEST)/bin/python $(TITAN)/bin/python $(DOCS)/bin/python:
 	$(PYTHON) -m venv $(patsubst %/bin/python,%,$@)
 
 $(VENV)/demo.installed: $(NEEDS) | $(VENV)/bin/python
@@ -70,13 +75,18 @@ $(VENV)/bench.installed: $(VENV)/test.installed
 	$(VENV)/bin/python $(INSTALL) -r requirements/bench.txt
 	touch $@
 
-$(OLDEST)/oldest.installed: $(NEEDS) | $(OLDEST)/bin/python
-	$(OLDEST)/bin/python $(INSTALL) -r requirements/oldest.txt
+$(OLDEST)/oldest-$(OLDEST_TORCH).installed: $(NEEDS) | $(OLDEST)/bin/python
+	rm -f $(OLDEST)/*.installed
+	$(OLDEST)/bin/python $(INSTALL) torch==$(OLDEST_TORCH) -r requirements/oldest.txt
 	$(OLDEST)/bin/python $(INSTALL) --no-deps -r requirements/chunked-oldest.txt
 	touch $@
 
 $(TITAN)/torchtitan.installed: $(NEEDS) | $(TITAN)/bin/python
 	$(TITAN)/bin/python $(INSTALL) -r requirements/torchtitan.txt
+	touch $@
+
+$(DOCS)/docs.installed: $(NEEDS) | $(DOCS)/bin/python
+	$(DOCS)/bin/python $(INSTALL) -r requirements/docs.txt
 	touch $@
 
 $(NEWEST)/bin/python:

@@ -31,10 +31,11 @@ def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
         The loader to iterate. Its batches are on the device, `accelerator.accumulate` steps at its last batch, and
         `accelerator.gather_for_metrics` gives each row once. It has the attributes of the `ResumableDataLoader`.
 
-    >>> from accelerate import Accelerator
-    >>> loader = prepare(Accelerator(cpu=True), ResumableDataLoader(ResumableDataset(range(3)), batch_size=2))
-    >>> [(batch.tolist(), loader.end_of_dataloader) for batch in loader]
-    [([0, 1], False), ([2], True)]
+    Examples:
+        >>> from accelerate import Accelerator
+        >>> loader = prepare(Accelerator(cpu=True), ResumableDataLoader(ResumableDataset(range(3)), batch_size=2))
+        >>> [(batch.tolist(), loader.end_of_dataloader) for batch in loader]
+        [([0, 1], False), ([2], True)]
     """
     if not isinstance(getattr(loader, "dataset", None), ResumableDataset) or isinstance(loader, PreparedLoader):
         raise OptionError("prepare takes a loader over a ResumableDataset, once. Give others to accelerator.prepare.")

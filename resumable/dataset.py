@@ -37,7 +37,7 @@ class ResumableDataset(IterableDataset[Any]):
             `__len__` and `__getitem__`, or a `Pipeline`, as `mix`, `pack` and our other functions return.
         shuffle_buffer: The rows in each lane's shuffle buffer; 0 turns shuffling off. None follows the source.
         seed: Seeds the shuffle and the draws of your functions. None follows the source.
-        open_shards: How many shards feed a buffer at once. None means about 10.
+        open_shards: How many shards feed a buffer at once. None follows the source, or means 10 to 20.
         snapshot: "positions" rebuilds the buffer at a resume. "rows" saves it in the state.
         max_bad_rows: How many rows that raise are skipped in an epoch, over the whole job.
         on_change: What a resume does when the state does not fit. "refuse" raises. "continue" goes on from the
@@ -47,21 +47,22 @@ class ResumableDataset(IterableDataset[Any]):
         verify: Refuse a source whose rows differ between ranks, lanes or runs. False trusts them and goes on by
             counting rows. Files are checked either way.
         retry_timeout: The seconds for which a passing failure of a store is retried.
-        cache_dir: Where litdata and MDS chunks are cached.
+        cache_dir: Where litdata and MDS chunks are cached. None follows the source.
         cache_size: The cache's limit, in bytes or as in "20GB".
         group: The data-parallel process group or one-dimensional DeviceMesh. None means the whole job.
         rank: This process's data rank, where there is no process group.
         world_size: The number of data ranks, with `rank`.
 
-    >>> from datasets import Dataset
-    >>> source = Dataset.from_dict({"x": range(6)}).to_iterable_dataset().shuffle(seed=0, buffer_size=4)
-    >>> dataset = ResumableDataset(source)
-    >>> rows = iter(dataset)
-    >>> first, state = next(rows), dataset.state_dict()
-    >>> resumed = ResumableDataset(source)
-    >>> resumed.load_state_dict(state)
-    >>> list(resumed) == list(rows)
-    True
+    Examples:
+        >>> from datasets import Dataset
+        >>> source = Dataset.from_dict({"x": range(6)}).to_iterable_dataset().shuffle(seed=0, buffer_size=4)
+        >>> dataset = ResumableDataset(source)
+        >>> rows = iter(dataset)
+        >>> first, state = next(rows), dataset.state_dict()
+        >>> resumed = ResumableDataset(source)
+        >>> resumed.load_state_dict(state)
+        >>> list(resumed) == list(rows)
+        True
     """
 
     def __init__(
@@ -125,7 +126,9 @@ class ResumableDataset(IterableDataset[Any]):
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of this process's one lane. `ResumableDataLoader.state_dict` has the whole job's."""
+        """The position of this process's one lane, when you iterate the dataset itself. Under a loader, use that
+        one's.
+        """
         if self._runtime.choices.is_read_elsewhere:
             raise ResumableError(
                 "A loader has been reading this dataset, and the dataset's own state_dict() does not follow that, so a "

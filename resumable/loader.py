@@ -32,6 +32,9 @@ SYNC_TIMEOUT = 1800.0
 class ResumableDataLoader(StatefulDataLoader[Any]):
     """A StatefulDataLoader whose ranks finish together, and whose state fits any ranks and workers.
 
+    `len(loader)` is this rank's steps in an undisturbed epoch. It raises a TypeError where rows are not counted, or may
+    be dropped.
+
     Args:
         dataset: A `ResumableDataset`.
         *args: As for torch's DataLoader, beginning with `batch_size`.
@@ -44,17 +47,20 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             step and the data rank. Dropout then repeats after a resume.
         auto_ack: With False, a batch counts as given only once `ack` says so. Use it if anything fetches ahead of the
             loop.
-        **kwargs: As for torch's DataLoader.
+        **kwargs: As for a StatefulDataLoader, but `in_order` and `snapshot_every_n_steps` have no effect. `timeout`
+            also bounds a call on the threads of a `map`. Its default is the largest of 1800 s, `sync_timeout` and
+            twice the dataset's `retry_timeout`.
 
-    >>> from datasets import Dataset
-    >>> def make():
-    ...     return ResumableDataLoader(ResumableDataset(Dataset.from_dict({"x": range(6)})), batch_size=2)
-    >>> loader, resumed = make(), make()
-    >>> next(iter(loader))
-    {'x': tensor([0, 1])}
-    >>> resumed.load_state_dict(loader.state_dict())
-    >>> list(resumed)
-    [{'x': tensor([2, 3])}, {'x': tensor([4, 5])}]
+    Examples:
+        >>> from datasets import Dataset
+        >>> def make():
+        ...     return ResumableDataLoader(ResumableDataset(Dataset.from_dict({"x": range(6)})), batch_size=2)
+        >>> loader, resumed = make(), make()
+        >>> next(iter(loader))
+        {'x': tensor([0, 1])}
+        >>> resumed.load_state_dict(loader.state_dict())
+        >>> list(resumed)
+        [{'x': tensor([2, 3])}, {'x': tensor([4, 5])}]
     """
 
     dataset: ResumableDataset
@@ -137,15 +143,16 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         Args:
             ticket: What `loader.ticket` was for that batch. None means the oldest batch that waits.
 
-        >>> def make():
-        ...     return ResumableDataLoader(ResumableDataset(range(4)), batch_size=None, auto_ack=False)
-        >>> loader, resumed = make(), make()
-        >>> tickets = [loader.ticket for _ in loader]
-        >>> loader.ack(), loader.ack(tickets[2])
-        (None, None)
-        >>> resumed.load_state_dict(loader.state_dict())
-        >>> list(resumed)
-        [1, 3]
+        Examples:
+            >>> def make():
+            ...     return ResumableDataLoader(ResumableDataset(range(4)), batch_size=None, auto_ack=False)
+            >>> loader, resumed = make(), make()
+            >>> tickets = [loader.ticket for _ in loader]
+            >>> loader.ack(), loader.ack(tickets[2])
+            (None, None)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> list(resumed)
+            [1, 3]
         """
         if self.auto_ack:
             raise OptionError("This loader counts each batch as it gives it. To use ack(), pass auto_ack=False.")
@@ -159,11 +166,12 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         Args:
             weights: A share for each source, in any scale. A source with weight 0 waits where it is.
 
-        >>> from resumable import mix
-        >>> loader = ResumableDataLoader(ResumableDataset(mix({"a": ["a"] * 9, "b": ["b"] * 9})), batch_size=4)
-        >>> batches = iter(loader)
-        >>> next(batches), loader.set_weights({"a": 0, "b": 1}), next(batches)
-        (['a', 'b', 'a', 'b'], None, ['b', 'b', 'b', 'b'])
+        Examples:
+            >>> from resumable import mix
+            >>> loader = ResumableDataLoader(ResumableDataset(mix({"a": ["a"] * 9, "b": ["b"] * 9})), batch_size=4)
+            >>> batches = iter(loader)
+            >>> next(batches), loader.set_weights({"a": 0, "b": 1}), next(batches)
+            (['a', 'b', 'a', 'b'], None, ['b', 'b', 'b', 'b'])
         """
         self._control.set_weights(require_weights(weights))
 
@@ -172,20 +180,22 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
         `data/waiting` is the share of the time since the first pass that this rank has spent waiting for batches.
 
-        >>> from resumable import mix
-        >>> loader = ResumableDataLoader(ResumableDataset(mix({"web": range(9), "code": range(9)})), batch_size=4)
-        >>> batch = next(iter(loader))
-        >>> loader.metrics()["data/web/share"]
-        0.5
+        Examples:
+            >>> from resumable import mix
+            >>> loader = ResumableDataLoader(ResumableDataset(mix({"web": range(9), "code": range(9)})), batch_size=4)
+            >>> batch = next(iter(loader))
+            >>> loader.metrics()["data/web/share"]
+            0.5
         """
         return metrics_of(self.progress(), self.source_names, self._control.waiting_share())
 
     def progress(self) -> Progress:
         """How far the job has come, as plain data. Between two epochs, its figures are those of the finished one.
 
-        >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
-        >>> [loader.progress()["fraction"] for batch in loader]
-        [0.25, 0.5, 0.75, 1.0]
+        Examples:
+            >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
+            >>> [loader.progress()["fraction"] for batch in loader]
+            [0.25, 0.5, 0.75, 1.0]
         """
         return {**progress_of(self._state()), "step": self.step}
 
@@ -198,10 +208,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         Args:
             steps: Give the passes in so many steps from this epoch's start, and not in one epoch.
 
-        >>> from resumable import mix
-        >>> data = mix({"web": range(900), "wiki": range(50)}, {"web": 9, "wiki": 1}, until="all")
-        >>> ResumableDataLoader(ResumableDataset(data), batch_size=10).estimate()
-        {'steps': 100, 'exact': True, 'sources': {'web': {'passes': 1.0}, 'wiki': {'passes': 2.0}}}
+        Examples:
+            >>> from resumable import mix
+            >>> data = mix({"web": range(900), "wiki": range(50)}, {"web": 9, "wiki": 1}, until="all")
+            >>> ResumableDataLoader(ResumableDataset(data), batch_size=10).estimate()
+            {'steps': 100, 'exact': True, 'sources': {'web': {'passes': 1.0}, 'wiki': {'passes': 2.0}}}
         """
         return estimate(*epoch_to_estimate(self), optional_count("steps", steps, 0))
 
@@ -210,9 +221,10 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
         Your functions are listed by their names. `waiting` is how long the loop has waited for its batches.
 
-        >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
-        >>> len(list(loader)), sorted(loader.profile())
-        (4, ['collating', 'reading', 'waiting'])
+        Examples:
+            >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
+            >>> len(list(loader)), sorted(loader.profile())
+            (4, ['collating', 'reading', 'waiting'])
         """
         return dict(sorted(self._control.seconds.items(), key=lambda each: -each[1]))
 
@@ -224,9 +236,10 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         Args:
             ticket: Name the rows of this batch, which waits for `ack`, and not of the one just given.
 
-        >>> loader = ResumableDataLoader(ResumableDataset([10, 11, 12]), batch_size=2)
-        >>> [loader.origins() for batch in loader][-1]
-        [(Origin(source=None, shard='dataset', row=2, offset=None),)]
+        Examples:
+            >>> loader = ResumableDataLoader(ResumableDataset([10, 11, 12]), batch_size=2)
+            >>> [loader.origins() for batch in loader][-1]
+            [(Origin(source=None, shard='dataset', row=2, offset=None),)]
         """
         control = self._control
         is_last = (ticket is None and self.ticket) or ticket == control.ticket

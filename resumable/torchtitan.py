@@ -46,9 +46,10 @@ class ResumableTitanLoader(BaseDataLoader):
         num_tokens_per_microbatch: A microbatch is so many tokens of rows, end to end. A short one at an epoch's end is
             filled with padding.
 
-    Example::
-
+    Examples:
+        ```python
         config.dataloader = ResumableTitanLoader.Config(source=lambda tokenizer: open_documents("data/*.ds"))
+        ```
     """
 
     @dataclass(kw_only=True, slots=True)

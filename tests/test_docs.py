@@ -60,8 +60,8 @@ def test_each_public_name_has_its_arguments_and_an_example(package):
     for name in module.__all__:
         value = getattr(module, name)
         if not (isinstance(value, type) and issubclass(value, Exception)):
-            assert re.search(">>>|Example::", value.__doc__), name
-            assert re.search("Args:|takes no arguments", value.__doc__), name
+            assert "Examples:" in value.__doc__, name
+            assert re.search("Args:|Attributes:|takes no arguments", value.__doc__), name
 
 
 def test_the_tutorials_job_is_killed_and_resumed(tmp_path, capfd, monkeypatch):

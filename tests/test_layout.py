@@ -67,7 +67,7 @@ def test_a_public_name_documents_its_arguments_and_shows_an_example(name):
     public = getattr(resumable, name)
     text = inspect.getdoc(public)
     assert [each for each in inspect.signature(public).parameters if f"{each}:" not in text] == []
-    assert doctest.DocTestParser().get_examples(text) or "Example::" in text
+    assert doctest.DocTestParser().get_examples(text) or "```python" in text
 
 
 def test_an_origin_that_release_2_pickled_still_loads():

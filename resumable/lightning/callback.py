@@ -31,9 +31,10 @@ class ResumeCallback(_Callback):
     Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`.
     It takes no arguments.
 
-    Example::
-
+    Examples:
+        ```python
         Trainer(callbacks=[ResumeCallback()]).fit(model, DataLoader(ResumableDataset(source), 32), ckpt_path="last")
+        ```
     """
 
     def __init__(self) -> None:

@@ -11,11 +11,12 @@ class ResumableDataModuleMixin:
     It adds a `ResumeCallback` when a Trainer attaches itself. It overrides no hook, so the datamodule's own
     `setup`, `state_dict` and `load_state_dict` need not call `super()`. It takes no arguments.
 
-    Example::
-
+    Examples:
+        ```python
         class Data(ResumableDataModuleMixin, LightningDataModule):
             def train_dataloader(self):
                 return DataLoader(ResumableDataset(source), batch_size=32)
+        ```
     """
 
     @property

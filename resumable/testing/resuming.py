@@ -39,12 +39,13 @@ def assert_resumes_exactly(
         cuts: How many steps to resume at, or which.
         seed: Picks those steps.
 
-    >>> from datasets import Dataset
-    >>> from resumable import ResumableDataLoader, ResumableDataset
-    >>> source = Dataset.from_dict({"x": range(20)})
-    >>> def make_loader():
-    ...     return ResumableDataLoader(ResumableDataset(source, shuffle_buffer=8), batch_size=4)
-    >>> assert_resumes_exactly(make_loader, source=source)
+    Examples:
+        >>> from datasets import Dataset
+        >>> from resumable import ResumableDataLoader, ResumableDataset
+        >>> source = Dataset.from_dict({"x": range(20)})
+        >>> def make_loader():
+        ...     return ResumableDataLoader(ResumableDataset(source, shuffle_buffer=8), batch_size=4)
+        >>> assert_resumes_exactly(make_loader, source=source)
     """
     if max_steps is not None:
         require_count("max_steps", max_steps, 1)

@@ -28,10 +28,11 @@ class ResumableTrainerMixin(LoadingMixin):
     Pass a `ResumableDataset` as `train_dataset`, and as any dataset to evaluate or predict on. Other datasets are
     left to the Trainer.
 
-    Example::
-
+    Examples:
+        ```python
         class MyTrainer(ResumableTrainerMixin, Seq2SeqTrainer):
             pass
+        ```
 
     Args:
         *args: As for the Trainer. Its `TrainingArguments` give the batch size, workers, pinning and `drop_last`.
@@ -249,8 +250,9 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
         *args: As for `Trainer`.
         **kwargs: As for `Trainer` and `ResumableTrainerMixin`.
 
-    Example::
-
+    Examples:
+        ```python
         trainer = ResumableTrainer(model, arguments, train_dataset=ResumableDataset(source))
         trainer.train(resume_from_checkpoint=True)
+        ```
     """

@@ -23,9 +23,10 @@ class Schedule:
             whole job and all epochs: rows, or what `by=` counts. A source that a point leaves out has weight 0 there.
         interpolate: Move each source's share linearly between two points. By default it steps at each one.
 
-    >>> letters = {"web": ["w"] * 9, "math": ["m"] * 9}
-    >>> "".join(mix(letters, Schedule({0: {"web": 1}, 4: {"web": 1, "math": 1}, 8: {"math": 1}})).head(11))
-    'wwwwmwmwmmm'
+    Examples:
+        >>> letters = {"web": ["w"] * 9, "math": ["m"] * 9}
+        >>> "".join(mix(letters, Schedule({0: {"web": 1}, 4: {"web": 1, "math": 1}, 8: {"math": 1}})).head(11))
+        'wwwwmwmwmmm'
     """
 
     def __init__(self, points: Mapping[float, Mapping[str, float]], *, interpolate: bool = False) -> None:
@@ -103,8 +104,9 @@ def mix(
         max_passes: How often a source may be given in an epoch: by name, or one number for all. Such a source starts
             again until then, and then leaves without ending the epoch. The others share its weight.
 
-    >>> "".join(mix({"web": ["w"] * 6, "code": ["c"] * 2}, {"web": 3, "code": 1}).head(9))
-    'wwcwwwcw'
+    Examples:
+        >>> "".join(mix({"web": ["w"] * 6, "code": ["c"] * 2}, {"web": 3, "code": 1}).head(9))
+        'wwcwwwcw'
     """
     if not isinstance(sources, Mapping) or not sources or not all(isinstance(name, str) for name in sources):
         raise OptionError('mix needs sources by name, as in mix({"web": web, "code": code}).')

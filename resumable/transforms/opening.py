@@ -21,10 +21,11 @@ def from_shards(shards: Iterable[Any], read: Callable[[Any, int], Iterable[Any]]
         read: `read(shard, start)` yields that shard's rows from row number `start` on, the same ones each time.
             A resume is as quick as its way of getting to `start`.
 
-    >>> def read(word, start):
-    ...     yield from word[start:]
-    >>> "".join(from_shards(["exact", "ly"], read).head(9))
-    'exactly'
+    Examples:
+        >>> def read(word, start):
+        ...     yield from word[start:]
+        >>> "".join(from_shards(["exact", "ly"], read).head(9))
+        'exactly'
     """
     if isinstance(shards, str | bytes | set | frozenset) or not isinstance(shards, Iterable):
         raise OptionError(f"shards must be a list in a fixed order, such as sorted paths, not {type(shards).__name__}.")
@@ -49,12 +50,13 @@ def open_tokens(paths: Paths, length: int, *, dtype: Any = None, shuffle: bool =
         shuffle: Local files are shuffled all together, and remote ones through a buffer.
         seed: Seeds the shuffle.
 
-    >>> import tempfile
-    >>> import numpy as np
-    >>> with tempfile.NamedTemporaryFile() as file:
-    ...     np.arange(6, dtype="uint16").tofile(file.name)
-    ...     [row["input_ids"].tolist() for row in open_tokens(file.name, 3, dtype="uint16").head()]
-    [[0, 1, 2], [3, 4, 5]]
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> with tempfile.NamedTemporaryFile() as file:
+        ...     np.arange(6, dtype="uint16").tofile(file.name)
+        ...     [row["input_ids"].tolist() for row in open_tokens(file.name, 3, dtype="uint16").head()]
+        [[0, 1, 2], [3, 4, 5]]
     """
     length, seed = require_count("length", length, 1), require_count("seed", seed, 0)
     return Pipeline(token_files(paths, length, dtype, bool(shuffle), seed))
@@ -70,13 +72,14 @@ def open_documents(paths: Paths, *, shuffle: bool = False, seed: int = 0) -> Pip
         shuffle: Shuffle the files, and their documents through a buffer of 10,000, or of `shuffle_buffer`.
         seed: Seeds the shuffle.
 
-    >>> import tempfile
-    >>> import numpy as np
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     np.array([7, 8, 9], "<u2").tofile(f"{folder}/a.ds")
-    ...     np.array([2, 3], "<u8").tofile(f"{folder}/a.ds.index")
-    ...     [row["input_ids"].tolist() for row in open_documents(f"{folder}/a.ds").head()]
-    [[7, 8], [9]]
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     np.array([7, 8, 9], "<u2").tofile(f"{folder}/a.ds")
+        ...     np.array([2, 3], "<u8").tofile(f"{folder}/a.ds.index")
+        ...     [row["input_ids"].tolist() for row in open_documents(f"{folder}/a.ds").head()]
+        [[7, 8], [9]]
     """
     return Pipeline(document_files(paths, bool(shuffle), require_count("seed", seed, 0)))
 
@@ -101,8 +104,9 @@ def open_mds(
             one there.
         allow_unsafe_types: Whether to read pickled columns, which can run code.
 
-    Example::
-
+    Examples:
+        ```python
         dataset = ResumableDataset(open_mds("s3://bucket/train", shuffle=True))
+        ```
     """
     return Pipeline(read_index(path, shuffle, seed, validate_hash, allow_unsafe_types))

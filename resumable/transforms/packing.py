@@ -67,11 +67,12 @@ def pack(
             label too.
         source_ids: Add a column `source_ids` with each token's index in `loader.source_names`, and -1 on padding.
 
-    >>> documents = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
-    >>> for row in pack(documents, 5, eos=9).head():
-    ...     print(*(column.tolist() for column in row.values()))
-    [1, 2, 3, 9, 4] [-100, 2, 3, 9, -100] [0, 1, 2, 3, 0]
-    [5, 9, 0, 0, 0] [-100, 9, -100, -100, -100] [0, 1, 0, 1, 2]
+    Examples:
+        >>> documents = [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]
+        >>> for row in pack(documents, 5, eos=9).head():
+        ...     print(*(column.tolist() for column in row.values()))
+        [1, 2, 3, 9, 4] [-100, 2, 3, 9, -100] [0, 1, 2, 3, 0]
+        [5, 9, 0, 0, 0] [-100, 9, -100, -100, -100] [0, 1, 0, 1, 2]
     """
     if (length := require_count("length", length, 1)) > LONGEST_ROW:
         raise OptionError(f"length must be at most {LONGEST_ROW:,}, not {length:,}.")
@@ -101,9 +102,10 @@ def batch_by_length(
             it is empty are skipped.
         cost: A function from a row to a number, such as its seconds, to count in place of a column.
 
-    >>> clips = [{"seconds": seconds} for seconds in (2, 6, 2, 2)]
-    >>> sorted(len(rows) for rows in batch_by_length(clips, 6, cost=lambda clip: clip["seconds"]).head())
-    [1, 3]
+    Examples:
+        >>> clips = [{"seconds": seconds} for seconds in (2, 6, 2, 2)]
+        >>> sorted(len(rows) for rows in batch_by_length(clips, 6, cost=lambda clip: clip["seconds"]).head())
+        [1, 3]
     """
     require_column("column", column)
     max_tokens = require_amount("max_tokens", max_tokens)
@@ -126,8 +128,9 @@ def bucket(source: Any, key: Callable[[Any], Hashable], batch_size: int) -> Pipe
         key: A function from a row to a number, a string, or a tuple of those.
         batch_size: The rows in a list.
 
-    >>> bucket(range(7), lambda number: number % 2, 3).head()
-    [[0, 2, 4], [1, 3, 5], [6]]
+    Examples:
+        >>> bucket(range(7), lambda number: number % 2, 3).head()
+        [[0, 2, 4], [1, 3, 5], [6]]
     """
     require_function("key", key)
     if (batch_size := require_count("batch_size", batch_size, 1)) > LARGEST_BUCKET:

@@ -60,9 +60,10 @@ class Pipeline(SourceSpec):
     Args:
         source: Anything that a `ResumableDataset` takes.
 
-    >>> numbers = Pipeline(range(10)).filter(lambda n: n % 2).map(str)
-    >>> numbers.head(3)
-    ['1', '3', '5']
+    Examples:
+        >>> numbers = Pipeline(range(10)).filter(lambda n: n % 2).map(str)
+        >>> numbers.head(3)
+        ['1', '3', '5']
     """
 
     def __init__(self, source: Any) -> None:
@@ -77,8 +78,9 @@ class Pipeline(SourceSpec):
             threads: Run `fn` on so many threads, for one that waits or that releases the GIL. The rows keep their
                 order. Such a function must not draw from the global generators: give it a seed in its row.
 
-        >>> Pipeline([{"x": 1}]).map(lambda row: {"y": row["x"] + 1}).head()
-        [{'y': 2}]
+        Examples:
+            >>> Pipeline([{"x": 1}]).map(lambda row: {"y": row["x"] + 1}).head()
+            [{'y': 2}]
         """
         require_function("fn", fn)
         if (threads := require_count("threads", threads, 1)) > MOST_THREADS:
@@ -93,8 +95,9 @@ class Pipeline(SourceSpec):
         Args:
             fn: Takes a row. Its draws repeat after a resume.
 
-        >>> Pipeline("a bb ccc".split()).filter(lambda word: len(word) > 1).head()
-        ['bb', 'ccc']
+        Examples:
+            >>> Pipeline("a bb ccc".split()).filter(lambda word: len(word) > 1).head()
+            ['bb', 'ccc']
         """
         require_function("fn", fn)
         return self._then(partial(_row_by_row, fn, True), f"filter({name_of_function(fn)})")
@@ -107,19 +110,20 @@ class Pipeline(SourceSpec):
                 `state_dict()` and `load_state_dict(state)`. If it has `flush()`, that gives the lane's last rows. The
                 state must be plain data of at most 4 MiB.
 
-        >>> class Distinct:
-        ...     def __init__(self):
-        ...         self.seen = set()
-        ...     def __call__(self, row):
-        ...         if row not in self.seen:
-        ...             self.seen.add(row)
-        ...             yield row
-        ...     def state_dict(self):
-        ...         return {"seen": self.seen}
-        ...     def load_state_dict(self, state):
-        ...         self.seen = state["seen"]
-        >>> Pipeline([1, 2, 1, 3, 2]).stateful(Distinct).head()
-        [1, 2, 3]
+        Examples:
+            >>> class Distinct:
+            ...     def __init__(self):
+            ...         self.seen = set()
+            ...     def __call__(self, row):
+            ...         if row not in self.seen:
+            ...             self.seen.add(row)
+            ...             yield row
+            ...     def state_dict(self):
+            ...         return {"seen": self.seen}
+            ...     def load_state_dict(self, state):
+            ...         self.seen = state["seen"]
+            >>> Pipeline([1, 2, 1, 3, 2]).stateful(Distinct).head()
+            [1, 2, 3]
         """
         require_function("make_stage", make_stage)
         if not isinstance(make_stage, type) and hasattr(make_stage, "state_dict"):
@@ -135,8 +139,9 @@ class Pipeline(SourceSpec):
         Args:
             n: How many rows.
 
-        >>> Pipeline(range(100)).head(2)
-        [0, 1]
+        Examples:
+            >>> Pipeline(range(100)).head(2)
+            [0, 1]
         """
         n, options = require_count("n", n, 0), Options()
         source = self.adapt(options)

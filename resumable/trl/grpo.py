@@ -34,10 +34,11 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
         **kwargs: As for `GRPOTrainer` and `ResumableSFTTrainer`. A lane's last prompts are left out if they do not
             fill a batch, as in TRL. With `last_step="pad"` they are repeated to fill it.
 
-    Example::
-
+    Examples:
+        ```python
         trainer = ResumableGRPOTrainer(model, reward, GRPOConfig("out", max_steps=1000), train_dataset=prompts)
         trainer.train(resume_from_checkpoint=True)
+        ```
     """
 
     def get_train_dataloader(self) -> Any:

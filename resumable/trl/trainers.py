@@ -83,10 +83,11 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):
         **kwargs: As for `SFTTrainer` and `ResumableTrainerMixin`. `dataset_options` is a dict of arguments for the
             `ResumableDataset` that is put around a `train_dataset` of `datasets`.
 
-    Example::
-
+    Examples:
+        ```python
         trainer = ResumableSFTTrainer(model, SFTConfig("out", max_steps=1000), train_dataset=chats)
         trainer.train(resume_from_checkpoint=True)
+        ```
     """
 
     completion_only_loss: bool
@@ -123,10 +124,11 @@ class ResumableDPOTrainer(WrappingMixin, DPOTrainer):
         *args: As for `DPOTrainer`. A dataset may also be a `ResumableDataset` of raw preferences.
         **kwargs: As for `DPOTrainer` and `ResumableSFTTrainer`.
 
-    Example::
-
+    Examples:
+        ```python
         trainer = ResumableDPOTrainer(model, args=DPOConfig("out", max_steps=1000), train_dataset=preferences)
         trainer.train(resume_from_checkpoint=True)
+        ```
     """
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:

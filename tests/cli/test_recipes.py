@@ -1,6 +1,7 @@
 """`resumable check` and `resumable show`, on recipes as users write them."""
 
 import json
+import re
 import textwrap
 from itertools import islice
 
@@ -12,6 +13,7 @@ from resumable.cli.recipes import Recipe
 from resumable.cli.show import pass_steps
 from tests.support import data, llama
 from tests.support.data import advanced, loader_over, resumed
+from tests.support.pages import ROOT, outputs
 from tests.support.pipelines import Chooser
 from tests.support.ranks import run_ranks
 
@@ -171,3 +173,17 @@ def test_show_gives_tokens_as_text_and_keeps_text_harmless(run):
     ]
     _, out, _ = run(r"return data.loader_over([{'\x1b[2J': '\x1b[31m\u202e' + 'a' * 9999}])", "show", "--step", 1)
     assert out.replace("\n", "").isprintable() and "(10,005 characters)" in out and len(out) < 400
+
+
+def test_the_guide_shows_what_the_commands_print(tmp_path, monkeypatch, capfd):
+    def untimed(text):
+        return re.sub(r"(took|then|slowest stage:|a state:) .*", r"\1", text)
+
+    page = ROOT / "docs" / "guides" / "checking.md"
+    outputs(page, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"```console\n\$ resumable (.*?)\n(.*?)```", page.read_text(), re.DOTALL)
+    for command, shown in commands:
+        assert run_ranks(1, lambda _, command=command: main(command.split()), join=False) == [0]
+        assert untimed(capfd.readouterr().out) == untimed(shown)
+    assert len(commands) == 2

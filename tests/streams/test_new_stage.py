@@ -8,6 +8,7 @@ import pytest
 from resumable import mix
 from tests.support import data
 from tests.support.data import flat, ids, loader_over, resumed
+from tests.support.pages import ROOT
 from tests.support.sorting import sort_blocks
 
 
@@ -43,3 +44,8 @@ def test_it_comes_and_goes_in_mid_epoch_above_a_mixture_that_ends_with_its_first
         state = loader.state_dict()
     assert max(given.values()) == 1
     assert given.keys() >= set(range(300)) or given.keys() >= set(range(1000, 1170))
+
+
+def test_the_manual_shows_this_stage():
+    source = (ROOT / "tests" / "support" / "sorting.py").read_text()
+    assert source[source.index("@dataclass") :] in (ROOT / "docs" / "internals" / "architecture.md").read_text()

@@ -10,7 +10,7 @@ from tests.support import data, llama
 from tests.support.ranks import run_ranks
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TORCHTITAN = ROOT / "docs" / "guides" / "stacks" / "torchtitan.md"
 DEEPSPEED = TORCHTITAN.with_name("deepspeed.md")
 HEAVY = (DEEPSPEED, TORCHTITAN)  # their code needs the packages of `make test-stacks` or `make test-torchtitan`

@@ -34,7 +34,7 @@ Group = Any
 class Origin(NamedTuple):
     """A raw row of the data.
 
-    Args:
+    Attributes:
         source: Its name in the mixture, with "/" between the names of nested ones. None outside a mixture.
         shard: The file's name below the folder that all share, or another name for the shard.
         row: Its number in the shard, from 0. None where the file was split by bytes.
@@ -42,9 +42,10 @@ class Origin(NamedTuple):
 
     In `exclude=`, one with neither `row` nor `offset` names its whole shard.
 
-    >>> from resumable import ResumableDataset
-    >>> list(ResumableDataset("a b c".split(), exclude=[Origin(None, "dataset", 1)]))
-    ['a', 'c']
+    Examples:
+        >>> from resumable import ResumableDataset
+        >>> list(ResumableDataset("a b c".split(), exclude=[Origin(None, "dataset", 1)]))
+        ['a', 'c']
     """
 
     source: str | None

@@ -4,7 +4,19 @@ import tempfile
 import warnings
 from functools import partial
 
-from benchmarks import defaults, large_jobs, latency, mixing, packing, remote, scale, stalls, throughput
+from benchmarks import (
+    checks,
+    defaults,
+    large_jobs,
+    latency,
+    mixing,
+    packing,
+    recipes,
+    remote,
+    scale,
+    stalls,
+    throughput,
+)
 from benchmarks.files import Files
 
 PARTS = {
@@ -17,6 +29,8 @@ PARTS = {
     "packing": packing.packers,
     "own-data": packing.own_data,
     "overheads": throughput.overheads,
+    "checks": checks.costs,
+    "recipes": recipes.recipes,
     "resume": latency.resume,
     "stalls": stalls.stalls,
     "exchange": latency.exchange,

@@ -3,11 +3,11 @@
 import gzip
 import io
 import json
+import re
 import sys
 import sysconfig
 import tarfile
 import tempfile
-from itertools import cycle, islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,10 +22,12 @@ FILES, ROWS_A_FILE, ROW_GROUP = 20, 4000, 1000
 TOKENS, TEXT_BYTES = 512, 2000
 
 
-def texts(count):
-    """Pieces of the Python standard library's source."""
-    whole = "".join(path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
-    return list(islice(cycle(whole[at : at + TEXT_BYTES] for at in range(0, len(whole), TEXT_BYTES)), count))
+def texts(count, size=TEXT_BYTES, seed=0):
+    """Words of Python's standard library, drawn as often as it uses them. They compress about as prose does."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    words = np.array(re.findall(r"[A-Za-z]+", "".join(path.read_text("utf-8") for path in paths)), object)
+    chance = np.random.default_rng(seed)
+    return [" ".join(chance.choice(words, size // 4))[:size] for _ in range(count)]
 
 
 def tokens(count, seed):
@@ -52,8 +54,8 @@ def _jpegs(seed):
 
 
 def _samples():
-    rows = zip(texts(60_000), tokens(60_000, 0), strict=True)
-    return ({"id": number, "text": text[:200], "tokens": array} for number, (text, array) in enumerate(rows))
+    rows = zip(texts(60_000, 200), tokens(60_000, 0), strict=True)
+    return ({"id": number, "text": text, "tokens": array} for number, (text, array) in enumerate(rows))
 
 
 def _litdata(folder, **options):
@@ -96,14 +98,12 @@ def _token_files(folder):
 
 def _remote(folder):
     """The same 60,000 rows of about 4 KB in each format, and once more as one file."""
-    chance = np.random.default_rng(0)
-    words = np.array([chance.bytes(4).hex()[: chance.integers(3, 9)] for _ in range(50_000)])
     for number in range(10):
-        rows = [{"id": 6000 * number + row, "text": " ".join(chance.choice(words, 620))} for row in range(6000)]
+        rows = [{"id": 6000 * number + row, "text": text} for row, text in enumerate(texts(6000, 4000, number))]
         lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{number}.parquet", row_group_size=ROW_GROUP)
         (folder / f"{number}.jsonl").write_bytes(lines)
-        (folder / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines, 1))
+        (folder / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines, 6))
         with (folder / "large.json").open("ab") as large:
             large.write(lines)
         with tarfile.open(folder / f"{number}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
@@ -113,9 +113,9 @@ def _remote(folder):
                 tar.addfile(member, io.BytesIO(row["text"].encode()))
 
 
-def _mds(folder):
+def _mds(folder, hashes=None):
     columns = {"id": "int", "text": "str", "tokens": "ndarray:int32"}
-    with import_mosaic().MDSWriter(out=str(folder), columns=columns, size_limit="8mb") as writer:
+    with import_mosaic().MDSWriter(out=str(folder), columns=columns, size_limit="8mb", hashes=hashes) as writer:
         for sample in _samples():
             writer.write(sample)
 
@@ -130,11 +130,12 @@ WRITERS = {
     "tokens": lambda folder: _parquet(folder, map(_token_table, range(FILES))),
     "tokens x10": lambda folder: _parquet(folder, map(_token_table, range(10 * FILES))),
     "text": lambda folder: _parquet(folder, [pa.table({"text": texts(ROWS_A_FILE)})] * FILES),
-    "short text": lambda folder: _parquet(folder, [pa.table({"text": [t[:100] for t in texts(1000)]})] * FILES),
+    "short text": lambda folder: _parquet(folder, [pa.table({"text": texts(1000, 100)})] * FILES),
     "jpegs": lambda folder: _parquet(folder, map(_jpegs, range(FILES))),
     "litdata": _litdata,
     "litdata zstd": lambda folder: _litdata(folder, compression="zstd"),
     "mds": _mds,
+    "hashed mds": lambda folder: _mds(folder, ["sha1", "xxh64"]),
     "tokenizer": _tokenizer,
     "documents": _documents,
     "token files": _token_files,

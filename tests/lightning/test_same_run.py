@@ -13,11 +13,20 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 SEEDS = range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 16)))
 
 
+def without_data_figures(events, end):
+    """A stock loader logs nothing under `data/`."""
+
+    def stripped(kind, step, row):
+        return kind, step, {name: value for name, value in row.items() if not name.startswith("data/")}
+
+    return [stripped(*event) if event[0] == "row" else event for event in events], end
+
+
 def check(script, seed, folder):
     cuts = Cuts(folder)
     events, end = script.run(folder, more=[SaveEverywhere()], cuts=cuts)
     assert script.run(folder, datamodule=StockData(script))[1] == end
-    assert script.run(folder) == script.run(folder, datamodule=StockData(script))
+    assert without_data_figures(*script.run(folder)) == script.run(folder, datamodule=StockData(script))
     for path, select in cuts:
         assert script.run(folder, path, more=[SaveEverywhere()]) == (select(events), end), path.name
 

@@ -71,6 +71,7 @@ CONSTANTS = [
     ("rotation", "TURN_STEPS", 1 << 15, "rotated_bytes"),
     ("rotation", "MOST_GENERATED_ROWS_PASSED", 100, "rotated_strides"),
     ("stream", "PICKS_BETWEEN_DROPS", 100, "left_source"),
+    ("skipped_rows", "LARGEST_FOUND_SKIP", 300, "found_skip"),
     ("generated", "SAMPLED_ROWS", 31, "sampled_generator"),
     ("map_style", "SAMPLED_ROWS", 11, "sampled_rows"),
 ]

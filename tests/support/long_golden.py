@@ -320,7 +320,13 @@ def excluding(step):
     return [Origin("web", "part 0", row) for row in range(0, 100, step)]
 
 
+def signed_shards(_):
+    shards = [(f"https://store.example/{number}.txt?signature=abcdef0123456789", 1000 * number) for number in range(3)]
+    return over(from_shards(shards, lambda shard, start: range(shard[1] + start, shard[1] + 400)), shuffle_buffer=50)
+
+
 NEW_IN_3 = {
+    "signed_shards": run(signed_shards),
     "own_stages": run(lambda _: over(Pipeline(web()).filter(lambda _: random.random() < 0.8).map(drawn))),
     "threads": run(lambda _: over(Pipeline(web()).map(dict, threads=3))),
     "stateful": run(lambda _: over(Pipeline(shuffled(table(1500, 3))).stateful(Thinning))),
@@ -395,7 +401,27 @@ def with_left_source(_):
     return over(mix(members, {"heavy": 9, "a": 2, "b": 2**0.5, "c": 1}, max_passes={"heavy": 1}))
 
 
+def steered(_):
+    loader = over(pack(recipe("all", web=3, code=1), 16), 4)
+    list(islice(loader, 5))
+    loader.set_weights({"web": 1, "code": 2})
+    return loader
+
+
+def out_of_order(_):
+    loader = loader_over(shuffled(table(2000, 4)), 16, lanes=2, collate_fn=list, auto_ack=False)
+    tickets = [loader.ticket for _ in islice(loader, 9)]
+    for ticket in tickets[::2]:
+        loader.ack(ticket)
+    return loader
+
+
 NEW_IN_4 = {
+    "live_weights": run(steered, steps=3),
+    "acknowledged": run(out_of_order, steps=0),
+    "found_skip": run(
+        lambda folder: over(shuffled(text(folder, [300] * 4).filter(lambda row: "7" not in row["text"]).skip(400)))
+    ),
     "rotated_rows": run(in_third_epoch(lambda _: shuffled(table(3000, 3)))),
     "rotated_bytes": run(in_third_epoch(lambda folder: shuffled(text(folder, [900] * 4)))),
     "rotated_strides": run(in_third_epoch(lambda _: shuffled(data.generated([900] * 4)))),

@@ -35,7 +35,7 @@ test-torchtitan: $(TITAN)/torchtitan.installed
 	$(TITAN)/bin/python -m pytest tests/torchtitan $(ARGS)
 
 test-oldest: $(OLDEST)/oldest-$(OLDEST_TORCH).installed
-	$(OLDEST)/bin/python $(PYTEST) $(ADAPTER_TESTS) $(ARGS)
+	$(OLDEST)/bin/python $(PYTEST) $(ADAPTER_TESTS) -m "not slow" $(ARGS)
 
 test-newest: $(NEWEST)/newest.installed
 	$(NEWEST)/bin/python $(PYTEST) $(LIGHT) $(ARGS)

@@ -46,7 +46,7 @@ class ResumableDataset(IterableDataset[Any]):
         exclude: Rows to leave out in every epoch: the `Origin`s that `loader.origins()` gave, in any nesting of lists.
         verify: Refuse a source whose rows differ between ranks, lanes or runs. False trusts them and goes on by
             counting rows. Files are checked either way.
-        retry_timeout: The seconds for which a passing failure of a store is retried.
+        retry_timeout: The seconds for which a passing failure of a store is retried, 600 by default.
         cache_dir: Where litdata and MDS chunks are cached. None follows the source.
         cache_size: The cache's limit, in bytes or as in "20GB".
         group: The data-parallel process group or one-dimensional DeviceMesh. None means the whole job.

@@ -42,7 +42,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             or as many as a loaded state has.
         last_step: What an epoch's last step does when it has too few batches for all ranks: "pad" repeats some,
             "drop" leaves it out, and "uneven" gives some ranks none. None means "pad", or "drop" with `drop_last`.
-        sync_timeout: The seconds that a rank waits for the others.
+        sync_timeout: The seconds that a rank waits for the others, 1800 by default.
         seed_steps: Before each batch is trained on, seed `random`, NumPy and torch from the seed, the epoch, the
             step and the data rank. Dropout then repeats after a resume.
         auto_ack: With False, a batch counts as given only once `ack` says so. Use it if anything fetches ahead of the
@@ -252,7 +252,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return self._control.public_state_dict()
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
-        """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank."""
+        """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank.
+
+        Args:
+            max_bytes: It raises if the rows take more. The default is 1 GiB.
+        """
         control = self._control
         return control.state(control.with_all_buffers(control.saved_position, max_bytes)).dump()
 

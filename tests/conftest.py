@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+from collections import defaultdict
 
 import datasets
 import pytest
@@ -16,6 +17,19 @@ settings.load_profile("seeded")
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 multiprocessing.set_forkserver_preload(["tests.support.forkserver"])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    by_test = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("quick_cases") and not item.get_closest_marker("slow"):
+            by_test[item.function].append(item)
+    for cases in by_test.values():
+        (count,) = cases[0].get_closest_marker("quick_cases").args
+        quick = {place * len(cases) // count for place in range(count)}
+        for place in set(range(len(cases))) - quick:
+            cases[place].add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

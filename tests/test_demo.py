@@ -41,7 +41,12 @@ def test_everyday_files(everyday_files, tmp_path):
 
 
 def test_it_fails_when_the_resume_is_not_exact(everyday_files, tmp_path):
-    forget_the_position = "names['Bigrams'].on_save_checkpoint = lambda self, checkpoint: checkpoint.pop('resumable')"
+    forget_the_position = """
+def forget(self, checkpoint):
+    loader = self.trainer.train_dataloader
+    checkpoint["resumable"]["loaders"] = [type(loader)(loader.dataset).state_dict()]
+names["Bigrams"].on_save_checkpoint = forget
+"""
     result = demo(tmp_path, "--column", "body", "--data", *everyday_files, prepare=forget_the_position)
     assert result.returncode == 1
     assert "The resume was not exact" in result.stderr

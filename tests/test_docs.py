@@ -17,6 +17,7 @@ from tests.support.ranks import DIED, run_ranks
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page) and page not in HEAVY], ids=lambda page: page.name
 )
@@ -34,6 +35,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     "module",
     [

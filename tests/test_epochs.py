@@ -21,6 +21,7 @@ def epochs_of(loader, steered, epochs):
     return found
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", [StatefulDataLoader, ResumableDataLoader])
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 def test_set_epoch_on_the_wrapped_stream_is_followed(kind, workers):

@@ -17,6 +17,7 @@ from tests.support.ranks import DIED, Job, run_ranks
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
@@ -44,6 +45,7 @@ def test_an_example_resumes_to_the_same_weights(name, ranks, tmp_path, capfd, ca
     assert [len(re.findall(r"Resuming at epoch \d, step [1-9]", output)) for output in outputs] == [0, 1]
 
 
+@pytest.mark.slow
 def test_pretraining_is_killed_on_two_ranks_and_resumed_on_one(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with Job(2, lambda _: run_example("pretraining_mixture", "--die-at", 25), join=False) as job:
@@ -72,6 +74,7 @@ def test_the_loss_spike_example_prints_the_rows_of_a_step_and_skips_them(tmp_pat
     assert "goes on with {} row {}".format(*by_rank[0][23][0]) in output
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example_resumes(tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     causal.model().save_pretrained("tiny")
@@ -114,6 +117,7 @@ def test_batch_inference_writes_each_row_once(tmp_path, monkeypatch):
     assert sorted(json.loads(line)["id"] for line in lines) == list(range(221))
 
 
+@pytest.mark.slow
 def test_a_job_that_steers_by_its_loss_survives_a_kill(tmp_path, capfd):
     def work(folder, *arguments):
         os.makedirs(folder, exist_ok=True)

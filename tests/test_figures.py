@@ -43,6 +43,7 @@ def test_the_estimate_is_exact_for_parquet_and_the_same_on_each_rank(until, tmp_
     assert first == second
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("write", [data.parquet, data.jsonl])
 def test_the_estimate_is_within_5_percent_on_filtered_and_packed_data(write, tmp_path):
     web = write(tmp_path / "web", [1500] * 4).filter(lambda row: row["id"] % 3).map(with_tokens)
@@ -80,6 +81,7 @@ def write_tar(path, texts):
             tar.addfile(member, io.BytesIO(text.encode()))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("builder", "suffix", "write"), [("json", "jsonl", write_lines), ("webdataset", "tar", write_tar)]
 )

@@ -24,6 +24,7 @@ def make(**options):
     return loader_over(SOURCE, **{"lanes": 3, **options})
 
 
+@pytest.mark.slow
 @given(
     sizes=st.lists(st.integers(0, 25), min_size=1, max_size=5).filter(sum),
     buffer=st.integers(0, 40),
@@ -40,6 +41,7 @@ def test_every_cut_resumes(sizes, buffer, lanes, batch_size, snapshot):
     data.assert_resumes_at_every_step(lambda: loader_over(source, batch_size, options, lanes=lanes))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "workers",
     [
@@ -231,6 +233,7 @@ def test_a_dead_worker_or_an_unpicklable_batch_is_an_error():
         list(make(num_workers=1, collate_fn=lambda rows: threading.Lock()))
 
 
+@pytest.mark.slow
 def test_a_program_with_live_workers_exits_and_imports_no_training_stack():
     program = """
 import sys, datasets, resumable

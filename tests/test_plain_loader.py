@@ -21,6 +21,7 @@ def test_every_cut_resumes():
     data.assert_resumes_at_every_step(lambda: make(SOURCE.filter(lambda row: row["id"] % 4).map(lambda row: row)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("snapshot", ["positions", "rows"])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers(persistent, snapshot):
@@ -55,6 +56,7 @@ def test_another_ranks_state_is_refused():
         iter(resumed(ranks[1], advanced(ranks[0], 2).state_dict()))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_dataset_built_before_the_process_group(start):
     def work(rank):

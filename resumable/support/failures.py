@@ -132,6 +132,7 @@ def _rebuild(
             error = kind.__new__(kind)
             error.args = pickle.loads(args)
             vars(error).update({name: _unpickled(data) for name, data in attributes.items()})
+            str(error)  # it raises if its text needs an attribute that could not travel
     except Exception:
         error = ResumableError(f"Another process failed:\n{trace}")
     error.__cause__ = RemoteTraceback(f"\n{trace}")

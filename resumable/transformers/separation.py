@@ -15,7 +15,7 @@ from resumable.transformers.bounds import Bounds
 from resumable.transformers.packed import Collator
 
 TOKENS = 4  # in each of a row's three documents
-TRIALS = 4
+TRIALS = 6  # in half precision, a faint leak shows in only some
 # Changes relative to the size of the outputs. Experts round differently when other tokens are routed to them.
 LEAST_LEAK, MOST_FLOAT32_ROUNDING, MOST_ROUNDING = 1e-6, 1e-4, 0.05
 _WAY_THROUGH = "For plain joined text, use pack(..., separate=False). To keep documents apart, use batch_by_length."
@@ -61,9 +61,11 @@ class Separation:
                 after = self._middle_outputs(model, bounds, first, last)
                 return float((after - before).norm() / (before - before.mean()).norm().clamp(1e-30))
 
-            if change(1, 0) <= LEAST_LEAK:
+            leaks = [change(trial, 0) for trial in range(1, TRIALS + 1)]
+            if max(leaks) <= LEAST_LEAK:
                 return False
-            leak = min(change(trial, 0) for trial in range(1, TRIALS + 1))
+            has_experts = any("expert" in name for name, _ in model.named_parameters())
+            leak = sorted(leaks)[TRIALS // 3] if has_experts else max(leaks)  # rounding comes and goes
             # A causal model cannot see the last document, so what that changes is rounding.
             rounding = max(change(0, trial) for trial in range(1, TRIALS + 1))
             args = self._trainer.args

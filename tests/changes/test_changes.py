@@ -8,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from resumable import Origin, ResumableDataset, StateMismatchError, mix, open_tokens, pack
 from resumable.__main__ import main
+from resumable.transforms.pipeline import spec_of
 from tests.support import data, golden
 from tests.support.data import advanced, flat, ids, loader_over, resumed, steps
 from tests.support.ranks import run_ranks
@@ -205,12 +206,13 @@ def test_a_state_of_format_1_takes_files_and_stages_at_the_end_and_other_lanes(n
 def test_a_mixture_of_format_1_takes_other_weights_and_sources():
     state = torch.load(golden.VERSION_1 / "mix.pt")
     left = {row for row in flat(ids(resumed(golden.LOADERS["mix"](), state))) if row < 500}
-    given, state = begun(going_on(mix({"code": golden.mixture().members["code"]}, until="all"), state), 1)
-    rows = flat(ids(going_on(mix(golden.mixture().members, {"web": 9, "code": 1}, "all"), state, lanes=1)))
+    given, state = begun(going_on(mix({"code": spec_of(golden.mixture()).members["code"]}, until="all"), state), 1)
+    rows = flat(ids(going_on(mix(spec_of(golden.mixture()).members, {"web": 9, "code": 1}, "all"), state, lanes=1)))
     assert min(given) >= 500
     assert sorted([row for row in rows if row < 500][: len(left)]) == sorted(left)
 
 
+@pytest.mark.slow
 def test_fifty_changes_pile_nothing_up(tmp_path, capsys, caplog):
     calls = []
     web = shuffled(data.parquet(tmp_path, [3000] * 6).map(lambda row: calls.append(1) or row), 200)

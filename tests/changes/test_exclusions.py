@@ -32,6 +32,7 @@ def test_an_origin_without_a_row_names_its_shard(tmp_path):
     assert flat(ids(loader)) == list(range(9, 18))
 
 
+@pytest.mark.slow
 def test_a_million_are_not_in_the_state():
     origins = [Origin(None, "dataset", row) for row in range(0, 2_000_000, 2)]
     loader = loader_over(range(2_000_000), dataset={"exclude": origins})

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*other rows")
 DOCUMENTS = 3000
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("by", [None, "input_ids"])
 @pytest.mark.parametrize("steps_between", [3, 30])
 def test_a_resume_soon_after_two_changes_loses_and_repeats_no_token(steps_between, by):
@@ -39,6 +40,7 @@ ABOVE = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sizes", [(5, 3), (3, 5), (20, 9)])
 @pytest.mark.parametrize("above", ABOVE)
 def test_a_change_beneath_held_rows_does_not_end_the_epoch_before_a_source_is_whole(above, sizes):

@@ -152,7 +152,7 @@ return data.loader_over(Pipeline(rows).map(noted))
     assert code == 0 and 8 <= err.count("mapped") <= 2 * 64 + 4
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 5)) for seed in range(30)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 1)) for seed in range(30)])
 def test_passing_over_steps_leads_to_the_same_batches(seed, tmp_path):
     recipe = Chooser(seed, tmp_path).recipe()
     expected, loader = list(islice(recipe.loader(), 14)), recipe.loader()

@@ -64,6 +64,7 @@ def uncounted(size):
     return data.numbers(size, 1).filter(bool)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(("size", "ranks", "lanes"), [(25, 2, 2), (25, 3, 3), (4, 2, 1)])
 @pytest.mark.parametrize("source", [lambda size: data.numbers(size, 1), uncounted])
 def test_logged_values_and_metrics_are_exact(source, size, ranks, lanes):

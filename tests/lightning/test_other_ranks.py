@@ -43,6 +43,7 @@ def run(ranks, fault=None, **options):
     return run_ranks(ranks, work, join=ranks > 1)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("before", "after", "step"), [(2, 1, 6), (1, 2, 6), (2, 3, 6), (3, 2, 8)])
 def test_sums_are_merged_and_every_rank_gets_new_draws(before, after, step, tmp_path):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=step, save_top_k=-1)

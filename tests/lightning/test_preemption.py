@@ -57,6 +57,7 @@ SIGNALS = {
 }
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("reach", SIGNALS)
 def test_sigterm_ends_the_step_and_saves(reach, uninterrupted, tmp_path):
     outcome = interrupted(tmp_path, lambda rank, step, place: place == "step" and SIGNALS[reach](rank, step))
@@ -95,6 +96,7 @@ def test_slurms_requeue_signal_on_one_rank(uninterrupted, tmp_path):
     assert_goes_on(tmp_path / "hpc_ckpt_1.ckpt", 4, uninterrupted)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("raising", [0, 1])
 def test_an_exception_on_one_rank_leaves_a_complete_checkpoint(raising, uninterrupted, tmp_path, monkeypatch):
     monkeypatch.setattr("resumable.lightning.preemption.WAIT_FOR_OTHERS_TO_RAISE", 0.5)
@@ -107,6 +109,7 @@ def test_an_exception_on_one_rank_leaves_a_complete_checkpoint(raising, uninterr
     assert_goes_on(tmp_path / "on_exception.ckpt", 5, uninterrupted)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("crash_at", [5, 25])
 def test_the_reported_case(crash_at, tmp_path):
     tokens = [list(range(start, start + 7)) for start in range(0, 7 * 40, 7)]
@@ -167,6 +170,7 @@ def test_the_progress_bar_does_not_deadlock(bar, checkpointing, tmp_path):
     assert run_ranks(2, run_with_bar(bar, tmp_path, checkpointing, datamodule=Data())) == [2, 2]
 
 
+@pytest.mark.slow
 def test_the_progress_bar_deadlocks_without_us(tmp_path):
     loader = DataLoader([{"id": number} for number in range(16)], 4)
     with pytest.raises(TimeoutError):

@@ -80,11 +80,13 @@ def check_every_checkpoint(name, folder, more=dict, every=1):
     return events
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", CASES)
 def test_every_checkpoint(name, tmp_path):
     assert trained(check_every_checkpoint(name, tmp_path))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["accumulation", "validation inside a step", "saved rows", "cycled loaders"])
 def test_checkpoints_under_ddp(name, tmp_path):
     first, second = run_ranks(2, lambda _: check_every_checkpoint(name, tmp_path, lambda: ddp(2), 2), limit=150)

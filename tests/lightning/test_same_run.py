@@ -44,7 +44,7 @@ def check(script, seed, folder):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 3)) for seed in SEEDS])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in SEEDS])
 def test_every_checkpoint_and_a_sigterm_lead_to_the_same_run(seed, tmp_path):
     script = Script.drawn(seed)
     run_ranks(script.ranks, lambda _: check(script, seed, tmp_path), limit=380, join=script.ranks > 1)

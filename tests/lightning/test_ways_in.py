@@ -258,6 +258,7 @@ def test_estimated_steps_and_manual_optimization(tmp_path):
     assert run(checkpoint=tmp_path / "step=3.ckpt") == (events[6:], *end)
 
 
+@pytest.mark.slow
 def test_other_loaders_are_left_to_lightning_and_need_a_state_beside_ours(tmp_path):
     rows = [{"id": number} for number in range(900, 920)]
     assert len(trained(fit(Data(lambda _: DataLoader(rows, 4)))[0])) == 10

@@ -56,11 +56,13 @@ def play(seed, **options):
     return len(states)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", range(8))
 def test_any_order_of_acknowledgements_resumes_with_the_rest(seed):
     assert play(seed, lanes=1 + seed % 3, num_workers=seed // 7) > 20
 
 
+@pytest.mark.slow
 def test_the_ranks_have_one_state():
     assert run_ranks(2, lambda _: play(0)) == run_ranks(2, lambda _: play(0, num_workers=1, lanes=2))
 
@@ -123,6 +125,7 @@ def test_a_waiting_batchs_origins_survive_a_file_and_exclude_its_rows():
         assert left == {row["id"] for row in SOURCE} - set(batch)
 
 
+@pytest.mark.slow
 def test_misuse_is_an_error():
     loader = make(pack([{"input_ids": [1]}] * 10_001, 1), batch_size=1)
     with pytest.raises(ResumableError, match="No batch waits"):

@@ -57,6 +57,7 @@ def test_two_torchrun_nodes_resume_after_one_was_killed(tmp_path):
     assert given == flat(ids(loader_over(SOURCE, lanes=2)))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("form", ["loader", "state", "in the background"])
 @pytest.mark.parametrize("idle", [0, 1])
 def test_a_pipeline_stage_that_never_reads_does_not_spoil_the_checkpoint(idle, form, tmp_path):
@@ -90,6 +91,7 @@ def test_saved_rows_go_through_a_distributed_checkpoint(tmp_path):
     assert run_ranks(2, work) == [True, True]
 
 
+@pytest.mark.slow
 def test_workers_of_a_fork_server_end_with_their_rank(tmp_path):
     def work(_):
         batches = iter(loader_over(range(10**6), num_workers=1, multiprocessing_context="forkserver"))

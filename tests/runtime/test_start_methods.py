@@ -10,6 +10,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from resumable import Pipeline, ResumableDataLoader, ResumableDataset
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "method"), [(ResumableDataLoader, "forkserver"), (StatefulDataLoader, "spawn")])
 def test_lambdas_reach_workers_and_shared_values_stay_shared(kind, method):
     calls, last = multiprocessing.get_context(method).Value("i"), torch.zeros(1).share_memory_()

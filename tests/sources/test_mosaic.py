@@ -27,6 +27,7 @@ class Noisy(streaming.StreamingDataset):
         return {"id": super().__getitem__(index)["id"], "index": int(index), "draw": random.random()}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("compression", [None, "zstd:3", "gz"])
 @pytest.mark.parametrize("way", ["local", "remote", "path"])
 def test_items_equal_mosaics_own(way, compression, tmp_path):
@@ -58,6 +59,7 @@ def test_a_subclass_and_its_shuffle(tmp_path):
     assert_resumes_exactly(lambda: loader_over(source, lanes=2))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("weights", [({"proportion": 0.5}, {"proportion": 0.5}), ({"choose": 50}, {"repeat": 2.5})])
 def test_weighted_streams(weights, tmp_path):
     folders = write_mds(tmp_path / "a", 80), write_mds(tmp_path / "b", 20, first=1000)
@@ -109,6 +111,7 @@ def test_what_we_cannot_honour_is_refused(tmp_path):
         open_mds(tmp_path / "pickles")
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("method", ["balanced", "fixed"])
 def test_a_smaller_epoch_is_sampled_across_shards(method, shuffle, tmp_path):

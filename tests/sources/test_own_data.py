@@ -37,6 +37,7 @@ class InBatches(Numbers):
         return [{"id": index} for index in indices]
 
 
+@pytest.mark.slow
 @given(st.integers(1, 60), st.integers(1, 4), st.booleans())
 @settings(max_examples=15)
 def test_a_map_style_dataset_gives_each_row_once_and_every_cut_resumes(size, lanes, shuffled):
@@ -114,6 +115,7 @@ def rows_of(loader):
     return flat(batch["input_ids"].tolist() for batch in loader)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize("write", [raw, npy, llmc, megatron])
 def test_token_files(write, remote, tmp_path, caplog):
@@ -171,6 +173,7 @@ def test_token_files_that_cannot_be_trusted_are_refused(tmp_path):
         resumed(loader_over(open_tokens(odd, 10, dtype="uint16")), state)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @given(st.lists(st.integers(0, 90), min_size=1, max_size=4).filter(sum), st.integers(1, 5), st.integers(0, 20))
 @settings(max_examples=15)

@@ -24,6 +24,7 @@ ROWS = [number for number in range(60) if number % 7]
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sync_with_dataloader", [True, False])
 def test_a_state_from_after_any_batch_resumes_to_the_same_weights(sync_with_dataloader, tmp_path, capsys):
     def train(folder=None):

@@ -94,9 +94,10 @@ LEAKING = {
 }
 
 
-def stock_model(kind, **options):
+def stock_model(kind, seed=0, **options):
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip("this release of transformers lacks the model")
+    torch.manual_seed(seed)
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     return transformers.AutoModelForCausalLM.from_config(
@@ -104,6 +105,16 @@ def stock_model(kind, **options):
     )
 
 
+@pytest.mark.parametrize("seed", [3, 8])
+def test_a_leak_that_half_precision_mostly_hides_is_found(seed, tmp_path):
+    def work(_):
+        with pytest.raises(ResumableError, match="does not keep the documents"):
+            inputs_of(stock_model("lfm2", seed, **LEAKING["lfm2"]), tmp_path, options={"bf16": True})
+
+    on(1, work)
+
+
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", LEAKING)
 def test_a_model_that_leaks_is_refused_and_takes_plain_text(kind, tmp_path):
     model = stock_model(kind, **LEAKING[kind])
@@ -239,6 +250,7 @@ def test_a_trainer_that_chooses_its_own_batches_is_refused(method, tmp_path):
     on(1, work)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("estimate", [None, 5, 20])
 def test_epochs_with_a_decaying_schedule_use_the_estimate_and_keep_it(estimate, tmp_path, monkeypatch):
     source = Pipeline(causal.UNCOUNTED)

@@ -40,6 +40,7 @@ def run(folder, checkpoint=None, callbacks=(), source=COUNTED, **options):
     return trainer.state.global_step, trainer.state.best_metric, logged(trainer), llama.weights(trainer.model)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "ranks"), [*((name, 1) for name in CASES), ("logs between saves", 2)])
 def test_every_checkpoint_resumes_as_the_same_run(name, ranks, tmp_path):
     def work(_):
@@ -53,6 +54,7 @@ def test_every_checkpoint_resumes_as_the_same_run(name, ranks, tmp_path):
     on(ranks, work)
 
 
+@pytest.mark.slow
 def test_a_sigterm_on_one_rank_saves_all_at_a_steps_end(tmp_path):
     options = {"logging_strategy": "epoch", "eval_strategy": "epoch", "num_train_epochs": 2, "save_strategy": "no"}
 

@@ -65,6 +65,7 @@ if IS_NEW:
     OPTIONS += [{"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: "-".join(options)[:60])
 def test_the_model_gets_what_the_stock_trainer_gives_it(options, tmp_path):
     def work(_):

@@ -40,6 +40,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "ranks"), [*((name, 1) for name in CASES), ("epochs", 2), ("no length", 2)])
 def test_every_checkpoint_resumes_to_the_same_batches_and_weights(name, ranks, tmp_path):
     def work(_):
@@ -69,6 +70,7 @@ def test_the_epochs_of_a_sized_run_are_those_of_a_plain_trainer(tmp_path):
     assert plain == ours
 
 
+@pytest.mark.slow
 def test_another_number_of_ranks_goes_on_with_the_same_sequence(tmp_path):
     options = {"num_train_epochs": 2, "dataloader_drop_last": True}
     on(2, lambda _: train(tmp_path, **options))
@@ -78,6 +80,7 @@ def test_another_number_of_ranks_goes_on_with_the_same_sequence(tmp_path):
     assert [epoch for _, epoch, _ in steps][7::14] == [1, 2]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_evaluation_and_prediction_count_each_row_once(ranks, tmp_path):
     source = causal.rows(27).filter(lambda row: row["input_ids"][0] not in (1, 2, 3, 4, 20))
@@ -104,6 +107,7 @@ def test_evaluation_and_prediction_count_each_row_once(ranks, tmp_path):
     assert on(ranks, work) == [expected] * ranks
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("sized", [True, False])
 def test_a_stock_checkpoint_is_adopted_only_at_an_epochs_end(sized, tmp_path):
     def work(_):
@@ -176,6 +180,7 @@ def subclass_options(name):
     return trl.SFTTrainer, {**options, "own": {"processing_class": causal.tokenizer()}}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["seq2seq", "trl"])
 def test_subclasses_of_the_trainer(name, tmp_path):
     base, options = subclass_options(name)

@@ -38,6 +38,7 @@ def test_files_whose_short_ids_collide_are_all_read(tmp_path):
     assert sorted(given + flat(ids(resumed(grown, loader.state_dict())))) == list(range(40))
 
 
+@pytest.mark.slow
 def test_a_table_of_two_files_grows_to_a_hundred_thousand():
     def make(numbers):
         shards = from_shards([f"part-{number:06}" for number in numbers], lambda name, start: [int(name[5:])][start:])

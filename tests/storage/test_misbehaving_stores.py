@@ -111,6 +111,7 @@ def test_a_store_that_misbehaves_changes_no_row(kind, tmp_path):
             assert whole_and_resumed(source, cache_dir=tmp_path / f"cache {name}") == expected, name
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("kind", KINDS)
 def test_files_that_are_written_anew_are_never_mixed_with_the_old(kind, tmp_path):
     source_at = write(kind, tmp_path / "bucket")

@@ -74,6 +74,7 @@ def oracle(folder, source, suffix):
     return data.stream("text", [folder / "0.txt"]) if suffix == "txt" else source
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_resume_seeks_and_gives_the_values_of_datasets(suffix, tmp_path):
     with serving(tmp_path) as store:

@@ -33,6 +33,7 @@ def test_what_is_taken_out(text, plain):
     assert without_secrets(text) == plain
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("fault", [403, 404, 500, "reset", "another range"])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_errors_and_warnings_of_a_store(fault, workers, tmp_path, quick_retries, recwarn, caplog):

@@ -46,6 +46,7 @@ def lines(first, count, width=1000):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("protocol", ["http", "s3", "memory"])
 def test_a_file_that_is_replaced_in_mid_read_is_refused(protocol, tmp_path):
     def publish(first):
@@ -149,6 +150,7 @@ def test_many_token_files_need_few_descriptors(tmp_path):
     assert sorted(tokens) == list(range(6000))
 
 
+@pytest.mark.slow
 def test_many_open_shards_need_few_descriptors(tmp_path):
     source = data.parquet(tmp_path, [40] * 40).shuffle(seed=0, buffer_size=20)
     loader = loader_over(mix(dict.fromkeys(map(str, range(30)), source)), 60, lanes=4)
@@ -169,6 +171,7 @@ def test_full_shared_memory_is_named(size):
     assert "stacked" not in f"{caught.value} {getattr(caught.value, '__notes__', '')}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tokens.bin", "rows.parquet"])
 def test_the_hub_sends_no_more_than_is_needed(name, tmp_path):
     (folder := tmp_path / "repository").mkdir()

@@ -52,6 +52,7 @@ def test_an_error_names_its_row_and_keeps_its_type(name, tmp_path):
     assert "max_bad_rows" in caught.value.__notes__[0]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("snapshot", ["positions", "rows"])
 @pytest.mark.parametrize("name", PIPELINES)
 def test_bad_rows_are_skipped_the_same_way_after_a_resume(name, snapshot, tmp_path):
@@ -86,6 +87,7 @@ def test_the_limit_is_the_whole_jobs_for_one_epoch():
     assert sorted(flat(run_ranks(2, work))) == sorted(GOOD * 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_an_image_that_cannot_be_decoded():
     from PIL import Image
@@ -113,6 +115,7 @@ def test_an_unreadable_file_is_named_and_never_skipped(tmp_path):
         list(loader_over(source, dataset={"max_bad_rows": 9}))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(("kind", "write"), [("parquet", data.write_parquet), ("json", data.write_jsonl)])
 def test_a_flaky_server_costs_no_row(kind, write, workers, tmp_path, quick_retries):

@@ -65,6 +65,7 @@ def test_rows_are_encoded_once_a_window(monkeypatch):
     assert len(calls) == 7
 
 
+@pytest.mark.slow
 def test_saved_values_keep_their_types():
     values = {
         "tensors": [torch.ones(2, 2, dtype=torch.bfloat16).T, torch.empty(0), torch.tensor(3)],

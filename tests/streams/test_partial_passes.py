@@ -45,6 +45,7 @@ def test_a_member_that_is_given_in_part_is_reached_all_over(kind, tmp_path):
     assert len(reached) >= fresh_samples(2000, 200, 20)
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize(("sizes", "lanes"), [((250,) * 4, 1), ((1000,), 2), ((25,) * 40, 1)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_short_epochs_reach_about_as_many_rows_as_fresh_samples(kind, sizes, lanes, tmp_path):
@@ -63,6 +64,7 @@ def test_a_plain_loader_reaches_them_too(tmp_path):
     assert len(reached) >= fresh_samples(2000, 200, 20)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("lanes", [1, 3])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_later_epoch_gives_every_row_once_and_resumes_and_changes(kind, lanes, tmp_path):

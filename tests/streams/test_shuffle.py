@@ -25,6 +25,7 @@ def shards_a_batch(batches, rows):
     return np.mean([len(set(np.asarray(batch["id"]) // rows)) for batch in batches])
 
 
+@pytest.mark.quick_cases(2)
 @needs_interleaved_shards
 @pytest.mark.parametrize("kind", MAKERS)
 @pytest.mark.parametrize(("shards", "rows"), [(10, 1000), (20, 1000), (20, 100), (40, 500), (100, 50), (400, 20)])
@@ -33,6 +34,7 @@ def test_it_mixes_shards_as_well_as_datasets_does(shards, rows, kind):
     assert shards_a_batch(loader_over(source, 32), rows) >= max(9.3, shards_a_batch(source.iter(32), rows))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("snapshot", ["positions", "rows"])
 @pytest.mark.parametrize("kind", MAKERS)
 def test_more_shards_open_at_the_same_row_after_any_cut(kind, snapshot):
@@ -61,6 +63,7 @@ def test_a_number_of_shards_chosen_in_the_source_is_kept():
     assert ids(loader_over(source)) == ids(loader_over(source, dataset={"open_shards": 3}))
 
 
+@pytest.mark.slow
 def test_the_state_stays_small_with_the_most_shards_open(tmp_path):
     source = data.parquet(tmp_path, [1500] * 60).map(lambda batch: batch, batched=True).filter(bool)
     loader = advanced(loader_over(source.shuffle(seed=0, buffer_size=10_000), 500), 42)

@@ -51,6 +51,7 @@ def steered(name, seed, state=None, **options):
     return given
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", RECIPES)
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_steered_runs_resume_and_lose_and_repeat_no_row(name, lanes):
@@ -98,6 +99,7 @@ def test_they_hold_from_the_next_step_through_later_epochs_and_changes():
     assert shares(resumed(loader_over(edited, 10, {"on_change": "continue"}), state)) == {"c": 1}
 
 
+@pytest.mark.slow
 def test_after_a_thousand_calls_the_shares_are_true_and_the_state_has_not_grown():
     loader, chance, wanted, given, sizes = loader_over(letters(), 8, lanes=2), random.Random(0), Counter(), [], []
     for batch in islice(loader, 1000):

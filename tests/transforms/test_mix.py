@@ -31,6 +31,7 @@ def test_until_all_starts_sources_again_in_a_new_order(lanes):
     assert code[:18] != code[18:36]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("until", ["first", "all"])
 def test_every_cut_resumes(until, tmp_path):
     sources = {**SOURCES, "nested": mix({"a": data.jsonl(tmp_path, [9, 8], 2000), "b": data.table(20, 3000)})}
@@ -58,6 +59,7 @@ def test_other_weights_and_sources_are_refused():
         resumed(loader_over(mix({"web": WEB, "code": WEB}, WEIGHTS)), state)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("small", [data.table(2), data.numbers(40).filter(lambda row: row["id"] < 2)])
 @pytest.mark.parametrize("until", ["first", "all"])
 def test_a_source_may_have_fewer_rows_than_there_are_lanes(small, until):
@@ -90,6 +92,7 @@ def uneven_pair(folder, write, first, second):
     return [write(folder / name, sizes, start) for name, sizes, start in (("a", first, 0), ("b", second, 10_000))]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("shape", ["interleave", "shuffled", "mix", "nested"])
 @pytest.mark.parametrize(

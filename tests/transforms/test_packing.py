@@ -60,6 +60,7 @@ def test_every_token_comes_once_and_every_cut_resumes(lengths, length, method, l
     data.assert_resumes_at_every_step(lambda: loader_over(packed, 2, lanes=lanes))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("method", [*METHODS, "length"])
 def test_cuts_across_pools_and_batch_sizes(method):
     source = streamed(documents([1 + number % 9 for number in range(2500)])).shuffle(seed=0, buffer_size=100)

@@ -84,11 +84,13 @@ def packed_books(weight=1, lanes=16):
     return loader_over(pack(source, 40), 8, CONTINUE, lanes=lanes)
 
 
+@pytest.mark.slow
 def test_long_rare_documents_keep_their_share_from_the_first_step_on_256_lanes():
     books = np.reshape(books_in(list(islice(packed_books(lanes=256), 256 * 12)), 256), (12, 256)).sum(1)
     assert worst_window(books, 256 * 320 / 100) <= 3 * 600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["weights", "lanes"])
 def test_changes_do_not_start_the_shares_again(change):
     changes = [{"weight": 1 + n % 2 / 1000} if change == "weights" else {"lanes": 16 - n % 2 * 4} for n in range(12)]

@@ -83,10 +83,9 @@ class LitdataChunks:
 
     def _hub_version(self, origin: str) -> str:
         repository, revision, name = parse_hf_url(origin)
-        token = (self._dataset.storage_options or {}).get("token")
-        return (
-            get_hf_file_metadata(hf_hub_url(repository, name, repo_type="dataset", revision=revision), token).etag or ""
-        )
+        options = self._dataset.storage_options or {}
+        url = hf_hub_url(repository, name, repo_type="dataset", revision=revision, endpoint=options.get("endpoint"))
+        return get_hf_file_metadata(url, options.get("token"), endpoint=options.get("endpoint")).etag or ""
 
     def fetch(self, chunk: int, scratch: Path) -> bytes:
         info = self.chunks[chunk]

@@ -64,6 +64,7 @@ def outcome(produce):
         return "raises"
 
 
+@pytest.mark.slow
 @given(tables(), st.sampled_from([None, "torch", "torch", "numpy", "arrow", "pandas"]), st.sampled_from([0, 4]))
 @settings(max_examples=500)
 @pytest.mark.filterwarnings("ignore")
@@ -162,6 +163,7 @@ def test_any_tensor_arrives_from_a_worker_unchanged():
     assert batches[0] == batches[1]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("size", [10, 50_000, 100_000, 200_000])
 def test_kept_batches_are_not_overwritten_by_later_ones(size):
     """Sizes that share a worker's first box, fill it, outgrow it, and travel beside it."""

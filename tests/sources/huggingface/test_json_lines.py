@@ -65,6 +65,7 @@ def test_one_number_among_strings_changes_no_other_row(name, odd, tmp_path):
         assert read(source, lanes) == written
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 @pytest.mark.parametrize("indent", [0, 2])
 def test_objects_may_begin_to_span_lines_late_in_a_file(indent, name, tmp_path):
@@ -80,6 +81,7 @@ def test_objects_may_begin_to_span_lines_late_in_a_file(indent, name, tmp_path):
 objects = st.dictionaries(st.text("a{}", max_size=2), st.lists(st.just({"b": "}\n{"}) | st.integers(), max_size=2))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(objects, st.sampled_from([None, 0, 1]), st.sampled_from(["\n", "\n\n", "\r\n", ""]))))
 def test_a_range_ends_where_the_next_one_starts_and_between_objects(written):
     text = "".join(json.dumps(value, indent=indent) + end for value, indent, end in written).encode()

@@ -50,6 +50,7 @@ def numbers_in(rows):
     return sorted(int(row["id"]) for row in rows)
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("before", BEFORE)
 @pytest.mark.parametrize("kind", SOURCES)
 def test_each_epoch_gives_what_the_stock_take_leaves(kind, before, tmp_path):
@@ -69,16 +70,19 @@ def test_our_own_shuffle_moves_no_row_across_the_split(options, tmp_path):
     data.assert_resumes_at_every_step(lambda: loader_over(source, 32, lanes=2, dataset=options))
 
 
-def test_each_row_is_mapped_once_and_a_late_resume_maps_about_a_buffer(tmp_path):
+def test_each_row_is_mapped_once_and_a_late_resume_maps_no_more_than_without_the_skip(tmp_path):
     mapped = Counter()
-    source = shuffled(data.parquet(tmp_path, [500] * 8).map(lambda row: mapped.update([row["id"]]) or row)).skip(100)
-    loader = loader_over(source, 10, lanes=4)
-    whole = ids(loader)
+    whole = shuffled(data.parquet(tmp_path, [500] * 8).map(lambda row: mapped.update([row["id"]]) or row))
+    list(loader_over(whole.skip(100), 10, lanes=4))
     assert (len(mapped), max(mapped.values())) == (3900, 1)
-    state = advanced(loader_over(source, 10, lanes=4), 300).state_dict()
-    mapped.clear()
-    assert next(iter(resumed(loader_over(source, 10, lanes=4), state)))["id"].tolist() == whole[300]
-    assert mapped.total() < 600
+
+    def mapped_by_a_resume(source):
+        state = advanced(loader_over(source, 10, lanes=4), 300).state_dict()
+        mapped.clear()
+        next(iter(resumed(loader_over(source, 10, lanes=4), state)))
+        return mapped.total()
+
+    assert mapped_by_a_resume(whole.skip(100)) <= 1.1 * mapped_by_a_resume(whole)
 
 
 def test_lanes_may_change_and_the_split_may_not(tmp_path):

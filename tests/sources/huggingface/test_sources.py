@@ -103,6 +103,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_row_comes_once_and_resumes(name, tmp_path):
     source = SOURCES[name](tmp_path)
@@ -114,6 +115,7 @@ def test_every_row_comes_once_and_resumes(name, tmp_path):
     assert_resumes_exactly(lambda: loader_over(shuffled, lanes=3, collate_fn=list), cuts=2)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "prepare",
     [

@@ -57,6 +57,7 @@ STAGES = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("place", ["before", "after", "alone"])
 @pytest.mark.parametrize("name", STAGES)
 def test_a_stage_gives_the_rows_of_the_source(name, place, tmp_path):
@@ -119,6 +120,7 @@ RANGES = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("write", [data.parquet, data.jsonl, lambda _, sizes: data.generated(sizes)])
 @pytest.mark.parametrize("name", RANGES)
 def test_stages_that_speak_of_the_whole_stream(name, write, tmp_path):

@@ -35,6 +35,7 @@ def combined(folder, **options):
     )
 
 
+@pytest.mark.quick_cases(1)
 @has_policies
 @pytest.mark.parametrize(
     "options",

@@ -98,6 +98,7 @@ def owned(value):
     return bytes(value) if isinstance(value, memoryview) else value
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("kind", KINDS)
 def test_items_equal_litdatas_own(kind, tmp_path):
     open_it = KINDS[kind](tmp_path / "source")
@@ -126,6 +127,7 @@ def test_shuffle_and_seed_are_followed_and_lanes_are_balanced(tmp_path):
     assert list(map(len, ids(loader))) == [26, 25, 25, 25]
 
 
+@pytest.mark.slow
 def test_spawned_workers(tmp_path):
     source = Doubling(str(write_litdata(tmp_path / "data", 30, compression="zstd")), cache_dir=str(tmp_path / "cache"))
     assert ids(loader_over(source, num_workers=1, multiprocessing_context="spawn")) == ids(loader_over(source))

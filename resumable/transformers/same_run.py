@@ -4,9 +4,11 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from resumable.runtime.distributed.group import whole_job
 from resumable.transformers.checkpoints import Figures, Start
 from resumable.transformers.run import Run
 
@@ -18,8 +20,8 @@ class LossSums(TrainerCallback):
         self._trainer, self._saved = trainer, start.figures
         self._first_step = start.figures.first_step if start.figures.losses else start.global_step
         self._sum: torch.Tensor | None = None
-        losses, args = start.figures.losses or (0.0,), trainer.args
-        self._unadded = losses[args.process_index] if len(losses) == args.world_size else sum(losses) / len(losses)
+        losses, job = start.figures.losses or (0.0,), whole_job()
+        self._unadded = losses[job.rank] if len(losses) == job.world_size else sum(losses) / len(losses)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, saved = self._trainer, self._saved
@@ -37,9 +39,11 @@ class LossSums(TrainerCallback):
     def added_to(self, figures: Figures) -> Figures:
         """The figures with these sums added. Every rank must call it."""
         trainer = self._trainer
-        own = torch.tensor([self._unadded], device=trainer.args.device) if self._sum is None else self._sum.reshape(1)
+        losses = [self._unadded if self._sum is None else self._sum.item()] * whole_job().world_size
+        if len(losses) > 1:
+            dist.all_gather_object(losses, losses[0])
         return figures._replace(
-            losses=tuple(trainer.accelerator.gather(own).tolist()),
+            losses=tuple(losses),
             logged_step=trainer._globalstep_last_logged,
             logged_loss=trainer._total_loss_scalar,
             first_step=self._first_step,

@@ -1,7 +1,9 @@
 """`resumable show`: every rank's batch of one step."""
 
 import json
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -63,9 +65,10 @@ def show(
 
 def _load_tokenizer(name: str) -> Any:
     try:
-        from transformers import AutoTokenizer
+        with redirect_stdout(sys.stderr):  # some libraries print when they are imported
+            from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (ImportError, OSError, ValueError) as error:
         raise OptionError(f"--tokenizer needs transformers, and a tokenizer that it can load. {error}") from error
 

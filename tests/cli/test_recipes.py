@@ -181,6 +181,7 @@ def test_the_guide_shows_what_the_commands_print(tmp_path, monkeypatch, capfd):
 
     page = ROOT / "docs" / "guides" / "checking.md"
     outputs(page, tmp_path)
+    capfd.readouterr()
     monkeypatch.chdir(tmp_path)
     commands = re.findall(r"```console\n\$ resumable (.*?)\n(.*?)```", page.read_text(), re.DOTALL)
     for command, shown in commands:

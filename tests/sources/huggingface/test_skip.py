@@ -70,6 +70,13 @@ def test_our_own_shuffle_moves_no_row_across_the_split(options, tmp_path):
     data.assert_resumes_at_every_step(lambda: loader_over(source, 32, lanes=2, dataset=options))
 
 
+@pytest.mark.parametrize("before", ["shuffle", "filter", "batched filter"])
+def test_a_later_shuffle_moves_no_row_across_the_split(before, tmp_path):
+    whole = BEFORE[before](SOURCES["lines"](tmp_path))
+    given = flat(ids(loader_over(whole.skip(57).shuffle(seed=9, buffer_size=11), lanes=2)))
+    assert sorted(given + numbers_in(whole.take(57))) == numbers_in(whole)
+
+
 def test_each_row_is_mapped_once_and_a_late_resume_maps_no_more_than_without_the_skip(tmp_path):
     mapped = Counter()
     whole = shuffled(data.parquet(tmp_path, [500] * 8).map(lambda row: mapped.update([row["id"]]) or row))

@@ -117,7 +117,11 @@ def test_what_the_stock_trainer_shuffles_is_shuffled_by_its_seed(tmp_path):
 
 def test_grouping_by_length_is_refused_unless_the_dataset_does_it(tmp_path):
     def work(_):
-        options = {"train_sampling_strategy": "group_by_length"} if IS_NEW else {"group_by_length": True}
+        if not IS_NEW:  # its own constructor refuses the option for every stream
+            with pytest.raises(ValueError, match=r"group_by_length.*not `IterableDataset"):
+                given(tmp_path, ResumableDataset(TABLE), group_by_length=True)
+            return
+        options = {"train_sampling_strategy": "group_by_length"}
         with pytest.raises(ResumableError, match=r"group_by_length.*batch_by_length"):
             given(tmp_path, ResumableDataset(TABLE), **options)
         assert sorted(rows_given(tmp_path, ResumableDataset(batch_by_length(TABLE, 20)), **options)) == [*range(23)]

@@ -17,6 +17,7 @@ from tests.support.data import advanced, flat, loader_over, resumed
 SIZE = 3000
 FEATURES = datasets.Features(id=datasets.Value("int64"), text=datasets.Value("string"))
 pytestmark = pytest.mark.filterwarnings("ignore:There are fewer shards")
+datasets_reads_it = pytest.mark.skipif(datasets.__version__ < "5", reason="older versions raise on such a file too")
 
 
 def rows():
@@ -55,6 +56,7 @@ def test_an_exclusion_beside_two_objects_on_a_line_leaves_out_that_row_alone(bla
             assert [row["id"] for row in read(source, lanes, exclude=exclude)] == sorted({*range(SIZE)} - {number})
 
 
+@datasets_reads_it
 @pytest.mark.parametrize(("name", "odd"), [("a.jsonl", 5), ("a.jsonl", 1500), ("a.jsonl.gz", 1500)])
 def test_one_number_among_strings_changes_no_other_row(name, odd, tmp_path):
     written = rows()
@@ -65,6 +67,7 @@ def test_one_number_among_strings_changes_no_other_row(name, odd, tmp_path):
         assert read(source, lanes) == written
 
 
+@datasets_reads_it
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 @pytest.mark.parametrize("indent", [0, 2])

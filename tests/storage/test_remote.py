@@ -279,3 +279,13 @@ def test_a_row_with_a_malformed_url_is_skipped():
 
     source = data.numbers(8).map(lambda row: row if row["id"] != 3 else requests.Request("GET", "no url").prepare())
     assert flat(ids(loader_over(source, dataset={"max_bad_rows": 1}))) == [0, 1, 2, 4, 5, 6, 7]
+
+
+@infers_features
+def test_a_small_chunksize_costs_no_request_for_each_chunk(tmp_path):
+    (tmp_path / "0.jsonl").write_bytes(as_lines(map(wide, range(300))))
+    with serving(tmp_path) as store:
+        source = data.stream("json", [f"{store.url}/0.jsonl"], chunksize=2000)  # 150 chunks
+        store.traffic()
+        assert sorted(flat(ids(loader_over(source, 50, lanes=2)))) == list(range(300))
+        assert store.traffic()[0] < 20

@@ -248,7 +248,8 @@ class LineShard(SequentialShard):
         bounds = self._builders_bounds
         while bounds[-1] <= offset:
             inside = min(self.stored_size, bounds[-1] + self.builder.config.chunksize)
-            self.fetch_only(inside, inside + SMALLEST_BLOCK)
+            # To the end of a block, so that chunks smaller than a block share one request.
+            self.fetch_only(inside, round(inside / SMALLEST_BLOCK + 1) * SMALLEST_BLOCK)
             bounds.append(inside + len(self.contents_from(inside).readline()))
         return bisect_right(bounds, offset) - 1
 

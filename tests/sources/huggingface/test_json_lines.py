@@ -56,8 +56,9 @@ def test_an_exclusion_beside_two_objects_on_a_line_leaves_out_that_row_alone(bla
             assert [row["id"] for row in read(source, lanes, exclude=exclude)] == sorted({*range(SIZE)} - {number})
 
 
-@datasets_reads_it
-@pytest.mark.parametrize(("name", "odd"), [("a.jsonl", 5), ("a.jsonl", 1500), ("a.jsonl.gz", 1500)])
+@pytest.mark.parametrize(
+    ("name", "odd"), [pytest.param("a.jsonl", 5, marks=datasets_reads_it), ("a.jsonl", 1500), ("a.jsonl.gz", 1500)]
+)
 def test_one_number_among_strings_changes_no_other_row(name, odd, tmp_path):
     written = rows()
     written[odd]["text"] = 7

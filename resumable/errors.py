@@ -33,17 +33,17 @@ class DataChangedError(StateMismatchError):
 class OtherRowsError(DataChangedError):
     """The user's functions make other rows of the same raw data than when the state was saved."""
 
-    def __init__(self) -> None:
-        self.cause = (
+    def __init__(self, cause: str = "", remedy: str = "") -> None:
+        self.cause = cause or (
             "A filter, a batched map or a generator gives other rows at the saved position than when the state was "
             "saved, so a resume would lose some rows and repeat others."
         )
-        StateMismatchError.__init__(
-            self,
-            f'{self.cause} Restore that function. on_change="continue" follows an edited filter that drops few rows, '
-            'and "restart" starts the data afresh. If the function is random on purpose, snapshot="rows" saves the '
-            "buffer itself, and verify=False goes on by counting rows.",
+        remedy = remedy or (
+            'Restore that function. on_change="continue" follows an edited filter that drops few rows, and "restart" '
+            'starts the data afresh. If the function is random on purpose, snapshot="rows" saves the buffer itself, '
+            "and verify=False goes on by counting rows."
         )
+        StateMismatchError.__init__(self, f"{self.cause} {remedy}")
 
 
 class OptionError(ResumableError, ValueError):

@@ -156,12 +156,13 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         """
         if self.auto_ack:
             raise OptionError("This loader counts each batch as it gives it. To use ack(), pass auto_ack=False.")
-        self._control.acknowledgements.acknowledge(ticket)
+        self._control.acknowledge(ticket)
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         """Replace the weights or the schedule of the outermost mixture. Call it on every rank, at the same step.
 
-        They hold from the next step, apart from what a packer has already read. The state keeps them.
+        The new weights apply from the next step, apart from what a packer has already read. The state keeps them. If
+        another thread fetches the batches, they apply from the first step that no rank has begun to fetch.
 
         Args:
             weights: A share for each source, in any scale. A source with weight 0 waits where it is.
@@ -288,6 +289,10 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def __iter__(self) -> Batches:
         if refusal := self._control.runtime.refusal_of_callers():
             return cast(Batches, refusing(refusal))
+        with self._control.moving:
+            return self._start_pass()
+
+    def _start_pass(self) -> Batches:
         self._control.end_pass()
         self._control.return_to_waiting_batches()
         options = {name: getattr(self, name) for name in WORKER_OPTIONS}

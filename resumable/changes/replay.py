@@ -14,7 +14,7 @@ from resumable.state.cursors import Cursor
 from resumable.state.given import Given
 from resumable.state.layout import LaneStop, Remnant, StageLayout
 from resumable.streams.base import Reach, restored
-from resumable.streams.context import Context, Resources
+from resumable.streams.context import Context
 from resumable.streams.rows.verdicts import EarlierVerdicts, Verdicts, packed, verdicts_in
 from resumable.streams.shards.shard import MissedShardError
 
@@ -157,10 +157,5 @@ def _with_sequel(
 
 
 def _for_survey(context: Context, carried: Carried, misses_removed: bool) -> Context:
-    retrier = context.services.retrier.another()
-    policy = context.services.bad_rows.another(retrier)
-    services = replace(
-        context.services, retrier=retrier, bad_rows=policy, saves_rows=False, purpose="survey", resources=Resources()
-    )
     reading = replace(cast(AfterChange, context.reading), removed=carried.removed, misses_removed=misses_removed)
-    return context._replace(services=services, reading=reading)
+    return context.apart("survey")._replace(reading=reading)

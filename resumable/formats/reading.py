@@ -36,7 +36,7 @@ def parse_state(saved: object, by_key: bool = False) -> State:
             lines = format1.migrate(lines, buffers)
         if saved["format_version"] <= 2:
             lines = format2.migrate(lines)
-        # Format 4 only adds fields that have a default.
+        # Formats 4 and 5 only add fields that have a default.
         layout, head, cursors = codec.read(Layout, lines[0]), codec.read(Head, lines[1]), tuple(lines[2:])
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as error:
         raise damaged(repr(error)) from error

@@ -4,8 +4,8 @@ A run keeps the rules that it began with, through all later epochs and checkpoin
 run's rules, and see only what to do.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from resumable.state.fingerprints import whole_text
 from resumable.state.layout import Layout
@@ -42,14 +42,27 @@ class Rules(NamedTuple):
     names_hide_secrets: bool = True  # else the signature of a URL inside a shard's value is part of its name
     reads_whole_indexes: bool = True  # else Megatron's sequences outside any document, and loss masks, are left out
     finds_skipped_rows: bool = True  # else a `skip` after a shuffle or a filter runs as one stream
+    # Format 5 brought these.
+    names_hide_credentials: bool = True  # else a shard's name covers its headers and passwords, and never its query
+    compares_fields: bool = True  # else one digest covers all the fields of a row, and a generator's shared arguments
+    deals_indexed_batches: bool = True  # else each lane reads one range of indices, and a Dataset shuffles in a buffer
 
     @property
     def sampled_text(self) -> Callable[[str | bytes], object]:
         """What a digest of rows covers of a string."""
         return whole_text if self.digests_cover_more else _end_of_text
 
-    def differ_in(self, other: "Rules", names: Iterable[str]) -> bool:
-        return any(getattr(self, name) != getattr(other, name) for name in names)
+
+class RecordingRules(Rules):
+    """Rules that record which flags are read. A build is valid under any other rules that agree on those flags."""
+
+    def __init__(self, *_: object) -> None:
+        self.flags_read: set[str] = set()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in Rules._fields[1:]:
+            self.flags_read.add(name)
+        return super().__getattribute__(name)
 
 
 def _end_of_text(value: str | bytes) -> object:
@@ -57,6 +70,8 @@ def _end_of_text(value: str | bytes) -> object:
 
 
 CURRENT = Rules(FORMAT_VERSION)
+# A lane of this format could record a call of `set_weights` after its mixture had ended. That call had no effect.
+LAST_WITH_LATE_SWITCHES = 4
 
 
 def _before(version: int, first_new_rule: str) -> Rules:
@@ -64,10 +79,11 @@ def _before(version: int, first_new_rule: str) -> Rules:
     return Rules(version, **dict.fromkeys(Rules._fields[Rules._fields.index(first_new_rule) :], False))
 
 
+_FORMAT_4 = _before(4, "names_hide_credentials")
 _FORMAT_3 = _before(3, "digests_stable_fields")
 _FORMAT_2 = _before(2, "names_keep_folders")
 _FORMAT_1 = _before(1, "splits_by_bytes")
-BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_3, _FORMAT_2, _FORMAT_1)}  # the newest first
+BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_4, _FORMAT_3, _FORMAT_2, _FORMAT_1)}
 
 
 def rules_of(layout: Layout) -> Rules:
@@ -83,10 +99,10 @@ def order_id(layout: Layout) -> int:
     return 2 * layout.rules + layout.staggers
 
 
-def layout_in_order(layouts: Mapping[int, Layout], order: int) -> Layout:
-    """A dataset's layout for a run with this `order_id`, from those under each version of the rules."""
+def layout_in_order(layout_of: Callable[[int], Layout], order: int) -> Layout:
+    """A dataset's layout for a run with this `order_id`, from its layout under a version of the rules."""
     version, staggers = divmod(order, 2)
-    return layouts[version] if staggers else _unstaggered(layouts[version])
+    return layout_of(version) if staggers else _unstaggered(layout_of(version))
 
 
 def _unstaggered(layout: Layout) -> Layout:

@@ -1,6 +1,5 @@
 """The one way to hold a saved position back: the batches that were given, and are not yet trained on."""
 
-import threading
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from resumable.errors import ResumableError
 from resumable.state.ahead import Ahead, DoneSteps, Ticket, WeightChange
 from resumable.state.saved import Position
 from resumable.streams.rows.origins import BatchOrigins
+from resumable.support.locks import PicklableLock
 
 MOST_WAITING = 10_000
 
@@ -25,14 +25,8 @@ class Acknowledgements:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = PicklableLock()
         self.reset(None)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock())
 
     def reset(self, ahead: Ahead | None) -> None:
         """Forget what waits, as the loader has moved to another position."""
@@ -47,6 +41,11 @@ class Acknowledgements:
         """The position before the oldest batch that waits."""
         with self.lock:
             return next(iter(self._waiting.values())).before if self._waiting else None
+
+    @property
+    def oldest_ticket(self) -> Ticket | None:
+        with self.lock:
+            return next(iter(self._waiting), None)
 
     @property
     def has_ahead(self) -> bool:

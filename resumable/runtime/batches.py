@@ -5,7 +5,6 @@ from typing import Any
 
 from resumable.errors import ResumableError
 from resumable.runtime.control import LoaderControl
-from resumable.streams.rows.randomness import seed_training
 from resumable.support.torch_internals import pinned
 
 
@@ -21,20 +20,22 @@ class Batches(Iterator[Any]):
         return self._control.open_pass is self._pass
 
     def has_next(self) -> bool:
-        return not self._ended and self._open_control().has_next()
+        with self._control.moving:
+            return not self._ended and self._open_control().has_next()
 
     def __next__(self) -> Any:
-        step = None if self._ended else self._open_control().next_step()
+        with self._control.moving:
+            step = None if self._ended else self._open_control().next_step()
         if step is None:
             self._ended = True
             raise StopIteration
-        if self._control.seeds_steps:
-            seed_training(self._control.step_key())
         return pinned(step.batch) if self._pins else step.batch
 
     def close(self) -> None:
-        if self.is_open:
-            self._control.end_pass()
+        if self.is_open and self._control.is_in_own_process:
+            with self._control.moving:
+                if self.is_open:
+                    self._control.end_pass()
 
     __del__ = close
 

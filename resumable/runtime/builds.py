@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from resumable import sources
 from resumable.changes import building
-from resumable.formats.rules import BY_VERSION, CURRENT, layout_in_order
+from resumable.formats.rules import BY_VERSION, CURRENT, RecordingRules, Rules, layout_in_order
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.sources.base import Options, Source
 from resumable.state.layout import Layout
@@ -37,57 +37,65 @@ class Build(NamedTuple):
     source: Source
     spec: PipelineSpec
     layout: Layout  # at an epoch's start
+    flags: dict[str, bool]  # the order rules that were read while it was built
+
+    def is_valid_under(self, rules: Rules) -> bool:
+        return all(getattr(rules, flag) == value for flag, value in self.flags.items())
 
 
 class Builds:
-    """One build for each set of order rules, since a loaded state decides which a run follows.
+    """The dataset's pipeline under each version of the order rules, since a loaded state decides which a run follows.
 
-    Most datasets come out the same under all, and are built once.
+    An older version is built when a state first needs it, and only if it differs in a flag that a build has read.
     """
 
     def __init__(self, arguments: DatasetArguments) -> None:
+        self._arguments: DatasetArguments | None = arguments
         self._builds: dict[int, Build] = {}
-        options, depends_on, build = arguments.options, frozenset[str](), None
-        for rules in BY_VERSION.values():
-            if not build or rules.differ_in(options.rules, depends_on):
-                options = replace(options, rules=rules)
-                build = _build(arguments, options)
-                depends_on = build.source.depends_on | build.spec.exclusions.depends_on
-            self._builds[rules.version] = build._replace(layout=build.layout._replace(rules=rules.version))
+        self._change: Callable[[PipelineSpec], PipelineSpec] | None = None
+        self._of_version(CURRENT.version)
 
-    def __getstate__(self) -> dict[str, dict[int, Build]]:
-        builds = {rules: each._replace(source=_without_watches(each.source)) for rules, each in self._builds.items()}
-        return {"_builds": builds}
+    def __getstate__(self) -> dict[str, Any]:
+        # The user's source stays behind, and a spawned worker may still be asked to load an older state.
+        builds = {version: self._of_version(version) for version in BY_VERSION}
+        builds = {version: build._replace(source=_without_watches(build.source)) for version, build in builds.items()}
+        return {"_builds": builds, "_arguments": None, "_change": None}
 
     @property
     def fresh(self) -> Build:
         """The build for a run that has loaded no state."""
-        return self._builds[CURRENT.version]
-
-    @property
-    def specs(self) -> dict[int, PipelineSpec]:
-        """The pipelines, by a layout's `rules`."""
-        return {rules: build.spec for rules, build in self._builds.items()}
+        return self._of_version(CURRENT.version)
 
     def for_run(self, run: Layout) -> Build:
-        return self._builds[run.rules]
+        build = self._of_version(run.rules)
+        return build._replace(spec=self._change(build.spec)) if self._change else build
 
     def layout_in(self, order: int) -> Layout:
         """The dataset's layout for a run with this `order_id`."""
-        return layout_in_order({rules: build.layout for rules, build in self._builds.items()}, order)
+        return layout_in_order(lambda version: self._of_version(version).layout, order)
 
     @contextmanager
     def replaced(self, change: Callable[[PipelineSpec], PipelineSpec]) -> Iterator[None]:
-        """Meanwhile, passes run what `change` makes of each pipeline."""
-        builds = self._builds
-        self._builds = {rules: build._replace(spec=change(build.spec)) for rules, build in builds.items()}
+        """Inside the block, passes run what `change` makes of the pipeline."""
+        self._change = change
         try:
             yield
         finally:
-            self._builds = builds
+            self._change = None
+
+    def _of_version(self, version: int) -> Build:
+        if version not in self._builds:
+            assert self._arguments
+            rules = BY_VERSION[version]
+            valid = (build for build in self._builds.values() if build.is_valid_under(rules))
+            build = next(valid, None) or _build(self._arguments, rules)
+            self._builds[version] = build._replace(layout=build.layout._replace(rules=version))
+        return self._builds[version]
 
 
-def _build(arguments: DatasetArguments, options: Options) -> Build:
+def _build(arguments: DatasetArguments, rules: Rules) -> Build:
+    recording = RecordingRules(*rules)
+    options = replace(arguments.options, rules=recording)
     with diagnostics.telling_if_slow("listing the shards of the sources"):
         source = sources.adapt(arguments.source, options)
         plan, names, exclusions, layout = building.build(source, options.rules, arguments.exclude)
@@ -100,8 +108,9 @@ def _build(arguments: DatasetArguments, options: Options) -> Build:
         retry_timeout=options.retry_timeout,
         exclusions=exclusions,
         verifies=arguments.verify,
+        follows_edits=arguments.on_change == "continue",
     )
-    return Build(source, spec, layout)
+    return Build(source, spec, layout, {flag: getattr(rules, flag) for flag in recording.flags_read})
 
 
 def _without_watches(source: Source) -> Source:

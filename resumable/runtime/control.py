@@ -1,13 +1,14 @@
 """A loader's open pass. With its position, this is all that a training stack needs of us."""
 
 import os
+import threading
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
 from resumable.changes.apply import Share, run_here
-from resumable.errors import DataChangedError, ResumableError
+from resumable.errors import DataChangedError, OptionError, ResumableError
 from resumable.order.rng import digest
 from resumable.order.steps import LastStep
 from resumable.runtime.checks import advise_on_lanes, require_agreement
@@ -25,6 +26,7 @@ from resumable.state.ahead import Ticket
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
 from resumable.streams.lane import Batching, PipelineSpec
+from resumable.streams.rows.randomness import has_seeded, seed_training
 from resumable.support import diagnostics
 
 GATHER_BYTES = 1 << 30
@@ -139,6 +141,11 @@ class LoaderControl(LoaderPosition):
         return self._pass and self._settings
 
     @property
+    def is_in_own_process(self) -> bool:
+        """False for a forked worker's copy."""
+        return self._pid == os.getpid()
+
+    @property
     def own_rows(self) -> int:
         """The rows of this rank's latest batch; 0 if that only pads a step."""
         return self.last.rows[self.group.rank] if self.last else 0
@@ -147,8 +154,9 @@ class LoaderControl(LoaderPosition):
         return min(1.0, self.seconds["waiting"] / (perf_counter() - self.began_at)) if self.began_at else 0.0
 
     def has_next(self) -> bool:
-        self._pass_done_steps()
-        return self._advance(EpochPass.has_next)
+        with self.moving:
+            self._prepare_step()
+            return self._advance(EpochPass.has_next) or self._position.epoch < self._runs_on_to
 
     def has_whole_step(self) -> bool:
         """After `has_next`: whether the next step has a batch for every rank."""
@@ -156,14 +164,46 @@ class LoaderControl(LoaderPosition):
 
     def next_step(self) -> Step | None:
         """The next step. At the end it returns None, and moves the position to the next epoch."""
+        with self.moving:
+            self._prepare_step()
+            step = self._advance(EpochPass.next_step) if self.auto_ack else self._next_waiting_step()
+            self._is_resuming = False
+            if step is None:
+                self._go_on_at(self.start_of(self._position.epoch + 1))
+                if self._position.epoch > self._runs_on_to:
+                    return None
+                assert self._settings
+                self._begin_pass(self._settings)
+                return self.next_step()
+            self.last = Step(None, step.origins, step.rows)
+            self.ticket = self._position.epoch, self._position.step
+            if self.seeds_steps and (self.auto_ack or self.acknowledgements.oldest_ticket == self.ticket):
+                seed_training(self.step_key())
+            return step
+
+    def acknowledge(self, ticket: Ticket | None) -> None:
+        """Mark a batch as consumed. With `seed_steps`, also seed for the waiting batch that is trained on next."""
+        if self.seeds_steps and self._fetching_thread != threading.get_ident() and has_seeded(self._fetching_thread):
+            raise OptionError(
+                "seed_steps=True cannot make dropout reproducible here: another thread runs the dataset's functions "
+                "in this process, and both threads share the global RNGs. Pass num_workers=1 or more."
+            )
+        with self.acknowledgements.lock:
+            before = self.acknowledgements.oldest_ticket
+            self.acknowledgements.acknowledge(ticket)
+            oldest = self.acknowledgements.oldest_ticket
+            if self.seeds_steps and oldest not in (None, before):
+                seed_training(self.step_key(oldest))
+
+    def _prepare_step(self) -> None:
+        assert self._pass
+        self._fetching_thread = threading.get_ident()
+        if self._weight_requests.count:
+            with self.acknowledgements.lock:
+                self._pass.weight_requests = count = self._weight_requests.count
+                if weights := self._weight_requests.pop(self._pass.agreed_weight_requests if self._channel else count):
+                    self._apply_weights(weights)
         self._pass_done_steps()
-        step = self._advance(EpochPass.next_step) if self.auto_ack else self._next_waiting_step()
-        self._is_resuming = False
-        if step is None:
-            self._go_on_at(self.start_of(self._position.epoch + 1))
-        else:
-            self.last, self.ticket = Step(None, step.origins, step.rows), (self._position.epoch, self._position.step)
-        return step
 
     def _next_waiting_step(self) -> Step | None:
         if not self._advance(EpochPass.has_next):  # it makes any skip, which would change the ticket
@@ -199,9 +239,13 @@ class LoaderControl(LoaderPosition):
 
     def close(self) -> None:
         """End the pass, and stop persistent workers too."""
-        self._pass = None
+        with self.moving:
+            self._pass = None
+            self._stop_lanes()
+
+    def _stop_lanes(self) -> None:
         # A forked worker may collect its copy of a loader, and must not stop the parent's lanes.
-        if self._running and self._pid == os.getpid():
+        if self._running and self.is_in_own_process:
             running, self._running = self._running, None
             running.close()
 
@@ -234,11 +278,13 @@ class LoaderControl(LoaderPosition):
     def _start_lanes(self, task: Task) -> LaneGroup | WorkerPool:
         assert self._settings
         batching, _, options = self._settings
+        spec = self.runtime.builds.for_run(task.layout).spec
         if not options["num_workers"]:
-            self._running = LaneGroup(self.runtime.builds.specs, batching, task)
+            self._running = LaneGroup(spec, batching, task)
             return self._running
-        if not isinstance(self._running, WorkerPool):
-            self._running = WorkerPool(self.runtime.builds.specs, batching, options)
+        if not (isinstance(self._running, WorkerPool) and self._running.spec is spec):
+            self._stop_lanes()
+            self._running = WorkerPool(spec, batching, options)
         with self.runtime.announcer.collecting():
             self._running.start(task)
         return self._running

@@ -61,6 +61,8 @@ class EpochPass:
         self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
         self._pending: Callable[[], Round] | None = None
         self._first_round = True
+        self.weight_requests = 0  # this rank's, to report: see `WeightRequests`
+        self.agreed_weight_requests = 0  # those that every rank has reported
         job_wide = rules_of(position.layout.value).mixtures_end_job_wide
         self._may_extend = job_wide and lanes > 1 and spec.plan.traits.ends_with_first_source
         cursors = list(map(read_lane, position.cursors)) if self._may_extend else []
@@ -111,7 +113,10 @@ class EpochPass:
     def _fill(self) -> int:
         sequencer, channel = self._sequencer, self._channel
         while sequencer.batches < self._group.world_size and (not sequencer.ended or self._extend()):
-            batches, notices, _ = (self._pending or self._start_exchange(channel))() if channel else self._own_round()
+            batches, notices, _, requests = (
+                (self._pending or self._start_exchange(channel))() if channel else self._own_round()
+            )
+            self.agreed_weight_requests = requests
             if self._first_round:
                 batches, self._first_round = self._checked(batches), False
             sequencer.add_round(batches)
@@ -142,7 +147,8 @@ class EpochPass:
 
     def _start_exchange(self, channel: Channel) -> Callable[[], Round]:
         rank, own = self._group.rank, self._own_round()
-        report = Round([batch.report() for batch in own.batches], own.notices)
+        own = own._replace(weight_requests=self.weight_requests)
+        report = own._replace(batches=[batch.report() for batch in own.batches], seconds=None)
         what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
         finish = channel.start_gather(report, what)
         return lambda: Round.join([own if other == rank else theirs for other, theirs in enumerate(in_step(finish()))])

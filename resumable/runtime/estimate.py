@@ -130,7 +130,7 @@ def _epoch(
 def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[int, Counter[str]]:
     """Run a mixture's epoch on blank rows. Returns this rank's steps, and the rows of each member."""
     batching = replace(shape.batching, collate=default_collate if shape.batching.size else default_convert)
-    start_lanes = partial(LaneGroup, {start.layout.value.rules: spec}, batching)
+    start_lanes = partial(LaneGroup, spec, batching)
     epoch = EpochPass(start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds())
     steps, given = sum(1 for _ in iter(epoch.next_step, None)), Counter[str]()
     for text in epoch.position.cursors:

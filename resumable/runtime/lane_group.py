@@ -44,19 +44,20 @@ class Round(NamedTuple):
     batches: list[LaneBatch]
     notices: list[Notice]
     seconds: dict[str, float] | None = None  # by stage, since the last round that had any
+    weight_requests: int = 0  # see `WeightRequests`
 
     @classmethod
     def join(cls, parts: list["Round"]) -> "Round":
         seconds = Seconds()
         for part in parts:
             seconds.add(part.seconds)
+        requests = min(part.weight_requests for part in parts)
         batches = [each for part in parts for each in part.batches]
-        return cls(batches, [each for part in parts for each in part.notices], dict(seconds) or None)
+        return cls(batches, [each for part in parts for each in part.notices], dict(seconds) or None, requests)
 
 
 class LaneGroup:
-    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, task: Task) -> None:
-        spec = specs[task.layout.rules]
+    def __init__(self, spec: PipelineSpec, batching: Batching, task: Task) -> None:
         self._collector = Collector()
         self._popped_at = 0.0
         self._batch_size = batching.size or 1

@@ -1,22 +1,29 @@
 """Where a loader stands, and the position that its state holds."""
 
+import threading
 from collections.abc import Mapping
 
 from resumable.errors import OptionError, StateMismatchError
 from resumable.formats.rules import Rules, rules_of
-from resumable.order.recipes import scaled
+from resumable.order.recipes import Weights, scaled
 from resumable.order.rng import Key, entropy
 from resumable.runtime.acknowledgements import Acknowledgements
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.loading import accept
-from resumable.state.ahead import DoneSteps, WeightChange
+from resumable.runtime.weight_requests import WeightRequests
+from resumable.state.ahead import Ahead, DoneSteps, Ticket, WeightChange
 from resumable.state.saved import Position, State, WrittenLayout
 from resumable.state.stock import StockState
+from resumable.support.locks import PicklableLock
 
 
 class LoaderPosition:
-    """The part of a `LoaderControl` that reads no data and talks to no other rank."""
+    """The part of a `LoaderControl` that reads no data and talks to no other rank.
+
+    Any thread may call any method. One that moves the position takes `moving`, and so waits for a fetch that is under
+    way. Saving, acknowledging and `set_weights` do not wait. `moving` is acquired before the acknowledgements' lock.
+    """
 
     def __init__(self, runtime: DatasetRuntime, lanes: int | None, workers: int, batch_size: int | None) -> None:
         self.runtime = runtime
@@ -28,6 +35,11 @@ class LoaderPosition:
         self._loaded: Position | None = None  # until the next pass
         self._loaded_lanes: int | None = None
         self._choices_seen = 0
+        self.moving = PicklableLock()
+        self._fetching_thread: int | None = None  # the one that asked for the latest batch
+        self._weight_requests = WeightRequests()
+        self._fetched_epoch = 0  # of a loaded state: see `Ahead`
+        self._runs_on_to = 0  # the open pass continues through the ends of earlier epochs than this
 
     @property
     def has_open_pass(self) -> bool:
@@ -46,21 +58,30 @@ class LoaderPosition:
         if not self.has_open_pass:
             self.runtime.follow_source_epoch(self._position)
         if self.runtime.choices.count != self._choices_seen:
-            self.set_epoch(self.runtime.choices.epoch)
+            with self.moving:
+                if self.runtime.choices.count != self._choices_seen:
+                    self.set_epoch(self.runtime.choices.epoch)
         return self._position
 
     @property
     def saved_position(self) -> Position:
         """The position from which a resume goes on. It lies before the oldest batch that waits."""
+        self.position  # noqa: B018 (it follows a `set_epoch`, which must not happen under the lock below)
         with self.acknowledgements.lock:
-            current = self.position
+            current = self._position
             position = self.acknowledgements.oldest or current
-            if not self.acknowledgements.has_ahead:
+            fetched_epoch = max(current.epoch, self._fetched_epoch)
+            requested = self._weight_requests.latest
+            if not (self.acknowledgements.has_ahead or requested or fetched_epoch > position.epoch):
                 return position
             ahead = self.acknowledgements.ahead_of(position.epoch, position.step, self.step_of(position))
+            if requested:
+                ahead = ahead._replace(weight_changes=(*ahead.weight_changes, self._weight_change(requested)))
+        if fetched_epoch > position.epoch:
+            ahead = ahead._replace(fetched_epoch=fetched_epoch)
         if ahead.done:
             ahead = ahead._replace(world_size=self.group.world_size, batch_size=self.batch_size or 0)
-        return position._replace(ahead=ahead) if ahead.done or ahead.weight_changes else position
+        return position if ahead == Ahead() else position._replace(ahead=ahead)
 
     @property
     def maybe_endless(self) -> bool:
@@ -96,42 +117,54 @@ class LoaderPosition:
 
         That ends the open pass, forgets the batches that wait, and overrules an earlier `set_epoch` on the dataset.
         """
-        with self.acknowledgements.lock:
-            self._go_on_at(position._replace(ahead=None))
-            self.acknowledgements.reset(position.ahead)
+        with self.moving:
+            self.end_pass()
+            with self.acknowledgements.lock:
+                self._go_on_at(position._replace(ahead=None))
+                self.acknowledgements.reset(position.ahead)
+                self._fetched_epoch = position.ahead.fetched_epoch if position.ahead else 0
+                self._runs_on_to = 0
 
     def start_of(self, epoch: int) -> Position:
         return self.runtime.positions.start_of(epoch, self._position)
 
     def set_epoch(self, epoch: int) -> None:
-        if self._loaded and self._loaded.epoch == epoch:
-            self.move_to(self._loaded)
-        elif epoch == self._position.epoch and not self._position.step:  # batches of the epoch before may still wait
-            self._go_on_at(self.start_of(epoch))
-        else:
-            self.move_to(self.start_of(epoch))
+        with self.moving:
+            loaded = self._loaded
+            if loaded and loaded.epoch <= epoch <= max(loaded.epoch, self._fetched_epoch):
+                # The uninterrupted run also trained on the waiting batches of an earlier epoch after this call.
+                self.move_to(loaded)
+                self._runs_on_to = epoch
+            elif epoch == self._position.epoch and not self._position.step:  # earlier batches may still wait
+                self._go_on_at(self.start_of(epoch))
+            else:
+                self.move_to(self.start_of(epoch))
 
     def skip(self, batches: int) -> None:
-        before = self.position
-        after = before._replace(to_skip=before.to_skip + batches)
-        if batches and self.acknowledgements.oldest:
-            self.acknowledgements.note_done(DoneSteps(before.epoch, self.step_of(before) + 1, self.step_of(after)))
-        self._amend(after)
+        with self.moving:
+            before = self.position
+            after = before._replace(to_skip=before.to_skip + batches)
+            if batches and self.acknowledgements.oldest:
+                self.acknowledgements.note_done(DoneSteps(before.epoch, self.step_of(before) + 1, self.step_of(after)))
+            self._amend(after)
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
-        position = self.position
-        _require_members(position, weights)
-        # Steps that a resume has yet to pass over were trained on under the weights of then.
-        epoch, step = max((position.epoch, position.step), self._last_done_ahead())
-        self.acknowledgements.plan_change(WeightChange(epoch, step, scaled(weights)))
-        self._make_due_weight_change()
-        self._amend(self._position)
+        _require_members(self.position, weights)
+        with self.acknowledgements.lock:
+            if self._fetching_thread not in (None, threading.get_ident()) or self._weight_requests.latest:
+                self._weight_requests.add(scaled(weights))
+                return
+        with self.moving:
+            self._apply_weights(scaled(weights))
 
     def load(self, state: State, may_lack_rows: bool = False) -> None:
         position = accept(self.runtime, state, may_lack_rows)
         self._require_same_steps(position, state.lanes)
-        self._loaded, self._loaded_lanes = position, state.lanes
-        self.move_to(position)
+        with self.moving:
+            self._loaded, self._loaded_lanes = position, state.lanes
+            self._weight_requests.clear()
+            self._fetching_thread = None
+            self.move_to(position)
 
     def adopt(self, stock: StockState) -> None:
         self.move_to(self.runtime.positions.adopt(stock))
@@ -143,10 +176,11 @@ class LoaderPosition:
 
     # Random keys
 
-    def step_key(self) -> Key:
-        """The key that `seed_training` takes for the batch just given."""
+    def step_key(self, ticket: Ticket | None = None) -> Key:
+        """The key that `seed_training` takes for a batch. None is the batch that was fetched last."""
         position = self._position
-        return self.runtime.positions.spec_at(position).seed, "step", position.epoch, position.step, self.group.rank
+        epoch, step = ticket or (position.epoch, position.step)
+        return self.runtime.positions.spec_at(position).seed, "step", epoch, step, self.group.rank
 
     def worker_seed(self) -> int:
         """A seed for the draws that no key covers, such as those on the threads of a `map`."""
@@ -164,6 +198,16 @@ class LoaderPosition:
         self._position = position
         if self._loaded and self._loaded.epoch == position.epoch:
             self._loaded = self.saved_position
+
+    def _apply_weights(self, weights: Weights) -> None:
+        self.acknowledgements.plan_change(self._weight_change(weights))
+        self._make_due_weight_change()
+        self._amend(self._position)
+
+    def _weight_change(self, weights: Weights) -> WeightChange:
+        # Steps that a resume has yet to pass over were trained on under the weights of then.
+        epoch, step = max((self._position.epoch, self._position.step), self._last_done_ahead())
+        return WeightChange(epoch, step, weights)
 
     def _last_done_ahead(self) -> tuple[int, int]:
         last = self.acknowledgements.last_done()

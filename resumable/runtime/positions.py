@@ -89,8 +89,8 @@ class Positions:
     def completed(self, position: Position, continues: bool) -> Position:
         """The same position, with any part of its layout that only the dataset can supply."""
         layout = position.layout.value
-        source, spec, _ = self._builds.for_run(layout)
-        return format1_layout.completed(position, self.layout_for(layout), source, spec.plan, continues)
+        build = self._builds.for_run(layout)
+        return format1_layout.completed(position, self.layout_for(layout), build.source, build.spec.plan, continues)
 
     def restart(self, position: Position, cause: str) -> Position:
         self._announcer.warn(
@@ -117,7 +117,14 @@ class Positions:
     def get_past(self, error: DataChangedError, position: Position, lanes: int, share: Share = run_here) -> Position:
         if self._on_change == "restart":
             return self.restart(position, error.cause)
-        return self.apply_change(position, lanes, share, ["the rows that a filter keeps"])
+        try:
+            return self.apply_change(position, lanes, share, ["the rows that a filter keeps"])
+        except OtherRowsError as again:
+            remedy = (
+                'on_change="continue" cannot follow this edit, since the state does not list the rows that were '
+                'dropped. Restore the function and add a filter after the shuffle, or pass on_change="restart".'
+            )
+            raise OtherRowsError(again.cause, remedy) from None
 
     def needs_change(self, position: Position, lanes: int) -> bool:
         saved = position.layout.value

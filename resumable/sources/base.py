@@ -69,7 +69,6 @@ class Source:
     # Each is called before a pass, and raises if the user has since steered the source in a way that we cannot follow.
     watches: tuple[Callable[[], None], ...] = ()
     doubts: tuple[str, ...] = ()  # why its rows may be wrong: see `refuses_doubtful_rows`
-    depends_on: frozenset[str] = frozenset()  # the `Rules` under which it would have another plan or other settings
     appended_since: Callable[[Settings], Appended | None] | None = None
     members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name
 
@@ -125,7 +124,6 @@ def mixed_source(
         tuple(epoch for member in members.values() for epoch in member.epochs),
         tuple(watch for member in members.values() for watch in member.watches),
         tuple(doubt for member in members.values() for doubt in member.doubts),
-        frozenset(rule for member in members.values() for rule in member.depends_on),
         members=members,
     )
 

@@ -19,6 +19,7 @@ from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
 from resumable.streams.stages.decoding import Decoded
+from resumable.support.text import without_credentials
 
 Read = Callable[[Any, int], Iterable[Any]]
 
@@ -31,40 +32,48 @@ class CustomShards(SourceSpec):
     def adapt(self, options: Options) -> Source:
         paths = [names.location(shard) or "" for shard in self.shards]
         are_files = all(paths)
-        labels, varies = (names.relative(paths), False) if are_files else names.describe_all(self.shards, options.rules)
-        files = [(path, "") if are_files else ("", label) for path, label in zip(paths, labels, strict=True)]
-        entries = [Entry(_CustomShard(*each, self.read)) for each in zip(self.shards, labels, files, strict=True)]
+        named = (
+            names.names_of_files(paths, options.rules) if are_files else names.describe_all(self.shards, options.rules)
+        )
+        labels = [name.recorded for name in named]
+        entries = [
+            Entry(_CustomShard(shard, name, _file(path, name) if are_files else ("", name.recorded), self.read))
+            for shard, name, path in zip(self.shards, named, paths, strict=True)
+        ]
         sampler = generated.FirstRows(
             (label, partial(self.read, shard, 0)) for label, shard in zip(labels, self.shards, strict=True)
         )
         for entry in entries:
             entry.shard.samplers = (sampler,)
-        if varies:
-            earlier, _ = names.describe_all(self.shards, options.rules._replace(names_hide_secrets=False))
-            for entry, name in zip(entries, earlier, strict=True):
-                entry.shard.signed_name = name
         shuffle, seed = options.shuffle(), options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
         settings = shuffle_settings(seed, shuffle, Contents(len(labels), "shards", digest(labels)))
-        return Source(
-            Decoded(plan, _AsRead()),
-            seed,
-            len(entries),
-            settings,
-            depends_on=names.NAME_RULES if varies else frozenset(),
-        )
+        return Source(Decoded(plan, _AsRead()), seed, len(entries), settings)
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return f"from_shards({len(self.shards)} shards, {name_of_function(self.read)})", {}
+
+
+def _file(path: str, name: names.ShardName) -> tuple[str, str]:
+    """The `Shard.file` of a shard that is one string. A query tells it apart only where its name has one."""
+    if name.recorded != name.shown or not name.earlier:
+        return path, ""
+    return without_credentials(path), name.shown.partition("?")[2] if "://" in path else ""
 
 
 class _CustomShard(Shard):
     maybe_endless = True
     has_files = False
 
-    def __init__(self, shard: Any, name: str, file: tuple[str, str], read: Read) -> None:
-        self._shard, self.name, self.file, self._read = shard, name, file, read
+    def __init__(self, shard: Any, name: names.ShardName, file: tuple[str, str], read: Read) -> None:
+        self._shard = shard
+        self._read = read
+        self.file = file
+        self.name, self.recorded_name, self.earlier_names = name
+
+    def identity(self) -> Any:
+        return self.recorded_name
 
     def read(self, request: Request) -> Iterator[Chunk]:
         first = request.row - request.row % generated.ROWS_AT_ONCE

@@ -48,7 +48,6 @@ def adapt(dataset: Any, options: Options) -> Source:
         seed,
         1,
         Settings(seed, contents, shuffle=shuffled),
-        depends_on=frozenset(["digests_cover_more"] if contents.digest else []),
     )
 
 

@@ -2,24 +2,25 @@
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import pairwise, zip_longest
-from typing import Any
+from functools import lru_cache, partial
+from itertools import repeat, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from resumable.formats.rules import Rules
+from resumable.formats.rules import BY_VERSION, CURRENT, Rules
 from resumable.streams.shards.file_tables import common_root, without_query
-from resumable.support.text import without_secrets
+from resumable.support.text import is_credential, without_credentials, without_secrets
 
-NAME_RULES = frozenset({"names_keep_folders", "names_hide_secrets"})
 LONGEST_NAME = 120
 _SEQUENCES = (list, tuple)
-_BUILT_IN = {int, str, list, tuple, dict}
+_BUILT_IN = {int, str, list, tuple}
 
 Shorten = Callable[[str], str]
+NameOf = Callable[[Any, Callable[[Any], Any], Shorten], str]
 
 
 def location(value: Any) -> str | None:
@@ -83,55 +84,129 @@ def _bounded(text: str) -> str:
     return text if len(text) <= LONGEST_NAME else f"{text[:40]}... {xxhash.xxh32_hexdigest(text.encode())}"
 
 
-def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any] = _fields) -> tuple[list[str], bool]:
-    """Names for the shards of one source, and whether other rules would give other names.
+class ShardName(NamedTuple):
+    shown: str  # in origins and messages; it contains no credential
+    recorded: str  # the name under the run's order rules, which a state's digests cover
+    earlier: tuple[str, ...] = ()  # the names in the origins of earlier releases, which `exclude=` also accepts
+
+
+def names_of_files(locations: list[str], rules: Rules) -> list[ShardName]:
+    """Names for shards that are each one path, URL or other string."""
+    old = relative(locations)
+    if not any(mark in path for path in locations for mark in "?@="):
+        return [ShardName(name, name) for name in old]
+    shown = _with_needed_queries(relative(list(map(without_credentials, locations))), [[path] for path in locations])
+    recorded = shown if rules.names_hide_credentials else old
+    return [ShardName(new, own, (earlier,)) for new, own, earlier in zip(shown, recorded, old, strict=True)]
+
+
+def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any] = _fields) -> list[ShardName]:
+    """Names for the shards of one source.
 
     A path inside a value loses the folder that it shares with the paths in the same place of all other values.
     """
-    return _names_of(values, lambda value, shorten: describe(value, plain, shorten), rules)
+    return _names_of(values, describe, plain, rules)
 
 
 def describe_arguments(
     lists: Mapping[str, list[Any]], places: Sequence[int], rules: Rules, plain: Callable[[Any], Any]
-) -> tuple[list[str], bool]:
+) -> list[ShardName]:
     """As `describe_all`, for shards that each get `{name: values[place : place + 1]}` from some lists."""
 
-    def name_of(place: int, shorten: Shorten) -> str:
+    def name_of(place: int, plain: Callable[[Any], Any], shorten: Shorten) -> str:
         pairs = []
         for name, values in lists.items():
             inside = describe(values[place], plain, shorten) if place < len(values) else ""
             pairs.append((name, _bounded(f"[{inside}]")))
         return _joined_pairs(pairs)
 
-    return _names_of(places, name_of, rules)
+    return _names_of(places, name_of, plain, rules)
 
 
-def _names_of(values: Sequence[Any], name_of: Callable[[Any, Shorten], str], rules: Rules) -> tuple[list[str], bool]:
-    noted: list[str] = []
+def _names_of(values: Sequence[Any], name_of: NameOf, plain: Callable[[Any], Any], rules: Rules) -> list[ShardName]:
+    naming = _Naming(name_of, plain, CURRENT)
+    shown = naming.names(values)
+    if not naming.depends_on_rules:
+        return [ShardName(name, name) for name in shown]
+    recorded = _Naming(name_of, plain, rules).names(values)
+    earlier = zip(*(_Naming(name_of, plain, BY_VERSION[version]).names(values) for version in (3, 4)), strict=True)
+    return list(map(ShardName, shown, recorded, earlier))
 
-    has_secrets = False
 
-    def noting(path: str) -> str:
-        nonlocal has_secrets
-        if "://" in path and (plain := without_secrets(without_query(path))) != path:
-            has_secrets, path = True, plain if rules.names_hide_secrets else path
-        noted.append(without_query(path).rstrip("/"))
+class _Naming:
+    """Names the shards of one source under one set of rules."""
+
+    def __init__(self, name_of: NameOf, plain: Callable[[Any], Any], rules: Rules) -> None:
+        self._name_of = name_of
+        self._plain = plain
+        self._rules = rules
+        self._paths: list[str] = []  # the strings inside the value that is being named
+        self.depends_on_rules = False
+
+    def names(self, values: Sequence[Any]) -> list[str]:
+        names = []
+        paths = []
+        for value in values:
+            self._paths = []
+            names.append(self._name_of(value, self._public_fields, self._noted))
+            paths.append(self._paths)
+        if below := _below_shared_folders(paths):
+            self.depends_on_rules = True
+            if self._rules.names_keep_folders:
+                shorteners = (partial(_next_of, iter(parts)) for parts in below)
+                names = list(map(self._name_of, values, repeat(self._public_fields), shorteners))
+        if self.depends_on_rules and self._rules.names_hide_credentials:
+            return _with_needed_queries(names, paths)
+        return names
+
+    def _public_fields(self, value: Any) -> Any:
+        value = value if type(value) is dict else self._plain(value)
+        if not isinstance(value, dict) or not any(map(_is_private_key, value)):
+            return value
+        self.depends_on_rules = True
+        hides = self._rules.names_hide_credentials
+        return {key: inner for key, inner in value.items() if not (hides and _is_private_key(key))}
+
+    def _noted(self, path: str) -> str:
+        hidden = without_secrets(without_query(path)) if "://" in path else path
+        if (public := without_credentials(hidden)) != path:
+            self.depends_on_rules = True
+            if self._rules.names_hide_credentials:
+                self._paths.append(public + path[len(without_query(path)) :])
+                return _last_part(public)
+            path = hidden if self._rules.names_hide_secrets else path
+        self._paths.append(path)
         return _last_part(path)
 
-    short, ends = [], [0]
-    for value in values:
-        short.append(name_of(value, noting))
-        ends.append(len(noted))
-    if not any("/" in path for path in noted):
-        return short, has_secrets
-    paths = [noted[start:stop] for start, stop in pairwise(ends)]
+
+@lru_cache
+def _is_private_key(key: Any) -> bool:
+    """A field named "key" usually names an object in a store, unlike a URL's parameter of that name."""
+    return isinstance(key, str) and key != "key" and (is_credential(key) or key.lower() in ("headers", "cookies"))
+
+
+def _below_shared_folders(paths: list[list[str]]) -> list[list[str]] | None:
+    """Each value's paths below the folder that all values share at that place. None if only file names are left."""
+    if not any("/" in path for inside in paths for path in inside):
+        return None
+    paths = [[without_query(path).rstrip("/") for path in inside] for inside in paths]
     roots = [common_root([path for path in column if path is not None]) for column in zip_longest(*paths)]
-    below = [[path[len(root) :] for path, root in zip(own, roots, strict=False)] for own in paths]
-    if not any("/" in path for own in below for path in own):
-        return short, has_secrets
-    if not rules.names_keep_folders:
-        return short, True
-    return [name_of(value, partial(_next_of, iter(own))) for value, own in zip(values, below, strict=True)], True
+    below = [[path[len(root) :] for path, root in zip(inside, roots, strict=False)] for inside in paths]
+    return below if any("/" in path for inside in below for path in inside) else None
+
+
+def _with_needed_queries(names: list[str], paths: list[list[str]]) -> list[str]:
+    """Add the queries of a shard's URLs where its name would otherwise be another shard's too.
+
+    Elsewhere the whole query stays out of the name, since it may contain a signature of an unknown kind.
+    """
+    uses = Counter(names)
+    pairs = zip(names, paths, strict=True)
+    return [name + "".join(map(_public_query, inside)) if uses[name] > 1 else name for name, inside in pairs]
+
+
+def _public_query(path: str) -> str:
+    return "".join(without_secrets(path).partition("?")[1:]) if "://" in path else ""
 
 
 def _next_of(names: Iterator[str], _: str) -> str:

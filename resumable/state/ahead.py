@@ -29,3 +29,4 @@ class Ahead(NamedTuple):
     # Step numbers name the same rows only with these two.
     world_size: int = 0
     batch_size: int = 0
+    fetched_epoch: int = 0  # the epoch that the loader had reached, if that is later than the saved position's

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from resumable.formats.rules import Rules
@@ -65,6 +65,7 @@ class LaneServices:
     profile: Profile = field(default_factory=Profile)
     steering: Steering = field(default_factory=Steering)
     saves_rows: bool = False  # for `snapshot="rows"`
+    follows_edits: bool = False  # for `on_change="continue"`
     purpose: Purpose = "read"
     resources: Resources = field(default_factory=Resources)
     rows_at_once: int = ROWS_READ_AHEAD_AT_ONCE  # the most that a window reads ahead in one go; it moves no row
@@ -132,6 +133,16 @@ class Context(NamedTuple):
     def consumed(self, **changes: Any) -> "Context":
         """The same context, with other values in some fields of its `Consumer`."""
         return self._replace(consumer=self.consumer._replace(**changes))
+
+    def apart(self, purpose: Purpose) -> "Context":
+        """The context of a stream that is read beside the lane's own. The caller closes its `resources`."""
+        services = self.services
+        retrier = services.retrier.another()
+        policy = services.bad_rows.another(retrier)
+        services = replace(
+            services, retrier=retrier, bad_rows=policy, saves_rows=False, purpose=purpose, resources=Resources()
+        )
+        return self._replace(services=services)
 
     def nested(self) -> "Context":
         """The context of a stream that ends before its lane does. The lanes cannot agree on such an end."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import default_collate, default_convert
 
-from resumable.errors import InvalidRowError, ResumableError, require
-from resumable.formats.rules import rules_of
+from resumable.errors import DataChangedError, InvalidRowError, ResumableError, require
+from resumable.formats.rules import LAST_WITH_LATE_SWITCHES, rules_of
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
 from resumable.state.lanes import LaneCursor, read_lane
@@ -43,6 +43,7 @@ class PipelineSpec:
     retry_timeout: float
     exclusions: Exclusions
     verifies: bool = False
+    follows_edits: bool = False
 
     def context(self, layout: Layout, epoch: int, lane: int, lanes: int, ending: Ending) -> Context:
         retrier = Retrier(self.retry_timeout, logs=lane == 0)
@@ -51,6 +52,7 @@ class PipelineSpec:
         services = LaneServices(
             self.names, retrier, policy, self.exclusions, sampling, self.verifies, saves_rows=self.saves_rows
         )
+        services.follows_edits = self.follows_edits
         rules = rules_of(layout)
         consumer = Consumer(ending if lanes > 1 and rules.mixtures_end_job_wide else "lane")
         return Context(self.seed, epoch, lane, lanes, rules, services, ReadingList(layout, layout.key), consumer)
@@ -175,7 +177,13 @@ class Lane:
         if self._done:
             return None
         self._samples = self._context.services.sampling.checked(self._samples)
-        stream = restored(self._plan.open(self._context, self._at))
+        try:
+            stream = restored(self._plan.open(self._context, self._at))
+        except DataChangedError:
+            if self._context.rules.version > LAST_WITH_LATE_SWITCHES or not self._steering.switches:
+                raise
+            self._steering.switches = self._steering.switches[:-1]
+            stream = restored(self._plan.open(self._context, self._at))
         self._steering.follow(self._context.reading.layout.live_weights)
         return stream
 

@@ -15,11 +15,12 @@ class Steering:
 
     def __init__(self, switches: Iterable[Switch] = ()) -> None:
         self.switches = tuple(switches)
-        self.rows = 0  # that the mixture has given
+        self.rows = 0  # that the mixture has yielded
+        self.has_ended = False  # whether the mixture has, so that no weights can apply to it any more
 
     def follow(self, weights: Weights | None) -> None:
         """Use these weights from the mixture's next row."""
-        if weights and not (self.switches and self.switches[-1].weights == weights):
+        if weights and not self.has_ended and not (self.switches and self.switches[-1].weights == weights):
             self.switches = (*(each for each in self.switches if each.rows < self.rows), Switch(self.rows, weights))
 
     def in_force(self) -> Weights | None:

@@ -10,7 +10,6 @@ from resumable.errors import ResumableError
 from resumable.support.text import without_secrets
 
 MOST_CAUSES = 20
-_BUILT_IN_KINDS = (FileNotFoundError, PermissionError, ConnectionError, TimeoutError, ValueError)
 
 
 class RemoteTraceback(Exception):
@@ -31,7 +30,7 @@ def locate(error: Exception, place: str) -> Exception:
 def scrubbed(error: Exception) -> Exception:
     """The error with no password or signature of a URL in its text or in its causes'.
 
-    It is changed in place where that is enough. Else one of its nearest built-in class takes its place.
+    The error is changed in place where that is enough. Otherwise an instance of a subclass takes its place.
     """
     if not _leaks(error):
         return error
@@ -40,6 +39,7 @@ def scrubbed(error: Exception) -> Exception:
         if link is None:
             break
         link.args = tuple(map(_scrubbed_text, link.args))
+        vars(link).update({name: _scrubbed_text(value) for name, value in vars(link).items()})
         if isinstance(link, OSError) and link.filename:
             link.filename = _scrubbed_text(link.filename)
         if hasattr(link, "__notes__"):
@@ -48,11 +48,16 @@ def scrubbed(error: Exception) -> Exception:
     if not _leaks(error):
         return error
     error.__cause__, error.__suppress_context__ = None, True
-    if not _leaks(error):
-        return error
-    kind = next((each for each in _BUILT_IN_KINDS if isinstance(error, each)), OSError)
-    stand_in = kind(without_secrets(f"{type(error).__name__}: {error}"))
-    stand_in.__notes__, stand_in.__suppress_context__ = list(getattr(error, "__notes__", ())), True
+    return _with_text(error, without_secrets(str(error))) if _leaks(error) else error
+
+
+def _with_text(error: Exception, text: str) -> Exception:
+    """For an error whose `__str__` builds its text from other objects. An `except` clause still catches the result."""
+    kind: Any = type(type(error).__name__, (type(error),), {"__str__": lambda _: text})
+    stand_in: Exception = kind.__new__(kind)
+    stand_in.args = (text,)
+    stand_in.__suppress_context__ = True
+    vars(stand_in).update(vars(error))
     return stand_in.with_traceback(error.__traceback__)
 
 

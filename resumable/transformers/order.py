@@ -27,7 +27,7 @@ class _Shuffled(SourceSpec):
             adapted = sources.adapt(self.source, options)
             if options.rules.follows_trainer_options and not _is_shuffled(adapted.settings):
                 adapted = sources.adapt(self.source, shuffling)
-        return replace(adapted, depends_on=adapted.depends_on | {"follows_trainer_options"})
+        return adapted
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return f"shuffle(seed={self.seed})", {"": self.source}

@@ -64,8 +64,7 @@ class _Prepared(SourceSpec):
             pipeline = pipeline.map(_with_lists)
             for function, filters in self.first_stages:
                 pipeline = pipeline.filter(function) if filters else pipeline.map(function)
-        adapted = sources.adapt(self.packing(pipeline, is_by_source) if self.packing else pipeline, options)
-        return replace(adapted, depends_on=adapted.depends_on | {"prepares_each_source"})
+        return sources.adapt(self.packing(pipeline, is_by_source) if self.packing else pipeline, options)
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return "TRL's preparation", {"": self.source}

@@ -115,7 +115,7 @@ def test_continue_refuses_where_too_many_rows_were_dropped_to_note(packs):
 
     _, state = cut(make_loader(0), 3)
     assert len(state["resumable"]) < 1500
-    with pytest.raises(StateMismatchError, match=OTHER_ROWS):
+    with pytest.raises(StateMismatchError, match=f"{OTHER_ROWS}.*cannot follow this edit"):
         next(iter(resumed(make_loader(1), state)))
 
 
@@ -147,3 +147,50 @@ def test_restart_and_verify_are_the_ways_through():
     with pytest.warns(ResumableWarning, match="goes on by counting") as caught:
         assert flat(resumed(make("before a shuffle", blocked, verify=False), state))
     assert len(caught) == 1
+
+
+def numbers_without(blocked, batched_filter, buffer, batch_size, **options):
+    source = data.numbers(3000, 1)
+    if batched_filter:
+        source = source.filter(lambda batch: [row not in blocked for row in batch["id"]], batched=True).map(dict)
+    else:
+        source = source.filter(lambda row: row["id"] not in blocked).map(dict, batched=True, batch_size=64)
+    return loader_over(shuffled(source, buffer), batch_size, options, collate_fn=lambda rows: [r["id"] for r in rows])
+
+
+def assert_edit_is_followed(before, loader, blocked):
+    after = flat(loader)
+    assert not blocked & set(after)
+    assert sorted(row for row in before + after if row not in blocked) == sorted(set(range(3000)) - blocked)
+
+
+@pytest.mark.parametrize("steps", [99, 100, 101])
+def test_an_edit_is_followed_at_a_buffers_end(steps):
+    blocked = set(range(5, 3000, 97))
+    before, state = cut(numbers_without(set(), False, 1000, 20), steps)
+    assert_edit_is_followed(before, resumed(numbers_without(blocked, False, 1000, 20, **CONTINUE), state), blocked)
+
+
+def test_an_edit_that_shifts_a_block_is_noticed_at_a_buffers_end():
+    before, state = cut(numbers_without(set(), True, 10, 10), 4)
+    with pytest.raises(StateMismatchError, match=OTHER_ROWS):
+        next(iter(resumed(numbers_without({0}, True, 10, 10), state)))
+    assert_edit_is_followed(before, resumed(numbers_without({0}, True, 10, 10, **CONTINUE), state), {0})
+
+
+@pytest.mark.parametrize("steps", [30, 50])
+def test_an_edit_also_removes_rows_from_a_saved_buffer(steps):
+    blocked, options = set(range(5, 3000, 41)), {"snapshot": "rows", **CONTINUE}
+    before, state = cut(numbers_without(set(), False, 1000, 20, **options), steps)
+    assert_edit_is_followed(before, resumed(numbers_without(blocked, False, 1000, 20, **options), state), blocked)
+
+
+def test_a_random_filter_over_a_saved_buffer_is_no_edit():
+    def make_loader():
+        source = shuffled(data.numbers(400, 1).filter(lambda _: random.Random().random() > 0.1), 200)
+        return loader_over(source, 20, {"snapshot": "rows", **CONTINUE})
+
+    batches = iter(loader := make_loader())
+    next(batches)
+    again = resumed(make_loader(), loader.state_dict())
+    assert data.ids(again)[:9] == data.ids(batches)[:9]

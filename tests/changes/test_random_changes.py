@@ -7,13 +7,15 @@ import os
 import re
 import warnings
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import pytest
 
 from resumable import Origin, StateMismatchError
+from resumable.errors import OptionError
 from tests.support.data import flat, resumed
 from tests.support.pipelines import TOKENS_AN_ID, WITH_FILES, WITH_STAGES, Chooser, Mixture, ids_of, tokens_of
 
@@ -90,6 +92,18 @@ def alone(mixture, name):
     return replace(mixture, weights=weights, later=None)
 
 
+def consumed(loader, batches, steps, top, chooser):
+    """Train on up to `steps` batches. Buffers and epochs are a few steps long, so some calls fall on their ends."""
+    for _ in range(steps):
+        if not batches.has_next():
+            return
+        yield next(batches)
+        loader.ack()
+        if isinstance(top, Mixture) and chooser.random() < 0.3:
+            with suppress(OptionError):  # beneath a stateful stage
+                loader.set_weights({name: weight and chooser.randint(1, 5) for name, weight in top.weights.items()})
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("SEEDS", 40))))
 def test_no_token_is_lost_or_repeated(seed, tmp_path):
@@ -100,16 +114,16 @@ def test_no_token_is_lost_or_repeated(seed, tmp_path):
     def start(wanted):
         """Removing a file that is open is refused, and then accepted by name."""
         try:
-            loader = wanted.loader(dataset=CONTINUE)
+            loader = wanted.loader(dataset=CONTINUE, auto_ack=False)
             loader.set_epoch(seed % 3)
             return loader, iter(resumed(loader, state) if state else loader)
         except StateMismatchError as error:
             if "A removed file was open" not in str(error):
                 raise
-        loader = resumed(wanted.loader(dataset={**CONTINUE, "verify": False}), state)
+        loader = resumed(wanted.loader(dataset={**CONTINUE, "verify": False}, auto_ack=False), state)
         return loader, iter(loader)
 
-    def go_on(wanted, steps):
+    def go_on(wanted, steps, steers=False):
         """Returns False if the change is one of those that are refused."""
         nonlocal recipe, state
         try:
@@ -120,12 +134,13 @@ def test_no_token_is_lost_or_repeated(seed, tmp_path):
         recipe, excluded = wanted, {ids_of(origin.shard)[origin.row] for origin in wanted.exclude}
         for number, limit in wanted.top.limits().items():
             limits[number] = max(limits[number], limit)
-        tokens = flat(next(batches) for _ in range(steps) if batches.has_next())
+        tokens = flat(consumed(loader, batches, steps, wanted.top if steers else None, chooser))
         assert not excluded & {token // TOKENS_AN_ID for token in tokens}
         given.update(tokens)
+        waiting = [next(batches) for _ in range(chooser.randint(0, 2)) if batches.has_next()]
         state = loader.state_dict()
         # From the change on, a state resumes exactly, also under "refuse".
-        assert list(islice(resumed(wanted.loader(), state), 6)) == list(islice(batches, 6))
+        assert list(islice(resumed(wanted.loader(), state), 6)) == list(islice(chain(waiting, batches), 6))
         return True
 
     def is_whole(ids):
@@ -135,7 +150,7 @@ def test_no_token_is_lost_or_repeated(seed, tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(7):
-            go_on(wanted, chooser.choice([0, 0, 1, 1, 2, 5, 12]))
+            go_on(wanted, chooser.choice([0, 0, 1, 1, 2, 5, 12]), steers=True)
             wanted = changed(recipe, chooser, away)
         last = recipe
         ends = [replace(last, top=alone(last.top, name)) for name in getattr(last.top, "members", ())]

@@ -3,9 +3,13 @@
 import json
 import random
 import threading
+import time
+from collections import deque
 from itertools import islice
+from queue import Queue
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -152,3 +156,119 @@ def test_done_steps_are_joined(ranges):
         for step in range(17):
             expected = next(count for count in range(20) if (epoch, step + count + 1) not in done)
             assert ledger.done_after(epoch, step) == expected
+
+
+def prefetched(batches, ahead=3):
+    waiting = deque()
+    for batch in batches:
+        waiting.append(batch)
+        if len(waiting) > ahead:
+            yield waiting.popleft()
+    yield from waiting
+
+
+def on_a_thread(batches, ahead=2):
+    queue = Queue(ahead)
+    threading.Thread(target=lambda: [*map(queue.put, batches), queue.put(None)], daemon=True).start()
+    return iter(lambda: queue.get(timeout=30), None)
+
+
+def test_batches_that_wait_at_an_epochs_end_survive_set_epoch_of_the_next():
+    whole = [batch for _, batch in passes(make(), 3)]
+    loader = make()
+    first = data.ids(loader)
+    for _ in first[3:]:
+        loader.ack()
+    again = resumed(make(), loader.state_dict())
+    rest = []
+    for epoch in (1, 2):
+        again.set_epoch(epoch)
+        for batch in again:
+            rest.append(batch["id"].tolist())
+            again.ack()
+            if len(rest) == 1:
+                state = again.state_dict()
+    assert rest == whole[len(first) - 3 :]
+    again = resumed(make(), state)
+    again.set_epoch(1)
+    assert data.ids(again) == rest[1 : 3 + len(first)]
+
+
+@pytest.mark.parametrize(("wrapper", "every"), [(prefetched, 1), (on_a_thread, 1), (iter, 3)])
+def test_dropout_repeats_while_batches_wait(wrapper, every):
+    def train(loader):
+        dropout, states = [], {}
+        for step, _ in enumerate(wrapper(iter(loader)), 1):
+            dropout.append(torch.rand(()).item())
+            if step % every == 0:
+                for _ in range(every):
+                    loader.ack()
+                states[step] = loader.state_dict()
+        return dropout, states
+
+    whole, states = train(make(range(44), seed_steps=True))
+    assert len(set(whole)) == 11
+    for step, state in list(states.items())[:-1]:
+        assert train(resumed(make(range(44), seed_steps=True), state))[0] == whole[step:]
+
+
+def test_seed_steps_refuses_a_thread_that_shares_the_rngs():
+    loader = make(seed_steps=True)
+    next(on_a_thread(iter(loader), 99))
+    with pytest.raises(ResumableError, match="num_workers=1"):
+        loader.ack()
+    loader = make(seed_steps=True, num_workers=1)
+    assert len([loader.ack() for _ in on_a_thread(iter(loader))]) == 10
+
+
+def letters(function=str, **options):
+    source = mix({"a": ["a"] * 400, "b": ["b"] * 400}).map(function)
+    return make(source, collate_fn="".join, **options)
+
+
+class Gate:
+    """A function that stops in its first call, until the test lets it go on."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, row):
+        self.reached.set()
+        assert self.opened.wait(30)
+        return row
+
+
+def test_set_weights_applies_while_another_thread_is_inside_next():
+    loader = letters(gate := Gate())
+    batches = on_a_thread(iter(loader))
+    assert gate.reached.wait(30)
+    loader.set_weights({"a": 0, "b": 1})
+    state = loader.state_dict()
+    gate.opened.set()
+    assert list(batches)[:4] == ["abab", "bbbb", "bbbb", "bbbb"]
+    assert list(resumed(letters(), state))[1:4] == ["bbbb"] * 3
+
+
+def test_the_fetching_threads_of_all_ranks_change_the_weights_at_one_step():
+    def work(rank):
+        loader, batches = letters(), []
+        for batch in on_a_thread(iter(loader), 1 + 2 * rank):
+            batches.append(batch)
+            if len(batches) == 5:
+                time.sleep(0.1 * rank)
+                loader.set_weights({"a": 0, "b": 1})
+            loader.ack()
+        return batches.index("bbbb"), set(batches[15:40])
+
+    (first, later), other = run_ranks(2, work)
+    assert (first, later) == other and first >= 5 and later == {"bbbb"}
+
+
+def test_a_new_pass_waits_for_a_thread_that_is_inside_next():
+    loader = letters(gate := Gate())
+    thread = threading.Thread(target=next, args=[iter(loader)])
+    thread.start()
+    assert gate.reached.wait(30)
+    threading.Timer(0.1, gate.opened.set).start()
+    assert list(loader) == list(letters())
+    thread.join()

@@ -9,7 +9,6 @@ import torch
 from resumable import ResumableError, ResumableWarning
 from resumable.order import shares
 from resumable.order.windows import Shuffle
-from resumable.state.saved import FORMAT_VERSION
 from tests.support.golden import FOLDER
 from tests.support.long_golden import RUNS, begin, deep_turns, digest_of, resume
 
@@ -91,11 +90,11 @@ def holds(version, name, folder):
     case, frozen = RUNS[version][name], frozen_run(version, name)
     if resume(case, folder, frozen["state"]) != frozen["after"]:
         return False
-    if version == FORMAT_VERSION:
+    if version == max(RUNS):
         given, _, following = begin(case, folder)
         fresh = {"before": digest_of(given), "after": digest_of(following)}
     else:  # the fresh run is made in the test of today's format
-        fresh = frozen if version < 3 and name in REORDERED_IN_3 else frozen_run(FORMAT_VERSION, name)
+        fresh = frozen if version < 3 and name in REORDERED_IN_3 else frozen_run(max(RUNS), name)
     return (fresh["before"], fresh["after"]) == (frozen["before"], frozen["after"])
 
 

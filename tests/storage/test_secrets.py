@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from benchmarks.store import serving
-from resumable import Origin, ResumableDataset, from_shards, open_mds, open_tokens
+from resumable import Origin, ResumableDataset, StateMismatchError, from_shards, open_mds, open_tokens
 from resumable.support.text import without_secrets
 from tests.support import data
 from tests.support.chunks import write_mds
@@ -26,6 +26,11 @@ SECRET = "hunter" + "2" * 3
         ("url='http://token@host/a?X-Amz-Signature=0a')", "url='http://host/a')"),
         ("sftp://me:word@host/a and abfs://container@account/a", "sftp://host/a and abfs://container@account/a"),
         ("[a.jsonl?sig=abc, 3]", "[a.jsonl, 3]"),
+        ("https://host/a?page=2&api_key=k&X-Amz-Date=1", "https://host/a?page=2"),
+        *(
+            (text, text)
+            for text in ("See https://host/a?page=2&q=b. What?internationalization", "x?a=b https://h,me@h")
+        ),
         ("hf://datasets/a/b@main/c. Why? Ask me@example.org", "hf://datasets/a/b@main/c. Why? Ask me@example.org"),
     ],
 )
@@ -103,3 +108,57 @@ def test_only_the_default_cache_is_made_private(tmp_path, monkeypatch):
         assert len(list(ResumableDataset(source, cache_dir=folder))) == 9
     modes = [stat.S_IMODE((tmp_path / name / "resumable-chunks").stat().st_mode) for name in ("default", "named")]
     assert modes == [0o700, stat.S_IMODE((tmp_path / "named").stat().st_mode)]
+
+
+CREDENTIALS = {
+    "headers": lambda name, secret: {"url": f"https://host/{name}", "headers": {"Authorization": f"Bearer {secret}"}},
+    "token": lambda name, secret: {"table": name, "hf_token": secret},
+    "URL": lambda name, secret: f"postgresql://me:{secret}@host/{name}",
+    "DSN": lambda name, secret: f"host=h password={secret} dbname={name}",
+    "ODBC": lambda name, secret: (f"Server=h;Pwd={secret};Uid=me", name),
+}
+
+
+@pytest.mark.parametrize("kind", CREDENTIALS)
+def test_a_shards_credentials_stay_private_and_may_be_renewed(kind, recwarn):
+    def make(secret):
+        source = from_shards([CREDENTIALS[kind](name, secret) for name in "ab"], lambda _, start: range(start, 6))
+        return loader_over(source.map(lambda row: 6 // row), 2, {"max_bad_rows": 2})
+
+    loader = advanced(make(SECRET), 1)
+    state = loader.state_dict()
+    assert loader.progress()["skipped_rows"] == len(recwarn) == 1
+    assert SECRET not in str([state, loader.origins(), loader.progress(), recwarn[0].message])
+    assert flat(resumed(make("renewed"), state)) == flat(loader)
+
+
+@pytest.mark.parametrize("shard_of", [str, lambda url: {"url": url}])
+def test_shards_that_differ_only_in_their_query_are_told_apart(shard_of):
+    def make(pages, token="old", **options):
+        shards = [shard_of(f"https://host/rows?page={page}&token={token}") for page in pages]
+        source = from_shards(shards, lambda shard, start: [int(str(shard).partition("=")[2][0])] * (4 - start))
+        return loader_over(source, 4, options)
+
+    loader = advanced(make([1, 2]), 1)
+    assert "page=1" in loader.origins()[0][0].shard
+    assert flat(resumed(make([1, 2], "renewed"), loader.state_dict())) == [2] * 4
+    with pytest.raises(StateMismatchError):
+        resumed(make([3, 4]), loader.state_dict())
+    assert sorted(flat(resumed(make([3, 2, 1], on_change="continue"), loader.state_dict()))) == [2] * 4 + [3] * 4
+
+
+@pytest.mark.parametrize("query", ["page=2", f"token={SECRET}"])
+def test_an_error_that_names_a_url_keeps_its_type(query):
+    class PageError(Exception):
+        def __init__(self, url):
+            self.request = {"url": url}
+
+        def __str__(self):
+            return f"No rows at {self.request['url']}"
+
+    def failing(_):
+        raise PageError(f"https://host/rows?{query}")
+
+    for workers in (0, 1):
+        with pytest.raises(PageError, match=r"No rows at https://host/rows(\?page=2)?(\n|$)"):
+            list(loader_over(from_shards([0], lambda *_: [0]).map(failing), num_workers=workers))

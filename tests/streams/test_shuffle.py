@@ -77,7 +77,7 @@ def test_a_worker_reads_a_row_for_each_that_it_gives_and_has_the_next_window_whe
     source = data.numbers(8000, 1).map(lambda row: mapped.append(1) or row).shuffle(seed=0, buffer_size=2000)
     runtime = runtime_of(ResumableDataset(source, open_shards=1))
     task = Task(runtime.positions.start_of(0).layout.value, 0, 1, "lane", [LaneStart(0)])
-    lanes = LaneGroup(runtime.builds.specs, Batching(10, False, default_collate), task)
+    lanes = LaneGroup(runtime.builds.fresh.spec, Batching(10, False, default_collate), task)
     lanes.set_queue_rounds(rounds)
     read_ahead = []
     for _ in range(200):

@@ -10,7 +10,7 @@ import torch
 
 from resumable import Pipeline, ResumableError, Schedule, batch_by_length, mix, pack
 from resumable.state.progress import bounded
-from tests.support import data
+from tests.support import data, late_weights
 from tests.support.data import advanced, exactly, flat, loader_over, resumed
 from tests.support.ranks import run_ranks
 
@@ -31,6 +31,8 @@ RECIPES = {
     "packed": lambda: pack(mix(SOURCES, by="input_ids", max_passes=1), 8),
     "fitted": lambda: pack(mix(SOURCES, max_passes=1), 8, method="fit"),
     "lists": lambda: batch_by_length(mix(SOURCES, max_passes=1), 16),
+    "lists until all": lambda: batch_by_length(mix(SOURCES, until="all"), 16),
+    "packed until all": lambda: pack(mix(SOURCES, until="all"), 8, method="fit"),
     "nested": lambda: mix(
         {"a": mix({"x": SOURCES["a"], "y": documents(3000, 99)}), "b": SOURCES["b"], "c": SOURCES["c"]}
     ),
@@ -39,7 +41,7 @@ RECIPES = {
 
 def steered(name, seed, state=None, **options):
     """Each batch of two epochs, with the state after it. The weights change at steps that the seed picks."""
-    size = None if name == "lists" else 6
+    size = None if "lists" in name else 6
     loader = loader_over(RECIPES[name](), size, {"shuffle_buffer": 20}, collate_fn=list, **options)
     loader, given = resumed(loader, state) if state else loader, []
     while loader.epoch < 2:
@@ -62,8 +64,8 @@ def test_steered_runs_resume_and_lose_and_repeat_no_row(name, lanes):
     for epoch in (0, 1):
         rows = flat(batch for own, batch, _ in whole if own == epoch)
         tokens = Counter(int(token) for row in rows for token in row["input_ids"] if token)
-        assert name == "all, by tokens" or set(tokens.values()) == {1}
-        if name in ("each once", "all, by tokens", "packed", "fitted", "lists"):
+        assert "all" in name or set(tokens.values()) == {1}
+        if name in ("each once", "all, by tokens", "packed", "fitted", "lists", "lists until all", "packed until all"):
             assert sorted(tokens) == flat(row["input_ids"] for row in flat(SOURCES.values()))
 
 
@@ -191,3 +193,15 @@ def test_metrics_are_flat_numbers_and_trainers_log_a_bounded_part():
     assert 0 < metrics["data/waiting"] <= 1
     many = advanced(loader_over(mix({f"s{n}": range(99) for n in range(100)}), 200), 1).metrics()
     assert (len(many), len(bounded(many))) == (203, 67)
+
+
+@pytest.mark.parametrize("on_change", ["refuse", "continue"])
+@pytest.mark.parametrize("packer", late_weights.PACKERS)
+def test_weights_that_come_after_a_packer_has_read_everything_change_nothing(packer, on_change):
+    expected = list(late_weights.make(packer))[6:]
+    loader, batches = late_weights.steered(packer)
+    assert list(resumed(late_weights.make(packer, on_change=on_change), loader.state_dict())) == expected
+    loader.set_weights({"a": 9, "b": 1})
+    assert list(batches) == expected
+    released, after = torch.load(late_weights.FROZEN)[packer]
+    assert list(resumed(late_weights.make(packer, on_change=on_change), released)) == json.loads(after)

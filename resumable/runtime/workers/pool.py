@@ -40,8 +40,8 @@ REPLY_SECONDS = 0.02
 
 
 class _Worker(Dataset[Reply]):
-    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, options: Mapping[str, Any]) -> None:
-        self._specs, self._batching, self._prefetch_factor = specs, batching, options["prefetch_factor"] or 2
+    def __init__(self, spec: PipelineSpec, batching: Batching, options: Mapping[str, Any]) -> None:
+        self._spec, self._batching, self._prefetch_factor = spec, batching, options["prefetch_factor"] or 2
         self._user_init: Callable[[int], None] | None = options["worker_init_fn"]
         self._lanes: LaneGroup | None = None
 
@@ -57,7 +57,7 @@ class _Worker(Dataset[Reply]):
         if request.task:
             if self._lanes:
                 self._lanes.close()
-            self._lanes = LaneGroup(self._specs, self._batching, request.task)
+            self._lanes = LaneGroup(self._spec, self._batching, request.task)
             self._made, self._budget = 0, PrefetchBudget(self._prefetch_factor)
             self._writer = MessageWriter()  # the last pass may have left messages unopened
         assert self._lanes
@@ -115,7 +115,8 @@ def _stop(receivers: list[Receiver], released: torch.Tensor) -> None:
 
 
 class WorkerPool:
-    def __init__(self, specs: Mapping[int, PipelineSpec], batching: Batching, options: dict[str, Any]) -> None:
+    def __init__(self, spec: PipelineSpec, batching: Batching, options: dict[str, Any]) -> None:
+        self.spec = spec
         self._requests = Requests()
         self._count: int = options["num_workers"]
         self._timeout: float = options["timeout"]
@@ -123,7 +124,7 @@ class WorkerPool:
         released = torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_()
         # The priority puts it before multiprocessing's join of its children when the program ends.
         self._release = Finalize(self, _stop, (self._receivers, released), exitpriority=10)
-        worker = _Worker(specs, batching, options)
+        worker = _Worker(spec, batching, options)
         self._loader: Any = DataLoader(
             worker,
             batch_size=None,

@@ -90,7 +90,6 @@ def chunked_source(
         seed,
         len(chunks),
         settings,
-        depends_on=frozenset(["samples_across_shards"] if samples else []),
         appended_since=partial(_appended_since, layout) if wanted == total else None,
     )
 

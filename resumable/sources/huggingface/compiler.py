@@ -22,7 +22,6 @@ from resumable.sources.huggingface.reordering import (
 )
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, reads_tables, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
-from resumable.sources.names import NAME_RULES
 from resumable.state.cursors import Cursor
 from resumable.state.settings import Contents, Settings
 from resumable.storage.stores import restart_fsspec
@@ -66,7 +65,6 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
         len(compiler.identities),
         settings,
         split and (split.rank, split.world_size),
-        depends_on=frozenset(compiler.depends_on),
         appended_since=compiler.appended_since,
     )
 
@@ -94,7 +92,6 @@ class _Compiler:
         self.stages: list[Any] = []
         self.shuffles: list[Shuffle] = []
         self.filters: list[str] = []
-        self.depends_on: set[str] = set()
 
     def contents(self, appended: int = 0) -> Contents:
         identities = self.identities[: len(self.identities) - appended]
@@ -146,9 +143,7 @@ class _Compiler:
 
     def _leaf(self, node: Node, above: _Above) -> Plan:
         order = original_order(node.num_shards, above.reorderings)
-        shards, names_vary = leaves.leaf_shards(node, order, self._options.rules)
-        if names_vary:
-            self.depends_on.update(NAME_RULES)
+        shards = leaves.leaf_shards(node, order, self._options.rules)
         self.shards += shards
         shared = leaves.shared_arguments(node)
         filters = list(filter(None, [leaves.row_filter(node)]))
@@ -170,7 +165,7 @@ class _Compiler:
         state = repr(generator.state["state"])
         if not seeds.spawn_key and state == repr(type(generator)(seeds).state["state"]):
             return seed
-        self.depends_on.add("seeds_by_generator_state")  # it was spawned, or has been drawn from
+        # The generator was spawned, or has already produced values.
         return int(digest([seed, state]), 16) if self._options.rules.seeds_by_generator_state else seed
 
     def _shuffle_of(self, node: Node) -> Shuffle | None:
@@ -183,15 +178,12 @@ class _Compiler:
         shuffle = self._shuffle_of(node)
         is_blocked = contains(node, *RANGES)
         if is_blocked and not blocks_reordering(node):
-            self.depends_on.add("restores_shard_order")
             is_blocked = not self._options.rules.restores_shard_order
         reordered = not hasattr(self._dataset, "_shuffling") and not is_blocked
         reorderings = (node.generator, *above.reorderings) if reordered else ()
         return self.window(self.compile(node.ex_iterable, _Above(shuffle, above.as_tables, reorderings)), shuffle)
 
     def _restores_order(self, above: _Above) -> bool:
-        if above.reorderings:
-            self.depends_on.add("restores_shard_order")
         return bool(above.reorderings) and self._options.rules.restores_shard_order
 
     def _stage(self, node: Node, above: _Above) -> Plan:
@@ -233,7 +225,6 @@ class _Compiler:
         return self._whole_stream(node, above, cause, remedy)
 
     def _can_find(self, skip: skipped_rows.Skip) -> bool:
-        self.depends_on.add("finds_skipped_rows")
         is_seeded = not skip.shuffle or self._seed_of(skip.shuffle) is not None
         return is_seeded and self._options.rules.finds_skipped_rows
 
@@ -270,7 +261,6 @@ class _Compiler:
         own = [each for each in inside if kind(each) == SHUFFLE]
         self.stages.append([[each.buffer_size, self._seed_of(each)] for each in own])
         if own and getattr(self._dataset, "_shuffling", None):  # `datasets` 3 and 4 reorder shards late
-            self.depends_on.add("restores_shard_order")
             last = own[0] if self._options.rules.restores_shard_order else self._dataset._shuffling
             node = node.shuffle_data_sources(copy.deepcopy(last.generator))
         elif self._restores_order(above):

@@ -10,8 +10,8 @@ from resumable.formats.rules import Rules
 from resumable.sources.generated import FirstRows
 from resumable.sources.huggingface import csv, lines, names, parquet, tars
 from resumable.sources.huggingface.nodes import Node
-from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, is_generator
-from resumable.sources.names import describe_arguments, relative
+from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, builder_of, is_generator
+from resumable.sources.names import ShardName, describe_arguments, names_of_files, relative
 from resumable.storage.files import Location
 from resumable.storage.hub import Commits
 from resumable.storage.retry import Retrier
@@ -20,34 +20,44 @@ from resumable.streams.shards.shard import Shard
 _FILE_LISTS = ("files_iterables", "files", "tar_paths")
 
 
-def builder_of(leaf: Node) -> Any:
-    return getattr(getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn, "__self__", None)
-
-
-def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> tuple[list[Shard], bool]:
-    """The leaf's shards, in the given order of its lists; and whether other rules would name them otherwise."""
+def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
+    """The leaf's shards, in the given order of its lists."""
     if getattr(leaf, "generate_tables_fn", None) is Dataset._generate_tables_from_shards:
-        return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)], False
+        return [TableShard(leaf.kwargs["shards"][each], f"part {place}") for place, each in enumerate(order)]
+    if type(builder_of(leaf)).__name__ == "Lance" and (fragments := leaf.kwargs.get("fragments")):
+        order = sorted(order, key=lambda index: fragments[index]._ds.uri)  # its builder lists the datasets from a set
     lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
     lists = lists or [[value] for value in leaf.kwargs.values()]
     located = next((values for values in lists if all(names.location(values[each]) for each in order)), None)
     paths: list[Any] = [names.location(located[each]) for each in order] if located else [None] * len(order)
-    labels = relative(paths) if all(paths) else [f"part {place}" for place in range(len(order))]
-    builder, described, varies = builder_of(leaf), [""] * len(order), False
+    builder = builder_of(leaf)
+    labels = [ShardName(f"part {place}", f"part {place}") for place in range(len(order))]
+    if all(paths):
+        labels = (
+            names_of_files(paths, rules)
+            if is_generator(builder)
+            else [ShardName(name, name) for name in relative(paths)]
+        )
+    described = [""] * len(order)
     if not all(paths) or is_generator(builder):
         own = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
-        described, varies = describe_arguments(own, order, rules, names.plain)
-    shards = [LeafShard(leaf, builder, *each) for each in zip(order, labels, paths, described, strict=True)]
+        described = [name.recorded for name in describe_arguments(own, order, rules, names.plain)]
+    shards = []
+    for index, label, path, arguments in zip(order, labels, paths, described, strict=True):
+        shard = LeafShard(leaf, builder, index, label.shown, path, arguments)
+        shard.recorded_name = label.recorded
+        shard.earlier_names = label.earlier
+        shards.append(shard)
     if is_generator(builder):
         sampler = FirstRows((shard.identity(), shard.examples) for shard in shards)
         for shard in shards:
             shard.samplers = (sampler,)
     listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
     if not listed or not all(paths) or is_generator(builder):
-        return list(shards), varies
+        return list(shards)
     files = zip(shards, order, paths, strict=True)
     commits = Commits(Retrier(logs=True))
-    return [_file_shard(shard, index, path, listed[index], commits) for shard, index, path in files], varies
+    return [_file_shard(shard, index, path, listed[index], commits) for shard, index, path in files]
 
 
 def _file_shard(plain: LeafShard, index: int, path: str, listed: Any, commits: Commits) -> Shard:

@@ -23,8 +23,20 @@ from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
 TABLE_ROWS = 1024  # part of the state format: a digest covers so many
 
 
+def builder_of(leaf: Node) -> Any:
+    return getattr(getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn, "__self__", None)
+
+
 def is_generator(builder: Any) -> bool:
     return type(builder).__name__ == "Generator"
+
+
+def ordered_arguments(leaf: Node) -> dict[str, Any]:
+    """A leaf's arguments, with each set of a packaged builder sorted. A set's order differs between processes."""
+    if is_generator(builder_of(leaf)):
+        return leaf.kwargs
+    sets = {name: value for name, value in leaf.kwargs.items() if isinstance(value, set | frozenset)}
+    return leaf.kwargs | {name: tuple(sorted(value, key=repr)) for name, value in sets.items()}
 
 
 class LeafShard(Shard):
@@ -52,7 +64,7 @@ class LeafShard(Shard):
     def identity(self) -> Any:
         if self._path and not self.maybe_endless:
             return [self.name, self.arguments().get("row_groups_list", [None])[0]]
-        return [self.name, self._described]
+        return [self.recorded_name or self.name, self._described]
 
     def size_stamp(self) -> int:
         return 1 + os.path.getsize(self._path) % 9973 if self._path and os.path.isfile(self._path) else 0
@@ -68,7 +80,7 @@ class LeafShard(Shard):
     def arguments(self) -> dict[str, Any]:
         return {
             name: [value[self._index]] if isinstance(value, list) and value else value
-            for name, value in self.leaf.kwargs.items()
+            for name, value in ordered_arguments(self.leaf).items()
         }
 
     def tables(self, file: Any = None) -> Iterator[Any]:

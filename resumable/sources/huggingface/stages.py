@@ -60,7 +60,8 @@ def needs_whole_stream(node: Node) -> bool:
 class NodeStage:
     def __init__(self, chain: list[Node], below: Node, rules: Rules) -> None:
         top = chain[0]
-        self._traits, self._rules = Traits.of(below), rules
+        self._traits = Traits.of(below)
+        self._reruns_without_excluded = rules.reruns_without_excluded
         self._kind = kind(top)
         self._first_index: int | None = None
         self.uses_rng = self._kind != "SelectColumns"
@@ -141,7 +142,7 @@ class NodeStage:
         if count != len(rows):
             origins[:, LABEL] = rows.origins[-1, LABEL]
         excluded = self._excluded_among(made, rows)
-        if excluded is None and self._rules.reruns_without_excluded:
+        if excluded is None and self._reruns_without_excluded:
             rest = self._run(rows[rows.origins[:, EXCLUDED] == 0])
             return rest.with_column(DIGEST, rest.origins[:, DIGEST] | RERUN)
         origins[:, EXCLUDED] = True if excluded is None else excluded

@@ -13,6 +13,7 @@ from resumable.order.rng import Key
 from resumable.sources import generated
 from resumable.sources.huggingface import nodes
 from resumable.sources.huggingface.nodes import Node, kind
+from resumable.sources.huggingface.shards import ordered_arguments
 from resumable.state.fingerprints import bytes_digest, table_digest
 from resumable.storage.files import Location
 from resumable.storage.remote import UnknownSizeError
@@ -100,6 +101,8 @@ def private_copy(node: Node) -> Node:
         node.ex_iterable = private_copy(node.ex_iterable)
     elif hasattr(node, "ex_iterables"):
         node.ex_iterables = [private_copy(child) for child in node.ex_iterables]
+    elif kind(node) in nodes.LEAVES:
+        node.kwargs = ordered_arguments(node)
     if kind(node).endswith("CyclingMultiSourcesExamples"):
         node.__class__ = _without_threads(node.__class__)
     return node

@@ -128,9 +128,7 @@ def _combined(dataset: Any, options: Options) -> Source:
                 source = replace(source, plan=Repeated(source.plan, passes[place]), settings=settings)
             members[name], weights[name] = source, weight
     mixed = mixed_source(members, fixed_recipe(weights), until, options.seed_or(dataset._seed))
-    differs = named or getattr(dataset, "_explicit_exhaustion_policy", False) or not by_length
-    depends_on = frozenset(["follows_exhaustion_policy"] if differs else [])
-    return replace(mixed, watches=(*mixed.watches, watch), depends_on=depends_on)
+    return replace(mixed, watches=(*mixed.watches, watch))
 
 
 def _ending(dataset: Any) -> tuple[Until, list[int | None]]:

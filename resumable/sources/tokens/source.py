@@ -76,9 +76,8 @@ class TokenFiles(SourceSpec):
 
 
 def with_index_traits(source: Source, files: list[TokenFile]) -> Source:
-    has_extras = any(file != file.without_extras() for file in files)
     doubts = tuple(file.index_doubt for file in files if file.index_doubt)
-    return replace(source, doubts=doubts, depends_on=frozenset(["reads_whole_indexes"] if has_extras else []))
+    return replace(source, doubts=doubts)
 
 
 def token_files(paths: Paths, length: int, dtype: Any, shuffle: bool, seed: int) -> TokenFiles:

@@ -98,6 +98,7 @@ class MixtureStream(Stream):
         self._balance = balance._replace(position=balance.position + at.earlier * context.lanes)
         self._steering = context.services.steering if reading.is_outermost else Steering()
         self._steering.rows = at.rows
+        self._steering.has_ended = self._ended
         if weights := self._steering.in_force():
             self._recipe = self._steered(weights)
         self._turns = turns_for(self._recipe, self._members, context, self._balance, at.stretch)
@@ -121,6 +122,7 @@ class MixtureStream(Stream):
                 taken.append(rows := NO_ROWS if self._ended else draw(most, bad_rows))
                 count -= len(rows)
                 self._steering.rows += len(rows)
+            self._steering.has_ended = self._ended
             return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> MixtureCursor:

@@ -33,10 +33,8 @@ class Exclusions:
         self._spelled_both_ways: set[int] = set()
         self.unknown: list[Name] = []
         numbers = _numbers_by_name(names) if by_name else {}
-        renamed = _renamed(by_name.keys() - numbers.keys(), names) if rules.finds_renamed_shards else {}
-        self.depends_on = frozenset(
-            ["finds_renamed_shards", "reruns_without_excluded", "names_hide_secrets"] if by_name else []
-        )
+        missing = by_name.keys() - numbers.keys()
+        renamed = _renamed(missing, names) if missing and rules.finds_renamed_shards else {}
         for name, rows in by_name.items():
             found = numbers.get(name) or renamed.get(name) or _signed_anew(name, names)
             if len(found) > 1:
@@ -55,7 +53,7 @@ class Exclusions:
         self._by_source: dict[str, list[tuple[str, int]]] = defaultdict(list)
         for number, (source, shard) in enumerate(names if digests else ()):
             if number in digests:
-                shard = shard if rules.names_hide_secrets else names.signed_names.get(number, shard)
+                shard = names.recorded_names.get(number, shard)
                 self._by_source[source or ""].append((shard, digests[number]))
 
     def __bool__(self) -> bool:
@@ -110,7 +108,7 @@ def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
     """An origin with no source, from before its dataset became part of a mixture, may be of any."""
     numbers: dict[Name, list[int]] = defaultdict(list)
     for number, (source, shard) in enumerate(names):
-        for name in set(product((source, None), (shard, names.signed_names.get(number, shard)))):
+        for name in set(product((source, None), (shard, *names.earlier_names.get(number, ())))):
             numbers[name].append(number)
     return numbers
 

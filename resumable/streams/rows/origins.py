@@ -85,19 +85,30 @@ class ShardNames:
         self.samplers: dict[Sampler, str] = {}  # the name of each `Sampler`, with its source's
         self._sampler_names = Counter[str]()
         self.without_files: set[int] = set()
-        self.signed_names: dict[int, str] = {}  # with their passwords and signatures, which only `exclude=` may see
+        # These two may contain credentials, so only `exclude=` reads them. `Shard` describes both.
+        self.recorded_names: dict[int, str] = {}
+        self.earlier_names: dict[int, tuple[str, ...]] = {}
         self.hub_blobs: dict[str, str] = {}  # the contents of each file on the Hub
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_distinct": [], "_paths": [], "signed_names": {}, "_registered": {}}
+        return {
+            **vars(self),
+            "_distinct": [],
+            "_paths": [],
+            "recorded_names": {},
+            "earlier_names": {},
+            "_registered": {},
+        }
 
     def register(self, source: str | None, shard: "Shard") -> int:
         """Give the shard a number, or return the one that it has."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):
             self._listed.append((source, name := without_secrets(shard.name)))
-            if (earlier := shard.signed_name or shard.name) != name:
-                self.signed_names[number] = earlier
+            if shard.recorded_name:
+                self.recorded_names[number] = shard.recorded_name
+            if shard.earlier_names or shard.name != name:
+                self.earlier_names[number] = (shard.name, *shard.earlier_names)
             if shard.on_hub:
                 self.hub_blobs[shard.on_hub.name] = shard.on_hub.blob
             self._paths.append(shard.file[0] if shard.file else "")

@@ -1,6 +1,7 @@
 """What the user's functions see while they run: seeded generators, and one process."""
 
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -9,6 +10,13 @@ import torch
 
 from resumable.order.rng import Key, entropy
 from resumable.support.torch_internals import swap_worker_info
+
+_seeding_threads: set[int] = set()
+
+
+def has_seeded(thread: int | None) -> bool:
+    """Whether this thread has replaced the states of the global RNGs to run a user's function."""
+    return thread in _seeding_threads
 
 
 def _seeds(key: Key) -> tuple[int, int, int]:
@@ -43,6 +51,7 @@ def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
     if key is None:
         yield
         return
+    _seeding_threads.add(threading.get_ident())
     # Each is seeded right after its state is taken, or a draw on another thread in between would come twice.
     python_seed, numpy_seed, torch_seed = _seeds(key)
     python_state = random.getstate()

@@ -51,7 +51,8 @@ class Shard:
     rows: int | None = None  # where it is known without I/O
     location: Location | None = None  # if it is one file, whose size tells how much work it is
     on_hub: HubFile | None = None
-    signed_name: str | None = None  # its name with any signature of a URL, which `exclude=` also takes
+    recorded_name: str | None = None  # its name under the run's order rules, where that is another
+    earlier_names: tuple[str, ...] = ()  # its names in the origins of earlier releases, which `exclude=` accepts
     skipped: np.ndarray | None = None  # the `ROW` of each row that the source leaves out
     first_row = 0  # the number that messages give to its first row
     seekable = False  # whether `count` is cheap, and any range of its rows can be read alone

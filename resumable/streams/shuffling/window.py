@@ -13,7 +13,7 @@ from resumable.streams.base import Stream, Wrapping, restored
 from resumable.streams.context import Context
 from resumable.streams.holding.reader import BlockReader
 from resumable.streams.rows import snapshot
-from resumable.streams.rows.checks import Check, FirstChunks
+from resumable.streams.rows.checks import Check, FirstChunks, found_other_rows
 from resumable.streams.rows.views import NO_ROWS, RowDecoder, Rows
 
 LEAST_READS_A_WINDOW = 16
@@ -79,6 +79,7 @@ class _WindowStream(Stream):
         saves_rows = context.services.saves_rows and not context.consumer.in_window
         self._saved = (at.saved or SavedRows()) if saves_rows else None
         self._error: Exception | None = None
+        self._is_filtered = False
         self._reader = BlockReader(context)
         if self._saved and self._saved.rows:
             self._hold(HeldWindow(*decode_window(self._saved.rows, context)))
@@ -92,6 +93,21 @@ class _WindowStream(Stream):
     def restore(self) -> None:
         if self._window is None and self._given:
             self._next_window([])
+        elif self._context.services.follows_edits and self._check and self._check.verdicts:
+            self._require_same_filters(self._check)
+
+    def _require_same_filters(self, saved: Check) -> None:
+        """Raise if a filter was edited since the window's rows were saved. A filter that is random is no edit."""
+        rebuilt = self._rebuilt_verdicts()
+        if rebuilt != saved.verdicts and rebuilt == self._rebuilt_verdicts():
+            found_other_rows(self._context)
+
+    def _rebuilt_verdicts(self) -> bytes:
+        context = self._context.apart("survey").consumed(verdicts=None)
+        with context.services.resources:
+            window = _WindowStream(self._plan, context, WindowCursor(self._number, 1, self._start))
+            restored(window)
+        return window._check.verdicts if window._check else b""
 
     def pop_first_chunks(self) -> FirstChunks:
         return {}  # its own check covers them
@@ -122,7 +138,8 @@ class _WindowStream(Stream):
             return WindowCursor(number, 0, self.inner.cursor(by_value))  # an extended mixture goes on from here
         if by_value:
             return WindowCursor(number, given, self._start, self._check, held=tuple(self._held()))
-        if size and given >= size and not self._saved:
+        # Beneath a filter, the next window continues a block that only this window's check describes.
+        if size and given >= size and not self._saved and not self._is_filtered:
             return WindowCursor(number + 1, 0, self._next_start)
         ahead = int(self._span * given / size) if size else 0
         return WindowCursor(number, given, self._start, self._check if given else None, self._saved, ahead)
@@ -182,7 +199,9 @@ class _WindowStream(Stream):
         self._ahead, self._ahead_bad, self._missing, self._owed = [], [], self._size, 0.0
         self._next_start = self.inner.cursor()
         self._measure_span()
-        self._check = self._reader.verified(self.inner, self._reader.block_of(self._start, rows), self._check)
+        block = self._reader.block_of(self._start, rows)
+        self._is_filtered = bool(block.verdicts)
+        self._check = self._reader.verified(self.inner, block, self._check)
         if len(rows):
             key = (self._plan.seed, *self._context.key("window", self._number))
             self._window = rows.compact(self._plan.decoder)[window_order(len(rows), key)]

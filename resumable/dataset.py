@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -14,7 +15,7 @@ from resumable.formats.rules import order_id
 from resumable.order.steps import BadRow
 from resumable.runtime.builds import DatasetArguments, OnChange
 from resumable.runtime.dataset_runtime import DatasetRuntime
-from resumable.runtime.distributed.group import group_of
+from resumable.runtime.distributed.group import group_of, no_process_group
 from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
 from resumable.sources.base import Options
@@ -27,6 +28,8 @@ from resumable.streams.rows.exclusions import flattened
 from resumable.support import diagnostics
 from resumable.support.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
 from resumable.support.failures import scrubbed
+
+MOST_ROWS_PEEKED = 1024
 
 
 class ResumableDataset(IterableDataset[Any]):
@@ -184,6 +187,8 @@ class ResumableDataset(IterableDataset[Any]):
             )
         start = start._replace(position=self._runtime.positions.with_sizes(start.position, start.lanes))
         self._reading = _Reading(self._runtime.positions.spec_at(start.position), start)
+        if self._runtime.lacks_process_group:
+            return self._peeked_rows(self._reading)
         return self._rows(self._reading)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -208,6 +213,12 @@ class ResumableDataset(IterableDataset[Any]):
             yield from self._rows(self._reading)
         except Exception as error:
             raise scrubbed(error)  # noqa: B904 (a stand-in must not show the error that it replaces)
+
+    def _peeked_rows(self, reading: "_Reading") -> Iterator[Any]:
+        """A look at the first rows needs no process group. Reading more, or reading to the end, is training."""
+        self._reading = None
+        yield from islice(self._rows(reading), MOST_ROWS_PEEKED)
+        raise no_process_group()
 
     def _own_lane(self) -> tuple[int, int]:
         group, worker = self._runtime.group(), get_worker_info()

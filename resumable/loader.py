@@ -1,6 +1,7 @@
 """The loader whose state, on any rank, is the whole job's."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,7 @@ from resumable.runtime.batches import Batches
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
 from resumable.runtime.estimate import Estimate, StepShape, estimate
 from resumable.runtime.frameworks import offer_members_to_fabric, refusing
+from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.state.ahead import Ticket
 from resumable.state.progress import Progress, metrics_of, progress_of
@@ -215,7 +217,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             >>> ResumableDataLoader(ResumableDataset(data), batch_size=10).estimate()
             {'steps': 100, 'exact': True, 'sources': {'web': {'passes': 1.0}, 'wiki': {'passes': 2.0}}}
         """
-        return estimate(*epoch_to_estimate(self), optional_count("steps", steps, 0))
+        return self._estimate(None, optional_count("steps", steps, 0))
 
     def profile(self) -> dict[str, float]:
         """The seconds that this rank's lanes have spent in each stage, workers included, with the largest first.
@@ -309,6 +311,13 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         timeout = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
         return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout)
 
+    def _estimate(self, epoch: int | None, steps: int | None) -> Estimate:
+        spec, start, shape = epoch_to_estimate(self, epoch)
+        job = partial(estimate, spec, start, shape, steps)
+        if spec.plan.count(0, 1) is not None:  # no row has to be read
+            return job()
+        return run_jobs(spec.datasets, {name: getattr(self, name) for name in WORKER_OPTIONS}, [job])[0]
+
     def _state(self) -> State:
         return self._control.state(self._control.position)
 
@@ -333,7 +342,7 @@ def epoch_to_estimate(
 
 
 def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
-    return estimate(*epoch_to_estimate(loader, epoch), None)
+    return loader._estimate(epoch, None)
 
 
 def steps_left(loader: ResumableDataLoader) -> int:

@@ -128,7 +128,7 @@ def test_the_state_is_small_and_keeps_its_keys(tmp_path):
         (lambda: make(dataset={"seed": 2}), "seed is 1 in the state and 2 here"),
         (lambda: make(dataset={"shuffle_buffer": 13}), "shuffle_buffer is 12 in the state and 13 here"),
         (lambda: make(dataset={"open_shards": 2}), "open_shards is 'about 10'"),
-        (lambda: loader_over(data.numbers(100, 5, first=1).shuffle(seed=1, buffer_size=12)), "source is"),
+        (lambda: loader_over(data.numbers(100, 5, first=1).shuffle(seed=1, buffer_size=12)), "No field agrees"),
         (lambda: loader_over(SOURCE.batch(2)), "stages is"),
     ],
 )

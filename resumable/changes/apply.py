@@ -126,7 +126,7 @@ def earlier_names(saved: Layout, comparison: Comparison) -> tuple[str, ...]:
 def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:
     """The cursor of each new lane. It holds only the old samples, which the sources must still fit."""
     member = source_name(was_alone or "") or ""
-    samples = [lane.cursor.samples.by_name for lane in old_lanes if lane.cursor.samples]
+    samples = [lane.cursor.samples.by_name for lane in old_lanes[:1] if lane.cursor.samples]
     by_name = {member + name: sample for each in samples for name, sample in each.items()}
     return codec.write(LaneCursor(samples=Samples(by_name))) if by_name else ""
 

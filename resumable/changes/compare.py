@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from resumable.changes import files
 from resumable.changes.building import changeables, shard_lists
 from resumable.changes.changeable import Changeable
+from resumable.changes.edits import edits_between
 from resumable.changes.refusals import cannot_continue, name_of
 from resumable.errors import StateMismatchError
 from resumable.order.quota import WEIGHT_STEPS
@@ -13,6 +15,7 @@ from resumable.order.recipes import Recipe, Weights
 from resumable.state.layout import FileTable, Layout, SourceLayout, step_into
 from resumable.state.settings import Settings, differences
 from resumable.streams.base import Plan
+from resumable.streams.rows.sampling import require_same_rows
 
 _CHANGEABLE = ("source", "transforms", "exclude")
 
@@ -63,6 +66,8 @@ def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
         raise _refusal(saved, current, "the seed differs")
     if _packs(saved) and not _packs(current):
         raise _refusal(saved, current, "pack was removed")
+    if member is not None:
+        _require_same_indices(saved.settings, current.settings, member)
     changes = [] if member is None else [f"the source is now {name_of(member)} of a mixture"]
     sources, dropped = saved.sources or {}, saved.dropped or {}
     if member is not None:
@@ -83,6 +88,15 @@ def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
             carried[key] = _carry(old, new, node, changes)
     changes += (f"{name_of(key)} dropped" for key in sources if key not in nodes)
     return Comparison(carried, [*changes, *_setting_changes(saved.settings, current.settings)], member)
+
+
+def _require_same_indices(lone: Settings, mixture: Settings, key: str) -> None:
+    """For a source that has become the member with this key."""
+    member = mixture
+    for step in key.split("/")[1:]:
+        member = (member.members or {}).get(unquote(step), member)
+    for edit in edits_between(lone, member, key):
+        require_same_rows(*edit, accepts_edits=True)
 
 
 def _setting_changes(old: Settings, new: Settings, key: str = "") -> Iterator[str]:
@@ -177,33 +191,3 @@ def fixed_difference(saved: Layout, current: Layout) -> str:
 
 def _refusal(saved: Layout, current: Layout, cause: str) -> StateMismatchError:
     return cannot_continue(f"{cause} ({fixed_difference(saved, current) or difference(saved, current)})")
-
-
-def without_values(settings: Settings) -> Settings:
-    """The settings without the digests of rows that lie in memory, which `verify=False` lets differ."""
-    members = settings.members and {name: without_values(each) for name, each in settings.members.items()}
-    contents = settings.source
-    if contents and contents.unit == "rows":
-        contents = contents._replace(digest="")
-    return settings._replace(source=contents, members=members)
-
-
-def with_current_values(saved: Layout, current: Layout) -> Layout:
-    """The saved layout, as if it had been made over the values that such sources hold now."""
-    sources, now = dict(saved.sources or {}), current.sources or {}
-
-    def adopted(old: Settings, new: Settings, key: str) -> Settings:
-        if old.members and new.members:
-            shared = old.members.keys() & new.members.keys()
-            members = {name: adopted(old.members[name], new.members[name], step_into(key, name)) for name in shared}
-            result = old._replace(members=old.members | members)
-        else:
-            result = old._replace(source=new.source) if without_values(old) == without_values(new) else old
-        if result != old and key in sources and key in now:
-            if any(table.ids for table in now[key].tables):
-                return old  # it has files
-            sources[key] = sources[key]._replace(structure=now[key].structure)
-        return result
-
-    settings = adopted(saved.settings, current.settings, "")
-    return saved if settings == saved.settings else saved._replace(settings=settings, sources=sources)

@@ -44,7 +44,7 @@ class Rules(NamedTuple):
     finds_skipped_rows: bool = True  # else a `skip` after a shuffle or a filter runs as one stream
     # Format 5 brought these.
     names_hide_credentials: bool = True  # else a shard's name covers its headers and passwords, and never its query
-    compares_fields: bool = True  # else one digest covers all the fields of a row, and a generator's shared arguments
+    checks_on_proof: bool = True  # else a digest covers whole rows and all gen_kwargs, and a wrong dtype only warns
     deals_indexed_batches: bool = True  # else each lane reads one range of indices, and a Dataset shuffles in a buffer
 
     @property

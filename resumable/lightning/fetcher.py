@@ -165,7 +165,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
         """Continue from the fetcher that a reload has replaced."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
             if feed.ours and old.ours:
-                if feed.control.runtime.settings == old.control.runtime.settings:
+                if feed.control.runtime.own_layout == old.control.runtime.own_layout:
                     feed.control.go_on_from(old.control)
                 else:
                     feed.go_on(old.control.state_dict(gather=True), self.limit < math.inf)

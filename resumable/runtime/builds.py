@@ -108,6 +108,7 @@ def _build(arguments: DatasetArguments, rules: Rules) -> Build:
         retry_timeout=options.retry_timeout,
         exclusions=exclusions,
         verifies=arguments.verify,
+        datasets=source.datasets,
         follows_edits=arguments.on_change == "continue",
     )
     return Build(source, spec, layout, {flag: getattr(rules, flag) for flag in recording.flags_read})

@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+from resumable.changes.edits import edits_between
 from resumable.errors import ResumableError
 from resumable.order.recipes import shares_of
 from resumable.order.rng import digest
@@ -13,6 +14,7 @@ from resumable.state import codec
 from resumable.state.saved import Position
 from resumable.state.settings import differences
 from resumable.streams.lane import Batching
+from resumable.streams.rows.sampling import disagreement
 from resumable.support.diagnostics import Announcer
 
 MANY_LANES_A_PROCESS = 4
@@ -39,13 +41,19 @@ def require_agreement(
         "set_weights": layout.live_weights and shares_of(layout.live_weights),
         "the acknowledged steps": position.ahead and codec.write(position.ahead),
     }
-    first, *others = in_step(channel.gather(own, f"the other ranks to start epoch {position.epoch}"))
-    for rank, theirs in enumerate(others, 1):
+    message = own, runtime.own_layout.settings
+    (first, first_settings), *others = in_step(
+        channel.gather(message, f"the other ranks to start epoch {position.epoch}")
+    )
+    for rank, (theirs, settings) in enumerate(others, 1):
         if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
             raise ResumableError(
                 f"The ranks disagree: {found}. Build the same source and loader on every rank, from sorted file "
                 "names and with the same seed. Load the same state on each, and give each the same set_weights."
             )
+        for source, verdict in edits_between(first_settings, settings) if runtime.verifies else ():
+            if not verdict.is_same:
+                raise disagreement("ranks", source, verdict.in_words("on rank 0", f"on rank {rank}"))
 
 
 def in_step(messages: list[Message]) -> list[Message]:

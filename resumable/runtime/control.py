@@ -16,11 +16,12 @@ from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
-from resumable.runtime.distributed.group import whole_job
+from resumable.runtime.distributed.group import no_process_group, whole_job
 from resumable.runtime.epoch_pass import EpochPass, Step
 from resumable.runtime.estimate import StepShape
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
 from resumable.runtime.loader_position import LoaderPosition
+from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.state.ahead import Ticket
 from resumable.state.progress import progress_of
@@ -109,6 +110,8 @@ class LoaderControl(LoaderPosition):
     def start(self, settings: PassSettings) -> None:
         position = self.position
         self.began_at = self.began_at or perf_counter()
+        if self.runtime.lacks_process_group:
+            raise no_process_group()
         self.runtime.check_before_pass(position)
         if self.runtime.has_unread_state and not self._loaded and not self.is_saved_by_trainer:
             raise ResumableError(
@@ -257,15 +260,17 @@ class LoaderControl(LoaderPosition):
             require_agreement(
                 channel, runtime, position._replace(ahead=ahead), lanes, settings.batching, settings.last_step
             )
-        share = self._share()
         if self._loaded and not runtime.positions.needs_change(position, lanes):  # a change logs its own line
             diagnostics.log(_resume_line(self.state(position), group.world_size))
         if runtime.positions.needs_change(position, lanes):
-            before, position = position.layout.value, runtime.positions.apply_change(position, lanes, share)
+            before, position = (
+                position.layout.value,
+                runtime.positions.apply_change(position, lanes, self._share_user_code(settings)),
+            )
             if not before.has_mixture_of(position.layout.value):
                 self.acknowledgements.reset(None)  # with any call of `set_weights` that a resume would make again
         with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
-            position = self._position = runtime.positions.with_sizes(position, lanes, share)
+            position = self._position = runtime.positions.with_sizes(position, lanes, self._share(run_here))
         if self.advises_on_lanes:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, group, workers, bool(channel))
@@ -309,16 +314,22 @@ class LoaderControl(LoaderPosition):
             ):
                 raise
             self._is_resuming, lanes = False, self.state(self._position).lanes
-            self._position = self.runtime.positions.get_past(error, self._position, lanes, self._share())
+            self._position = self.runtime.positions.get_past(
+                error, self._position, lanes, self._share_user_code(self._settings)
+            )
             self._begin_pass(self._settings)
             return self._advance(move)
         self._position = self._pass.position
         self.seconds["waiting"] += perf_counter() - began
         return result
 
-    def _share(self) -> Share:
+    def _share(self, run: Share) -> Share:
         channel = self._connect()
-        return partial(collectives.share_jobs, channel) if channel else run_here
+        return partial(collectives.share_jobs, channel, run) if channel else run
+
+    def _share_user_code(self, settings: PassSettings) -> Share:
+        datasets = self.runtime.positions.spec_at(self._position).datasets
+        return self._share(partial(run_jobs, datasets, settings.worker_options))
 
     def _connect(self) -> Channel | None:
         group = self.group

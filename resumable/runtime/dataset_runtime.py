@@ -1,20 +1,19 @@
 """What a dataset shares with its loaders and their workers: its pipeline, its epoch and the ranks."""
 
-import os
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from resumable.changes.compare import described, without_values
+from resumable.changes.compare import described
+from resumable.changes.edits import without_values
 from resumable.errors import (
     OptionError,
-    ResumableError,
     UnsupportedSourceError,
 )
 from resumable.formats.rules import order_id, rules_of
 from resumable.runtime.builds import Builds, DatasetArguments
 from resumable.runtime.choices import SharedChoices
-from resumable.runtime.distributed.group import DataParallelGroup, stated_group, whole_job
+from resumable.runtime.distributed.group import DataParallelGroup, launched_ranks, stated_group, whole_job
 from resumable.runtime.frameworks import refusal_of_callers
 from resumable.runtime.positions import Positions
 from resumable.runtime.workers.portable import portable
@@ -46,7 +45,7 @@ class DatasetRuntime:
     def settings(self) -> dict[str, Any]:
         """All that the ranks must agree on."""
         layout = self.builds.fresh.layout
-        return described(layout if self.verifies else layout._replace(settings=without_values(layout.settings)))
+        return described(layout._replace(settings=without_values(layout.settings)))
 
     @property
     def own_layout(self) -> Layout:
@@ -105,18 +104,16 @@ class DatasetRuntime:
         world_size = self._group.world_size if self._group else (self._stated or whole_job())[1]
         return self._refusal_at_pickling or refusal_of_callers(world_size)
 
+    @property
+    def lacks_process_group(self) -> bool:
+        """Whether a launcher has started several processes, and this one cannot know its share yet."""
+        return launched_ranks() > 1 and not self._stated and not self.group().members
+
     def check_before_pass(self, run: Position) -> None:
         """Refuse a set-up that would be wrong without any error."""
-        launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-        if launched and not self._stated and not self.group().members:
-            raise ResumableError(
-                "WORLD_SIZE is set but there is no process group yet, so every process would read all the data. Start "
-                "the group before iterating, or pass rank= and world_size=. With rank=0, world_size=1, each process "
-                "reads all of it on purpose."
-            )
         rules = rules_of(run.layout.value)
-        for doubt in self.builds.fresh.source.doubts[:1]:
-            if rules.refuses_doubtful_rows:
+        for doubt in self.builds.for_run(run.layout.value).source.doubts[:1]:
+            if rules.refuses_doubtful_rows and self.verifies:
                 raise UnsupportedSourceError(doubt)
             self.announcer.warn(doubt)
         for watch in self.builds.fresh.source.watches:

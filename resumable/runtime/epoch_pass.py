@@ -18,7 +18,7 @@ from resumable.state.saved import Position
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.bad_rows import admit
 from resumable.streams.rows.origins import BatchOrigins
-from resumable.streams.rows.sampling import require_same_everywhere
+from resumable.streams.rows.sampling import remember, require_same_everywhere
 from resumable.support.diagnostics import Announcer
 from resumable.support.failures import Failure, locate
 
@@ -96,7 +96,10 @@ class EpochPass:
         own = [start for start in starts if not self._channel or rank_of(start.lane, size) == rank]
         layout, epoch = self.position.layout.value, self.position.epoch
         self._may_extend = self._may_extend and not extended
-        self._rounds = self._start_lanes(Task(layout, epoch, self._lanes, "extended" if extended else "job", own))
+        task = Task(layout, epoch, self._lanes, "extended" if extended else "job", own)
+        self._rounds = self._start_lanes(
+            task._replace(sampling_lane=rank, has_other_ranks=True) if self._channel else task
+        )
 
     def _extend(self) -> bool:
         sequencer = self._sequencer
@@ -133,7 +136,10 @@ class EpochPass:
         refused = [each for each in first_round if each.failure and isinstance(each.failure.error, StateMismatchError)]
         if not refused and self._spec.verifies and self._spec.names.samplers:
             cursors = {each.lane: read_lane(each.cursor) for each in sorted(first_round, key=attrgetter("lane"))}
-            require_same_everywhere({lane: cursor.samples for lane, cursor in cursors.items() if cursor.samples})
+            by_lane = {lane: cursor.samples for lane, cursor in cursors.items() if cursor.samples}
+            require_same_everywhere(by_lane)
+            for samples in by_lane.values():
+                remember(self._spec.names.samplers, samples)
         return refused or first_round
 
     def _own_round(self) -> Round:

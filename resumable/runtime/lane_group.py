@@ -36,6 +36,8 @@ class Task(NamedTuple):
     lanes: int
     ending: Ending
     starts: list[LaneStart]
+    sampling_lane: int = 0  # the one that samples the sources for its rank
+    has_other_ranks: bool = False
 
 
 class Round(NamedTuple):
@@ -62,10 +64,10 @@ class LaneGroup:
         self._popped_at = 0.0
         self._batch_size = batching.size or 1
         self._lanes: dict[int, Lane] = {}
-        sampling = None
         for lane, cursor, buffers in task.starts:
             context = spec.context(task.layout, task.epoch, lane, task.lanes, task.ending)
-            sampling = context.services.sampling = sampling or context.services.sampling  # once for this process
+            context.services.sampling.samples_sources = lane == task.sampling_lane
+            context.services.sampling.compares_ranks = task.has_other_ranks
             self._lanes[lane] = Lane(spec.plan, context, cursor, buffers)
         self._live = {number: lane.batches(batching) for number, lane in self._lanes.items()}
 

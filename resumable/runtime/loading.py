@@ -1,12 +1,14 @@
 """Whether a loaded state fits a dataset, and what `on_change` makes of one that does not."""
 
-from resumable.changes.compare import difference, fixed_difference, with_current_values
+from resumable.changes.compare import difference, fixed_difference
+from resumable.changes.edits import edits_between, with_current_values
 from resumable.errors import DataChangedError, StateMismatchError
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.state import hub_files
 from resumable.state.lanes import read_lane
 from resumable.state.saved import Position, State, WrittenLayout
 from resumable.streams.lane import Lane
+from resumable.streams.rows.sampling import require_same_rows
 
 
 def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -> Position:
@@ -18,8 +20,19 @@ def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -
         if runtime.on_change != "restart":
             raise error
         return runtime.positions.restart(position, error.cause)
-    if not runtime.verifies:
-        saved = with_current_values(saved, runtime.positions.layout_for(saved))
+    current = runtime.positions.layout_for(saved)
+    try:
+        with runtime.announcer.collecting():
+            for edit in (
+                edits_between(saved.settings, current.settings) if runtime.verifies and position.cursors else ()
+            ):
+                require_same_rows(*edit, accepts_edits=runtime.on_change == "continue")
+    except DataChangedError as error:
+        if runtime.on_change != "restart":
+            raise
+        return runtime.positions.restart(position, error.cause)
+    if (edited := with_current_values(saved, current, trusts_old_states=not runtime.verifies)) is not saved:
+        saved = edited
         position = position._replace(layout=WrittenLayout(saved))
     if found := difference(saved, runtime.positions.layout_for(state.position.layout.value)):
         if runtime.on_change == "restart":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from resumable.changes import building
 from resumable.changes.apply import Share, apply, earlier_names, run_here
 from resumable.changes.compare import Comparison, compare, difference
+from resumable.changes.edits import is_edited
 from resumable.errors import (
     DataChangedError,
     OtherRowsError,
@@ -147,8 +148,10 @@ class Positions:
         return position
 
     def fits(self, position: Position) -> bool:
-        saved = position.layout.value
-        return not difference(self.completed(position, continues=False).layout.value, self.layout_for(saved))
+        """Whether this is a position in the very same data, with no edit."""
+        saved = self.completed(position, continues=False).layout.value
+        current = self.layout_for(saved)
+        return not difference(saved, current) and not is_edited(saved.settings, current.settings)
 
     def shares_rows_with(self, position: Position) -> bool:
         """Whether some source of this position's dataset is here too, with the same order and some of its files."""

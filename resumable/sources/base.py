@@ -71,6 +71,7 @@ class Source:
     doubts: tuple[str, ...] = ()  # why its rows may be wrong: see `refuses_doubtful_rows`
     appended_since: Callable[[Settings], Appended | None] | None = None
     members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name
+    datasets: tuple[Any, ...] = ()  # the user's own dataset objects, which expect what torch's loader does for them
 
 
 class SourceSpec:
@@ -125,6 +126,7 @@ def mixed_source(
         tuple(watch for member in members.values() for watch in member.watches),
         tuple(doubt for member in members.values() for doubt in member.doubts),
         members=members,
+        datasets=tuple(dataset for member in members.values() for dataset in member.datasets),
     )
 
 

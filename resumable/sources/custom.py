@@ -13,6 +13,7 @@ from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
 from resumable.state.settings import Contents
 from resumable.streams.base import Plan
 from resumable.streams.profile import name_of_function
+from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.views import Data, RowDecoder, select
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
@@ -65,6 +66,7 @@ def _file(path: str, name: names.ShardName) -> tuple[str, str]:
 class _CustomShard(Shard):
     maybe_endless = True
     has_files = False
+    is_generated = True
 
     def __init__(self, shard: Any, name: names.ShardName, file: tuple[str, str], read: Read) -> None:
         self._shard = shard
@@ -77,10 +79,18 @@ class _CustomShard(Shard):
 
     def read(self, request: Request) -> Iterator[Chunk]:
         first = request.row - request.row % generated.ROWS_AT_ONCE
-        return generated.chunks_of(self._rows(first), request, first)
+        return generated.chunks_of(self._rows(first, request), request, first)
 
-    def _rows(self, first: int) -> Iterator[Any]:
-        yield from self._read(self._shard, first)  # lazily, so that the call itself is seeded too
+    def _rows(self, first: int, request: Request) -> Iterator[Any]:
+        """It is a generator, so that the call of `read` is seeded too."""
+        if not first:
+            yield from self._read(self._shard, 0)
+            return
+        # A reader may use random values as it starts, or for the rows that it skips. Those must not be this chunk's.
+        with seeded((*request.key, 0)):
+            rows = iter(self._read(self._shard, first - 1))
+            next(rows, None)
+        yield from rows
 
 
 class _AsRead(RowDecoder):

@@ -5,16 +5,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from resumable.errors import UnsupportedSourceError
-from resumable.order.rng import digest, permute
+from resumable.order.rng import permute
 from resumable.sources.base import Options, Source
 from resumable.state.fingerprints import rows_digest
-from resumable.state.samples import Sample, columns_of, sample_of
+from resumable.state.samples import MOST_ROWS_LISTED, UNREADABLE, Reading, Sample, sample_of, sample_of_indices, spread
 from resumable.state.settings import Contents, Settings
 from resumable.storage.retry import Retrier, is_transient
-from resumable.streams.rows.randomness import seeded
+from resumable.streams.rows.randomness import seeded, worker_shown
 from resumable.streams.rows.sampling import SAMPLE_KEY, Sampler
 from resumable.streams.rows.views import Data, RowDecoder, detached
 from resumable.streams.shards.shard import Chunk, Request, Shard
@@ -23,8 +23,7 @@ from resumable.streams.shards.sharded import Sharded
 from resumable.streams.stages.decoding import Decoded
 
 INDICES_AT_ONCE = 4096
-SAMPLED_ROWS = 10
-SAMPLE_READS = 3  # so that a rare augmentation hardly ever comes out the same in all
+SAMPLED_ROWS = 8
 _CONTAINERS = (list, tuple, range, np.ndarray, TensorDataset)  # indexing one runs no code of the user's
 
 
@@ -43,12 +42,21 @@ def adapt(dataset: Any, options: Options) -> Source:
     shard, decoder = _Indices(size, seed if shuffled else None, str(contents)), ByIndex(dataset)
     if size and not contents.digest:
         shard.samplers = (_SpreadRows(decoder, size),)
-    return Source(
-        Decoded(Sharded([Entry(shard)]), decoder),
-        seed,
-        1,
-        Settings(seed, contents, shuffle=shuffled),
-    )
+    settings = Settings(seed, contents, shuffle=shuffled, samples=stored_samples(dataset))
+    datasets = () if type(dataset) in _CONTAINERS else (dataset,)
+    return Source(Decoded(Sharded([Entry(shard)]), decoder), seed, 1, settings, datasets=datasets)
+
+
+def stored_samples(dataset: Any) -> tuple[Sample, ...]:
+    """What can be compared of a dataset without running the user's code."""
+    if type(dataset) in (list, tuple):
+        return (sample_of(Reading(dataset), is_whole=True),)
+    if type(dataset) in _CONTAINERS:
+        return (sample_of(Reading(dataset[row] for row in spread(len(dataset), MOST_ROWS_LISTED).tolist())),)
+    if isinstance(dataset, Subset):
+        return (sample_of_indices(dataset.indices), *stored_samples(dataset.dataset))
+    members = dataset.datasets if isinstance(dataset, ConcatDataset) else ()
+    return tuple(sample for member in members for sample in stored_samples(member))
 
 
 class _Indices(Shard):
@@ -80,7 +88,11 @@ class ByIndex(RowDecoder):
         self.uses_rng = type(dataset) not in _CONTAINERS
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
-        dataset, indices = self._dataset, data[index].tolist()
+        with worker_shown():
+            return self._load(data[index].tolist())
+
+    def _load(self, indices: list[int]) -> list[Any]:
+        dataset = self._dataset
         if not self.takes_whole_batch:
             rows = [dataset[row] for row in indices]
             # A collator may change its rows in place, and the source is read-only.
@@ -99,22 +111,18 @@ class _SpreadRows(Sampler):
 
     def __init__(self, decoder: ByIndex, size: int) -> None:
         self._decoder = decoder
-        self._indices = np.unique(np.linspace(0, size - 1, SAMPLED_ROWS).astype(np.int64))
+        self._indices = spread(size, SAMPLED_ROWS)
 
-    def take(self, retrier: Retrier) -> tuple[str, Sample]:
-        failed: set[int] = set()
-        reads = [columns_of(self._rows(retrier, failed)) for _ in range(SAMPLE_READS)]
-        # A bad row may be mended before the resume, which must not count as other data.
-        return digest(sorted(failed))[:4] if failed else "", sample_of(reads)
+    def take(self, retrier: Retrier) -> Sample:
+        return sample_of(Reading(self._rows(retrier)), Reading(self._rows(retrier)))
 
-    def _rows(self, retrier: Retrier, failed: set[int]) -> Iterator[Any]:
+    def _rows(self, retrier: Retrier) -> Iterator[Any]:
         for place in range(len(self._indices)):
             try:
                 with seeded((*SAMPLE_KEY, place)):
-                    rows = retrier.call(partial(self._decoder.rows, self._indices, np.array([place])))
+                    (row,) = retrier.call(partial(self._decoder.rows, self._indices, np.array([place])))
             except Exception as error:
                 if is_transient(error):
                     raise
-                failed.add(place)
-            else:
-                yield rows[0]
+                row = UNREADABLE  # it may be fixed before the resume, which must not count as other data
+            yield row

@@ -1,7 +1,7 @@
 """One lane's position, which travels between processes as text."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from resumable.order.recipes import Weights
 from resumable.state import codec
@@ -27,9 +27,11 @@ class LaneCursor(NamedTuple):
     extended: bool = False  # whether its mixture goes on past the lane's first exhausted source
     through: int = 0  # with `into`, the source's rows that are behind it, counting those that were excluded
     listed: int = 0  # the rows inside its rows, where those are lists
-    samples: Samples | None = None  # of the sources that have no files, as this lane's process saw them
+    old_samples: Any = None  # those of format 4, which are not compared
     last: int = 0  # with `into`, the `row_mark` of the last row given
     switches: tuple[Switch, ...] = ()  # the one that holds at `at`, and those among the rows that a packer has read
+    samples: Samples | None = None  # of the sources that run the user's code, if this lane's process has read any
+    last_fields: int = 0  # with `into`, the `FIELDS` of the last row yielded
 
     def exhausted_sources(self) -> tuple[str, ...]:
         return self.at.exhausted_sources() if self.at else ()

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
+from resumable.state.samples import Sample
+
 MOST_DIFFERENCES_NAMED = 6
 
 Seed = Annotated[int, "of any size"]
@@ -53,10 +55,16 @@ class Settings(NamedTuple):
     sampling: str | None = None
     passes: int | None = None  # how often litdata repeats a source; 0 is without end
     exclude: str | None = None  # a digest of the excluded rows
+    samples: tuple[Sample, ...] = ()  # of the lists and tables that it reads, and of a Subset's indices
+    arguments: str | None = None  # a digest of a generator's shared arguments, which may differ at a resume
 
     def described(self, omitted: Collection[str] = ()) -> dict[str, Any]:
         """Each setting under the name that a message gives it, such as "seed of web"."""
-        own = {name: value for name, value in self._asdict().items() if name not in ("members", "widens")}
+        own = {
+            name: value
+            for name, value in self._asdict().items()
+            if name not in ("members", "widens", "samples", "arguments")
+        }
         own["source"] = self.source and str(self.source)
         own["transforms"] = ", ".join(map(str, self.transforms)) or None
         if self.widens:

@@ -173,6 +173,9 @@ class Retrier:
         self._pending_warnings: list[str] = []
         self._jitter = random.Random()  # not the global one, and different on each rank
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Retrier, (self.timeout, self._logs)
+
     def another(self) -> "Retrier":
         """The same settings, for work that stops on its own."""
         return Retrier(self.timeout, self._logs)

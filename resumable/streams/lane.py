@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch.utils.data import default_collate, default_convert
 
 from resumable.errors import DataChangedError, InvalidRowError, ResumableError, require
@@ -21,7 +22,8 @@ from resumable.streams.rows import checks
 from resumable.streams.rows.bad_rows import BadRowPolicy
 from resumable.streams.rows.collation import advice, collate
 from resumable.streams.rows.exclusions import Exclusions
-from resumable.streams.rows.origins import LABEL, BatchOrigins, ShardNames, listed_rows, row_mark
+from resumable.streams.rows.generated_rows import digests_of, require_same_fields
+from resumable.streams.rows.origins import FIELDS, LABEL, BatchOrigins, ShardNames, listed_rows, row_mark
 from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.views import NO_ROWS, Rows
@@ -44,11 +46,12 @@ class PipelineSpec:
     exclusions: Exclusions
     verifies: bool = False
     follows_edits: bool = False
+    datasets: tuple[Any, ...] = ()  # see `Source.datasets`
 
     def context(self, layout: Layout, epoch: int, lane: int, lanes: int, ending: Ending) -> Context:
         retrier = Retrier(self.retry_timeout, logs=lane == 0)
         policy = BadRowPolicy(self.max_bad_rows, self.names, retrier)
-        sampling = Sampling(self.names.samplers if self.verifies else {}, retrier.another())
+        sampling = Sampling(self.names.samplers if self.verifies else {}, retrier.another(), epoch)
         services = LaneServices(
             self.names, retrier, policy, self.exclusions, sampling, self.verifies, saves_rows=self.saves_rows
         )
@@ -77,7 +80,9 @@ class Lane:
         require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
         self.rows, self._at, self._into = start.rows, start.at, start.into
         self._through, self.listed = start.through, start.listed
-        self._samples, self._last = start.samples, start.last
+        self._saved_samples = start.samples
+        self._last = start.last
+        self._last_fields = start.last_fields
         self._steering = context.services.steering = Steering(start.switches)
         self._writer = codec.Writer()
         self.profile = context.services.profile
@@ -88,7 +93,9 @@ class Lane:
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
         place = self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
-        return self._writer.write(LaneCursor(*place, self._samples, self._last, self._steering.switches))
+        samples = self._context.services.sampling.reported or self._saved_samples
+        fields = self._last_fields if self._into else 0
+        return self._writer.write(LaneCursor(*place, None, self._last, self._steering.switches, samples, fields))
 
     def validate(self) -> None:
         """Raise unless the cursor fits the plan. It reads nothing."""
@@ -142,6 +149,12 @@ class Lane:
                 marks = row_mark(rows.origins).tolist()
                 if self._last and marks[self._into - 1 : self._into] != [self._last]:
                     checks.found_other_rows(self._context)
+                fields = rows.origins[:, FIELDS].tolist()
+                if self._into and self._last_fields and self._into <= len(fields):
+                    saved, found = (
+                        digests_of(np.array([mark])) for mark in (self._last_fields, fields[self._into - 1])
+                    )
+                    require_same_fields(saved, found, self._context)
                 # A row that may draw or be skipped is decoded alone, so that no cut can change it.
                 stride = 1 if rows.uses_rng or services.bad_rows.limit else ROWS_AT_ONCE
                 for start in range(self._into, len(rows), stride):
@@ -149,8 +162,10 @@ class Lane:
                     while bad_rows:
                         report(bad_rows.pop(0))
                     if not decoded:
+                        self._last_fields = fields[self._into]
                         self._last, self._into = marks[self._into], self._into + 1
                     for row in decoded:
+                        self._last_fields = fields[self._into]
                         self._last, self._into = marks[self._into], self._into + 1
                         self._through = int(rows.origins[self._into - 1, LABEL]) + 1 if services.exclusions else 0
                         self.rows += 1
@@ -174,9 +189,12 @@ class Lane:
             yield from decoded
 
     def _restored(self) -> Stream | None:
+        services = self._context.services
+        services.sampling.begin(self._saved_samples, services.follows_edits)
+        if services.verifies:
+            self._saved_samples = None
         if self._done:
             return None
-        self._samples = self._context.services.sampling.checked(self._samples)
         try:
             stream = restored(self._plan.open(self._context, self._at))
         except DataChangedError:

@@ -44,5 +44,9 @@ def swap_worker_info(info: Any) -> Any:
     return before
 
 
+def worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> Any:
+    return worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(function, tree)

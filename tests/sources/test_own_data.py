@@ -54,7 +54,7 @@ def test_a_billion_rows_start_at_once_and_a_resume_reads_nothing_twice():
     tracemalloc.start()
     state = advanced(loader_over(dataset, 50, SHUFFLED), 4).state_dict()
     advanced(resumed(loader_over(dataset, 50, SHUFFLED), state), 4)
-    del dataset.asked[230:260], dataset.asked[:30]  # each pass first reads its sample
+    del dataset.asked[216:232], dataset.asked[:16]  # each job first reads its sample
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(dataset.asked) == len(set(dataset.asked)) == 400
@@ -72,14 +72,14 @@ def test_epochs_and_seeds_give_other_orders_and_workers_do_not():
 
 def test_a_batch_is_asked_for_at_once():
     dataset = InBatches(5000)
-    assert ids(loader_over(dataset, 300)) == dataset.asked[30:]  # after the sample
+    assert ids(loader_over(dataset, 300)) == dataset.asked[16:]  # after the sample
 
 
 def test_another_list_is_refused_and_a_list_is_not_changed():
     rows = [{"id": number, "tokens": [1]} for number in range(9)]
     state = advanced(loader_over(rows, collate_fn=lambda batch: batch[0]["tokens"].append(2)), 1).state_dict()
     assert rows[0]["tokens"] == [1]
-    with pytest.raises(StateMismatchError, match="source is"):
+    with pytest.raises(StateMismatchError, match=r"'id' has \['0', .* in the state, and 'id' has \['8', "):
         resumed(loader_over(rows[::-1]), state)
 
 
@@ -195,7 +195,7 @@ def test_own_shards_resume_near_their_position_and_are_checked():
 
     state = advanced(make(lambda start: range(start, 10**6)), 50).state_dict()
     assert next(iter(resumed(make(lambda start: range(start, 10**6)), state)))[0] == 5000
-    assert starts == [0, 0, 0, 0, 0, 4992]  # each pass first reads its sample twice
+    assert starts == [0, 4991]
     with pytest.raises(StateMismatchError, match=r"shard 'a\.rec'"):
         next(iter(resumed(make(lambda start: range(10**6)), state)))  # it ignores `start`
     for arguments in (("a.rec", print), ({"a", "b"}, print), ([], print), (["a"], None)):

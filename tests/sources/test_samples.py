@@ -1,8 +1,13 @@
 """Sources that are not the same in every process are refused. Those that only augment or cache are not."""
 
+import io
+import multiprocessing
 import os
 import random
 import sqlite3
+import time
+import weakref
+from itertools import islice
 
 import datasets
 import numpy as np
@@ -10,14 +15,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils.data import DataLoader, Subset, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable import Pipeline, ResumableDataset, ResumableError, StateMismatchError, from_shards, mix
-from resumable.state.samples import VARIES, columns_of, sample_of
+from resumable import Pipeline, ResumableDataset, ResumableError, StateMismatchError, from_shards, mix, open_tokens
+from resumable.state.samples import Reading, compare, sample_of
 from tests.support import data
 from tests.support.data import advanced, flat, ids, loader_over, resumed
-from tests.support.ranks import run_ranks
+from tests.support.ranks import join_group, run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:There are fewer shards")
 UNVERIFIED = {"verify": False}
@@ -64,10 +70,12 @@ def in_any_order(make_random, size=200):
 
 
 @pytest.mark.parametrize("size", [200, 20_000])
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_generator_whose_order_varies_is_refused_at_the_start(workers, size):
+def test_a_generator_whose_order_varies_is_refused_where_its_order_matters(size):
+    """One lane needs no second start until a resume, and a second start would consume the rows of a pipe."""
     source = in_any_order(random.Random, size)
-    for loader in loader_over(source, num_workers=workers), DataLoader(ResumableDataset(source)):
+    state = advanced(loader_over(source), 9).state_dict()
+    shared = [loader_over(source, num_workers=2), DataLoader(ResumableDataset(source), num_workers=2)]
+    for loader in *shared, resumed(loader_over(source), state):
         with pytest.raises(ResumableError, match=r"started twice.*verify=False"):
             next(iter(loader))
     assert len(flat(ids(loader_over(source, 100, UNVERIFIED)))) == size
@@ -169,7 +177,7 @@ def test_an_augmenting_generator_that_skips_one_more_row_is_refused():
 def test_a_check_loads_a_few_dozen_rows_and_only_where_the_lanes_run():
     source = Numbers(range(1000))
     assert len(ids(loader_over(source, 100, num_workers=1))) == 10 and source.loads == 0
-    assert len(ids(loader_over(source, 100, lanes=4))) == 12 and source.loads == 1030
+    assert len(ids(loader_over(source, 100, lanes=4))) == 12 and source.loads == 1016
 
 
 def test_a_sampled_row_that_raised_may_be_mended():
@@ -228,6 +236,181 @@ values = st.recursive(
 
 
 @given(st.lists(values, min_size=1, max_size=4))
-def test_only_a_field_that_differs_between_reads_is_left_out(rows):
-    one, other = (columns_of({"draw": draw, "value": value} for value in rows) for draw in (1, 2))
-    assert [name for name, digest in sample_of([one, other]).items() if digest == VARIES] == ["/draw"]
+def test_only_a_field_that_differs_between_reads_varies(rows):
+    one, other = (Reading({"draw": draw, "value": value} for value in rows) for draw in (1, 2))
+    assert [field.name for field in sample_of(one, other).fields if field.varies] == ["draw"]
+
+
+@given(st.lists(values, min_size=2, max_size=20), st.lists(values, min_size=20, max_size=20))
+def test_rows_with_the_same_ids_are_the_same_whatever_else_they_contain(old, new):
+    def sample(contents):
+        return sample_of(Reading({"id": number, "value": contents[number]} for number in range(len(old))))
+
+    assert compare(sample(old), sample(new)).is_same
+
+
+class Graph:
+    def __init__(self, number):
+        self.nodes, self.edges = torch.full((2, 2), float(number)), torch.tensor([[0], [1]])
+
+
+def test_objects_are_looked_into_and_a_subsets_indices_are_compared():
+    class Graphs(Numbers):
+        def __getitem__(self, index):
+            return Graph(self.numbers[index])
+
+    def make(source):
+        return loader_over(source, collate_fn=len)
+
+    others = [Subset(Graphs(range(200)), [*range(50), 51, 50, *range(52, 200)]), Graphs(range(199, -1, -1))]
+    for first, other in zip([Subset(Graphs(range(200)), range(200)), Graphs(range(200))], others, strict=True):
+        state = advanced(make(first), 3).state_dict()
+        assert len(list(resumed(make(first), state))) == 47
+        with pytest.raises(StateMismatchError, match=r"'indices of the Subset'|'nodes' has"):
+            next(iter(resumed(make(other), state)))
+
+
+@pytest.mark.parametrize("on_change", ["refuse", "continue"])
+def test_a_list_is_compared_whole(on_change):
+    rows = [{"id": number} for number in range(100)]
+    state = advanced(loader_over(rows), 3).state_dict()
+    rows[10], rows[70] = rows[70], rows[10]
+    with pytest.raises(StateMismatchError, match="differs later"):
+        resumed(loader_over(rows, dataset={"on_change": on_change}), state)
+
+
+@pytest.mark.parametrize("kind", [list, Numbers, lambda rows: generator_of(lambda: ({"id": row} for row in rows))])
+def test_an_edit_of_the_only_field_needs_continue(kind):
+    def make(prompt, **options):
+        return loader_over(kind([f"{prompt} {row}" for row in range(40)]), 4, options, collate_fn=str)
+
+    state = advanced(make("old"), 3).state_dict()
+    with pytest.raises(StateMismatchError, match=r'old \d.* in the state.*new \d.* here.*on_change="continue"'):
+        next(iter(resumed(make("new"), state)))
+    with pytest.warns(UserWarning, match="takes that for an edit"):
+        assert list(resumed(make("new", on_change="continue"), state)) == list(make("new"))[3:]
+
+
+def test_a_generator_that_keeps_its_ranks_files_is_refused():
+    def work(rank):
+        def generate(files):
+            for first in files[rank::2]:
+                yield from map(data.row, range(first, first + 20))
+
+        files = list(range(0, 160, 20))
+        by_arguments = datasets.IterableDataset.from_generator(generate, gen_kwargs={"files": files})
+        by_shards = from_shards(files, lambda first, start: islice(generate([first]), start, None))
+        for source in by_arguments, by_shards:
+            with pytest.raises(ResumableError, match=r"lanes disagree.*sampled rows"):
+                next(iter(loader_over(source)))
+
+    run_ranks(2, work)
+
+
+def test_random_values_repeat_in_a_reader_that_skips_rows():
+    def read(first):
+        return ({"id": first + number, "value": random.random()} for number in range(200))
+
+    source = from_shards([0, 200], lambda first, start: islice(read(first), start, None))
+    data.assert_resumes_at_every_step(lambda: loader_over(source, 37))
+
+
+def test_a_dataset_is_sampled_once_in_a_job():
+    class Counted(Numbers):
+        def __getitem__(self, index):
+            with loads.get_lock():
+                loads.value += 1
+            return super().__getitem__(index)
+
+    for persistent in (True, False):
+        loads = multiprocessing.get_context("fork").Value("i", 0)
+        loader = loader_over(Counted(range(20)), num_workers=4, persistent_workers=persistent)
+        assert [len(list(loader)) and loads.value for _ in range(3)] == [36, 56, 76]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_no_row_of_a_pipe_is_lost(workers):
+    reading, writing = os.pipe()
+    os.write(writing, bytes(range(200)))
+    os.close(writing)
+    source = from_shards(["pipe"], lambda *_: iter(lambda: os.read(reading, 1), b""))
+    assert b"".join(loader_over(source, collate_fn=b"".join, num_workers=workers)) == bytes(range(200))
+    os.close(reading)
+
+
+def test_a_truncated_image_among_the_sampled_rows_is_one_bad_row():
+    class Images(Numbers):
+        def __getitem__(self, index):
+            Image.effect_noise((64, 64), 50).save(file := io.BytesIO(), "JPEG")
+            return Image.open(io.BytesIO(file.getvalue()[: None if index else 900]))
+
+    source = Pipeline(Images(range(20))).map(np.array)
+    with pytest.warns(UserWarning, match="truncated"):
+        assert sum(map(len, loader_over(source, dataset={"max_bad_rows": 1}))) == 19
+
+
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_with_workers_no_code_of_the_users_runs_in_the_training_process(context):
+    parent = os.getpid()
+
+    def in_a_worker(row):
+        assert os.getpid() != parent
+        return True
+
+    def make(**options):
+        source = data.generated([30, 30]).filter(in_a_worker).shuffle(seed=0, buffer_size=9)
+        return loader_over(
+            source, 4, {"on_change": "continue"}, num_workers=1, multiprocessing_context=context, **options
+        )
+
+    loader = make()
+    assert loader.estimate()["steps"] == 15
+    before = flat(ids(islice(loader, 3)))
+    assert sorted(before + flat(ids(resumed(make(lanes=2), loader.state_dict())))) == list(range(60))
+
+
+def test_a_look_at_the_first_row_needs_no_process_group_and_training_does():
+    def work(_):
+        dataset = ResumableDataset(range(5000))
+        assert next(iter(dataset)) == 0
+        for reader in dataset, ResumableDataset(range(9)), DataLoader(dataset), loader_over(range(9)):
+            with pytest.raises(ResumableError, match="no process group yet"):
+                list(reader)
+        join_group()
+        return len(list(dataset))
+
+    assert run_ranks(2, work, join=False) == [2500, 2500]
+
+
+def test_tokens_that_are_read_at_half_their_width_are_refused(tmp_path):
+    np.arange(100, 900, dtype=np.uint32).tofile(path := tmp_path / "a.bin")
+    with pytest.warns(UserWarning, match="Check dtype"):
+        source = open_tokens(path, 8, dtype="uint16")
+    with pytest.raises(ResumableError, match='dtype="uint32"'):
+        list(loader_over(source))
+    assert len(list(loader_over(source, dataset=UNVERIFIED))) == 50
+    assert len(list(loader_over(open_tokens(path, 8, dtype="uint32")))) == 25
+
+
+@pytest.mark.parametrize("kind", ["generator", "from_shards"])
+def test_about_a_buffer_of_large_rows_is_in_memory(kind):
+    made, alive = [], weakref.WeakSet()
+
+    def clips(first):
+        for number in range(first, first + 100):
+            time.sleep(0.003)
+            alive.add(clip := Graph(number))
+            made.append(len(alive))
+            yield {"id": number, "clip": clip}
+
+    firsts = list(range(0, 800, 100))
+    source = from_shards(firsts, lambda first, start: islice(clips(first), start, None))
+    if kind == "generator":
+        source = datasets.IterableDataset.from_generator(
+            lambda firsts: (yield from clips(*firsts)), gen_kwargs={"firsts": firsts}
+        )
+    batches = iter(loader_over(source, 2, {"shuffle_buffer": 8}, collate_fn=len))
+    next(batches)
+    assert len(made) == 8
+    list(islice(batches, 50))
+    assert max(made) <= 26

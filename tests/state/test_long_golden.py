@@ -71,8 +71,6 @@ CONSTANTS = [
     ("rotation", "MOST_GENERATED_ROWS_PASSED", 100, "rotated_strides"),
     ("stream", "PICKS_BETWEEN_DROPS", 100, "left_source"),
     ("skipped_rows", "LARGEST_FOUND_SKIP", 300, "found_skip"),
-    ("generated", "SAMPLED_ROWS", 31, "sampled_generator"),
-    ("map_style", "SAMPLED_ROWS", 11, "sampled_rows"),
 ]
 OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
 REORDERED_IN_3 = {

@@ -249,7 +249,7 @@ def names_hide_credentials(_):
 
 
 @golden(4)
-def compares_fields(_):
+def checks_on_proof(_):
     return over(resumable.mix({"list": data.shard_rows([20], 100)[0], "generator": shuffled(data.generated([9, 70]))}))
 
 

@@ -87,16 +87,48 @@ def test_a_kept_document_is_never_cut():
         list(loader_over(pack(CAPTIONS, 4, keep=["pixel_values"])))
 
 
-@pytest.mark.parametrize("value", [np.zeros((2, 2)), b"image", torch.zeros(3, 3)], ids=type)
+def with_column(value, first=0):
+    rows = [{"input_ids": [1] * 5, "extra": value if row >= first else None, "title": "text"} for row in range(300)]
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    return rows, datasets.Dataset.from_list([{**row, "extra": plain} if row["extra"] is value else row for row in rows])
+
+
+@pytest.mark.parametrize("value", [np.zeros((3, 2, 2)), b"\x89PNG", torch.zeros(1, 3, 3)], ids=type)
+def test_media_are_refused_at_the_start_and_reported_later(value):
+    for source in with_column(value):
+        with pytest.raises(ResumableError, match=r"extra.*keep="):
+            next(iter(loader_over(pack(source, 8), lanes=2)))
+        assert list(loader_over(pack(source, 8, keep=["extra"])))
+    for source in with_column(value, first=200):
+        with pytest.warns(UserWarning, match=r"extra.*keep="):
+            assert len(list(loader_over(pack(source, 5), 1))) == 300
+
+
+def test_a_matrix_of_floats_is_refused():
+    rows, _ = with_column(np.zeros((2, 2), np.float32))
+    features = datasets.Features(input_ids=[datasets.Value("int64")], extra=datasets.Array2D((2, 2), "float32"))
+    for source in rows, datasets.Dataset.from_list(rows).remove_columns("title").cast(features):
+        with pytest.raises(ResumableError, match=r"extra.*keep="):
+            next(iter(loader_over(pack(source, 8))))
+
+
+METADATA = {
+    "digest": b"\x01" * 32,
+    "quality spans": [[0.0, 4.0, 0.5], [4.0, 9.0, 0.1]],
+    "minhash": list(range(128)),
+    "nested strings": [["a", "b"], ["c"]],
+    "word_ids": [None, 0, 1, 1, None],
+    "scores": [0.5] * 17,
+}
+
+
 @pytest.mark.parametrize("first", [0, 200])
-def test_a_column_of_substance_is_not_dropped(first, value):
-    rows = [{"input_ids": [1] * 5, "image": value if row >= first else None, "title": "text"} for row in range(300)]
-    plain = value if isinstance(value, bytes) else value.tolist()
-    stored = datasets.Dataset.from_list([row if row["image"] is None else {**row, "image": plain} for row in rows])
-    for source in rows, stored:
-        with pytest.raises(ResumableError, match=r"image.*keep="):
-            list(loader_over(pack(source, 8), lanes=2))
-        assert list(loader_over(pack(source, 8, keep=["image"])))
+@pytest.mark.parametrize("name", METADATA)
+def test_metadata_is_dropped_and_logged_once(name, first, caplog):
+    for source in with_column(METADATA[name], first):
+        batches = list(loader_over(pack(source, 5), 1, lanes=2))
+        assert len(batches) == 300 and "extra" not in batches[0]
+    assert caplog.text.count("pack drops the column 'extra'") == 1
 
 
 @pytest.mark.parametrize("method", ["split", "fit"])

@@ -16,13 +16,15 @@ class TooManyRowsError(ResumableError):
     """The buffers of all ranks are too large to gather."""
 
 
-def share_jobs(channel: Channel, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+def share_jobs(
+    channel: Channel, run: Callable[[Sequence[Callable[[], Any]]], list[Any]], jobs: Sequence[Callable[[], Any]]
+) -> list[Any]:
     """Each rank runs its share. All get every result, and an error on one is raised on all."""
     rank, size, _ = channel.group
     own: list[Any] | Failure
     with (collector := Collector()):
         try:
-            own = [job() for job in jobs[rank::size]]
+            own = run(jobs[rank::size])
         except Exception as error:
             own = Failure(error)
     shares = channel.gather((own, collector.drain()), "the other ranks to prepare the pass")

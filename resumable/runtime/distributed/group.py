@@ -1,10 +1,11 @@
 """The data-parallel ranks that share a dataset."""
 
+import os
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from resumable.errors import OptionError
+from resumable.errors import OptionError, ResumableError
 
 
 class DataParallelGroup(NamedTuple):
@@ -19,6 +20,20 @@ def whole_job() -> DataParallelGroup:
     if dist.get_backend() == "fake":  # a dry run, whose other ranks do not exist
         return DataParallelGroup(members=(dist.get_rank(),))
     return DataParallelGroup(dist.get_rank(), dist.get_world_size(), tuple(range(dist.get_world_size())))
+
+
+def launched_ranks() -> int:
+    """The world size that a launcher such as `torchrun` has announced, also before the process group exists."""
+    size = os.environ.get("WORLD_SIZE", "") if "RANK" in os.environ else ""
+    return int(size) if size.isdigit() else 1
+
+
+def no_process_group() -> ResumableError:
+    return ResumableError(
+        "WORLD_SIZE is set but there is no process group yet, so every process would read all the data. Start "
+        "the group before iterating, or pass rank= and world_size=. With rank=0, world_size=1, each process "
+        "reads all of it on purpose."
+    )
 
 
 def group_of(group: Any) -> DataParallelGroup:

@@ -4,11 +4,6 @@ It hands its sampler's requests to the workers one after another. So the sampler
 how a persistent worker learns its next task.
 """
 
-import gc
-import multiprocessing
-import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -22,6 +17,7 @@ from resumable.runtime.lane_group import LaneGroup, Round, Task
 from resumable.runtime.workers.budget import PrefetchBudget, allowed
 from resumable.runtime.workers.messages import MessageWriter
 from resumable.runtime.workers.portable import portable
+from resumable.runtime.workers.process import init_user_code, release_flag, start_worker, unchanged
 from resumable.runtime.workers.receiver import Receiver, Reply, Request, Requests, stuck
 from resumable.streams.lane import Batching, PipelineSpec
 
@@ -49,9 +45,8 @@ class _Worker(Dataset[Reply]):
         return portable(vars(self))
 
     def start(self, released: torch.Tensor, worker_id: int) -> None:
-        _start_worker(released)
-        if self._user_init:
-            self._user_init(worker_id)
+        start_worker(released)
+        init_user_code(self._spec.datasets, self._user_init)
 
     def __getitem__(self, request: Request) -> Reply:
         if request.task:
@@ -78,34 +73,6 @@ class _Worker(Dataset[Reply]):
                 return
 
 
-def _unchanged(reply: Any) -> Reply:
-    return reply
-
-
-def _handle_signals(handler: Any) -> None:
-    for signum in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(signum, handler)
-        signal.siginterrupt(signum, False)
-
-
-def _start_worker(released: torch.Tensor) -> None:
-    # A scheduler signals every process of a job, and the ranks need their workers to finish the step.
-    # A handler, since a program that the user's code starts would inherit an ignored signal.
-    _handle_signals(lambda *_: None)
-    os.register_at_fork(after_in_child=partial(_handle_signals, signal.SIG_DFL))
-    # A full collection would else walk all that is imported: a pause of 0.2 s, and a copy of each forked page.
-    gc.freeze()
-    threading.Thread(target=_exit_with_owner, args=(os.getppid(), released.numpy()), daemon=True).start()
-
-
-def _exit_with_owner(parent: int, released: Any) -> None:
-    owner = multiprocessing.parent_process()  # under forkserver that is not the parent, which outlives it
-    while os.getppid() == parent and (not owner or owner.is_alive()) and not released[0]:
-        time.sleep(0.2)
-    time.sleep(0.3)  # for the DataLoader's own, orderly stop
-    os._exit(0)
-
-
 def _stop(receivers: list[Receiver], released: torch.Tensor) -> None:
     for receiver in receivers:
         receiver.stop(timeout=2)  # a worker is usually about to reply
@@ -121,7 +88,7 @@ class WorkerPool:
         self._count: int = options["num_workers"]
         self._timeout: float = options["timeout"]
         self._receivers: list[Receiver] = []  # at most one; a list, so that the finalizer sees it
-        released = torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_()
+        released = release_flag()
         # The priority puts it before multiprocessing's join of its children when the program ends.
         self._release = Finalize(self, _stop, (self._receivers, released), exitpriority=10)
         worker = _Worker(spec, batching, options)
@@ -129,7 +96,7 @@ class WorkerPool:
             worker,
             batch_size=None,
             sampler=self._requests,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             # With a timeout of its own, it would not notice a dead worker before that has passed.
             **{**options, "worker_init_fn": partial(worker.start, released), "timeout": 0},
         )

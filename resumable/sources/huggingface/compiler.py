@@ -13,6 +13,7 @@ from resumable.order.windows import USUAL_OPEN_SHARDS, Shuffle
 from resumable.sources.base import Appended, Options, Source, shuffle_settings
 from resumable.sources.huggingface import leaves, nodes, ranges, skipped_rows
 from resumable.sources.huggingface.decoding import Formatting
+from resumable.sources.huggingface.names import sample_of_tables
 from resumable.sources.huggingface.nodes import LEAVES, PASSED_OVER, RANGES, SHUFFLE, Node, Traits, contains, kind
 from resumable.sources.huggingface.reordering import (
     blocks_reordering,
@@ -20,9 +21,11 @@ from resumable.sources.huggingface.reordering import (
     original_order,
     require_whole_numbering,
 )
+from resumable.sources.huggingface.shards import TableShard
 from resumable.sources.huggingface.stages import STAGES, NodeStage, needs_whole_stream, reads_tables, split_stage
 from resumable.sources.huggingface.whole_stream import WholeStream
 from resumable.state.cursors import Cursor
+from resumable.state.samples import Sample
 from resumable.state.settings import Contents, Settings
 from resumable.storage.stores import restart_fsspec
 from resumable.streams.base import Plan, Stream
@@ -53,7 +56,10 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     seed = compiler.shuffles[-1].seed if compiler.shuffles else options.seed_or(0)
     settings = shuffle_settings(seed, compiler.shuffles[-1] if compiler.shuffles else None, compiler.contents())
     settings = settings._replace(
-        stages=compiler.stages_digest(), filters=digest(compiler.filters) if compiler.filters else None
+        stages=compiler.stages_digest(),
+        filters=digest(compiler.filters) if compiler.filters else None,
+        samples=tuple(compiler.samples) if all(isinstance(shard, TableShard) for shard in compiler.shards) else (),
+        arguments=digest(compiler.arguments) if compiler.arguments else None,
     )
     decoder = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
     if isinstance(plan, Shuffled):
@@ -92,6 +98,8 @@ class _Compiler:
         self.stages: list[Any] = []
         self.shuffles: list[Shuffle] = []
         self.filters: list[str] = []
+        self.samples: list[Sample] = []
+        self.arguments: list[str] = []
 
     def contents(self, appended: int = 0) -> Contents:
         identities = self.identities[: len(self.identities) - appended]
@@ -145,7 +153,12 @@ class _Compiler:
         order = original_order(node.num_shards, above.reorderings)
         shards = leaves.leaf_shards(node, order, self._options.rules)
         self.shards += shards
+        if tables := [shard.dataset for shard in shards if isinstance(shard, TableShard)]:
+            self.samples.append(sample_of_tables(tables))
         shared = leaves.shared_arguments(node)
+        if shared and self._options.rules.checks_on_proof:  # they may contain a scratch folder or a token
+            self.arguments += shared
+            shared = []
         filters = list(filter(None, [leaves.row_filter(node)]))
         self.identities += ([shard.identity(), *shared] for shard in shards)
         self.filters += filters

@@ -27,10 +27,11 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
     if type(builder_of(leaf)).__name__ == "Lance" and (fragments := leaf.kwargs.get("fragments")):
         order = sorted(order, key=lambda index: fragments[index]._ds.uri)  # its builder lists the datasets from a set
     lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
-    lists = lists or [[value] for value in leaf.kwargs.values()]
+    builder = builder_of(leaf)
+    if not lists and not (is_generator(builder) and rules.checks_on_proof):
+        lists = [[value] for value in leaf.kwargs.values()]
     located = next((values for values in lists if all(names.location(values[each]) for each in order)), None)
     paths: list[Any] = [names.location(located[each]) for each in order] if located else [None] * len(order)
-    builder = builder_of(leaf)
     labels = [ShardName(f"part {place}", f"part {place}") for place in range(len(order))]
     if all(paths):
         labels = (
@@ -46,7 +47,7 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
     for index, label, path, arguments in zip(order, labels, paths, described, strict=True):
         shard = LeafShard(leaf, builder, index, label.shown, path, arguments)
         shard.recorded_name = label.recorded
-        shard.earlier_names = label.earlier
+        shard.earlier_names = label.earlier or _earlier_lone_names(leaf, path)
         shards.append(shard)
     if is_generator(builder):
         sampler = FirstRows((shard.identity(), shard.examples) for shard in shards)
@@ -58,6 +59,13 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
     files = zip(shards, order, paths, strict=True)
     commits = Commits(Retrier(logs=True))
     return [_file_shard(shard, index, path, listed[index], commits) for shard, index, path in files]
+
+
+def _earlier_lone_names(leaf: Node, path: str | None) -> tuple[str, ...]:
+    """Until format 4, a generator without lists was named after its first string argument."""
+    if path or leaf.num_shards > 1:
+        return ()
+    return tuple(relative([text for value in leaf.kwargs.values() if (text := names.location(value))][:1]))
 
 
 def _file_shard(plain: LeafShard, index: int, path: str, listed: Any, commits: Commits) -> Shard:

@@ -10,6 +10,7 @@ from resumable.order.assignment import cut
 from resumable.order.rng import digest
 from resumable.sources.base import Options, Source, shuffle_settings
 from resumable.sources.huggingface.decoding import Formatting
+from resumable.sources.huggingface.names import sample_of_tables
 from resumable.sources.huggingface.nodes import Traits
 from resumable.sources.huggingface.shards import TABLE_ROWS, TableShard
 from resumable.sources.map_style import ByIndex
@@ -50,4 +51,5 @@ def adapt_map_style(dataset: Dataset, options: Options) -> Source:
     plan: Plan = Sharded([Entry(Clipped(whole, *bounds[part : part + 2])) for part in range(parts)], shuffle)
     plan = Shuffled(plan, shuffle.buffer, seed, decoder) if shuffle else plan
     settings = shuffle_settings(seed, shuffle, Contents(len(dataset), "rows", digest(whole.identity())))
+    settings = settings._replace(samples=(sample_of_tables([dataset]),))
     return Source(Decoded(plan, decoder), seed, parts, settings)

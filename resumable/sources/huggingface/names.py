@@ -1,5 +1,6 @@
 """The objects of `datasets` as plain values, for the names of shards."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from datasets import Dataset
 from datasets.formatting import query_table
 
 from resumable.sources import names
+from resumable.state.fingerprints import bytes_digest
+from resumable.state.samples import MOST_ROWS_LISTED, Reading, Sample, sample_of, spread
 
 
 def plain(value: Any) -> Any:
@@ -30,3 +33,18 @@ def describe_table(dataset: Dataset) -> str:
     sample = np.unique(np.linspace(0, len(dataset) - 1, min(len(dataset), 5), dtype=int)).tolist()
     rows = query_table(dataset._data, sample, dataset._indices).to_pylist() if sample else []
     return f"{len(dataset)} rows, {xxhash.xxh32_hexdigest(repr(rows).encode())}"
+
+
+def sample_of_tables(tables: Sequence[Dataset]) -> Sample:
+    """Of stored rows from all over these consecutive tables. No transform of the user's runs."""
+    bounds = np.cumsum([0, *map(len, tables)])
+    rows = spread(int(bounds[-1]), MOST_ROWS_LISTED)
+    owners = np.searchsorted(bounds, rows, side="right") - 1
+    reading = Reading()
+    for owner in np.unique(owners).tolist():
+        table = tables[owner]
+        for row in query_table(
+            table._data, (rows[owners == owner] - bounds[owner]).tolist(), table._indices
+        ).to_pylist():
+            reading.add(row)
+    return sample_of(reading)._replace(counts=(bytes_digest(bounds),))

@@ -48,7 +48,7 @@ class LeafShard(Shard):
         self.leaf, self.builder, self._index, self._path = leaf, builder, index, path
         self.name, self._described = name, described  # its own arguments in words, unless it is one file
         self.url = path if path and "://" in path else ""
-        self.maybe_endless = is_generator(builder)
+        self.maybe_endless = self.is_generated = is_generator(builder)
         self.may_vary, self.has_files = not leaf.iter_arrow, not is_generator(builder)
         self.reads_ahead = bool(self.url) and not self.may_vary and self.runs_no_user_code
         if self.maybe_endless:
@@ -167,6 +167,10 @@ class TableShard(Shard):
     def __init__(self, dataset: Dataset, name: str) -> None:
         self._dataset, self.name, self.rows = dataset, name, len(dataset)
 
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
     @cached_property
     def _described(self) -> str:
         return names.describe_table(self._dataset)
@@ -178,4 +182,4 @@ class TableShard(Shard):
         dataset = self._dataset
         for start in range(request.row - request.row % TABLE_ROWS, len(dataset), TABLE_ROWS):
             table = query_table(dataset._data, slice(start, min(start + TABLE_ROWS, len(dataset))), dataset._indices)
-            yield Chunk(table, start, table_digest(table))
+            yield Chunk(table, start, 0 if request.rules.checks_on_proof else table_digest(table))

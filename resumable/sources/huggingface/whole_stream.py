@@ -47,6 +47,7 @@ class WholeStream(Shard):
         self._locations = [file.location for file in files[:MOST_FILES_STAMPED] if file.location]
         self._retry_timeout = retrier.timeout
         self.samplers = tuple(dict.fromkeys(sampler for file in files for sampler in file.samplers))
+        self.is_generated = bool(self.samplers) and not self._mapped and not as_tables
         self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
         self.caveat = (
             f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "
@@ -75,6 +76,8 @@ class WholeStream(Shard):
         node = private_copy(self._node)
         # A map may give other values after a resume, so behind one the digests count only the rows.
         counts_only = self._mapped or bool(request.varying)
+        if self.samplers and request.rules.checks_on_proof:
+            counts_only = not request.compares_fields
         if self._as_tables:
             tables = _tables(iter(node.iter_arrow()), request.key)
             return numbered((table, len(table) if counts_only else table_digest(table)) for table in tables)

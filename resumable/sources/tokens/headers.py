@@ -16,6 +16,7 @@ from resumable.storage.retry import Retrier
 HEAD_BYTES = 1 << 14
 LARGEST_LIKELY_TOKEN = 1 << 22  # the largest vocabularies have about a million
 LEAST_TOKENS_TO_JUDGE = 32
+ZEROS_BETWEEN = "a 0, or nearly that, at every other place"
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by their magic number: GPT-2's shards, and Llama 3's
@@ -92,7 +93,7 @@ def _doubt(sample: np.ndarray) -> str | None:
         # The high half of a wider id is 0, or just above it in a vocabulary of over 65,536.
         highs_are_small = sample[1::2].max() < 16 and np.median(sample[::2]) >= 16 and not sample[1::2].all()
         if highs_are_small or not sample[1::2].any():
-            return "a 0, or nearly that, at every other place"
+            return ZEROS_BETWEEN
     return None
 
 

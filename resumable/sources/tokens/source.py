@@ -13,7 +13,7 @@ from resumable.errors import OptionError
 from resumable.order.rng import digest
 from resumable.sources import names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
-from resumable.sources.tokens.headers import inspect_file
+from resumable.sources.tokens.headers import ZEROS_BETWEEN, inspect_file
 from resumable.sources.tokens.mapped import MappedFiles, MappedRows
 from resumable.sources.tokens.shards import MaskedTokenRows, TokenRows, TokenShard
 from resumable.sources.tokens.token_file import TokenFile
@@ -72,7 +72,17 @@ class TokenFiles(SourceSpec):
             rows = MappedRows(self.files, self.length)
             plan = Decoded(MappedFiles(entries, seed=seed if shuffle else None, rows=rows), rows)
             settings = Settings(seed, contents, shuffle=bool(shuffle))
-        return with_index_traits(Source(plan, seed, len(shards), settings._replace(length=self.length)), self.files)
+        source = with_index_traits(Source(plan, seed, len(shards), settings._replace(length=self.length)), self.files)
+        if (wide := [file for file in self.files if file.doubt == ZEROS_BETWEEN]) and options.rules.checks_on_proof:
+            return replace(source, doubts=(_too_narrow(wide[0]), *source.doubts))
+        return source
+
+
+def _too_narrow(file: TokenFile) -> str:
+    return (
+        f"Read as {file.dtype}, {file.location.url} has {ZEROS_BETWEEN}, so its tokens are twice as wide. Pass "
+        f'dtype="uint{16 * file.dtype.itemsize}". If those zeros really are tokens, pass verify=False.'
+    )
 
 
 def with_index_traits(source: Source, files: list[TokenFile]) -> Source:

@@ -102,8 +102,9 @@ class DocumentReader:
 
     def __init__(self, context: Context, shape: DocumentShape, at: PoolCursor) -> None:
         self._policy, self._shape, self._column = context.services.bad_rows, shape, shape.column
-        self._dropped = DroppedColumns(context, {shape.column, *NOT_CARRIED, *shape.keep})
+        self._dropped = DroppedColumns(context, {shape.column, *NOT_CARRIED, *shape.keep}, not at.block)
         self._not_read = {shape.column, *NOT_CARRIED, *shape.keep} - ({MASK} if context.rules.packs_by_mask else set())
+        self._with_nulls: set[str] = set()
         self.columns, self.types = at.columns, at.types
         require(self.types is None or len(self.types) == len(self.columns or ()), "the types of the packed columns")
 
@@ -178,8 +179,11 @@ class DocumentReader:
         for tokens, others, _ in arrays:
             for name, array in others.items():
                 present[name] += 1
-                matching[name] += len(array) == len(tokens) and array.dtype.kind in "biufO"
-        found = [name for name in present if name != "labels" and 2 * matching[name] >= present[name]]
+                matching[name] += len(array) == len(tokens) and array.dtype.kind in "biuf"
+                if array.dtype.kind == "O":  # it has nulls, as `word_ids` does, so no tensor can contain it
+                    self._with_nulls.add(name)
+        numeric = (name for name in present if name != "labels" and name not in self._with_nulls)
+        found = [name for name in numeric if 2 * matching[name] >= present[name]]
         if self.columns is None and has_documents:
             self.columns = tuple(sorted(found))
         if self.types is None and self.columns and has_documents:

@@ -9,7 +9,8 @@ from resumable.errors import DataChangedError, OptionError, OtherRowsError
 from resumable.order.rng import entropy
 from resumable.state.fingerprints import bytes_digest
 from resumable.streams.context import Context
-from resumable.streams.rows.origins import DIGEST, ROW, SHARD
+from resumable.streams.rows.generated_rows import digests_of, require_same_fields
+from resumable.streams.rows.origins import DIGEST, FIELDS, ROW, SHARD
 from resumable.streams.rows.verdicts import Verdicts, packed_if_few
 from resumable.support import diagnostics
 from resumable.support.records import Record
@@ -29,6 +30,7 @@ class Check(Record, tag="check", writes_tag=False):
     kept: int  # of which rows they are
     shards: bytes = b""  # of the first chunk of some shards, to name one that differs
     verdicts: bytes = b""  # see `rows.verdicts`; empty if no filter lies beneath, or if it dropped too many
+    fields: tuple[int, ...] = ()  # of each field, in the rows that a generator made
 
 
 def found_other_rows(context: Context) -> None:
@@ -84,7 +86,8 @@ def check_of(
     digests = origins[:, DIGEST]
     kept = np.concatenate([origins[:, ROW], digests >> 32, np.asarray(() if shape is None else shape, np.int64)])
     named = packed_digests({piece: digest for piece, (digest, _) in first_chunks.items()})
-    return Check(bytes_digest(digests.astype(np.uint32)), bytes_digest(kept), named, packed_if_few(verdicts or {}))
+    raw = bytes_digest(digests.astype(np.uint32))
+    return Check(raw, bytes_digest(kept), named, packed_if_few(verdicts or {}), digests_of(origins[:, FIELDS]))
 
 
 def verify(saved: Check | None, found: Check, origins: np.ndarray, first_chunks: FirstChunks, context: Context) -> None:
@@ -98,3 +101,5 @@ def verify(saved: Check | None, found: Check, origins: np.ndarray, first_chunks:
         found_other_rows(context)
     elif saved.raw != found.raw:
         found_other_data(np.unique(origins[:, SHARD]).tolist(), context)
+    else:
+        require_same_fields(saved.fields, found.fields, context)

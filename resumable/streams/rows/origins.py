@@ -22,7 +22,8 @@ TRIM = 5  # its leading tokens that were trained on before a change
 SOURCE = 6  # the number of its source's key in `ShardNames.passes`
 COST = 7  # what its mixture has counted it as, in `COST_STEPS`
 EXCLUDED = 8  # 1 if the user excludes it; it keeps its place in every buffer, so that the order of the others stays
-COLUMNS = 9
+FIELDS = 9  # if the user's code made it: a short hash of each of its fields, see `generated_rows`
+COLUMNS = 10
 
 ROW_MARKS = 65521  # a prime, so that both halves of a digest count
 COST_STEPS = 1 << 16  # costs are rounded to such parts of 1, so that sums of them are exact in any order

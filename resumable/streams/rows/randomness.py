@@ -4,9 +4,11 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from resumable.order.rng import Key, entropy
 from resumable.support.torch_internals import swap_worker_info
@@ -42,30 +44,75 @@ def seed_training(key: Key) -> None:
         getattr(module, "manual_seed_all", module.manual_seed)(seed)  # MPS has one device, and only the latter
 
 
-@contextmanager
-def seeded(key: Key | None, shows_worker: bool = False) -> Iterator[None]:
-    """Seed `random`, `numpy.random` and torch's CPU generator from the key, and put them back after.
+class RngStates(NamedTuple):
+    """The states of `random`, `numpy.random` and torch's CPU generator."""
 
-    `get_worker_info()` gives None meanwhile, so that a generator does not shard again what is already sharded.
+    python: Any
+    numpy: Any
+    torch: torch.Tensor
+
+    @classmethod
+    def current(cls) -> "RngStates":
+        return cls(random.getstate(), np.random.get_state(legacy=False), torch.default_generator.get_state())
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        _set_numpy_state(self.numpy)
+        torch.default_generator.set_state(self.torch)
+
+
+def _set_numpy_state(state: Any) -> None:
+    if isinstance(key := state["state"].get("key"), np.ndarray):  # NumPy copies a list several times as fast
+        state = {**state, "state": {**state["state"], "key": key.tolist()}}
+    np.random.set_state(state)
+
+
+_hidden = threading.local()  # `worker` is the worker info that the outermost `seeded` has hidden
+
+
+@contextmanager
+def seeded(seed: Key | RngStates | None, shows_worker: bool = False) -> Iterator[None]:
+    """Seed the global RNGs from a key, or set them to earlier states. Their own states are restored afterwards.
+
+    `get_worker_info()` returns None inside, so that a generator does not shard again what is already sharded.
     """
-    if key is None:
+    if seed is None:
         yield
         return
     _seeding_threads.add(threading.get_ident())
-    # Each is seeded right after its state is taken, or a draw on another thread in between would come twice.
-    python_seed, numpy_seed, torch_seed = _seeds(key)
-    python_state = random.getstate()
-    random.seed(python_seed)
-    numpy_state = np.random.get_state(legacy=False)
-    np.random.seed(numpy_seed)
-    torch_state = torch.get_rng_state()
-    torch.default_generator.manual_seed(torch_seed)
+    if isinstance(seed, RngStates):
+        outer = RngStates.current()
+        seed.restore()
+    else:
+        outer = _swap_for_seeds(*_seeds(seed))
     worker = None if shows_worker else swap_worker_info(None)
+    if worker:
+        _hidden.worker = worker
     try:
         yield
     finally:
         if worker:
             swap_worker_info(worker)
-        random.setstate(python_state)
-        torch.set_rng_state(torch_state)
-        np.random.set_state(numpy_state)
+            _hidden.worker = None
+        outer.restore()
+
+
+def _swap_for_seeds(python_seed: int, numpy_seed: int, torch_seed: int) -> RngStates:
+    # Each is seeded right after its state is taken, or a value that another thread takes in between would repeat.
+    python_state = random.getstate()
+    random.seed(python_seed)
+    numpy_state = np.random.get_state(legacy=False)
+    np.random.seed(numpy_seed)
+    torch_state = torch.default_generator.get_state()
+    torch.default_generator.manual_seed(torch_seed)
+    return RngStates(python_state, numpy_state, torch_state)
+
+
+@contextmanager
+def worker_shown() -> Iterator[None]:
+    """Inside `seeded`, show the worker info again. A map-style dataset may rely on it, as under torch's loader."""
+    outer = swap_worker_info(getattr(_hidden, "worker", None) or get_worker_info())
+    try:
+        yield
+    finally:
+        swap_worker_info(outer)

@@ -14,13 +14,15 @@ from resumable.order.assignment import Piece, is_empty
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
+from resumable.state.fields import hashes_of
 from resumable.storage.read_ahead import ReadAhead
 from resumable.streams.base import Stream
 from resumable.streams.context import Context, LaneServices
 from resumable.streams.rows import checks
 from resumable.streams.rows.checks import FirstChunks
-from resumable.streams.rows.origins import COLUMNS, DIGEST, EXCLUDED, ROW, SHARD, SPAN
-from resumable.streams.rows.views import NO_ROWS, Part, Rows
+from resumable.streams.rows.generated_rows import example_in, marks_of, require_same_fields
+from resumable.streams.rows.origins import COLUMNS, DIGEST, EXCLUDED, FIELDS, ROW, SHARD, SPAN
+from resumable.streams.rows.views import NO_ROWS, Part, Rows, select
 from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.support import diagnostics
@@ -38,6 +40,9 @@ class PieceCursor(Cursor, tag="p"):
     chunk_row: int = 0
     digest: int = 0  # 0 where it is unknown
     offset: int = 0  # the chunk's first byte, or 0 where the shard has to find it
+    # These two describe the row before it, if the user's code made that row.
+    fields: bytes = b""  # the hash of each field
+    example: str = ""
 
     def __hash__(self) -> int:  # a `Piece` may hold one
         return self.row
@@ -67,13 +72,17 @@ class PieceStream(Stream):
         # The stages of an absent file do not run, so their cursors are passed over.
         own = PieceCursor.expect(cursor) if shard.available else PieceCursor.find(cursor)
         self._at = at = own or PieceCursor.expect(self._piece.resume)
-        require(not at or at.chunk_row <= at.row, "a piece's row")
+        require(not at or (at.chunk_row <= at.row and len(at.fields) % 2 == 0), "a piece's row")
         self._read_to = max(self._read_to, at.row if at else 0)
         self._ended = is_empty(self._piece)
+        self._by_field = shard.is_generated and context.rules.checks_on_proof
         self.stamp = shard.size_stamp() if shard.stamps_cursor and services.reads else 0
         if not self._ended and shard.available and services.reads:
-            varying = services.sampling.varying(shard.samplers if context.rules.digests_stable_fields else ())
-            request = Request(piece=self._piece, key=self._key, rules=context.rules, varying=varying)
+            request = Request(piece=self._piece, key=self._key, rules=context.rules, compares_fields=self._by_field)
+            if context.rules.digests_stable_fields and not context.rules.checks_on_proof:
+                request = request._replace(varying=services.sampling.varying(shard.samplers))
+            for sampler in shard.samplers if self._piece.parts > 1 else ():  # several lanes must see the same rows
+                services.sampling.report(sampler)
             differs = partial(checks.found_other_data, [self._number], context)
             if shard.may_vary:
                 differs = partial(checks.found_other_rows, context)
@@ -106,8 +115,7 @@ class PieceStream(Stream):
                 self._refill(count)
             if len(self._rest):
                 rows, self._rest = self._rest[:count], self._rest[count:]
-                chunk, next_row = self._chunk, int(self._rest_rows[len(rows) - 1]) + 1
-                self._at = PieceCursor(next_row, chunk.row, chunk.digest, chunk.offset)
+                self._at = self._cursor_at(int(self._rest_rows[len(rows) - 1]) + 1)
                 self._rest_rows = self._rest_rows[count:]
                 taken.append(rows)
                 count -= len(rows)
@@ -130,6 +138,21 @@ class PieceStream(Stream):
         if not at:
             return Piece(piece.shard, stop=0), [piece]
         return piece._replace(stop=at.row), [piece._replace(start=at.row, resume=at)]
+
+    def _cursor_at(self, row: int) -> PieceCursor:
+        chunk = self._chunk
+        if not self._by_field:
+            return PieceCursor(row, chunk.row, chunk.digest, chunk.offset)
+        last = chunk.data[row - 1 - chunk.row]
+        return PieceCursor(row, row - 1, fields=np.array(hashes_of(last), "<u2").tobytes(), example=example_in(last))
+
+    def _require_saved_row(self, saved: PieceCursor) -> None:
+        found = self._cursor_at(saved.row)
+        shard = self._context.services.names.describe_shard(self._number)
+        evidence = f"row {saved.row - 1} of {shard} has {saved.example} in the state and {found.example} here"
+        hashes = (np.frombuffer(cursor.fields, "<u2").tolist() for cursor in (saved, found))
+        require_same_fields(next(hashes), next(hashes), self._context, self._shard.samplers, evidence)
+        self._at = found
 
     def _fraction_at(self, row: int) -> float:
         if self._shard.seekable:
@@ -157,7 +180,10 @@ class PieceStream(Stream):
         if not self._at and self._chunk is _NO_CHUNK and not self._shard.may_vary:
             name = checks.short_hash(self._key, self._piece.start, self._piece.first_byte)
             self._first_chunk = {name: (chunk.digest, self._number)}
+        is_first = self._chunk is _NO_CHUNK
         self._chunk, self._part = chunk, Part(chunk.data)
+        if is_first and self._at and self._at.fields and chunk.row < self._at.row <= chunk.row + len(chunk.data):
+            self._require_saved_row(self._at)
         piece, end = self._piece, chunk.row + len(chunk.data)
         stop = end if piece.stop is None else min(end, piece.stop)
         self._later_rows = range(max(chunk.row, piece.start, self._read_to), stop)
@@ -215,6 +241,8 @@ class PieceStream(Stream):
         origins[:, ROW] = self._origin_rows(chunk, numbers)
         origins[:, SPAN] = 1
         origins[:, DIGEST] = chunk.digest << 32 if self._shard.may_vary else chunk.digest
+        if self._by_field and len(index):
+            origins[:, FIELDS] = marks_of(select(chunk.data, index))
         if exclusions := self._context.services.exclusions:
             origins[:, EXCLUDED] = exclusions.flags(origins, self._other_spellings)
         return origins

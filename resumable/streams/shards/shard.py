@@ -40,6 +40,7 @@ class Request(NamedTuple):
     key: Key = ()  # seeds any code of the user's
     rules: Rules = CURRENT
     varying: frozenset[str] = frozenset()  # the fields that no digest may cover, as they differ between reads
+    compares_fields: bool = False  # whether the rows are checked field by field, so that a chunk needs no digest
 
 
 class Shard:
@@ -62,6 +63,7 @@ class Shard:
     may_vary = False  # whether code makes its rows, so that a difference does not show that the raw data has changed
     has_files = True  # if not, `verify=False` lets its rows differ
     samplers: tuple[Sampler, ...] = ()  # of the sources without files that it reads
+    is_generated = False  # whether the user's code yields its rows, which a resume then compares field by field
     maybe_endless = False
     available = True  # False if its file is no longer part of the source
     stamps_cursor = False  # whether a cursor holds `size_stamp`, since the digests do not cover the raw data
@@ -129,6 +131,7 @@ class Clipped(Shard):
         self.name, self.seekable, self.may_vary = shard.name, shard.seekable, shard.may_vary
         self.url, self.reads_ahead, self.reading = shard.url, shard.reads_ahead, shard.reading
         self.samplers, self.has_files = shard.samplers, shard.has_files
+        self.is_generated = shard.is_generated
         self.first_row = shard.first_row + start
         self.maybe_endless = shard.maybe_endless and stop is None
         self.rows = None if shard.rows is None else self.count()

@@ -12,7 +12,9 @@ from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor, rewind
-from resumable.state.samples import stable_digest
+from resumable.state.fingerprints import bytes_digest
+from resumable.state.samples import Reading, sample_of
+from resumable.state.stable_digests import stable_digest
 from resumable.streams.base import Reach, Stream, Traits, Wrapping
 from resumable.streams.context import Context
 from resumable.streams.holding.reader import BlockReader
@@ -79,6 +81,7 @@ class StatefulCursor(Cursor, tag="u"):
     taken: int = 0  # rows of the block's result
     check: Check | None = None
     values: tuple[int, int] = (0, 0)  # digests of the values of the block's input and of its result
+    fields: tuple[int, ...] = ()  # digests of the fields that tell the rows of its result apart
 
     def rewound(self) -> tuple[Cursor, int]:
         start, rows = rewind(self.start)
@@ -143,12 +146,15 @@ class _StatefulStream(Stream):
         with context.services.profile.of(self._name), seeded(key):
             self._rest, results = self._results(wanted, inputs, bad_rows)
         check = self._reader.verified(self.inner, block, saved.check if saved else None, [len(self._rest)])
-        digests = input_digest, _digest(self._rest.decode() if len(self._rest) else [])
-        if saved and saved.values[0] == input_digest and saved.values != digests:
+        made = self._rest.decode() if len(self._rest) else []
+        digests = input_digest, _digest(made)
+        fields = _field_digests(made)
+        is_edited = context.services.follows_edits or (saved and set(saved.fields) & set(fields))
+        if saved and saved.values[0] == input_digest and saved.values != digests and not is_edited:
             self._require_repeatable(before, copies, key, None)
         elif is_trial:
             self._require_repeatable(before, copies, key, [row for each in results[:TRIAL_ROWS] for row in each])
-        self._at = StatefulCursor(before, number, block.start, 0, check, digests)
+        self._at = StatefulCursor(before, number, block.start, 0, check, digests, fields)
 
     def _require_repeatable(self, state: StageState, rows: list[Any], key: Key, expected: list[Any] | None) -> None:
         """Refuse if the stage, restored from this state, does not give the expected rows. None is known to differ.
@@ -243,6 +249,11 @@ class _StatefulStream(Stream):
 
 def _digest(rows: list[Any]) -> int:
     return stable_digest(rows, ()) if rows else 1
+
+
+def _field_digests(rows: list[Any]) -> tuple[int, ...]:
+    sample = sample_of(Reading(rows[:: 1 + len(rows) // TRIAL_ROWS]))
+    return tuple(bytes_digest(field.hashes) for field in sample.fields if field.tells_apart)
 
 
 def _unsigned(row: Any) -> int:

@@ -147,16 +147,19 @@ def test_no_rows_at_all():
     assert list(loader_over(data.generated([0]).repeat(None), lanes=2)) == []
 
 
-def test_a_generators_arguments_are_kept_and_fingerprinted():
-    def rows(count, extra):
-        yield from map(data.row, [*range(count), *extra])
+def test_a_generators_arguments_are_kept_and_may_change_if_the_rows_stay():
+    def rows(first, count, extra):
+        yield from map(data.row, [*range(first, count), *extra])
 
-    def make(count):
-        return loader_over(datasets.IterableDataset.from_generator(rows, gen_kwargs={"count": count, "extra": []}))
+    def make(first, count):
+        arguments = {"first": first, "count": count, "extra": []}
+        return loader_over(datasets.IterableDataset.from_generator(rows, gen_kwargs=arguments))
 
-    assert flat(ids(make(6))) == list(range(6))
-    with pytest.raises(StateMismatchError, match="source is"):
-        make(7).load_state_dict(make(6).state_dict())
+    assert flat(ids(make(0, 6))) == list(range(6))
+    state = data.advanced(make(0, 6), 1).state_dict()
+    assert ids(data.resumed(make(0, 7), state)) == [[4, 5, 6]]
+    with pytest.raises(StateMismatchError, match="id=3 in the state and id=4 here"):
+        next(iter(data.resumed(make(1, 7), state)))
 
 
 def test_fsspec_urls(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -13,12 +14,12 @@ from resumable.errors import DataChangedError, OptionError, ResumableError, Stat
 from resumable.formats.reading import parse_state
 from resumable.formats.rules import order_id
 from resumable.order.steps import BadRow
-from resumable.runtime.builds import DatasetArguments, OnChange
+from resumable.runtime.builds import DatasetArguments, OnChange, require_plain_options
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.group import group_of, no_process_group
 from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
-from resumable.sources.base import Options
+from resumable.sources.base import Options, ShardedBy, announce_epoch
 from resumable.state.saved import Snapshot, State
 from resumable.state.stock import stock_state
 from resumable.storage.retry import RETRY_TIMEOUT
@@ -36,10 +37,15 @@ class ResumableDataset(IterableDataset[Any]):
     """A source, divided among ranks and workers, whose state resumes on exactly the next row.
 
     Args:
-        source: A `datasets` IterableDataset or Dataset, a litdata or Mosaic StreamingDataset, any dataset with
-            `__len__` and `__getitem__`, or a `Pipeline`, as `mix`, `pack` and our other functions return.
+        source: A `datasets` IterableDataset or Dataset, a litdata or Mosaic StreamingDataset, a WebDataset, a torch
+            Dataset or IterableDataset, or a `Pipeline`, as `mix` and `pack` return. The attributes, `len()` and
+            `set_epoch` of your own dataset are reachable through the wrapper.
         shuffle_buffer: The rows in each lane's shuffle buffer; 0 turns shuffling off. None follows the source.
-        seed: Seeds the shuffle and the draws of your functions. None follows the source.
+        seed: Seeds the shuffle and the RNGs of your functions. None follows the source. If the source names no seed
+            either, a `ResumableDataLoader` follows its `generator` or `torch.manual_seed`.
+        sharded_by: What the source divides its data among by itself: "ranks", "workers", "both" or "none". The rest is
+            divided for you. None means "none", except for a torch IterableDataset, where it means what your training
+            stack assumes.
         open_shards: How many shards feed a buffer at once. None follows the source, or means 10 to 20.
         snapshot: "positions" rebuilds the buffer at a resume. "rows" saves it in the state.
         max_bad_rows: How many rows that raise are skipped in an epoch, over the whole job.
@@ -74,6 +80,7 @@ class ResumableDataset(IterableDataset[Any]):
         *,
         shuffle_buffer: int | None = None,
         seed: int | None = None,
+        sharded_by: ShardedBy | None = None,
         open_shards: int | None = None,
         snapshot: Snapshot = "positions",
         max_bad_rows: int = 0,
@@ -94,7 +101,10 @@ class ResumableDataset(IterableDataset[Any]):
             cache_dir,
             optional_bytes("cache_size", cache_size),
             require_seconds("retry_timeout", retry_timeout, zero=True),
+            sharded_by=sharded_by,
         )
+        if sharded_by is not None:
+            require_choice("sharded_by", sharded_by, "ranks", "workers", "both", "none")
         max_bad_rows = require_count("max_bad_rows", max_bad_rows, 0)
         rank, world_size = optional_count("rank", rank, 0), optional_count("world_size", world_size, 1)
         require_choice("snapshot", snapshot, "positions", "rows")
@@ -114,9 +124,50 @@ class ResumableDataset(IterableDataset[Any]):
 
     def _begin(self, arguments: DatasetArguments) -> None:
         self._runtime = DatasetRuntime(arguments)
+        if arguments.options.sharded_by in ("ranks", "both") and not self._runtime.plan.traits.iterates_a_class:
+            self._runtime = _runtime_for_own_part(arguments)
+        # A list or a table has no attributes that a worker's copy could follow, so only other sources are sent along.
+        self._source = arguments.source if self._is_users(arguments.source) else None
+        self._length = _length_of(arguments.source)
         self._loaded: State | None = None
         self._run = self._runtime.positions.start_of(0)  # any position of this run, for the order rules that it follows
         self._reading: _Reading | None = None
+
+    def _is_users(self, source: Any) -> bool:
+        return any(dataset is source for dataset in self._runtime.builds.fresh.source.datasets)
+
+    def __len__(self) -> int:
+        """The source's length. It raises a TypeError if the source has none."""
+        length = self._length if self._source is None else _length_of(self._source)
+        if length is None:
+            raise TypeError("This ResumableDataset has no len(), since its source has none.")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and "_source" in vars(self):
+            if self._source is not None:
+                return getattr(self._source, name)
+            # A method of a library's dataset, such as `map`, would return something that is no longer wrapped.
+            if self._arguments and not callable(value := getattr(self._arguments.source, name, type)):
+                return value
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        arguments = vars(self).get("_arguments")
+        if name.startswith("_") or "_source" not in vars(self) or name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        elif self._source is not None:
+            setattr(self._source, name, value)
+        elif arguments and hasattr(arguments.source, name):
+            raise AttributeError(
+                f"The {type(arguments.source).__name__} was read when it was wrapped, so setting {name!r} would have "
+                "no effect. Set it first, and wrap the source again."
+            )
+        else:
+            super().__setattr__(name, value)
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
@@ -124,6 +175,7 @@ class ResumableDataset(IterableDataset[Any]):
             raise ResumableError(refusal)
         self._runtime.follow_source_epoch(self._run)
         self._runtime.choices.choose_epoch(require_count("epoch", epoch, 0))
+        announce_epoch(self._runtime.builds.fresh.source.datasets, epoch)
         if self._reading and self._reading.pid == os.getpid():
             self._run = self._reading.state().position
         self._reading = None
@@ -179,6 +231,8 @@ class ResumableDataset(IterableDataset[Any]):
         self._runtime.has_unread_state = False
         self._runtime.choices.note_reader(is_elsewhere=get_worker_info() is not None)
         start, self._loaded = self._start(), None
+        if self._runtime.choices.count or self._runtime.starts_with_set_epoch:  # a persistent worker missed the call
+            announce_epoch(self._runtime.builds.fresh.source.datasets, start.position.epoch)
         is_scheduled = any(recipe.later for recipe in start.position.layout.value.recipes.values())
         if is_scheduled and start.position.epoch and (start.lanes > 1 or get_worker_info()):
             raise ResumableError(
@@ -241,6 +295,44 @@ class ResumableDataset(IterableDataset[Any]):
             return self._loaded._replace(snapshot=runtime.snapshot)
         lane, lanes = self._own_lane()
         return State(runtime.positions.start_of(runtime.choices.epoch, self._run), lanes, lane, runtime.snapshot)
+
+
+def _length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _runtime_for_own_part(arguments: DatasetArguments) -> DatasetRuntime:
+    """For a source that is only this rank's part. It is read as a stateful class that shards by rank and worker."""
+    require_plain_options(arguments, "sharded_by=")
+    part = ResumableDataset.__new__(ResumableDataset)
+    options = replace(arguments.options, sharded_by=None)
+    part._arguments = arguments._replace(options=options, group=None, stated_ranks=(0, 1))
+    part._begin(part._arguments)
+    runtime = DatasetRuntime(arguments._replace(source=_OwnPart(part), options=Options(sharded_by="both")))
+    runtime.starts_with_set_epoch = True
+    return runtime
+
+
+class _OwnPart(IterableDataset[Any]):
+    """One rank's part of the data. A `ResumableDataset` cannot itself be the source of another."""
+
+    def __init__(self, part: ResumableDataset) -> None:
+        self._part = part
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._part)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._part.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._part.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._part.load_state_dict(state_dict)
 
 
 def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:

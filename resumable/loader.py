@@ -1,23 +1,28 @@
 """The loader whose state, on any rank, is the whole job's."""
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
-import torch
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.formats.reading import parse_state
 from resumable.order.steps import LastStep
-from resumable.runtime import lengths
+from resumable.reading import reading_of
 from resumable.runtime.batches import Batches
+from resumable.runtime.class_control import ClassControl
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
-from resumable.runtime.estimate import Estimate, StepShape, estimate
+from resumable.runtime.estimate import Estimate, StepShape, estimate, estimate_by_length
 from resumable.runtime.frameworks import offer_members_to_fabric, refusing
+from resumable.runtime.sampled.control import SampledControl
+from resumable.runtime.sampled.samplers import Sampling
 from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WORKER_OPTIONS
+from resumable.sources import is_stream
 from resumable.state.ahead import Ticket
 from resumable.state.progress import Progress, metrics_of, progress_of
 from resumable.state.saved import MOST_LANES, Position, State
@@ -29,19 +34,22 @@ from resumable.support.arguments import optional_count, require_choice, require_
 from resumable.support.torch_internals import can_pin
 
 SYNC_TIMEOUT = 1800.0
+_TORCH_SIGNATURE = inspect.signature(DataLoader)
 
 
 class ResumableDataLoader(StatefulDataLoader[Any]):
-    """A StatefulDataLoader whose ranks finish together, and whose state fits any ranks and workers.
+    """A DataLoader that resumes on exactly the next batch, from the state of any one rank.
 
-    `len(loader)` is this rank's steps in an undisturbed epoch. It raises a TypeError where rows are not counted, or may
-    be dropped.
+    It takes any dataset, and all the arguments of torch's DataLoader. `len(loader)` is this rank's steps in an
+    undisturbed epoch. It raises a TypeError where rows are not counted, or may be dropped.
 
     Args:
-        dataset: A `ResumableDataset`.
+        dataset: A map-style dataset, an IterableDataset, or any source of a `ResumableDataset`. Each `iter()` starts
+            a new pass, as in torch. Wrap it in a `ResumableDataset` to set options. The loader then divides it among
+            the ranks unless it has a sampler, and continues the pass after a `break`.
         *args: As for torch's DataLoader, beginning with `batch_size`.
         lanes: The number of independent streams, which fixes the order. None means one for each worker of the job,
-            or as many as a loaded state has.
+            or as many as a loaded state has. It has no effect on a sampler's order.
         last_step: What an epoch's last step does when it has too few batches for all ranks: "pad" repeats some,
             "drop" leaves it out, and "uneven" gives some ranks none. None means "pad", or "drop" with `drop_last`.
         sync_timeout: The seconds that a rank waits for the others, 1800 by default.
@@ -49,7 +57,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             step and the data rank. Dropout then repeats after a resume.
         auto_ack: With False, a batch counts as given only once `ack` says so. Use it if anything fetches ahead of the
             loop.
-        **kwargs: As for a StatefulDataLoader, but `in_order` and `snapshot_every_n_steps` have no effect. `timeout`
+        **kwargs: As for torch's DataLoader. Batches are always in order, whatever `in_order` says. `timeout`
             also bounds a call on the threads of a `map`. Its default is the largest of 1800 s, `sync_timeout` and
             twice the dataset's `retry_timeout`.
 
@@ -65,11 +73,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         [{'x': tensor([2, 3])}, {'x': tensor([4, 5])}]
     """
 
-    dataset: ResumableDataset
+    dataset: Any
 
     def __init__(
         self,
-        dataset: ResumableDataset,
+        dataset: Any,
         *args: Any,
         lanes: int | None = None,
         last_step: LastStep | None = None,
@@ -78,31 +86,56 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         auto_ack: bool = True,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(dataset, ResumableDataset):
-            raise OptionError(f"Wrap the {type(dataset).__name__} first: ResumableDataLoader(ResumableDataset(...)).")
-        if type(dataset).__iter__ is not ResumableDataset.__iter__:
-            raise OptionError(f"{type(dataset).__name__} overrides __iter__, which would never run. Use a map instead.")
-        if kwargs.get("shuffle") or any(args[1:2]):
-            raise OptionError(
-                "The loader cannot shuffle a stream. Leave out shuffle=True, and pass shuffle_buffer= to the "
-                "ResumableDataset, as in ResumableDataset(source, shuffle_buffer=10_000)."
-            )
         lanes = optional_count("lanes", lanes, 1)
         if lanes and lanes > MOST_LANES:
             raise OptionError(f"lanes must be at most {MOST_LANES}, not {lanes}. One a worker is enough.")
         if last_step is not None:
             require_choice("last_step", last_step, "pad", "drop", "uneven")
         require_seconds("sync_timeout", sync_timeout)
+        kwargs.pop("snapshot_every_n_steps", None)  # a StatefulDataLoader's, which has a state at every step here
+        arguments = _TORCH_SIGNATURE.bind(dataset, *args, **kwargs).arguments
+        reading = reading_of(arguments)
         with diagnostics.Collector():  # its warnings would come from every rank; those that matter come again
-            super().__init__(dataset, *args, **kwargs)
-        self.lanes = lanes
+            DataLoader.__init__(self, **reading.torch_arguments)
+        object.__setattr__(self, "dataset", dataset)
         self._has_chosen_last_step = last_step is not None
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
-        self.sync_timeout = sync_timeout
-        self.seed_steps = seed_steps
-        self._control = LoaderControl(runtime_of(dataset), lanes, self.num_workers, self.batch_size, sync_timeout)
-        self.auto_ack = self._control.auto_ack = bool(auto_ack)
-        self._control.seeds_steps = seed_steps
+        self._wrapped = reading.wrapped
+        self._control = reading.control(
+            runtime_of(reading.wrapped), lanes, self.num_workers, self.batch_size, sync_timeout
+        )
+        if isinstance(self._control, SampledControl):
+            self._control.sampling = Sampling(self.sampler, self.batch_sampler)
+            self._control.prefetched_batches = self.num_workers * (self.prefetch_factor or 0)
+        self._control.generator = self.generator
+        self._control.auto_ack = bool(auto_ack)
+        self._control.seeds_steps = bool(seed_steps)
+
+    @property
+    def lanes(self) -> int | None:
+        """The `lanes` argument. It cannot be set later."""
+        return self._control.chosen_lanes
+
+    @property
+    def sync_timeout(self) -> float:
+        """The `sync_timeout` argument. It cannot be set later."""
+        return self._control.sync_timeout
+
+    @property
+    def auto_ack(self) -> bool:
+        return self._control.auto_ack
+
+    @auto_ack.setter
+    def auto_ack(self, value: bool) -> None:
+        self._control.auto_ack = bool(value)
+
+    @property
+    def seed_steps(self) -> bool:
+        return self._control.seeds_steps
+
+    @seed_steps.setter
+    def seed_steps(self, value: bool) -> None:
+        self._control.seeds_steps = bool(value)
 
     @property
     def epoch(self) -> int:
@@ -132,8 +165,12 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return self._control.last is not None and not self._control.own_rows
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Right after a load, the loaded epoch keeps its position."""
+        """Go to the start of an epoch. Right after a load, the loaded epoch keeps its position.
+
+        It also calls `set_epoch` on your dataset and sampler if they have it, now and before each later pass.
+        """
         self._control.set_epoch(require_count("epoch", epoch, 0))
+        self._control.announce_epochs()
 
     def skip_steps(self, n: int) -> None:
         """Move past the next `n` steps, at most to the epoch's end. Call it on every rank."""
@@ -283,7 +320,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         return super().__getattribute__(name)
 
     def __len__(self) -> int:
-        return lengths.epoch_steps(self._control, self.drop_last, self.last_step)
+        return self._control.epoch_steps(self.drop_last, self.last_step)
 
     def __bool__(self) -> bool:
         return True
@@ -297,10 +334,9 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def _start_pass(self) -> Batches:
         self._control.end_pass()
         self._control.return_to_waiting_batches()
+        if not isinstance(self.dataset, ResumableDataset) and not self._control.is_saved_by_trainer:
+            self._control.leave_unfinished_pass()
         options = {name: getattr(self, name) for name in WORKER_OPTIONS}
-        # Without a generator of its own, a DataLoader draws from the training process's.
-        generator = self.generator or torch.Generator(torch.get_default_device())
-        options["generator"] = self.generator or generator.manual_seed(self._control.worker_seed())
         options["pin_memory"] = pins = self.pin_memory and can_pin()
         options["timeout"] = self._batching().timeout
         self._control.start(PassSettings(self._batching(), self.last_step, options))
@@ -309,9 +345,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def _batching(self) -> Batching:
         retry_timeout = self._control.runtime.positions.spec_at(self._control.position).retry_timeout
         timeout = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
-        return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout)
+        return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout, self.worker_init_fn)
 
     def _estimate(self, epoch: int | None, steps: int | None) -> Estimate:
+        if isinstance(self._control, SampledControl | ClassControl):
+            return estimate_by_length(self, isinstance(self._control, SampledControl), steps)
         spec, start, shape = epoch_to_estimate(self, epoch)
         job = partial(estimate, spec, start, shape, steps)
         if spec.plan.count(0, 1) is not None:  # no row has to be read
@@ -324,6 +362,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
 def control_of(loader: ResumableDataLoader) -> LoaderControl:
     return loader._control
+
+
+def wrapped_dataset(loader: ResumableDataLoader) -> ResumableDataset:
+    """The dataset that the loader reads. It is not `loader.dataset` if the loader has wrapped or shuffled that."""
+    return loader._wrapped
 
 
 def set_batch_size(loader: ResumableDataLoader, size: int) -> None:
@@ -346,14 +389,31 @@ def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
 
 
 def steps_left(loader: ResumableDataLoader) -> int:
-    return lengths.steps_left(loader._control, loader.drop_last, loader.last_step)
+    return loader._control.steps_left(loader.drop_last, loader.last_step)
 
 
-def as_resumable(loader: Any) -> ResumableDataLoader:
-    """A torch or torchdata loader over a `ResumableDataset`, as one of ours with the same arguments."""
-    if isinstance(loader, ResumableDataLoader):
+def can_take_over(loader: Any) -> bool:
+    """Whether this is a DataLoader that yields what its arguments say. A subclass may only set those."""
+    is_litdatas = type(loader).__iter__.__module__.startswith("litdata.") if isinstance(loader, DataLoader) else False
+    known = (DataLoader.__iter__, StatefulDataLoader.__iter__, ResumableDataLoader.__iter__)
+    return is_litdatas or (isinstance(loader, DataLoader) and type(loader).__iter__ in known)
+
+
+def as_resumable(loader: Any, **changes: Any) -> ResumableDataLoader:
+    """A torch or torchdata loader as a `ResumableDataLoader` with the same arguments, apart from these `changes`."""
+    if isinstance(loader, ResumableDataLoader) and not changes:
         return loader
-    if type(loader).__iter__ not in (torch.utils.data.DataLoader.__iter__, StatefulDataLoader.__iter__):
+    if not can_take_over(loader):
         raise OptionError(f"{type(loader).__name__} overrides __iter__, which would never run. Use a plain DataLoader.")
-    names = ("dataset", "batch_size", "drop_last", "collate_fn", *WORKER_OPTIONS)
-    return ResumableDataLoader(**{name: getattr(loader, name) for name in names})
+    names = ["dataset", "collate_fn", *WORKER_OPTIONS]
+    if is_stream(loader.dataset) and not isinstance(getattr(loader, "_control", None), SampledControl):
+        names += ["batch_size", "drop_last"]
+    elif loader.batch_size is None and loader.batch_sampler is not None:
+        names += ["batch_sampler"]
+    else:
+        names += ["batch_size", "drop_last", "sampler"]
+    arguments = {name: getattr(loader, name) for name in names}
+    if isinstance(loader, ResumableDataLoader):
+        arguments |= {name: getattr(loader, name) for name in ("lanes", "sync_timeout", "seed_steps", "auto_ack")}
+        arguments["last_step"] = loader.last_step if loader._has_chosen_last_step else None
+    return ResumableDataLoader(**arguments | changes)

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import datasets
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support.s3 import s3_server
@@ -42,6 +43,12 @@ def private_caches(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("caches")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", folder)
+
+
+@pytest.fixture(autouse=True)
+def unseeded_torch():
+    """A loader follows the script's seed, and an earlier test may have set one."""
+    torch.manual_seed(1 << 40)
 
 
 @pytest.fixture

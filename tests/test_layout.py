@@ -14,6 +14,7 @@ CONFINED = {
     "datasets": "sources/huggingface/",
     "litdata": "sources/litdata/",
     "streaming": "sources/mosaic/",
+    "webdataset": "sources/webdataset/",
     "accelerate": "accelerate.py",
     "transformers": ("transformers/", "cli/show.py"),
     "trl": "trl/",
@@ -21,7 +22,7 @@ CONFINED = {
 }
 # Where another library's private names may be used.
 ADAPTERS = ("sources/huggingface/", "sources/litdata/", "sources/mosaic/", "accelerate.py", "transformers/", "trl/")
-ADAPTERS += ("torchtitan.py", "support/torch_internals.py", "storage/stores.py")
+ADAPTERS += ("sources/webdataset/pipelines.py", "torchtitan.py", "support/torch_internals.py", "storage/stores.py")
 ADAPTERS += ("lightning/internals.py", "lightning/logs.py", "lightning/metrics.py")
 NAMED_TUPLE_METHODS = {"_replace", "_fields", "_field_defaults", "_asdict", "_getframe", "_exit"}
 

@@ -168,7 +168,7 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
         (lambda: ResumableDataset(SOURCE, rank=2, world_size=2), "smaller"),
         (lambda: ResumableDataset(SOURCE, group="dp"), "process group"),
         (lambda: ResumableDataset(SOURCE, cache_size="lots"), "20GB"),
-        (lambda: ResumableDataLoader(SOURCE), "Wrap"),
+        (lambda: ResumableDataLoader(SOURCE, shuffle=True), "shuffle_buffer="),
         (lambda: ResumableDataLoader(type("Own", (ResumableDataset,), {"__iter__": iter})(SOURCE)), "overrides"),
         (lambda: make(lanes=0), "at least 1"),
         (lambda: make(lanes=10**9), "at most"),

@@ -58,7 +58,7 @@ def apply(
     saved = position.layout.value
     change = _change(comparison, position, lanes)
     changes = (*saved.changes, change)[-CHANGES_KEPT:]
-    layout = current._replace(changes=changes, last_epoch=saved.last_epoch, totals=saved.totals)
+    layout = current._replace(changes=changes, last_epoch=saved.last_epoch, totals=saved.totals).in_run_of(saved)
     layout = layout._replace(partial_passes=saved.partial_passes, earlier_names=earlier_names(saved, comparison))
     if saved.has_mixture_of(current):  # else the script's new weights hold
         layout = layout._replace(live_weights=saved.live_weights)
@@ -95,6 +95,7 @@ def apply(
             runs=old.runs,
             buffer=old.buffer,
             lone_seed=old.lone_seed,
+            dealing=old.dealing,
         )
         if key in figures.sources:
             figures.sources[key] = _resized(figures.sources[key], carried)

@@ -12,6 +12,7 @@ from resumable.errors import OptionError
 from resumable.formats.rules import Rules
 from resumable.order.rng import digest
 from resumable.sources.base import Source
+from resumable.sources.iterable.plan import Iterated
 from resumable.state import hub_files
 from resumable.state.layout import Layout, MixtureLayout, SourceLayout, StageLayout, step_into
 from resumable.streams.base import PassingOn, Plan, walk
@@ -61,6 +62,11 @@ def _register_list(plan: Sharded, names: ShardNames, source: str | None) -> None
     plan.entries = [Entry(shard, stages, shard.register(number_of)) for shard, stages, _ in plan.entries]
 
 
+@_register_shards.register
+def _register_class(plan: Iterated, names: ShardNames, source: str | None) -> None:
+    plan.number = names.register(source, plan.shard)
+
+
 def _require_no_repeated_schedule(node: Changeable, mixtures: dict[str, MixtureLayout]) -> None:
     """Each repetition is a new stream, which would begin the schedule anew."""
     outer, _, step = node.key.rpartition("/")
@@ -81,6 +87,13 @@ def nodes_of(plan: Plan, kind: type[P]) -> list[P]:
 def changeables(plan: Plan) -> list[Changeable]:
     """The first pass over each source."""
     return nodes_of(plan, Changeable)
+
+
+def is_one_indexed_source(plan: Plan) -> bool:
+    """Whether the plan yields the rows of one indexed dataset, with at most row-wise stages above it."""
+    while isinstance(plan, PassingOn | Changeable):
+        plan = plan.inner
+    return isinstance(plan, Sharded) and len(plan.entries) == 1 and plan.entries[0].shard.is_indexed
 
 
 def shard_lists(node: Changeable) -> list[Sharded]:

@@ -100,7 +100,7 @@ class Changeable(Wrapping):
         """The context for one remnant, which is its old lane's. Without one, the context for the new pieces."""
         whole = context.reading.layout
         if layout.lone_seed is not None:  # it keeps the order that it had before it became a member
-            context = context._replace(seed=layout.lone_seed, path=()).consumed(in_mixture=False)
+            context = context._replace(seed=layout.lone_seed, path=whole.root_path).consumed(in_mixture=False)
         if remnant:
             rows = RemnantRows(whole, key_of_generation(remnant.generation), layout, "", self.key, remnant=remnant)
             rows = replace(rows, verdicts=EarlierVerdicts(unpacked(remnant.verdicts)))

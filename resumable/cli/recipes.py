@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from resumable.dataset import ResumableDataset
 from resumable.errors import OptionError, ResumableError
-from resumable.loader import ResumableDataLoader, as_resumable, control_of
+from resumable.loader import ResumableDataLoader, as_resumable
 from resumable.support.text import without_secrets
 
 
@@ -42,7 +42,7 @@ class Recipe:
                 "as in ResumableDataLoader(ResumableDataset(source), batch_size=8)."
             )
         loader = as_resumable(made)
-        loader.auto_ack = control_of(loader).auto_ack = True
+        loader.auto_ack = True
         return loader
 
     def describe(self, error: BaseException) -> str:

@@ -13,6 +13,7 @@ from resumable.estimate.expected import PASS_POINTS, Counted, Expected, NoLength
 from resumable.estimate.mixtures import Flow
 from resumable.estimate.shards import lane_rows, sample_of, shard_sizes, take_all
 from resumable.order.recipes import Recipe
+from resumable.sources.iterable.plan import Iterated
 from resumable.streams.base import Plan, Wrapping
 from resumable.streams.context import Context
 from resumable.streams.mixing.mixture import Mixed
@@ -65,6 +66,12 @@ class Estimator:
         # How a file that cannot seek is divided among lanes shows only when it is read.
         is_exact = is_exact and shards.keeps_count and (shards.seekable or context.lanes == 1)
         return Expected([Portion(rows, lambda: sample()[0])], is_exact and not context.services.exclusions)
+
+    @of.register
+    def _of_class(self, plan: Iterated, context: Context) -> Expected:
+        raise NoLengthError(
+            f"The rows of a {type(plan.dataset).__name__} cannot be estimated. Give the length of the run in steps."
+        )
 
     @of.register
     def _of_sequence(self, plan: Sequential, context: Context) -> Expected:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from resumable import sources
 from resumable.changes import building
+from resumable.errors import OptionError
 from resumable.formats.rules import BY_VERSION, CURRENT, RecordingRules, Rules, layout_in_order
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.sources.base import Options, Source
@@ -111,7 +112,23 @@ def _build(arguments: DatasetArguments, rules: Rules) -> Build:
         datasets=source.datasets,
         follows_edits=arguments.on_change == "continue",
     )
+    if plan.traits.iterates_a_class:
+        require_plain_options(arguments, "an IterableDataset class of your own, or with sharded_by=")
     return Build(source, spec, layout, {flag: getattr(rules, flag) for flag in recording.flags_read})
+
+
+def require_plain_options(arguments: DatasetArguments, reader: str) -> None:
+    """Refuse the options that need to know which raw rows lie behind a position."""
+    chosen = {
+        'on_change="continue"': arguments.on_change == "continue",
+        'snapshot="rows"': arguments.snapshot == "rows",
+        "exclude=": bool(arguments.exclude),
+    }
+    if refused := [option for option, is_chosen in chosen.items() if is_chosen]:
+        raise OptionError(
+            f"{refused[0]} does not work with {reader}, since the user's code then decides which rows follow a "
+            "position. Leave that option out."
+        )
 
 
 def _without_watches(source: Source) -> Source:

@@ -1,6 +1,6 @@
 """What is checked before a pass starts."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from resumable.changes.edits import edits_between
 from resumable.errors import ResumableError
@@ -22,30 +22,37 @@ MANY_LANES_A_PROCESS = 4
 Message = TypeVar("Message")
 
 
-def require_agreement(
-    channel: Channel, runtime: DatasetRuntime, position: Position, lanes: int, batching: Batching, last_step: LastStep
-) -> None:
-    """Raise on every rank unless all have the same dataset, loader and position."""
-    layout = position.layout.value
-    own = {
+def dataset_terms(
+    runtime: DatasetRuntime, position: Position, batching: Batching, last_step: LastStep
+) -> dict[str, Any]:
+    """What the ranks must agree on if they divide one dataset, under the names that a message uses."""
+    return {
         **runtime.settings,
         "the files on the Hub": digest(runtime.own_layout.hub_files.hex()),
-        "lanes": lanes,
         "batch_size": batching.size,
         "drop_last": batching.drop_last,
         "last_step": last_step,
         "max_bad_rows": runtime.positions.spec_at(position).max_bad_rows,
+    }
+
+
+def require_agreement(
+    channel: Channel, runtime: DatasetRuntime, position: Position, terms: dict[str, Any], message: Message
+) -> list[Message]:
+    """Raise on every rank unless all have the same position and `terms`. Returns each rank's `message`."""
+    layout = position.layout.value
+    own = {
+        **terms,
         "epoch": position.epoch,
         "step": position.step,
         "position": digest([position.cursors, position.next_lane, position.to_skip, layout.rules, layout.generation]),
         "set_weights": layout.live_weights and shares_of(layout.live_weights),
         "the acknowledged steps": position.ahead and codec.write(position.ahead),
     }
-    message = own, runtime.own_layout.settings
-    (first, first_settings), *others = in_step(
-        channel.gather(message, f"the other ranks to start epoch {position.epoch}")
-    )
-    for rank, (theirs, settings) in enumerate(others, 1):
+    what = f"the other ranks to start epoch {position.epoch}"
+    by_rank = in_step(channel.gather((own, runtime.own_layout.settings, message), what))
+    first, first_settings, _ = by_rank[0]
+    for rank, (theirs, settings, _) in enumerate(by_rank[1:], 1):
         if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
             raise ResumableError(
                 f"The ranks disagree: {found}. Build the same source and loader on every rank, from sorted file "
@@ -54,6 +61,7 @@ def require_agreement(
         for source, verdict in edits_between(first_settings, settings) if runtime.verifies else ():
             if not verdict.is_same:
                 raise disagreement("ranks", source, verdict.in_words("on rank 0", f"on rank {rank}"))
+    return [message for _, _, message in by_rank]
 
 
 def in_step(messages: list[Message]) -> list[Message]:

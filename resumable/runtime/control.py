@@ -7,22 +7,27 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from resumable.changes.apply import Share, run_here
 from resumable.errors import DataChangedError, OptionError, ResumableError
+from resumable.order.dealing import Division
 from resumable.order.rng import digest
 from resumable.order.steps import LastStep
-from resumable.runtime.checks import advise_on_lanes, require_agreement
+from resumable.runtime import lengths
+from resumable.runtime.checks import advise_on_lanes, dataset_terms, require_agreement
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
 from resumable.runtime.distributed.group import no_process_group, whole_job
-from resumable.runtime.epoch_pass import EpochPass, Step
+from resumable.runtime.epoch_pass import EpochPass, Rounds, Step
 from resumable.runtime.estimate import StepShape
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
 from resumable.runtime.loader_position import LoaderPosition
 from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WorkerPool
+from resumable.sources.base import ShardedBy, announce_epoch
 from resumable.state.ahead import Ticket
 from resumable.state.progress import progress_of
 from resumable.state.saved import Position, State
@@ -41,6 +46,14 @@ class PassSettings(NamedTuple):
     worker_options: dict[str, Any]
 
 
+class StackRules(NamedTuple):
+    """What a training stack would do with the user's own sampler or `IterableDataset`. The default is plain PyTorch."""
+
+    division: Division = Division()
+    reshuffle_seed: int | None = None  # if it shuffles a sampler's sequence, by this seed plus the epoch
+    sharded_by: ShardedBy = "both"  # what it assumes of an `IterableDataset`
+
+
 class LoaderControl(LoaderPosition):
     """The part of a `ResumableDataLoader` that reads. It knows no framework.
 
@@ -53,19 +66,22 @@ class LoaderControl(LoaderPosition):
     ) -> None:
         super().__init__(runtime, lanes, workers, batch_size)
         self.is_saved_by_trainer = False  # if so, the dataset's own state is harmless and not refused
-        self.seeds_steps, self.advises_on_lanes, self.auto_ack = False, True, True
+        self.seeds_steps = False
+        self.advises_on_lanes = True
+        self.auto_ack = True
+        self.stack = StackRules()
         self.last: Step | None = None  # the step just given, without its batch
         self.ticket: Ticket | None = None  # of that step
         self.handed_out: dict[str, Any] | None = None  # the latest `public_state_dict`
         self.seconds = Seconds(waiting=0.0)  # for `profile()`
         self.began_at: float | None = None  # the first pass, by `perf_counter`
-        self._timeout = sync_timeout
+        self.sync_timeout = sync_timeout
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
         self._is_starting = False  # whether the pass has yet to make its first batch
         self._is_resuming = False  # whether the open pass began at a loaded position, and has given nothing
         self._channel: Channel | None = None
-        self._running: LaneGroup | WorkerPool | None = None
+        self._running: Rounds | None = None
         self._pid = os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,14 +119,28 @@ class LoaderControl(LoaderPosition):
         """The first arguments of the functions in `runtime.estimate`. None is the current epoch."""
         positions, lanes = self.runtime.positions, self.chosen_lanes or self.state(self.position).lanes
         start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
+        start = self.with_dealing(start, lanes)
         return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
 
+    def epoch_steps(self, drop_last: bool, last_step: LastStep) -> int:
+        """This rank's steps in an undisturbed epoch. Raises a TypeError where they are not known."""
+        return lengths.epoch_steps(self, drop_last, last_step)
+
+    def steps_left(self, drop_last: bool, last_step: LastStep) -> int:
+        return lengths.steps_left(self, drop_last, last_step)
+
     # A pass
+
+    def leave_unfinished_pass(self) -> None:
+        """For a dataset that is not wrapped, whose every `iter()` starts a new pass as in torch."""
+        position = self.position
+        if position.step and not self._loaded and not position.to_skip and not self.acknowledgements.oldest:
+            self.move_to(self.start_of(position.epoch + 1))
 
     def start(self, settings: PassSettings) -> None:
         position = self.position
         self.began_at = self.began_at or perf_counter()
-        if self.runtime.lacks_process_group:
+        if self.runtime.lacks_process_group and self.group.world_size > 1:
             raise no_process_group()
         self.runtime.check_before_pass(position)
         if self.runtime.has_unread_state and not self._loaded and not self.is_saved_by_trainer:
@@ -253,43 +283,81 @@ class LoaderControl(LoaderPosition):
             running.close()
 
     def _begin_pass(self, settings: PassSettings) -> None:
-        runtime, position, group, channel = self.runtime, self._position, self.group, self._connect()
-        lanes = (runtime.on_change == "continue" and self.chosen_lanes) or self.state(position).lanes
-        if channel:
-            ahead = self.saved_position.ahead if self._loaded else None
-            require_agreement(
-                channel, runtime, position._replace(ahead=ahead), lanes, settings.batching, settings.last_step
-            )
-        if self._loaded and not runtime.positions.needs_change(position, lanes):  # a change logs its own line
-            diagnostics.log(_resume_line(self.state(position), group.world_size))
-        if runtime.positions.needs_change(position, lanes):
-            before, position = (
-                position.layout.value,
-                runtime.positions.apply_change(position, lanes, self._share_user_code(settings)),
-            )
-            if not before.has_mixture_of(position.layout.value):
-                self.acknowledgements.reset(None)  # with any call of `set_weights` that a resume would make again
-        with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
-            position = self._position = runtime.positions.with_sizes(position, lanes, self._share(run_here))
-        if self.advises_on_lanes:
-            workers = max(1, settings.worker_options["num_workers"])
-            advise_on_lanes(runtime.announcer, lanes, group, workers, bool(channel))
-        spec, start = runtime.positions.spec_at(position), self._start_lanes
+        self.choose_seed()
+        before = self._position.layout
+        if before.value.sets_epochs:
+            announce_epoch(self._epoch_listeners(), self._position.epoch)
+        position, lanes = self._prepare_pass(settings)
+        self._position = position
+        self._begun = None if position.cursors else (before, position.layout)
+        spec = self.runtime.positions.spec_at(position)
         self._is_starting = True
         self._pass = EpochPass(
-            position, lanes, spec, start, group, channel, settings.last_step, runtime.announcer, self.seconds
+            position,
+            lanes,
+            spec,
+            self._start_lanes,
+            self.group,
+            self._connect(),
+            settings.last_step,
+            self.runtime.announcer,
+            self.seconds,
+            self._reads_a_round_ahead,
         )
 
-    def _start_lanes(self, task: Task) -> LaneGroup | WorkerPool:
+    @property
+    def _reads_a_round_ahead(self) -> bool:
+        """That hides the ranks' exchange. User code that keeps its position after a `break` would lose a batch."""
+        return True
+
+    def _prepare_pass(self, settings: PassSettings) -> tuple[Position, int]:
+        """The position at which the lanes start, and their number. Every rank calls it."""
+        runtime = self.runtime
+        lanes = (runtime.on_change == "continue" and self.chosen_lanes) or self.state(self._position).lanes
+        terms = dataset_terms(runtime, self._position, settings.batching, settings.last_step)
+        position, _ = self._agreed({**terms, "lanes": lanes}, None)
+        if runtime.positions.needs_change(position, lanes):
+            before = position.layout.value
+            position = runtime.positions.apply_change(position, lanes, self._share_user_code(settings))
+            if not before.has_mixture_of(position.layout.value):
+                self.acknowledgements.reset(None)  # with any call of `set_weights` that a resume would make again
+        elif self._loaded:  # a change logs its own line
+            diagnostics.log(_resume_line(self.state(position), self.group.world_size))
+        with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
+            position = runtime.positions.with_sizes(position, lanes, self._share(run_here))
+        if self.advises_on_lanes:
+            workers = max(1, settings.worker_options["num_workers"])
+            advise_on_lanes(runtime.announcer, lanes, self.group, workers, bool(self._connect()))
+        return self.with_dealing(position, lanes), lanes
+
+    def _agreed(self, terms: dict[str, Any], message: Result) -> tuple[Position, list[Result]]:
+        """Check that all ranks stand at the same position. Returns it with their seeds, and each rank's `message`."""
+        position = self._position
+        by_rank = [(position.layout.value.seed or 0, message)]
+        if channel := self._connect():
+            ahead = self.saved_position.ahead if self._loaded else None
+            by_rank = require_agreement(channel, self.runtime, position._replace(ahead=ahead), terms, by_rank[0])
+        if not position.layout.value.rank_seeds:
+            seeds = tuple(seed for seed, _ in by_rank)
+            position = position.with_layout(seed=seeds[0], rank_seeds=seeds if len(set(seeds)) > 1 else seeds[:1])
+        return position, [message for _, message in by_rank]
+
+    def _worker_options(self) -> dict[str, Any]:
+        """With a generator that is seeded from the position, so that a resumed worker repeats no random values."""
         assert self._settings
-        batching, _, options = self._settings
+        generator = torch.Generator(torch.get_default_device()).manual_seed(self.worker_seed())
+        return {**self._settings.worker_options, "generator": generator}
+
+    def _start_lanes(self, task: Task) -> Rounds:
+        assert self._settings
+        batching = self._settings.batching
         spec = self.runtime.builds.for_run(task.layout).spec
-        if not options["num_workers"]:
+        if not self._settings.worker_options["num_workers"]:
             self._running = LaneGroup(spec, batching, task)
             return self._running
         if not (isinstance(self._running, WorkerPool) and self._running.spec is spec):
             self._stop_lanes()
-            self._running = WorkerPool(spec, batching, options)
+            self._running = WorkerPool(spec, batching, self._worker_options())
         with self.runtime.announcer.collecting():
             self._running.start(task)
         return self._running
@@ -336,7 +404,7 @@ class LoaderControl(LoaderPosition):
         if len(group.members) < 2:
             return None
         if not self._channel or self._channel.broken or self._channel.group != group:
-            self._channel = Channel(group, self._timeout, "loader")
+            self._channel = Channel(group, self.sync_timeout, "loader")
         return self._channel
 
 

@@ -13,7 +13,7 @@ from resumable.errors import (
 from resumable.formats.rules import order_id, rules_of
 from resumable.runtime.builds import Builds, DatasetArguments
 from resumable.runtime.choices import SharedChoices
-from resumable.runtime.distributed.group import DataParallelGroup, launched_ranks, stated_group, whole_job
+from resumable.runtime.distributed.group import DataParallelGroup, launched_group, stated_group, whole_job
 from resumable.runtime.frameworks import refusal_of_callers
 from resumable.runtime.positions import Positions
 from resumable.runtime.workers.portable import portable
@@ -21,6 +21,7 @@ from resumable.state.layout import Layout
 from resumable.state.saved import Position, WrittenLayout
 from resumable.streams.base import Plan
 from resumable.support import diagnostics
+from resumable.support.scopes import reads_for_all_ranks
 
 
 class DatasetRuntime:
@@ -34,6 +35,7 @@ class DatasetRuntime:
         self._job_at_pickling = DataParallelGroup()
         self._refusal_at_pickling: str | None = None
         self.choices = SharedChoices(tuple(each.unset for each in self.builds.fresh.source.epochs))
+        self.starts_with_set_epoch = False  # whether its lanes must get `set_epoch`, whatever the script calls
         self._source_epochs: tuple[int, ...] = ()  # as this process saw them last; a worker's copies may stay behind
 
     def __getstate__(self) -> Any:
@@ -92,12 +94,16 @@ class DatasetRuntime:
     # Ranks and callers
 
     def group(self, default: DataParallelGroup | None = None) -> DataParallelGroup:
+        if reads_for_all_ranks.get():
+            return DataParallelGroup()
         if self._group:
             return self._group
         default = default or whole_job()
         if get_worker_info() and not default.members:
             default = self._job_at_pickling
-        return stated_group(*self._stated, default) if self._stated else default
+        if self._stated:
+            return stated_group(*self._stated, default)
+        return default if default.members else launched_group()
 
     def refusal_of_callers(self) -> str | None:
         """Why the framework that is calling must not read this data, if there is such a one."""
@@ -107,7 +113,7 @@ class DatasetRuntime:
     @property
     def lacks_process_group(self) -> bool:
         """Whether a launcher has started several processes, and this one cannot know its share yet."""
-        return launched_ranks() > 1 and not self._stated and not self.group().members
+        return not self._stated and self.group().world_size > 1 and not self.group().members
 
     def check_before_pass(self, run: Position) -> None:
         """Refuse a set-up that would be wrong without any error."""

@@ -13,6 +13,8 @@ from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.lane_group import LaneStart, Round, Seconds, Task
 from resumable.runtime.workers.messages import to_bytes
+from resumable.sources.iterable.checks import require_different_rows
+from resumable.sources.iterable.stream import ClassCursor
 from resumable.state.lanes import read_lane
 from resumable.state.saved import Position
 from resumable.streams.lane import PipelineSpec
@@ -25,6 +27,8 @@ from resumable.support.failures import Failure, locate
 
 class Rounds(Protocol):
     def next_round(self) -> Round: ...
+
+    def close(self) -> None: ...
 
 
 class Step(NamedTuple):
@@ -55,12 +59,16 @@ class EpochPass:
         last_step: LastStep,
         announcer: Announcer,
         seconds: Seconds,
+        reads_a_round_ahead: bool = True,
     ) -> None:
+        self._reads_a_round_ahead = reads_a_round_ahead
         self._seconds = seconds
         self.position, self._lanes, self._spec, self._start_lanes = position, lanes, spec, start_lanes
         self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
         self._pending: Callable[[], Round] | None = None
         self._first_round = True
+        # A batch may be one row, and one row proves nothing.
+        self._rounds_to_compare = 2 if spec.verifies and spec.plan.traits.iterates_a_class and lanes > 1 else 0
         self.weight_requests = 0  # this rank's, to report: see `WeightRequests`
         self.agreed_weight_requests = 0  # those that every rank has reported
         job_wide = rules_of(position.layout.value).mixtures_end_job_wide
@@ -122,11 +130,16 @@ class EpochPass:
             self.agreed_weight_requests = requests
             if self._first_round:
                 batches, self._first_round = self._checked(batches), False
+            if self._rounds_to_compare:
+                self._rounds_to_compare -= 1
+                self._require_sharding(batches)
             sequencer.add_round(batches)
             if notices:
                 self._announcer.show(notices)
             # A round ahead, so that the training step hides the exchange.
-            self._pending = self._start_exchange(channel) if channel and not sequencer.ended else None
+            self._pending = None
+            if channel and self._reads_a_round_ahead and not sequencer.ended:
+                self._pending = self._start_exchange(channel)
         return sequencer.batches
 
     def _checked(self, first_round: list[LaneBatch]) -> list[LaneBatch]:
@@ -141,6 +154,16 @@ class EpochPass:
             for samples in by_lane.values():
                 remember(self._spec.names.samplers, samples)
         return refused or first_round
+
+    def _require_sharding(self, batches: list[LaneBatch]) -> None:
+        roots = {batch.lane: read_lane(batch.cursor).at for batch in batches}
+        first_rows = {
+            lane: [cursor.first for cursor in root.walk() if isinstance(cursor, ClassCursor)]
+            for lane, root in roots.items()
+            if root
+        }
+        class_lanes = self.position.layout.value.class_lanes
+        require_different_rows(first_rows, class_lanes.ranks if class_lanes else 1)
 
     def _own_round(self) -> Round:
         try:

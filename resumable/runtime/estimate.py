@@ -1,7 +1,7 @@
 """The steps of an epoch and the passes over each source, before any is taken."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import default_collate, default_convert
 
 from resumable.estimate.estimator import Estimator
-from resumable.estimate.expected import PASS_POINTS
+from resumable.estimate.expected import PASS_POINTS, NoLengthError
 from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.epoch_pass import EpochPass
@@ -82,6 +82,19 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
     idle = (layout.mixtures or {})[""].recipe.weights if "" in (layout.mixtures or {}) else ()
     sources = {name: SourcePasses(passes=float(passes[name])) for name in (*idle, *passes)}
     return {"steps": first.steps, "exact": first.exact and not spec.max_bad_rows, "sources": sources}
+
+
+def estimate_by_length(loader: Sized, is_exact: bool, steps: int | None) -> Estimate:
+    """For a loader whose rows the user's sampler or class decides. Only its length says anything about those."""
+    try:
+        length = len(loader)
+    except TypeError:
+        raise NoLengthError(
+            "The steps of an epoch cannot be estimated: the sampler or the IterableDataset has no __len__. Give the "
+            "length of the run in steps."
+        ) from None
+    passes = 1.0 if steps is None else steps / max(1, length)
+    return {"steps": length, "exact": is_exact, "sources": {LONE_SOURCE: SourcePasses(passes=passes)}}
 
 
 def quick_estimate(spec: PipelineSpec, start: Position, shape: StepShape) -> EpochEstimate:

@@ -66,6 +66,7 @@ class LaneGroup:
         self._lanes: dict[int, Lane] = {}
         for lane, cursor, buffers in task.starts:
             context = spec.context(task.layout, task.epoch, lane, task.lanes, task.ending)
+            context.services.is_only_lane = len(task.starts) == 1
             context.services.sampling.samples_sources = lane == task.sampling_lane
             context.services.sampling.compares_ranks = task.has_other_ranks
             self._lanes[lane] = Lane(spec.plan, context, cursor, buffers)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from resumable.order.steps import LastStep, count_steps
-from resumable.runtime.control import LoaderControl
+from resumable.runtime.loader_position import LoaderPosition
 from resumable.state.lanes import read_lane
+from resumable.streams.lane import rows_of_lane
 
 
-def steps_left(control: LoaderControl, drop_last: bool, last_step: LastStep) -> int:
+def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) -> int:
     """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
     position, ranks = control.position, control.group.world_size
     lanes = max(control.chosen_lanes or 0, len(position.cursors))
@@ -18,12 +19,14 @@ def steps_left(control: LoaderControl, drop_last: bool, last_step: LastStep) -> 
     return max(0, epoch_steps(control, drop_last, last_step, given) - position.to_skip // ranks)
 
 
-def epoch_steps(control: LoaderControl, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
+def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
     """This rank's steps in an epoch, after each lane has given so many rows."""
     batches = []
     spec, lanes = control.runtime.positions.spec_at(control.position), control.state(control.position).lanes
+    position = control.position if given else control.start_of(control.position.epoch)
+    layout = control.with_dealing(position, lanes).layout.value
     for lane in range(lanes):
-        rows = spec.plan.count(lane, lanes)
+        rows = rows_of_lane(spec.plan, layout, lane, lanes)
         if rows is None or spec.max_bad_rows:
             raise TypeError("This loader has no length: its rows are not counted, or may be dropped.")
         whole, rest = divmod(rows - (given[lane] if given else 0), control.batch_size or 1)

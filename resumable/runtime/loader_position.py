@@ -2,20 +2,28 @@
 
 import threading
 from collections.abc import Mapping
+from typing import Any
 
+import torch
+
+from resumable.changes.building import is_one_indexed_source
 from resumable.errors import OptionError, StateMismatchError
 from resumable.formats.rules import Rules, rules_of
+from resumable.order.dealing import Dealing
 from resumable.order.recipes import Weights, scaled
 from resumable.order.rng import Key, entropy
 from resumable.runtime.acknowledgements import Acknowledgements
 from resumable.runtime.dataset_runtime import DatasetRuntime
-from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 from resumable.runtime.loading import accept
 from resumable.runtime.weight_requests import WeightRequests
+from resumable.sources.base import announce_epoch
 from resumable.state.ahead import Ahead, DoneSteps, Ticket, WeightChange
 from resumable.state.saved import Position, State, WrittenLayout
 from resumable.state.stock import StockState
 from resumable.support.locks import PicklableLock
+
+LEAST_UNCHOSEN_SEED = 1 << 32  # in a script that sets no seed, torch's has 64 random bits
 
 
 class LoaderPosition:
@@ -35,6 +43,8 @@ class LoaderPosition:
         self._loaded: Position | None = None  # until the next pass
         self._loaded_lanes: int | None = None
         self._choices_seen = 0
+        self.generator: torch.Generator | None = None  # the loader's
+        self._begun: tuple[WrittenLayout, WrittenLayout] | None = None  # the layout before and after a pass's start
         self.moving = PicklableLock()
         self._fetching_thread: int | None = None  # the one that asked for the latest batch
         self._weight_requests = WeightRequests()
@@ -61,15 +71,16 @@ class LoaderPosition:
             with self.moving:
                 if self.runtime.choices.count != self._choices_seen:
                     self.set_epoch(self.runtime.choices.epoch)
+                    self.announce_epochs()
         return self._position
 
     @property
     def saved_position(self) -> Position:
         """The position from which a resume goes on. It lies before the oldest batch that waits."""
-        self.position  # noqa: B018 (it follows a `set_epoch`, which must not happen under the lock below)
+        self.choose_seed()
         with self.acknowledgements.lock:
             current = self._position
-            position = self.acknowledgements.oldest or current
+            position = self._completed(self.acknowledgements.oldest or current)
             fetched_epoch = max(current.epoch, self._fetched_epoch)
             requested = self._weight_requests.latest
             if not (self.acknowledgements.has_ahead or requested or fetched_epoch > position.epoch):
@@ -140,6 +151,25 @@ class LoaderPosition:
             else:
                 self.move_to(self.start_of(epoch))
 
+    def announce_epochs(self) -> None:
+        """Call `set_epoch` on the user's dataset and sampler: now, and at the start of each later pass."""
+        with self.moving:
+            announce_epoch(self._epoch_listeners(), self._position.epoch)
+            if not self._position.layout.value.sets_epochs:
+                self._amend(self._position.with_layout(sets_epochs=True))
+
+    def _epoch_listeners(self) -> list[Any]:
+        return list(self.runtime.positions.spec_at(self._position).datasets)
+
+    def with_dealing(self, position: Position, lanes: int) -> Position:
+        """At an epoch's start, deal the batches of an indexed source to the lanes in turn."""
+        layout = position.layout.value
+        is_indexed = is_one_indexed_source(self.runtime.positions.spec_at(position).plan)
+        if position.cursors or not is_indexed or not rules_of(layout).deals_indexed_batches:
+            return position
+        dealing = Dealing(self.batch_size or 1, lanes) if lanes > 1 else None
+        return position.with_layout(sources={"": (layout.sources or {})[""]._replace(dealing=dealing)})
+
     def skip(self, batches: int) -> None:
         with self.moving:
             before = self.position
@@ -158,13 +188,24 @@ class LoaderPosition:
             self._apply_weights(scaled(weights))
 
     def load(self, state: State, may_lack_rows: bool = False) -> None:
-        position = accept(self.runtime, state, may_lack_rows)
+        if state.position.layout.value.seed is None:  # an earlier format, which followed no script's seed
+            state = state._replace(position=state.position.with_layout(seed=0, rank_seeds=(0,)))
+        position = self._accepted(state, may_lack_rows)
         self._require_same_steps(position, state.lanes)
         with self.moving:
             self._loaded, self._loaded_lanes = position, state.lanes
             self._weight_requests.clear()
             self._fetching_thread = None
             self.move_to(position)
+
+    def _accepted(self, state: State, may_lack_rows: bool) -> Position:
+        return accept(self.runtime, state, may_lack_rows)
+
+    def _completed(self, position: Position) -> Position:
+        """A position to save. One that was held from before the pass's start gets what that start has decided."""
+        if self._begun and position.layout is self._begun[0] and position is not self._position:
+            return position._replace(layout=self._begun[1])
+        return position
 
     def adopt(self, stock: StockState) -> None:
         self.move_to(self.runtime.positions.adopt(stock))
@@ -176,17 +217,37 @@ class LoaderPosition:
 
     # Random keys
 
+    def choose_seed(self) -> None:
+        """Record the script's seed, unless the run has one. At the first pass, that of rank 0 replaces it."""
+        if self.position.layout.value.seed is None:
+            with self.moving:
+                self._amend(self._position.with_layout(seed=self._script_seed()))
+
+    def _script_seed(self) -> int:
+        source = self.runtime.builds.fresh.source
+        # Ranks outside the group cannot be asked for their seed, and some of them may need the same batches.
+        if source.names_seed or self.group.world_size != whole_job().world_size:
+            return 0
+        if self.generator:
+            return self.generator.initial_seed()
+        if source.default_seed is not None:
+            return source.default_seed
+        return torch.initial_seed() if torch.initial_seed() < LEAST_UNCHOSEN_SEED else 0
+
+    def _key(self, purpose: str, epoch: int, step: int) -> Key:
+        position = self._position
+        seed = self.runtime.positions.spec_at(position).seed
+        return seed, purpose, epoch, step, self.group.rank, *position.layout.value.root_path
+
     def step_key(self, ticket: Ticket | None = None) -> Key:
         """The key that `seed_training` takes for a batch. None is the batch that was fetched last."""
         position = self._position
         epoch, step = ticket or (position.epoch, position.step)
-        return self.runtime.positions.spec_at(position).seed, "step", epoch, step, self.group.rank
+        return self._key("step", epoch, step)
 
     def worker_seed(self) -> int:
         """A seed for the draws that no key covers, such as those on the threads of a `map`."""
-        position = self.position
-        key = self.runtime.positions.spec_at(position).seed, "workers", position.epoch, position.step, self.group.rank
-        return entropy(key) >> 65
+        return entropy(self._key("workers", self._position.epoch, self._position.step)) >> 65
 
     def _go_on_at(self, position: Position) -> None:
         self.end_pass()

@@ -39,8 +39,10 @@ class Positions:
         if not run:
             return Position(self._written, epoch)
         old = run.layout.value
-        layout = self.layout_for(old)._replace(
-            changes=old.changes, live_weights=old.live_weights, earlier_names=old.earlier_names
+        layout = (
+            self.layout_for(old)
+            ._replace(changes=old.changes, live_weights=old.live_weights, earlier_names=old.earlier_names)
+            .in_run_of(old)
         )
         if epoch > run.epoch:
             layout = carried_over(run, layout)

@@ -1,5 +1,6 @@
 """From what the user wraps to a plan. A library's adapter is imported only when its dataset is met."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -8,12 +9,14 @@ from torch.utils.data import IterableDataset
 from resumable.errors import UnsupportedSourceError
 from resumable.sources import map_style
 from resumable.sources.base import Options, Source, SourceSpec
+from resumable.sources.iterable.plan import adapt_class
 
 # By the package that defines the source's class, or one of its bases. Each has `adapt(source, options)`.
 _ADAPTERS = {
     "datasets": "resumable.sources.huggingface",
     "litdata": "resumable.sources.litdata.datasets",
     "streaming": "resumable.sources.mosaic.datasets",
+    "webdataset": "resumable.sources.webdataset.pipelines",
 }
 
 
@@ -26,6 +29,18 @@ def require_unwrapped(source: Any) -> None:
 
 
 def adapt(source: Any, options: Options) -> Source:
+    adapted = _adapted(source, options)
+    return adapted if options.seed is None else replace(adapted, names_seed=True)
+
+
+def is_stream(source: Any) -> bool:
+    """Whether a dataset has to be iterated, and cannot be indexed by a sampler."""
+    return isinstance(source, IterableDataset | SourceSpec) or any(
+        kind.__module__.startswith("datasets.") and kind.__name__ == "IterableDataset" for kind in type(source).__mro__
+    )
+
+
+def _adapted(source: Any, options: Options) -> Source:
     if isinstance(source, SourceSpec):
         return source.adapt(options)
     for kind in type(source).__mro__:
@@ -35,14 +50,10 @@ def adapt(source: Any, options: Options) -> Source:
     require_unwrapped(source)
     if map_style.is_map_style(source):
         return map_style.adapt(source, options)
-    name = type(source).__name__
     if isinstance(source, IterableDataset):
-        raise UnsupportedSourceError(
-            f"A {name} is not a supported source: a torch IterableDataset cannot be split or resumed from outside. "
-            "Give its shards, and a function that reads one, to resumable.from_shards(shards, read)."
-        )
+        return adapt_class(source, options)
     raise UnsupportedSourceError(
-        f"A {name} is not a supported source. Wrap a datasets.IterableDataset or Dataset (one split of a "
-        "DatasetDict), a litdata or Mosaic StreamingDataset, a dataset with __len__ and __getitem__, or a "
-        "Pipeline. Other rows can come through from_shards."
+        f"A {type(source).__name__} is not a supported source. Wrap a torch Dataset or IterableDataset, a "
+        "datasets.IterableDataset or Dataset (one split of a DatasetDict), a litdata or Mosaic StreamingDataset, a "
+        "WebDataset, or a Pipeline. Other rows can come through from_shards."
     )

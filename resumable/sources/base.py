@@ -1,9 +1,9 @@
 """What every kind of source is turned into."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, SupportsInt
+from typing import Any, Literal, NamedTuple, SupportsInt
 
 from resumable.errors import OptionError
 from resumable.formats.rules import CURRENT, Rules
@@ -14,6 +14,8 @@ from resumable.storage.retry import RETRY_TIMEOUT, Retrier
 from resumable.streams.base import Plan
 from resumable.streams.mixing.mixture import Mixed, Until
 from resumable.streams.rows.costs import Cost, cost_name
+
+ShardedBy = Literal["ranks", "workers", "both", "none"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Options:
     cache_size: int | None = None
     retry_timeout: float = RETRY_TIMEOUT
     rules: Rules = CURRENT
+    sharded_by: ShardedBy | None = None
 
     def seed_or(self, own: int) -> int:
         return own if self.seed is None else self.seed
@@ -71,6 +74,8 @@ class Source:
     doubts: tuple[str, ...] = ()  # why its rows may be wrong: see `refuses_doubtful_rows`
     appended_since: Callable[[Settings], Appended | None] | None = None
     members: Mapping[str, "Source"] = field(default_factory=dict)  # of a mixture with settings for each, by name
+    names_seed: bool = False  # if not, a ResumableDataLoader follows the script's seed
+    default_seed: int | None = None  # a seed of the source's own, which may differ between ranks and jobs
     datasets: tuple[Any, ...] = ()  # the user's own dataset objects, which expect what torch's loader does for them
 
 
@@ -126,6 +131,7 @@ def mixed_source(
         tuple(watch for member in members.values() for watch in member.watches),
         tuple(doubt for member in members.values() for doubt in member.doubts),
         members=members,
+        names_seed=any(member.names_seed for member in members.values()),
         datasets=tuple(dataset for member in members.values() for dataset in member.datasets),
     )
 
@@ -136,3 +142,10 @@ def with_leaves(source: Any, change: Callable[[Any], Any]) -> Any:
 
 def each_alone(source: Any) -> Iterator[tuple[str | None, Any]]:
     return source.each_alone() if isinstance(source, SourceSpec) else iter([(None, source)])
+
+
+def announce_epoch(targets: Iterable[Any], epoch: int) -> None:
+    """Call `set_epoch` on those of the user's datasets or samplers that have it."""
+    for target in targets:
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)

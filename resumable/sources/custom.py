@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from resumable.order.rng import digest
 from resumable.sources import generated, names
 from resumable.sources.base import Options, Source, SourceSpec, shuffle_settings
@@ -14,7 +12,7 @@ from resumable.state.settings import Contents
 from resumable.streams.base import Plan
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.randomness import seeded
-from resumable.streams.rows.views import Data, RowDecoder, select
+from resumable.streams.rows.views import AsStored
 from resumable.streams.shards.shard import Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
@@ -50,7 +48,7 @@ class CustomShards(SourceSpec):
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
         settings = shuffle_settings(seed, shuffle, Contents(len(labels), "shards", digest(labels)))
-        return Source(Decoded(plan, _AsRead()), seed, len(entries), settings)
+        return Source(Decoded(plan, AsStored()), seed, len(entries), settings)
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return f"from_shards({len(self.shards)} shards, {name_of_function(self.read)})", {}
@@ -91,10 +89,3 @@ class _CustomShard(Shard):
             rows = iter(self._read(self._shard, first - 1))
             next(rows, None)
         yield from rows
-
-
-class _AsRead(RowDecoder):
-    keeps_values = True
-
-    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
-        return select(data, index)

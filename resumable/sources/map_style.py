@@ -24,6 +24,7 @@ from resumable.streams.stages.decoding import Decoded
 
 INDICES_AT_ONCE = 4096
 SAMPLED_ROWS = 8
+MOST_ROWS_HASHED = 1 << 17  # of a list; a longer one is sampled evenly
 _CONTAINERS = (list, tuple, range, np.ndarray, TensorDataset)  # indexing one runs no code of the user's
 
 
@@ -39,18 +40,28 @@ def adapt(dataset: Any, options: Options) -> Source:
     if type(dataset) in _CONTAINERS and size:
         rows = [dataset[row] for row in (0, size // 2, size - 1)]
         contents = Contents(size, "rows", f"{rows_digest(rows, options.rules.sampled_text):x}")
-    shard, decoder = _Indices(size, seed if shuffled else None, str(contents)), ByIndex(dataset)
+    shard, decoder = Indices(size, seed if shuffled else None, str(contents)), ByIndex(dataset)
     if size and not contents.digest:
         shard.samplers = (_SpreadRows(decoder, size),)
     settings = Settings(seed, contents, shuffle=shuffled, samples=stored_samples(dataset))
     datasets = () if type(dataset) in _CONTAINERS else (dataset,)
-    return Source(Decoded(Sharded([Entry(shard)]), decoder), seed, 1, settings, datasets=datasets)
+    plan = Decoded(Sharded([Entry(shard)]), decoder)
+    return Source(plan, seed, 1, settings, watches=(partial(_require_size, dataset, size),), datasets=datasets)
+
+
+def _require_size(dataset: Any, size: int) -> None:
+    if len(dataset) != size:
+        raise UnsupportedSourceError(
+            f"The {type(dataset).__name__} had {size} rows when it was wrapped, and now has {len(dataset)}. Pass it to "
+            "ResumableDataLoader without a ResumableDataset, which reads its length anew in each epoch."
+        )
 
 
 def stored_samples(dataset: Any) -> tuple[Sample, ...]:
     """What can be compared of a dataset without running the user's code."""
     if type(dataset) in (list, tuple):
-        return (sample_of(Reading(dataset), is_whole=True),)
+        stride = 1 + len(dataset) // MOST_ROWS_HASHED
+        return (sample_of(Reading(dataset[::stride]), is_whole=stride == 1),)
     if type(dataset) in _CONTAINERS:
         return (sample_of(Reading(dataset[row] for row in spread(len(dataset), MOST_ROWS_LISTED).tolist())),)
     if isinstance(dataset, Subset):
@@ -59,24 +70,34 @@ def stored_samples(dataset: Any) -> tuple[Sample, ...]:
     return tuple(sample for member in members for sample in stored_samples(member))
 
 
-class _Indices(Shard):
-    """Its rows are places in the epoch's order, and each holds the index that comes there."""
+class Indices(Shard):
+    """Its rows are places in the epoch's order, and each contains the index that comes there."""
 
     name = "dataset"
     seekable = True
+    is_indexed = True
+    indices_at_once = INDICES_AT_ONCE
 
     def __init__(self, size: int, seed: int | None, described: str) -> None:
-        self.rows, self._seed, self._described = size, seed, described
+        self.rows = size
+        self._seed = seed
+        self._described = described
 
     def identity(self) -> Any:
         return [self._described, self._seed]
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        for start in range(request.row - request.row % INDICES_AT_ONCE, self.count(), INDICES_AT_ONCE):
-            indices = np.arange(start, min(start + INDICES_AT_ONCE, self.count()))
+        size = self.count()
+        for start in range(request.row - request.row % self.indices_at_once, size, self.indices_at_once):
+            indices = np.arange(start, min(start + self.indices_at_once, size))
+            if request.dealing:
+                indices = request.dealing.positions(indices, size)
             if self._seed is not None:
-                indices = permute(indices, self.count(), (self._seed, *request.key))
-            yield Chunk(indices, start, origin_rows=indices)
+                indices = permute(indices, size, (self._seed, *request.key))
+            yield Chunk(self.rows_at(indices), start, origin_rows=indices)
+
+    def rows_at(self, indices: np.ndarray) -> Data:
+        return indices
 
 
 class ByIndex(RowDecoder):

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from resumable.order.assignment import Piece
+from resumable.order.dealing import Dealing
 from resumable.order.recipes import Recipe, Weights
-from resumable.order.rng import Key
+from resumable.order.rng import Key, entropy
 from resumable.state.cursors import Cursor
 from resumable.state.given import Given, flags, marked
 from resumable.state.settings import Seed, Settings
+from resumable.state.torch_layouts import ClassLanes, SamplerLayout
 from resumable.support.records import Record
 
 REPEATS = "*"  # the last step of the key or address of a member's repeats
@@ -122,6 +124,7 @@ class SourceLayout(NamedTuple):
     max_passes: int | None = None
     lone_seed: Seed | None = None  # if it was the whole dataset at the epoch's start: that dataset's seed
     excluded: str | None = None  # a digest of the rows that are excluded beneath a stream that merges rows
+    dealing: Dealing | None = None  # for an indexed source that was the whole dataset at the epoch's start
 
 
 class LaneStop(NamedTuple):
@@ -229,6 +232,11 @@ class Layout(NamedTuple):
     live_weights: Weights | None = None  # what `set_weights` has given the outermost mixture
     earlier_names: tuple[str, ...] = ()  # the `source_names` before the last change
     hub_files: bytes = b""  # a short hash of each one's name, and of its contents
+    seed: Seed | None = None  # the script's own, from torch's RNG or the loader's `generator`; None until it is needed
+    rank_seeds: tuple[Seed, ...] = ()  # that of each rank, or one for all; empty until the first pass
+    sets_epochs: bool = False  # whether each pass calls `set_epoch` on the user's dataset and sampler
+    sampler: SamplerLayout | None = None
+    class_lanes: ClassLanes | None = None
 
     @property
     def source_names(self) -> list[str]:
@@ -247,6 +255,20 @@ class Layout(NamedTuple):
         for key, source in (self.sources or {}).items():
             recipes |= {inner_key(key, number): recipe for number, recipe in (source.recipes or {}).items()}
         return recipes
+
+    def in_run_of(self, other: "Layout") -> "Layout":
+        """This layout, with the choices that another one's run keeps through all its epochs and changes."""
+        return self._replace(seed=other.seed, rank_seeds=other.rank_seeds, sets_epochs=other.sets_epochs)
+
+    def seed_of_rank(self, rank: int) -> int:
+        """A rank that the job has gained gets a seed of its own, unless all the others have the same."""
+        seeds = self.rank_seeds or (self.seed or 0,)
+        return seeds[rank % len(seeds)] if len(seeds) == 1 or rank < len(seeds) else entropy((seeds[0], rank)) >> 65
+
+    @property
+    def root_path(self) -> Key:
+        """The first part of every random key. It is empty unless the order follows the script's seed."""
+        return ("seed", self.seed) if self.seed else ()
 
     def has_mixture_of(self, other: "Layout") -> bool:
         """Whether the script gives both the same outermost mixture, so that the same `live_weights` suit both."""

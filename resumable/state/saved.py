@@ -52,6 +52,11 @@ class Position(NamedTuple):
     buffers: tuple[tuple[bytes, ...], ...] = ()
     ahead: Ahead | None = None  # only in a position that is saved or loaded
 
+    def with_layout(self, **changes: Any) -> "Position":
+        """The same position, with other values in some fields of its layout."""
+        layout = self.layout.value._replace(**changes)
+        return self if layout == self.layout.value else self._replace(layout=WrittenLayout(layout))
+
     def with_bad_row(self, bad_row: BadRow) -> "Position":
         places = (*self.bad_places, bad_row.place[-80:])[-BAD_PLACES_KEPT:]
         return self._replace(bad_rows=self.bad_rows + 1, bad_places=places)

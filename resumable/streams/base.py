@@ -84,11 +84,12 @@ def restored(stream: Stream) -> Stream:
 class Traits(NamedTuple):
     """What the plans above one, and the loader, need to know of it."""
 
-    # Each of these four holds if it holds for any plan beneath.
+    # Each of these five holds if it holds for any plan beneath.
     maybe_endless: bool = False
     gives_packed_rows: bool = False  # some rows may hold several documents
     merges_rows: bool = False  # what it gives for one row depends on other rows
     lane_state: str | None = None  # the name of a part that keeps state for its lane, so that lanes cannot change
+    iterates_a_class: bool = False  # each lane runs its own copy of the user's `IterableDataset`
     # These two describe its rows, so a plan that passes those on has them too.
     gives_lists: bool = False  # each row is a list of rows, which a loader must not batch again
     ends_with_first_source: bool = False  # they come from a mixture with until="first"
@@ -122,6 +123,7 @@ class Plan:
             maybe_endless=any(each.maybe_endless for each in beneath),
             gives_packed_rows=any(each.gives_packed_rows for each in beneath),
             merges_rows=any(each.merges_rows for each in beneath),
+            iterates_a_class=any(traits.iterates_a_class for traits in beneath),
             lane_state=next((each.lane_state for each in beneath if each.lane_state), None),
         )
 

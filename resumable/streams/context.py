@@ -65,6 +65,8 @@ class LaneServices:
     profile: Profile = field(default_factory=Profile)
     steering: Steering = field(default_factory=Steering)
     saves_rows: bool = False  # for `snapshot="rows"`
+    worker_init_fn: Callable[[int], None] | None = None
+    is_only_lane: bool = True  # of its process
     follows_edits: bool = False  # for `on_change="continue"`
     purpose: Purpose = "read"
     resources: Resources = field(default_factory=Resources)

@@ -58,7 +58,8 @@ class PipelineSpec:
         services.follows_edits = self.follows_edits
         rules = rules_of(layout)
         consumer = Consumer(ending if lanes > 1 and rules.mixtures_end_job_wide else "lane")
-        return Context(self.seed, epoch, lane, lanes, rules, services, ReadingList(layout, layout.key), consumer)
+        reading = ReadingList(layout, layout.key)
+        return Context(self.seed, epoch, lane, lanes, rules, services, reading, consumer, layout.root_path)
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,16 @@ class Batching:
     drop_last: bool
     collate: Callable[[Any], Any]
     timeout: float = TIMEOUT
+    worker_init_fn: Callable[[int], None] | None = None
+
+
+def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | None:
+    """The rows that a lane yields in an undisturbed epoch. None if only reading can tell."""
+    source = (layout.sources or {}).get("")
+    if source and source.dealing and source.dealing.lanes == lanes and plan.count(0, 1) is not None:
+        start, stop = source.dealing.bounds(source.rows)[lane : lane + 2].tolist()
+        return stop - start
+    return plan.count(lane, lanes)
 
 
 class Lane:
@@ -89,7 +100,7 @@ class Lane:
         self._extended = context.consumer.ending == "extended"
         self._done = start.done and start.extended >= self._extended
         is_counted = context.reading.layout.is_undisturbed
-        self._size = (plan.count(context.lane, context.lanes) or 0) if is_counted else 0
+        self._size = (rows_of_lane(plan, context.reading.layout, context.lane, context.lanes) or 0) if is_counted else 0
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
         place = self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
@@ -113,6 +124,7 @@ class Lane:
         size, lane, services = batching.size or 1, self._context.lane, self._context.services
         sent: tuple[bytes, ...] | None = None
         services.timeout = batching.timeout
+        services.worker_init_fn = batching.worker_init_fn
         with services.resources:
             stream = self._restored()
             while True:

@@ -48,5 +48,9 @@ def worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> Any:
     return worker.WorkerInfo(id=worker_id, num_workers=workers, seed=seed, dataset=dataset)
 
 
+def numpy_worker_seed(base_seed: int, worker_id: int) -> Any:
+    return worker._generate_state(base_seed, worker_id)
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(function, tree)

@@ -21,7 +21,8 @@ class _Shuffled(SourceSpec):
 
     def adapt(self, options: Options) -> Source:
         shuffling = replace(options, shuffle_buffer=STREAM_BUFFER, seed=options.seed_or(self.seed))
-        if options.rules.follows_trainer_options and map_style.is_map_style(self.source):
+        rules = options.rules
+        if rules.follows_trainer_options and not rules.deals_indexed_batches and map_style.is_map_style(self.source):
             adapted = map_style.adapt(self.source, shuffling)  # one permutation of all rows, as a RandomSampler makes
         else:
             adapted = sources.adapt(self.source, options)

@@ -40,7 +40,9 @@ class BatchUse(NamedTuple):
 class Run(TrainerCallback):
     def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, use: BatchUse) -> None:
         self.loader, self._control, self._args, self._repeats = loader, control_of(loader), args, use.repeats
-        self._control.seeds_steps = False  # the Trainer fetches a whole accumulation before it trains on any of it
+        # The Trainer fetches a whole accumulation before it trains on any of it, so the seeding moves to `seed_step`.
+        self._seeds_steps = loader.seed_steps
+        loader.seed_steps = False
         self._keys: deque[Key] = deque()
         self._batches: Batches | None = None
         self._batch: Any = None  # while it has repeats left
@@ -104,7 +106,7 @@ class Run(TrainerCallback):
 
     def seed_step(self) -> None:
         key = self._keys.popleft() if self._keys else None
-        if key and self.loader.seed_steps:
+        if key and self._seeds_steps:
             seed_training(key)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from resumable.sources.custom import CustomShards
 from resumable.sources.mosaic.folders import read_index
 from resumable.sources.tokens.documents import document_files
 from resumable.sources.tokens.source import Paths, token_files
-from resumable.support.arguments import require_count
+from resumable.support.arguments import optional_count, require_count
 from resumable.transforms.pipeline import Pipeline
 
 
@@ -36,7 +36,9 @@ def from_shards(shards: Iterable[Any], read: Callable[[Any, int], Iterable[Any]]
     return Pipeline(CustomShards(shards, read))
 
 
-def open_tokens(paths: Paths, length: int, *, dtype: Any = None, shuffle: bool = False, seed: int = 0) -> Pipeline:
+def open_tokens(
+    paths: Paths, length: int, *, dtype: Any = None, shuffle: bool = False, seed: int | None = None
+) -> Pipeline:
     """Files of tokens as a source, whose rows hold `input_ids`: int64 tensors of `length`.
 
     It reads raw arrays (nanoGPT's `.bin`, OLMo's `.npy`), real `.npy` files, llm.c's shards, Megatron's `.bin` with
@@ -48,7 +50,7 @@ def open_tokens(paths: Paths, length: int, *, dtype: Any = None, shuffle: bool =
         length: The tokens in a row.
         dtype: The type of the tokens, such as "uint16". Files without a header need it.
         shuffle: Local files are shuffled all together, and remote ones through a buffer.
-        seed: Seeds the shuffle.
+        seed: Seeds the shuffle. None follows the script's seed.
 
     Examples:
         >>> import tempfile
@@ -58,11 +60,11 @@ def open_tokens(paths: Paths, length: int, *, dtype: Any = None, shuffle: bool =
         ...     [row["input_ids"].tolist() for row in open_tokens(file.name, 3, dtype="uint16").head()]
         [[0, 1, 2], [3, 4, 5]]
     """
-    length, seed = require_count("length", length, 1), require_count("seed", seed, 0)
+    length, seed = require_count("length", length, 1), optional_count("seed", seed, 0)
     return Pipeline(token_files(paths, length, dtype, bool(shuffle), seed))
 
 
-def open_documents(paths: Paths, *, shuffle: bool = False, seed: int = 0) -> Pipeline:
+def open_documents(paths: Paths, *, shuffle: bool = False, seed: int | None = None) -> Pipeline:
     """Tokenized documents as a source for `pack`. A row holds one document's `input_ids`, as an int64 tensor.
 
     It reads Megatron's `.bin` with its `.idx` beside it, and datatrove's `.ds` with its `.ds.index`.
@@ -70,7 +72,7 @@ def open_documents(paths: Paths, *, shuffle: bool = False, seed: int = 0) -> Pip
     Args:
         paths: A `.bin` or `.ds` file, a local pattern such as "data/*.ds", a URL, or a list of those.
         shuffle: Shuffle the files, and their documents through a buffer of 10,000, or of `shuffle_buffer`.
-        seed: Seeds the shuffle.
+        seed: Seeds the shuffle. None follows the script's seed.
 
     Examples:
         >>> import tempfile
@@ -81,14 +83,14 @@ def open_documents(paths: Paths, *, shuffle: bool = False, seed: int = 0) -> Pip
         ...     [row["input_ids"].tolist() for row in open_documents(f"{folder}/a.ds").head()]
         [[7, 8], [9]]
     """
-    return Pipeline(document_files(paths, bool(shuffle), require_count("seed", seed, 0)))
+    return Pipeline(document_files(paths, bool(shuffle), optional_count("seed", seed, 0)))
 
 
 def open_mds(
     path: str | os.PathLike[str],
     *,
     shuffle: bool = False,
-    seed: int = 0,
+    seed: int | None = None,
     validate_hash: str | None = None,
     allow_unsafe_types: bool = False,
 ) -> Pipeline:
@@ -99,7 +101,7 @@ def open_mds(
     Args:
         path: The folder that holds `index.json`: a local path, or any URL that Mosaic or fsspec knows.
         shuffle: Whether to shuffle the shards and their rows.
-        seed: Seeds the shuffle.
+        seed: Seeds the shuffle. None follows the script's seed.
         validate_hash: The name of a hash in the index, against which each shard is checked. None means the fastest
             one there.
         allow_unsafe_types: Whether to read pickled columns, which can run code.

@@ -177,7 +177,7 @@ def test_an_augmenting_generator_that_skips_one_more_row_is_refused():
 def test_a_check_loads_a_few_dozen_rows_and_only_where_the_lanes_run():
     source = Numbers(range(1000))
     assert len(ids(loader_over(source, 100, num_workers=1))) == 10 and source.loads == 0
-    assert len(ids(loader_over(source, 100, lanes=4))) == 12 and source.loads == 1016
+    assert len(ids(loader_over(source, 100, lanes=4))) == 10 and source.loads == 1016
 
 
 def test_a_sampled_row_that_raised_may_be_mended():
@@ -370,9 +370,9 @@ def test_with_workers_no_code_of_the_users_runs_in_the_training_process(context)
 
 
 def test_a_look_at_the_first_row_needs_no_process_group_and_training_does():
-    def work(_):
+    def work(rank):
         dataset = ResumableDataset(range(5000))
-        assert next(iter(dataset)) == 0
+        assert next(iter(dataset)) == 2500 * rank
         for reader in dataset, ResumableDataset(range(9)), DataLoader(dataset), loader_over(range(9)):
             with pytest.raises(ResumableError, match="no process group yet"):
                 list(reader)

@@ -104,8 +104,8 @@ def test_what_the_stock_trainer_shuffles_is_shuffled_by_its_seed(tmp_path):
         assert order(seed=1) == order(seed=2, data_seed=1) == order(dataset={"seed": 1}) != usual[:23]
         assert order(list(TABLE)) == usual[:23]
         assert order(dataset={"shuffle_buffer": 0}) == order(causal.rows(23)) == in_order
-        own = ResumableDataset(TABLE, shuffle_buffer=5)
-        assert order(dataset={"shuffle_buffer": 5}) == [row["input_ids"][0] for row in own]
+        own = ResumableDataset(TABLE, shuffle_buffer=5, seed=3)
+        assert order(dataset={"shuffle_buffer": 5, "seed": 3}) == [row["input_ids"][0] for row in own]
         mixed = order(mix({"table": TABLE, "stream": causal.rows(60).skip(37)}, max_passes=1))
         of_table, of_stream = [row for row in mixed if row < 23], [row for row in mixed if row > 23]
         assert (sorted(of_table), of_stream) == (in_order, list(range(37, 60)))

@@ -73,9 +73,12 @@ CONSTANTS = [
     ("skipped_rows", "LARGEST_FOUND_SKIP", 300, "found_skip"),
 ]
 OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
-REORDERED_IN_3 = {
-    *("weights", "tokens", "other_weights", "inner_weights", "added_source", "dropped_source", "returned_source"),
-    *("other_packer", "removed_token_file"),
+REORDERED_IN = {
+    3: {
+        *("weights", "tokens", "other_weights", "inner_weights", "added_source", "dropped_source", "returned_source"),
+        *("other_packer", "removed_token_file"),
+    },
+    5: {"ranges", "sampled_rows"},
 }
 
 
@@ -92,7 +95,8 @@ def holds(version, name, folder):
         given, _, following = begin(case, folder)
         fresh = {"before": digest_of(given), "after": digest_of(following)}
     else:  # the fresh run is made in the test of today's format
-        fresh = frozen if version < 3 and name in REORDERED_IN_3 else frozen_run(max(RUNS), name)
+        is_reordered = any(version < later and name in names for later, names in REORDERED_IN.items())
+        fresh = frozen if is_reordered else frozen_run(max(RUNS), name)
     return (fresh["before"], fresh["after"]) == (frozen["before"], frozen["after"])
 
 

@@ -431,7 +431,9 @@ NEW_IN_4 = {
     "sampled_rows": run(lambda _: over(torch.utils.data.Subset(range(2000), range(1, 2000, 2)))),
     "sampled_generator": run(lambda _: over(data.generated([500, 500]))),
 }
+NEW_IN_5 = {}
 RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3, 4: BOUNDARIES | CHANGES | NEW_IN_3 | NEW_IN_4}
+RUNS[5] = RUNS[4] | NEW_IN_5
 
 
 class Drawing:

@@ -22,10 +22,11 @@ def whole_job() -> DataParallelGroup:
     return DataParallelGroup(dist.get_rank(), dist.get_world_size(), tuple(range(dist.get_world_size())))
 
 
-def launched_ranks() -> int:
-    """The world size that a launcher such as `torchrun` has announced, also before the process group exists."""
-    size = os.environ.get("WORLD_SIZE", "") if "RANK" in os.environ else ""
-    return int(size) if size.isdigit() else 1
+def launched_group() -> DataParallelGroup:
+    """The ranks that a launcher such as `torchrun` has announced, before the process group exists."""
+    rank = os.environ.get("RANK", "")
+    size = os.environ.get("WORLD_SIZE", "")
+    return DataParallelGroup(int(rank), int(size)) if rank.isdigit() and size.isdigit() else DataParallelGroup()
 
 
 def no_process_group() -> ResumableError:

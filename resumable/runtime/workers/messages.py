@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from resumable.runtime.lane_group import Round
 from resumable.support.torch_internals import shared_bytes
 
 _WORTH_OWN_MEMORY = 1 << 20
@@ -77,9 +76,9 @@ class BatchMessage:
     def __init__(self, label: Label, shared: torch.Tensor | None, bounds: list[int], large: list[torch.Tensor]) -> None:
         self.label, self.shared, self._bounds, self._large = label, shared, bounds, large
         self.size = bounds[-1] + sum(map(len, large))
-        self._contents: list[Round] | None = None
+        self._contents: list[Any] | None = None
 
-    def open(self) -> list[Round]:
+    def open(self) -> list[Any]:
         if self._contents is None:
             self.shared = _arrived[self.label] = _arrived[self.label] if self.shared is None else self.shared
             shared, large = self.shared.numpy().data, (each.numpy() for each in self._large)

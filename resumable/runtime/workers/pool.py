@@ -7,6 +7,7 @@ how a persistent worker learns its next task.
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import filterfalse
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -19,6 +20,8 @@ from resumable.runtime.workers.messages import MessageWriter
 from resumable.runtime.workers.portable import portable
 from resumable.runtime.workers.process import init_user_code, release_flag, start_worker, unchanged
 from resumable.runtime.workers.receiver import Receiver, Reply, Request, Requests, stuck
+from resumable.sources import is_stream
+from resumable.sources.base import announce_epoch
 from resumable.streams.lane import Batching, PipelineSpec
 
 # The arguments of a loader that are passed on to the DataLoader here.
@@ -39,6 +42,9 @@ class _Worker(Dataset[Reply]):
     def __init__(self, spec: PipelineSpec, batching: Batching, options: Mapping[str, Any]) -> None:
         self._spec, self._batching, self._prefetch_factor = spec, batching, options["prefetch_factor"] or 2
         self._user_init: Callable[[int], None] | None = options["worker_init_fn"]
+        if spec.datasets and all(map(is_stream, spec.datasets)):  # each lane calls it, for its own copy
+            self._user_init = None
+        self._is_persistent = options["persistent_workers"]
         self._lanes: LaneGroup | None = None
 
     def __getstate__(self) -> Any:
@@ -52,6 +58,8 @@ class _Worker(Dataset[Reply]):
         if request.task:
             if self._lanes:
                 self._lanes.close()
+            if self._is_persistent:  # its copies miss the script's calls, and a resumed job's would not
+                announce_epoch(filterfalse(is_stream, self._spec.datasets), request.task.epoch)
             self._lanes = LaneGroup(self._spec, self._batching, request.task)
             self._made, self._budget = 0, PrefetchBudget(self._prefetch_factor)
             self._writer = MessageWriter()  # the last pass may have left messages unopened

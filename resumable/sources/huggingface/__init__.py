@@ -6,7 +6,6 @@ from typing import Any
 
 import datasets
 
-from resumable.errors import UnsupportedSourceError
 from resumable.sources import upstream_options
 from resumable.sources.base import Options, OwnEpoch, Source
 from resumable.sources.huggingface.compiler import adapt_pipeline
@@ -23,9 +22,7 @@ def adapt(source: Any, options: Options) -> Source | None:
     if not isinstance(source, datasets.IterableDataset):
         return None
     if type(source).__iter__ is not datasets.IterableDataset.__iter__:
-        raise UnsupportedSourceError(
-            f"{type(source).__name__} overrides __iter__, which would never run. Move that code into a map."
-        )
+        return None  # it is read as the user's own class
     _watch(source)
     upstream_options.refuse_unknown_options(source, datasets.IterableDataset, ITERABLE_ARGUMENTS)
     epoch = OwnEpoch(source._epoch)  # a tensor in shared memory, so persistent workers see it move

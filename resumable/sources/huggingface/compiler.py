@@ -72,6 +72,7 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
         settings,
         split and (split.rank, split.world_size),
         appended_since=compiler.appended_since,
+        names_seed=compiler.names_seed,
     )
 
 
@@ -100,6 +101,7 @@ class _Compiler:
         self.filters: list[str] = []
         self.samples: list[Sample] = []
         self.arguments: list[str] = []
+        self.names_seed = False
 
     def contents(self, appended: int = 0) -> Contents:
         identities = self.identities[: len(self.identities) - appended]
@@ -175,6 +177,7 @@ class _Compiler:
             seed = int(digest([int(each) for each in seeds.entropy]), 16)
         elif (seed := int(seeds.entropy)) >= 1 << 64:
             return None
+        self.names_seed = True
         state = repr(generator.state["state"])
         if not seeds.spawn_key and state == repr(type(generator)(seeds).state["state"]):
             return seed

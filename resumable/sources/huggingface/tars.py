@@ -4,12 +4,13 @@ import io
 import os
 import tarfile
 from collections.abc import Iterator
-from typing import IO, Any, cast
+from typing import Any
 
 import xxhash
 
 from resumable.sources.huggingface.shards import SequentialShard
 from resumable.state.fingerprints import short
+from resumable.storage.tar import contents, regular_members
 from resumable.streams.shards.shard import Chunk, Request
 
 # Part of the state format: a chunk ends at whichever comes first.
@@ -49,22 +50,13 @@ class _Members:
         self.offset = self.bytes = 0
 
     def __iter__(self) -> Iterator[tuple[str, io.BytesIO]]:
-        while member := self._archive.next():
-            self._archive.members.clear()  # type: ignore[attr-defined]
-            hidden = os.path.basename(member.name).startswith((".", "__"))
-            if member.isreg() and not hidden:
-                data, self.offset = self._contents(member), member.offset
+        for member in regular_members(self._archive):
+            if not os.path.basename(member.name).startswith((".", "__")):
+                data = contents(self._archive, member)
+                self.offset = member.offset
                 yield member.name, io.BytesIO(data)
                 self._hasher.update(data)
                 self.bytes += len(data)
-
-    def _contents(self, member: tarfile.TarInfo) -> bytes:
-        """A member's bytes. `extractfile` is slow for small ones, so it gets only those that are sparse or cut."""
-        file: Any = self._archive.fileobj
-        file.seek(member.offset_data)
-        if not member.issparse() and len(data := file.read(member.size)) == member.size:
-            return data
-        return cast(IO[bytes], self._archive.extractfile(member)).read()
 
     def take_digest(self) -> int:
         digest, self.bytes = short(self._hasher), 0

@@ -24,7 +24,7 @@ class MDSFolder(SourceSpec):
     folder: Folder
     shards: list[Any]
     shuffle: bool
-    seed: int
+    seed: int | None
 
     def adapt(self, options: Options) -> Source:
         shards = MosaicShards(self.shards, [self.folder] * len(self.shards), None)
@@ -36,7 +36,7 @@ class MDSFolder(SourceSpec):
 
 
 def read_index(
-    path: str | os.PathLike[str], shuffle: bool, seed: int, validate_hash: str | None, allow_unsafe_types: bool
+    path: str | os.PathLike[str], shuffle: bool, seed: int | None, validate_hash: str | None, allow_unsafe_types: bool
 ) -> MDSFolder:
     try:
         from streaming.base.format import reader_from_json

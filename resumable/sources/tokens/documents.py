@@ -42,7 +42,7 @@ DOCUMENT_CHUNK_BYTES = 1 << 20  # a chunk ends with the document that passes a m
 class DocumentFiles(SourceSpec):
     files: list[TokenFile]
     shuffle: bool
-    seed: int
+    seed: int | None
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
         return f"open_documents({len(self.files)} files)", {}
@@ -52,16 +52,21 @@ class DocumentFiles(SourceSpec):
         files = self.files if options.rules.reads_whole_indexes else [each.without_extras() for each in self.files]
         has_labels = any(file.loss_mask for file in files)
         entries = [Entry(_DocumentShard(file, label, has_labels)) for file, label in zip(files, labels, strict=True)]
-        shuffle, seed = options.shuffle(DOCUMENT_BUFFER if self.shuffle else 0, self.seed), options.seed_or(self.seed)
+        shuffle, seed = (
+            options.shuffle(DOCUMENT_BUFFER if self.shuffle else 0, self.seed or 0),
+            options.seed_or(self.seed or 0),
+        )
         plan: Plan = Sharded(entries, shuffle)
         plan = Decoded(Shuffled(plan, shuffle.buffer, seed) if shuffle else plan, _DocumentRows())
         described = [(label, file.digest, file.documents) for label, file in zip(labels, self.files, strict=True)]
         contents = Contents(len(entries), "files", digest(described))
-        source = Source(plan, seed, len(entries), shuffle_settings(seed, shuffle, contents))
+        source = Source(
+            plan, seed, len(entries), shuffle_settings(seed, shuffle, contents), names_seed=self.seed is not None
+        )
         return with_index_traits(source, self.files)
 
 
-def document_files(paths: Paths, shuffle: bool, seed: int) -> DocumentFiles:
+def document_files(paths: Paths, shuffle: bool, seed: int | None) -> DocumentFiles:
     return DocumentFiles(inspected(paths, None, _inspect_indexed), shuffle, seed)
 
 

@@ -39,7 +39,7 @@ class TokenFiles(SourceSpec):
     files: list[TokenFile]
     length: int
     shuffle: bool
-    seed: int
+    seed: int | None
 
     @property
     def tokens_left(self) -> int:
@@ -56,8 +56,8 @@ class TokenFiles(SourceSpec):
         shards = [
             TokenShard(file, labels[number], self.length, number, has_labels) for number, file in enumerate(self.files)
         ]
-        entries, seed = list(map(Entry, shards)), options.seed_or(self.seed)
-        shuffle = options.shuffle(max(1, REMOTE_BUFFER_TOKENS // self.length) if self.shuffle else 0, self.seed)
+        entries, seed = list(map(Entry, shards)), options.seed_or(self.seed or 0)
+        shuffle = options.shuffle(max(1, REMOTE_BUFFER_TOKENS // self.length) if self.shuffle else 0, self.seed or 0)
         described = [(label, file.dtype.str, file.digest) for label, file in zip(labels, self.files, strict=True)]
         contents = Contents(len(shards), "files", digest(described))
         plan: Plan
@@ -73,6 +73,7 @@ class TokenFiles(SourceSpec):
             plan = Decoded(MappedFiles(entries, seed=seed if shuffle else None, rows=rows), rows)
             settings = Settings(seed, contents, shuffle=bool(shuffle))
         source = with_index_traits(Source(plan, seed, len(shards), settings._replace(length=self.length)), self.files)
+        source = replace(source, names_seed=self.seed is not None)
         if (wide := [file for file in self.files if file.doubt == ZEROS_BETWEEN]) and options.rules.checks_on_proof:
             return replace(source, doubts=(_too_narrow(wide[0]), *source.doubts))
         return source
@@ -90,7 +91,7 @@ def with_index_traits(source: Source, files: list[TokenFile]) -> Source:
     return replace(source, doubts=doubts)
 
 
-def token_files(paths: Paths, length: int, dtype: Any, shuffle: bool, seed: int) -> TokenFiles:
+def token_files(paths: Paths, length: int, dtype: Any, shuffle: bool, seed: int | None) -> TokenFiles:
     try:
         kind = (
             None if dtype is None else np.dtype(str(dtype).removeprefix("torch.") if "torch." in str(dtype) else dtype)

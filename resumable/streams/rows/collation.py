@@ -18,6 +18,10 @@ def collate(rows: list[Any]) -> Any:
     kind = type(first)
     if kind is dict:
         return {name: collate([row[name] for row in rows]) for name in first}
+    if kind is tuple and _alike(rows) and len(set(map(len, rows))) == 1:
+        return [collate(list(column)) for column in zip(*rows, strict=True)]
+    if kind is float and _alike(rows):
+        return torch.from_numpy(np.array(rows, np.float64))
     if kind is Uncollated:
         return [list(row) for row in rows]
     if kind is int and _alike(rows):

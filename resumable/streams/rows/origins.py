@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -63,7 +64,7 @@ class Members(tuple[Group, ...]):
 class BatchOrigins:
     """A batch's origins. They are left as they are until they travel, since few loops ask for them."""
 
-    lines: np.ndarray | bytes
+    lines: np.ndarray | bytes | list[Any]  # a list contains the indices that a sampler chose
     groups: list[Group] | None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,6 +72,11 @@ class BatchOrigins:
 
     def packed_lines(self) -> bytes:
         """The SHARD, ROW and SPAN of each row."""
+        if isinstance(self.lines, list):  # an index that is no integer has no row number
+            return np.array(
+                [(0, row if isinstance(row, Integral) else 0, isinstance(row, Integral)) for row in self.lines],
+                np.int64,
+            ).tobytes()
         return self.lines if isinstance(self.lines, bytes) else self.lines[:, :3].tobytes()
 
 

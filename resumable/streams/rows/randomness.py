@@ -60,6 +60,20 @@ class RngStates(NamedTuple):
         _set_numpy_state(self.numpy)
         torch.default_generator.set_state(self.torch)
 
+    def differing(self, other: "RngStates") -> set[str]:
+        """The names of the RNGs whose states differ."""
+        same = (
+            self.python == other.python,
+            _comparable(self.numpy) == _comparable(other.numpy),
+            self.torch.equal(other.torch),
+        )
+        return {name for name, is_same in zip(self._fields, same, strict=True) if not is_same}
+
+
+def _comparable(state: Any) -> list[Any]:
+    inner = [value.tobytes() if isinstance(value, np.ndarray) else value for value in state["state"].values()]
+    return [*inner, state["has_gauss"]]
+
 
 def _set_numpy_state(state: Any) -> None:
     if isinstance(key := state["state"].get("key"), np.ndarray):  # NumPy copies a list several times as fast

@@ -3,6 +3,7 @@
 The bytes are a pickle that may name only the builders in `BUILDERS`, so decoding runs no code from it.
 """
 
+import base64
 import datetime
 import decimal
 import io
@@ -43,6 +44,20 @@ def encode_value(value: object) -> bytes:
     buffer = io.BytesIO()
     _Encoder(buffer).dump(value)
     return buffer.getvalue()
+
+
+def as_text(value: object) -> str:
+    """For a cursor or a layout. Raises `NotPlainError` for a value that is not plain data."""
+    return base64.b64encode(encode_value(value)).decode()
+
+
+def from_text(text: str) -> Any:
+    return decode(base64.b64decode(text), {})
+
+
+def has_state(value: object) -> bool:
+    """Whether an object has both `state_dict` and `load_state_dict`."""
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
 def _can_store(value: object) -> bool:

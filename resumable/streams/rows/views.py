@@ -34,6 +34,15 @@ class RowDecoder:
         return []
 
 
+class AsStored(RowDecoder):
+    """For rows that the user's code has made, which need no decoding."""
+
+    keeps_values = True
+
+    def rows(self, data: Data, index: np.ndarray) -> list[Any]:
+        return select(data, index)
+
+
 class Part(NamedTuple):
     data: Data
     decoder: RowDecoder | None = None

@@ -79,6 +79,8 @@ class PieceStream(Stream):
         self.stamp = shard.size_stamp() if shard.stamps_cursor and services.reads else 0
         if not self._ended and shard.available and services.reads:
             request = Request(piece=self._piece, key=self._key, rules=context.rules, compares_fields=self._by_field)
+            if shard.is_indexed and context.reading.source:
+                request = request._replace(dealing=context.reading.source.dealing)
             if context.rules.digests_stable_fields and not context.rules.checks_on_proof:
                 request = request._replace(varying=services.sampling.varying(shard.samplers))
             for sampler in shard.samplers if self._piece.parts > 1 else ():  # several lanes must see the same rows

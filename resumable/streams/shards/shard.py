@@ -10,6 +10,7 @@ import numpy as np
 from resumable.errors import ResumableError
 from resumable.formats.rules import CURRENT, Rules
 from resumable.order.assignment import Piece, cut
+from resumable.order.dealing import Dealing
 from resumable.order.rng import Key
 from resumable.storage.files import Location
 from resumable.storage.hub import HubFile
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     key: Key = ()  # seeds any code of the user's
     rules: Rules = CURRENT
     varying: frozenset[str] = frozenset()  # the fields that no digest may cover, as they differ between reads
+    dealing: Dealing | None = None
     compares_fields: bool = False  # whether the rows are checked field by field, so that a chunk needs no digest
 
 
@@ -63,6 +65,7 @@ class Shard:
     may_vary = False  # whether code makes its rows, so that a difference does not show that the raw data has changed
     has_files = True  # if not, `verify=False` lets its rows differ
     samplers: tuple[Sampler, ...] = ()  # of the sources without files that it reads
+    is_indexed = False  # whether it is a whole dataset that can yield its rows in any order, and so can be dealt
     is_generated = False  # whether the user's code yields its rows, which a resume then compares field by field
     maybe_endless = False
     available = True  # False if its file is no longer part of the source

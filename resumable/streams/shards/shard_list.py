@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 from resumable.errors import require
 from resumable.order import assignment, rotation
 from resumable.order.assignment import PIECES_PER_LANE, Piece
+from resumable.order.dealing import Dealing
 from resumable.order.rng import Key, permutation
 from resumable.order.windows import Shuffle
 from resumable.state.layout import FileTable
@@ -151,7 +153,15 @@ class ShardList:
                 listed[place] = piece
             return listed, max(own.places, default=-1) + 1
         left = context.reading.pieces_to_assign()
-        key = (context.epoch, context.lanes, context.path, context.consumer.runs, context.rules, id(left))
+        key = (
+            context.epoch,
+            context.lanes,
+            context.path,
+            context.consumer.runs,
+            context.rules,
+            id(left),
+            _dealing(context),
+        )
         if self._assigned is None or self._assigned[0] != (key, left):
             self._assigned = (key, left), self._assign(context) if left is None else self._assign_left(context, left)
         pieces = self._assigned[1][context.assignment]
@@ -203,6 +213,9 @@ class ShardList:
         return permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal", *salt)).tolist()
 
     def _assign(self, context: Context) -> Sequence[Sequence[Piece]]:
+        if (dealing := _dealing(context)) and dealing.lanes == context.lanes:
+            bounds = pairwise(dealing.bounds(self.total).tolist())
+            return [[Piece(0, start, stop)] if start < stop else [] for start, stop in bounds]
         if self.counted:
             return self._assign_ranges([self.whole(shard) for shard in self.present], self.total, context)
         lanes, classes, by_bytes = context.lanes, self.table.sizes, self.splits_by_bytes(context)
@@ -235,3 +248,7 @@ class ShardList:
         ranges = assignment.split_ranges(ranges, PIECES_PER_LANE * context.lanes if self.shuffle else 1, multiple)
         ranges = [ranges[place] for place in self._order(len(ranges), context, salt)]
         return assignment.assign_ranges(ranges, total, context.lanes, multiple)
+
+
+def _dealing(context: Context) -> Dealing | None:
+    return context.reading.source.dealing if context.reading.source else None

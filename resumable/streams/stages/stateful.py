@@ -229,7 +229,7 @@ class _StatefulStream(Stream):
 
     def _load(self, stage: StatefulStage, state: StageState) -> None:
         if state.encoded:
-            stage.load_state_dict(snapshot.decode(base64.b64decode(state.encoded), {}))
+            stage.load_state_dict(snapshot.from_text(state.encoded))
 
     def _encoded(self, stage: StatefulStage) -> str:
         try:

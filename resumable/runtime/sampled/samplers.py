@@ -1,0 +1,163 @@
+"""What a loader's arguments say about its indices, and how a sampler is saved and brought back to a position."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils import data
+from torchdata.stateful_dataloader import sampler as torchdata_samplers
+
+from resumable.order.dealing import Division
+from resumable.order.rng import Key, permute
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.sources.base import announce_epoch
+from resumable.state.torch_layouts import SamplerPasses
+from resumable.streams.rows.randomness import seeded
+from resumable.streams.rows.snapshot import NotPlainError, as_text, from_text, has_state
+
+INDICES_AT_ONCE = 4096
+_PLAIN_BATCHERS = (data.BatchSampler, torchdata_samplers.BatchSampler)
+# Each takes all its random values as it starts, and carries nothing from one pass to the next but its `generator`.
+_TORCH_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+class Sampling(NamedTuple):
+    """The two samplers of a torch DataLoader."""
+
+    sampler: Any
+    batch_sampler: Any
+
+
+class IndexOrder(NamedTuple):
+    """A loader's sampler. It yields *units*: indices, or whatever makes one batch if `batch_size` is None."""
+
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
+    collates_lists: bool  # False with `batch_size=None`, where `collate_fn` gets one item
+    is_shuffle: bool  # whether it is what `shuffle=True` makes
+
+    @classmethod
+    def of(cls, loader: Sampling, generator: torch.Generator | None) -> "IndexOrder":
+        batcher = loader.batch_sampler
+        if batcher is not None and type(batcher) not in _PLAIN_BATCHERS:
+            return cls(batcher, None, bool(getattr(batcher, "drop_last", False)), True, False)
+        sampler = loader.sampler if batcher is None else batcher.sampler
+        is_shuffle = (
+            type(sampler) is data.RandomSampler
+            and not sampler.replacement
+            and sampler.num_samples == len(sampler.data_source)
+            and sampler.generator is generator
+        )
+        if batcher is None:
+            return cls(sampler, None, False, False, is_shuffle)
+        return cls(sampler, batcher.batch_size, batcher.drop_last, True, is_shuffle)
+
+    @property
+    def is_sequential(self) -> bool:
+        return type(self.sampler) is data.SequentialSampler
+
+    @property
+    def is_torchs(self) -> bool:
+        """Whether its indices are fixed when a pass starts, so that any number of them may be read ahead."""
+        return type(self.sampler) in _TORCH_SAMPLERS or is_distributed(self.sampler)
+
+    @property
+    def is_stateful(self) -> bool:
+        return has_state(self.sampler) and not self.is_torchs
+
+    def for_whole_job(self, group: DataParallelGroup) -> tuple["IndexOrder", Division | None]:
+        """A `DistributedSampler` of these ranks as the whole sequence, and its rule. Others are unchanged."""
+        sampler = self.sampler
+        if not is_distributed(sampler) or (sampler.rank, sampler.num_replicas) != group[:2]:
+            return self, None
+        whole = copy.copy(sampler)
+        whole.rank = 0
+        whole.num_replicas = 1
+        whole.num_samples = whole.total_size = len(sampler.dataset)
+        return self._replace(sampler=whole), Division("interleaved", fills=not sampler.drop_last)
+
+
+def is_distributed(sampler: Any) -> bool:
+    known = data.DistributedSampler.__iter__, torchdata_samplers.StatefulDistributedSampler.__iter__
+    return isinstance(sampler, data.DistributedSampler) and type(sampler).__iter__ in known
+
+
+def permuted(size: int, key: Key, start: int) -> Iterator[int]:
+    """A permutation of `range(size)`, from this position on. It is never in memory as a whole."""
+    blocks = (np.arange(first, min(first + INDICES_AT_ONCE, size)) for first in range(start, size, INDICES_AT_ONCE))
+    return chain.from_iterable(permute(block, size, key).tolist() for block in blocks)
+
+
+def reshuffled(units: Sequence[Any], seed: int) -> Iterator[Any]:
+    """In the order that a `DistributedSampler` over these units has."""
+    order = torch.randperm(len(units), generator=torch.Generator().manual_seed(seed), device="cpu")
+    return map(units.__getitem__, order.tolist())
+
+
+def saved_state(order: IndexOrder) -> str:
+    """The sampler's own state, or that of its generator, as text. It is empty if there is none, or it is not plain."""
+    generator = _generator_of(order)
+    try:
+        if generator:
+            return as_text(generator.get_state())
+        return as_text(order.sampler.state_dict()) if order.is_stateful else ""
+    except NotPlainError:
+        return ""
+
+
+def load_state(order: IndexOrder, text: str) -> None:
+    if text and (generator := _generator_of(order)):
+        generator.set_state(from_text(text))
+    elif text and order.is_stateful:
+        order.sampler.load_state_dict(from_text(text))
+
+
+def restore_between_passes(order: IndexOrder, text: str, epoch: int) -> None:
+    """Bring the sampler to a state that was taken outside a pass.
+
+    That state is loaded only if it has to be. Many samplers take a loaded count of indices for a position, and would
+    skip as many in their next pass.
+    """
+    for earlier in (epoch - 1, epoch) if order.is_stateful else ():
+        if text and earlier >= 0 and saved_state(order) != text:
+            announce_epoch([order.sampler], earlier)
+    if text and saved_state(order) != text:
+        load_state(order, text)
+
+
+def _generator_of(order: IndexOrder) -> torch.Generator | None:
+    return getattr(order.sampler, "generator", None) if order.is_torchs and not order.is_shuffle else None
+
+
+def with_pass(passes: tuple[SamplerPasses, ...], epoch: int, units: int | None) -> tuple[SamplerPasses, ...]:
+    if passes and (passes[-1].first_epoch + passes[-1].epochs, passes[-1].units) == (epoch, units):
+        return (*passes[:-1], passes[-1]._replace(epochs=passes[-1].epochs + 1))
+    return (*passes, SamplerPasses(epoch, 1, units))
+
+
+def each_pass(passes: Sequence[SamplerPasses]) -> list[SamplerPasses]:
+    epochs = ((epoch, run.units) for run in passes for epoch in range(run.first_epoch, run.first_epoch + run.epochs))
+    return [SamplerPasses(epoch, 1, units) for epoch, units in epochs]
+
+
+def run_again(sampler: Iterable[Any], passes: Iterable[SamplerPasses], seed: int) -> None:
+    """Repeat some single passes over a sampler. No row is loaded."""
+    for epoch, _, units in passes:
+        with seeded(sampler_key(seed, epoch)):
+            deque(islice(sampler, units), maxlen=0)
+
+
+def sampler_key(seed: int, epoch: int) -> Key:
+    return seed, "sampler", epoch
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None

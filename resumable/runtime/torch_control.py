@@ -1,0 +1,34 @@
+"""What the loaders over a sampler and over the user's `IterableDataset` share: torch's way of choosing seeds."""
+
+import torch
+
+from resumable.runtime.control import LoaderControl, PassSettings
+from resumable.state.saved import Position
+from resumable.support import diagnostics
+
+
+class TorchControl(LoaderControl):
+    """A run's seed is the first value that torch's DataLoader would draw. Later epochs derive theirs from it."""
+
+    def _script_seed(self) -> int:
+        seed = self._draw()
+        return 0 if self.runtime.builds.fresh.source.names_seed else seed
+
+    def start(self, settings: PassSettings) -> None:
+        # The script's RNG advances as under torch's DataLoader, so that its dropout stays the same.
+        position = self.position
+        is_later_pass = position.layout.value.rank_seeds and not position.cursors
+        if is_later_pass and not self.is_saved_by_trainer and not settings.worker_options["persistent_workers"]:
+            self._draw()
+        super().start(settings)
+
+    def _draw(self) -> int:
+        device = self.generator.device if self.generator else "cpu"
+        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=self.generator))
+
+    def _log_resume(self, position: Position) -> None:
+        if self._loaded:
+            diagnostics.log(
+                f"Resuming at epoch {position.epoch}, step {position.step}, with {position.rows} rows done, on "
+                f"{self.group.world_size} ranks."
+            )

@@ -16,10 +16,16 @@ from benchmarks import (
     scale,
     stalls,
     throughput,
+    torch_loaders,
+    untuned,
 )
 from benchmarks.files import Files
 
 PARTS = {
+    "samplers": torch_loaders.samplers,
+    "classes": torch_loaders.classes,
+    "webdataset": torch_loaders.webdatasets,
+    "untuned": untuned.gaps,
     "parquet": throughput.parquet,
     "pipelines": throughput.pipelines,
     "http": partial(remote.formats, protocol="http"),

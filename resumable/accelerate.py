@@ -1,51 +1,96 @@
 """Exact resume with Hugging Face Accelerate. All use of that library's private names is in this file."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import broadcast_object_list, recursively_apply, send_to_device
+from torch.utils.data import DataLoader, RandomSampler
 
-from resumable.dataset import ResumableDataset
-from resumable.errors import OptionError
-from resumable.loader import ResumableDataLoader, as_resumable, control_of, has_chosen_last_step, set_batch_size
+from resumable.errors import OptionError, StateMismatchError
+from resumable.formats.reading import parse_state
+from resumable.loader import (
+    ResumableDataLoader,
+    as_resumable,
+    control_of,
+    has_chosen_last_step,
+    is_wrapped,
+    set_batch_size,
+    steps_left,
+    was_measured,
+)
+from resumable.order.dealing import Division
+from resumable.runtime.control import StackRules
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.sources import is_stream
 from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
 
 __all__ = ["prepare"]
 
 _STEP = "accelerator_step"  # a key of a state from between two accumulated batches
+_ALONE = "saved_alone"  # a key of a state that lacks the other ranks' buffered rows
 _END = object()
 
 
 def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
-    """Use this in place of `accelerator.prepare(loader)`, which would divide the data among the ranks again.
+    """Use this in place of `accelerator.prepare(loader)`. `save_state` and `load_state` then include the position.
 
     Args:
-        accelerator: The `Accelerator`. Its `save_state` and `load_state` then carry the loader's position.
-        loader: A `ResumableDataLoader`, or another DataLoader over a `ResumableDataset`. With DeepSpeed, prepare it
-            before the model, so that its batch size stands in for an "auto" one.
+        accelerator: The `Accelerator`.
+        loader: A DataLoader over any dataset. With DeepSpeed, prepare it before the model, so that its batch size
+            replaces an "auto" one.
 
     Returns:
         The loader to iterate. Its batches are on the device, `accelerator.accumulate` steps at its last batch, and
-        `accelerator.gather_for_metrics` gives each row once. It has the attributes of the `ResumableDataLoader`.
+        `accelerator.gather_for_metrics` returns each row once. It has the attributes of a `ResumableDataLoader`.
 
     Examples:
         >>> from accelerate import Accelerator
-        >>> loader = prepare(Accelerator(cpu=True), ResumableDataLoader(ResumableDataset(range(3)), batch_size=2))
+        >>> loader = prepare(Accelerator(cpu=True), DataLoader(range(3), batch_size=2))
         >>> [(batch.tolist(), loader.end_of_dataloader) for batch in loader]
         [([0, 1], False), ([2], True)]
     """
-    if not isinstance(getattr(loader, "dataset", None), ResumableDataset) or isinstance(loader, PreparedLoader):
-        raise OptionError("prepare takes a loader over a ResumableDataset, once. Give others to accelerator.prepare.")
-    ours = as_resumable(loader)
-    split_batches(accelerator, ours)
-    if not accelerator.even_batches and ours.last_step == "pad" and not has_chosen_last_step(ours):
-        ours.last_step = "uneven"
-    prepared = _SavedLoader(accelerator, ours)
+    if not isinstance(loader, DataLoader) or type(loader).__module__.startswith("accelerate."):
+        raise OptionError("prepare takes a DataLoader, once, and in place of accelerator.prepare.")
+    resumable = taken_over(accelerator, loader)
+    if not accelerator.even_batches and resumable.last_step == "pad" and not has_chosen_last_step(resumable):
+        resumable.last_step = "uneven"
+    control_of(resumable).announce_epochs()  # Accelerate calls the dataset's `set_epoch` before each pass
+    prepared = _SavedLoader(accelerator, resumable)
     _tell_deepspeed(accelerator, prepared.batch_size)
     return prepared
+
+
+def taken_over(accelerator: Any, loader: Any) -> ResumableDataLoader:
+    """A loader that divides the data among the ranks as `accelerator.prepare` would."""
+    resumable = as_resumable(loader)
+    group = None
+    sharing = _ranks_sharing_a_batch(accelerator)
+    if sharing > 1 and not is_wrapped(loader):
+        rank, peer = divmod(accelerator.process_index, sharing)
+        members = tuple(range(peer, accelerator.num_processes, sharing))
+        group = DataParallelGroup(rank, len(members), members)
+    is_seeded = accelerator.use_seedable_sampler or group is not None
+    seed = _data_seed(accelerator) if is_seeded and _permutes(loader) else None
+    rules = StackRules(Division("consecutive", accelerator.even_batches), seed, "workers")
+    control_of(resumable).attach_to_trainer(group, rules)
+    split_batches(accelerator, resumable)
+    return resumable
+
+
+def _permutes(loader: Any) -> bool:
+    sampler = loader.sampler
+    return type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
+def _data_seed(accelerator: Any) -> int:
+    """The seed of Accelerate's `SeedableRandomSampler`, from rank 0."""
+    seed = accelerator.dataloader_config.data_seed
+    return int(broadcast_object_list([torch.initial_seed() if seed is None else seed])[0])
 
 
 def split_batches(accelerator: Any, loader: ResumableDataLoader) -> None:
@@ -85,6 +130,12 @@ def _ranks_sharing_a_batch(accelerator: Any) -> int:
     return max(sharing, _deepspeed_config(accelerator).get("tensor_parallel", {}).get("autotp_size", 1))
 
 
+def on_device(accelerator: Any, batch: Any) -> Any:
+    if not accelerator.device_placement:
+        return batch
+    return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+
+
 class PreparedLoader:
     """A `ResumableDataLoader` as Accelerate expects its own loaders to be."""
 
@@ -96,7 +147,6 @@ class PreparedLoader:
             )
         self.loader, self._accelerator = loader, accelerator
         self.end_of_dataloader = False
-        self.remainder = 0  # Accelerate would cut so many rows from the last step; `_gather_rows` does that
         self.rows_given = 0  # in this pass, by all ranks
         if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_rows:
             accelerator.gather_for_metrics = partial(_gather_rows, accelerator, accelerator.gather_for_metrics)
@@ -106,6 +156,26 @@ class PreparedLoader:
             raise AttributeError(name)
         return getattr(self.loader, name)
 
+    @property
+    def dataset(self) -> Any:
+        # Accelerate offers no hook here. It would build a loader of its own from this one's parts.
+        if sys._getframe(1).f_code.co_name == "skip_first_batches":
+            raise OptionError(
+                "This loader already resumes on the next batch, so skip_first_batches would skip twice. Delete that "
+                "call, and iterate the prepared loader."
+            )
+        return self.loader.dataset
+
+    @property
+    def remainder(self) -> int:
+        """The rows that `gather_for_metrics` keeps of a sampler's last step, which is filled from its start."""
+        loader = self.loader
+        if is_stream(loader.dataset) or loader.drop_last or not loader.batch_size:
+            return 0
+        with suppress(TypeError):
+            return len(loader.sampler) % (loader.batch_size * control_of(loader).group.world_size)
+        return 0
+
     def __len__(self) -> int:
         return len(self.loader)
 
@@ -113,19 +183,24 @@ class PreparedLoader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        accelerator, control, batches = self._accelerator, control_of(self.loader), iter(self.loader)
+        accelerator = self._accelerator
+        control = control_of(self.loader)
+        self._before_pass()
+        batches = iter(self.loader)
         self.end_of_dataloader, self.rows_given = False, 0
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch in self._taken_from(batches):
                 self.rows_given += sum(control.last.rows if control.last else ())
                 self.end_of_dataloader = not batches.has_next()
-                if accelerator.device_placement:
-                    batch = send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
-                yield batch
+                yield on_device(accelerator, batch)
         finally:
             accelerator.gradient_state._remove_dataloader(self)
             batches.close()
+
+    def _before_pass(self) -> None:
+        if not is_wrapped(self.loader):
+            control_of(self.loader).leave_unfinished_pass()
 
     def _taken_from(self, batches: Iterator[Any]) -> Iterator[Any]:
         return batches
@@ -137,22 +212,29 @@ class _SavedLoader(PreparedLoader):
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
         super().__init__(accelerator, loader)
         self._control = control_of(loader)
-        self._control.is_saved_by_trainer = True
+        self._was_measured = was_measured(loader) and is_wrapped(loader) and self._control.group.world_size > 1
+        self._index = len(accelerator._custom_objects)
+        self._all_ranks_save = True
         self._held: _AccumulationStart | None = None
         self._file = f"resumable_{len(accelerator._custom_objects)}_{accelerator.process_index}.pt"
         self._loaded_from = Path()
         accelerator.register_for_checkpointing(self)
-        accelerator.register_save_state_pre_hook(self._save_generators)
-        accelerator.register_load_state_pre_hook(self._note_folder)
+        accelerator.register_save_state_pre_hook(self._before_save)
+        accelerator.register_load_state_pre_hook(self._before_load)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state. Accelerate asks on every rank, so it can gather the rows of `snapshot="rows"`."""
-        held, state = self._still_held(), self._control.state_dict(gather=True)
+        """The state. If every rank saves, it has the rows of `snapshot="rows"`."""
+        held = self._still_held()
+        state = self._control.state_dict(gather=self._all_ranks_save)
+        state = state if self._all_ranks_save else {**state, _ALONE: True}
         return {**state, _STEP: held.step} if held else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load the state, and rewind Accelerate's count of batches and the generators, which it has loaded by now."""
-        self.loader.load_state_dict(state_dict)
+        if _ALONE in state_dict:
+            self._control.load(parse_state(state_dict), may_lack_rows=True)
+        else:
+            self.loader.load_state_dict(state_dict)
         split_batches(self._accelerator, self.loader)
         self._held = None
         if _STEP in state_dict:
@@ -160,6 +242,22 @@ class _SavedLoader(PreparedLoader):
             self._accelerator.gradient_state._set_sync_gradients(True)
             if (path := self._loaded_from / self._file).exists():  # a rank that the job has gained has none
                 restore_generators(torch.load(path, weights_only=True), self._accelerator.device)
+        # Scripts resume at epoch `step // len(loader)`. A later `set_epoch` can still name the saved epoch.
+        with suppress(TypeError):
+            if self.loader.step and not steps_left(self.loader):
+                self._control.finish_epoch(self.loader)
+
+    def _before_pass(self) -> None:
+        accelerator = self._accelerator
+        steps_for_each_rank = accelerator.step_scheduler_with_optimizer and not accelerator.split_batches
+        if self._was_measured and steps_for_each_rank and accelerator._schedulers:
+            raise OptionError(
+                "len(loader) was taken before prepare, and is already one rank's number of steps. Accelerate steps a "
+                "scheduler once for each rank, so a schedule of that length would end early. Pass a plain DataLoader "
+                "to prepare, or take len(loader) * accelerator.num_processes after prepare."
+            )
+        self._still_held()
+        super()._before_pass()
 
     def _taken_from(self, batches: Iterator[Any]) -> Iterator[Any]:
         accelerator = self._accelerator
@@ -180,12 +278,28 @@ class _SavedLoader(PreparedLoader):
             self._control.release()
         return self._held
 
-    def _save_generators(self, models: Any, weights: Any, folder: str) -> None:
+    def _before_save(self, models: Any, weights: Any, folder: str) -> None:
+        self._register()
+        self._all_ranks_save = self._all_ranks_save and self._control.can_gather_rows()
         if held := self._still_held():
             torch.save(plain_generators(held.generators), Path(folder, self._file))
 
-    def _note_folder(self, models: Any, folder: str) -> None:
+    def _before_load(self, models: Any, folder: str) -> None:
         self._loaded_from = Path(folder)
+        self._register()
+        registered = self._accelerator._custom_objects
+        others = [saved for saved in registered if not isinstance(saved, _SavedLoader)]
+        if len(list(Path(folder).glob("custom_checkpoint_*.pkl"))) != len(others):
+            return
+        cause = "This checkpoint was saved without resumable, so it has no data position."
+        if is_wrapped(self.loader) and self._control.runtime.on_change != "restart":
+            raise StateMismatchError(f'{cause} To start the data afresh, pass on_change="restart" to the dataset.')
+        self._control.runtime.announcer.warn(f"{cause} The data starts afresh; set_epoch and skip_steps move it.")
+        registered.remove(self)  # Accelerate requires a file for each
+
+    def _register(self) -> None:
+        if self not in self._accelerator._custom_objects:
+            self._accelerator._custom_objects.insert(self._index, self)
 
 
 class _AccumulationStart(NamedTuple):

@@ -339,6 +339,11 @@ def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
     return dataset._runtime
 
 
+def users_dataset(dataset: Any) -> Any:
+    """The user's own dataset object behind a wrapper, or None. Anything else is returned as it is."""
+    return dataset._source if isinstance(dataset, ResumableDataset) else dataset
+
+
 def arguments_of(dataset: ResumableDataset) -> DatasetArguments:
     if not dataset._arguments:
         raise OptionError("This needs the ResumableDataset as it was built, and not a copy of it. Build it here.")

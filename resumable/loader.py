@@ -1,14 +1,17 @@
 """The loader whose state, on any rank, is the whole job's."""
 
 import inspect
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable.dataset import ResumableDataset, runtime_of
+from resumable.dataset import ResumableDataset, runtime_of, undivided
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.formats.reading import parse_state
 from resumable.order.steps import LastStep
@@ -16,8 +19,8 @@ from resumable.reading import reading_of
 from resumable.runtime.batches import Batches
 from resumable.runtime.class_control import ClassControl
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
-from resumable.runtime.estimate import Estimate, StepShape, estimate, estimate_by_length
-from resumable.runtime.frameworks import offer_members_to_fabric, refusing
+from resumable.runtime.estimate import MOST_FOOTERS_WHEN_QUICK, Estimate, StepShape, estimate, estimate_by_length
+from resumable.runtime.frameworks import offer_members_to_fabric, refuse_sharded_fabric_save, refusing
 from resumable.runtime.sampled.control import SampledControl
 from resumable.runtime.sampled.samplers import Sampling
 from resumable.runtime.workers.jobs import run_jobs
@@ -28,7 +31,7 @@ from resumable.state.progress import Progress, metrics_of, progress_of
 from resumable.state.saved import MOST_LANES, Position, State
 from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching, PipelineSpec
-from resumable.streams.rows.origins import Origin
+from resumable.streams.rows.origins import BatchOrigins, Origin
 from resumable.support import diagnostics
 from resumable.support.arguments import optional_count, require_choice, require_count, require_seconds, require_weights
 from resumable.support.torch_internals import can_pin
@@ -100,6 +103,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         object.__setattr__(self, "dataset", dataset)
         self._has_chosen_last_step = last_step is not None
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
+        self._was_measured = False
         self._wrapped = reading.wrapped
         self._control = reading.control(
             runtime_of(reading.wrapped), lanes, self.num_workers, self.batch_size, sync_timeout
@@ -254,7 +258,9 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             >>> ResumableDataLoader(ResumableDataset(data), batch_size=10).estimate()
             {'steps': 100, 'exact': True, 'sources': {'web': {'passes': 1.0}, 'wiki': {'passes': 2.0}}}
         """
-        return self._estimate(None, optional_count("steps", steps, 0))
+        # The Hub limits the requests of an account.
+        most_footers = MOST_FOOTERS_WHEN_QUICK if self._control.runtime.own_layout.hub_files else math.inf
+        return self._estimate(None, optional_count("steps", steps, 0), most_footers)
 
     def profile(self) -> dict[str, float]:
         """The seconds that this rank's lanes have spent in each stage, workers included, with the largest first.
@@ -289,6 +295,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
+        refuse_sharded_fabric_save()
         return self._control.public_state_dict()
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
@@ -316,11 +323,13 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
 
     def __getattribute__(self, name: str) -> Any:
         if name == "__dict__":
-            offer_members_to_fabric(self)
+            offer_members_to_fabric(self, self._epoch_of_next_pass)
         return super().__getattribute__(name)
 
     def __len__(self) -> int:
-        return self._control.epoch_steps(self.drop_last, self.last_step)
+        steps = self._control.epoch_steps(self.drop_last, self.last_step)
+        self._was_measured = True
+        return steps
 
     def __bool__(self) -> bool:
         return True
@@ -334,7 +343,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
     def _start_pass(self) -> Batches:
         self._control.end_pass()
         self._control.return_to_waiting_batches()
-        if not isinstance(self.dataset, ResumableDataset) and not self._control.is_saved_by_trainer:
+        if not is_wrapped(self) and not self._control.is_saved_by_trainer:
             self._control.leave_unfinished_pass()
         options = {name: getattr(self, name) for name in WORKER_OPTIONS}
         options["pin_memory"] = pins = self.pin_memory and can_pin()
@@ -342,16 +351,19 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
         self._control.start(PassSettings(self._batching(), self.last_step, options))
         return Batches(self._control, pins)
 
+    def _epoch_of_next_pass(self) -> int:
+        return self.epoch + (not is_wrapped(self) and self._control.has_unfinished_pass)
+
     def _batching(self) -> Batching:
         retry_timeout = self._control.runtime.positions.spec_at(self._control.position).retry_timeout
         timeout = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
         return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout, self.worker_init_fn)
 
-    def _estimate(self, epoch: int | None, steps: int | None) -> Estimate:
+    def _estimate(self, epoch: int | None, steps: int | None, most_footers: float = math.inf) -> Estimate:
         if isinstance(self._control, SampledControl | ClassControl):
             return estimate_by_length(self, isinstance(self._control, SampledControl), steps)
         spec, start, shape = epoch_to_estimate(self, epoch)
-        job = partial(estimate, spec, start, shape, steps)
+        job = partial(estimate, spec, start, shape, steps, most_footers)
         if spec.plan.count(0, 1) is not None:  # no row has to be read
             return job()
         return run_jobs(spec.datasets, {name: getattr(self, name) for name in WORKER_OPTIONS}, [job])[0]
@@ -369,6 +381,22 @@ def wrapped_dataset(loader: ResumableDataLoader) -> ResumableDataset:
     return loader._wrapped
 
 
+def is_wrapped(loader: Any) -> bool:
+    """Whether the user has passed a `ResumableDataset` to this loader."""
+    return isinstance(getattr(loader, "dataset", None), ResumableDataset)
+
+
+def change_dataset(loader: ResumableDataLoader, change: Callable[[ResumableDataset], ResumableDataset]) -> None:
+    """Make a loader read another form of its dataset, unless it has begun to read or has a sampler."""
+    control = loader._control
+    position = control.position
+    if type(control) is not LoaderControl or position.cursors or position.layout.value.seed is not None:
+        return
+    loader._wrapped = change(loader._wrapped)
+    control.runtime = runtime_of(loader._wrapped)
+    control.move_to(control.runtime.positions.start_of(position.epoch)._replace(to_skip=position.to_skip))
+
+
 def set_batch_size(loader: ResumableDataLoader, size: int) -> None:
     loader._control.batch_size = size
     object.__setattr__(loader, "batch_size", size)  # a DataLoader guards it for a sampler that ours does not use
@@ -376,6 +404,11 @@ def set_batch_size(loader: ResumableDataLoader, size: int) -> None:
 
 def has_chosen_last_step(loader: ResumableDataLoader) -> bool:
     return loader._has_chosen_last_step
+
+
+def was_measured(loader: ResumableDataLoader) -> bool:
+    """Whether the script has called `len(loader)`."""
+    return loader._was_measured
 
 
 def epoch_to_estimate(
@@ -390,6 +423,18 @@ def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
 
 def steps_left(loader: ResumableDataLoader) -> int:
     return loader._control.steps_left(loader.drop_last, loader.last_step)
+
+
+def one_row_batch(loader: ResumableDataLoader) -> tuple[Any, BatchOrigins | None]:
+    """A batch of the dataset's first row and its origins, from this rank alone."""
+    options = {name: getattr(loader, name) for name in WORKER_OPTIONS}
+    options |= {"num_workers": min(1, loader.num_workers), "persistent_workers": False, "generator": torch.Generator()}
+    alone = ResumableDataLoader(undivided(loader.dataset), 1, collate_fn=loader.collate_fn, **options)
+    alone._control.attach_to_trainer()
+    with closing(alone._control):
+        batch = next(iter(alone))
+    assert alone._control.last
+    return batch, alone._control.last.origins
 
 
 def can_take_over(loader: Any) -> bool:

@@ -18,14 +18,22 @@ from resumable.cli.values import columns_of
 from resumable.dataset import arguments_of
 from resumable.errors import ResumableError
 from resumable.estimate.expected import NoLengthError
-from resumable.loader import ResumableDataLoader, control_of, epoch_to_estimate
+from resumable.loader import ResumableDataLoader, control_of, epoch_to_estimate, wrapped_dataset
+from resumable.runtime.class_control import ClassControl
 from resumable.runtime.estimate import quick_estimate
 from resumable.runtime.lane_group import Seconds
+from resumable.runtime.torch_control import TorchControl
+from resumable.sources import described
+from resumable.sources.base import with_leaves
+from resumable.streams.base import walk
+from resumable.streams.shards.sharded import Sharded
+from resumable.streams.stages.stateful import STATEFUL_BLOCK_ROWS, Stateful
 from resumable.support.text import printable
 from resumable.testing.resuming import ResumeCheck
 from resumable.transforms.pipeline import Pipeline
 
 RESUMES = 2
+STEPS_AFTER_BLOCKS = 4
 
 
 class Report(TypedDict, total=False):
@@ -43,6 +51,7 @@ class Report(TypedDict, total=False):
     steps: int | None  # None if an epoch has no end
     steps_are_exact: bool
     sources: dict[str, dict[str, float]]
+    replay: str  # what a late resume costs, if the dataset has to be replayed
     resumed_at: list[int]
     problem: str | None
 
@@ -65,8 +74,10 @@ def _check_on_rank(steps: int, recipe: Recipe) -> Iterator[Report]:
     loader = recipe.loader()
     control = control_of(loader)
     if is_first:
-        tree = repr(Pipeline(arguments_of(loader.dataset).source)).splitlines()
-        yield {"pipeline": tree, "lanes": control.state(control.position).lanes}
+        source = with_leaves(arguments_of(wrapped_dataset(loader)).source, described)
+        yield {"pipeline": repr(Pipeline(source)).splitlines(), "lanes": control.state(control.position).lanes}
+        if isinstance(control, ClassControl) and (advice := control.replay_advice()):
+            yield {"replay": advice}
     tell(f"Reading {steps:,} steps")
     measured = _measured(loader, steps)
     if is_first:
@@ -75,16 +86,32 @@ def _check_on_rank(steps: int, recipe: Recipe) -> Iterator[Report]:
         yield _estimated(loader)
     dist.barrier()
     tell("Reading them again")
-    resumes = ResumeCheck(recipe.loader, steps)
+    past_blocks = _steps_past_first_blocks(loader)
+    resumes = ResumeCheck(recipe.loader, max(steps, past_blocks + STEPS_AFTER_BLOCKS))
     taken = torch.tensor(resumes.steps)
     dist.all_reduce(taken, dist.ReduceOp.MIN)
-    cuts = sorted(random.Random(0).sample(range(1, int(taken)), min(RESUMES, max(0, int(taken) - 1)))) or [0]
+    early = range(1, min(steps, int(taken)))
+    cuts = sorted(random.Random(0).sample(early, min(RESUMES, len(early)))) or [0]
+    if cuts[-1] < past_blocks < int(taken):
+        cuts.append(past_blocks)
     tell(f"Resuming at {_steps_in_words(cuts)}")
     resumes.resume(cuts)
     resumes.compare_next_epochs()
     dist.barrier()
     if is_first:
         yield {"resumed_at": cuts}
+
+
+def _steps_past_first_blocks(loader: ResumableDataLoader) -> int:
+    """A resume runs a stage's current block again, so state that the stage hides shows only in a later block."""
+    control = control_of(loader)
+    plans = list(walk(control.runtime.plan))
+    stages = [stage for plan in plans for stage in getattr(plan, "stages", ())]
+    stages += [stage for plan in plans if isinstance(plan, Sharded) for entry in plan.entries for stage in entry.stages]
+    rows = max((stage.block_rows for stage in stages if stage.uses_rng), default=0)
+    rows = max(rows, STATEFUL_BLOCK_ROWS * any(isinstance(plan, Stateful) for plan in plans))
+    lanes = control.state(control.position).lanes
+    return rows and (rows // (loader.batch_size or 1) + 2) * -(-lanes // control.group.world_size)
 
 
 def _measured(loader: ResumableDataLoader, steps: int) -> Report:
@@ -120,6 +147,9 @@ def _measured(loader: ResumableDataLoader, steps: int) -> Report:
 
 def _estimated(loader: ResumableDataLoader) -> Report:
     try:
+        if isinstance(control_of(loader), TorchControl):
+            found = loader.estimate()
+            return {"steps": found["steps"], "steps_are_exact": found["exact"], "sources": {}}
         epoch = quick_estimate(*epoch_to_estimate(loader, 0))
     except NoLengthError:
         return {"steps": None, "steps_are_exact": False, "sources": {}}
@@ -142,6 +172,8 @@ def _lines(report: Report) -> Iterator[str]:
             yield f"  {name}: {source['share']:.1%}, {source['passes']:.3g} passes"
     if "resumed_at" in report:
         yield f"resume: exact at {_steps_in_words(report['resumed_at'])}"
+    if "replay" in report:
+        yield f"  {report['replay']}"
     if report["problem"]:
         first, *others = report["problem"].splitlines()
         yield f"PROBLEM: {first}"

@@ -69,10 +69,19 @@ def _read_archive(file: Path | IO[bytes]) -> Any:
 
 def _read_folder(folder: Path) -> Any:
     """The Trainer of transformers and Accelerate's `save_state` keep a state in a file of its own."""
+    by_step = {int(path.name.rpartition("-")[2]): path for path in _trainer_checkpoints(folder)}
+    if by_step and not (folder / TRAINER_FILE).exists():  # a Trainer's `output_dir`
+        newest = by_step[max(by_step)]
+        return {newest.name: _read_folder(newest)}
     files = [*folder.glob(TRAINER_FILE), *sorted(folder.glob("custom_checkpoint_*.pkl"))]
     if files or (folder / "trainer_state.json").exists():
         return {file.name: _read_archive(file) for file in files}
     return _read_distributed(folder)
+
+
+def _trainer_checkpoints(folder: Path) -> list[Path]:
+    complete = (path.parent for path in folder.glob("checkpoint-*/trainer_state.json"))
+    return [path for path in complete if path.name.rpartition("-")[2].isdecimal()]
 
 
 def _read_distributed(folder: Path) -> Any:

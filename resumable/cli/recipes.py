@@ -11,9 +11,8 @@ from types import ModuleType
 
 from torch.utils.data import DataLoader
 
-from resumable.dataset import ResumableDataset
 from resumable.errors import OptionError, ResumableError
-from resumable.loader import ResumableDataLoader, as_resumable
+from resumable.loader import ResumableDataLoader, as_resumable, can_take_over
 from resumable.support.text import without_secrets
 
 
@@ -36,10 +35,11 @@ class Recipe:
         if not callable(function := getattr(module, self._function, None)):
             raise OptionError(f"{self._place} has no function {self._function!r}.")
         made = function()
-        if not isinstance(made, DataLoader) or not isinstance(made.dataset, ResumableDataset):
+        made = made if isinstance(made, DataLoader) else getattr(made, "loader", made)  # a trainer's loader wraps one
+        if not can_take_over(made):
             raise OptionError(
-                f"{self._function} returned a {type(made).__name__}. It must return a loader over a ResumableDataset, "
-                "as in ResumableDataLoader(ResumableDataset(source), batch_size=8)."
+                f"{self._function} returned a {type(made).__name__}. It must return a DataLoader, as in "
+                "ResumableDataLoader(dataset, batch_size=8)."
             )
         loader = as_resumable(made)
         loader.auto_ack = True

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from resumable.cli.checkpoints import find_states
 from resumable.cli.ranks import results_of_ranks, tell
 from resumable.cli.recipes import Recipe
-from resumable.cli.tokens import Span, documents_in
+from resumable.cli.tokens import Span, documents_in, has_own_labels
 from resumable.cli.values import fields_of, plain, rows_of, shortened
 from resumable.errors import OptionError
 from resumable.loader import ResumableDataLoader, control_of
-from resumable.runtime.unmapped import unmapped
+from resumable.runtime.unmapped import no_batch, unmapped
 from resumable.state.saved import State
 from resumable.streams.rows.origins import Origin
 from resumable.support.text import printable
@@ -109,7 +109,7 @@ def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
     # What an epoch gave of each source decides where a mixture's next epoch starts.
     if epoch > loader.epoch and not control.position.layout.value.recipes:
         loader.set_epoch(epoch)
-    loader.collate_fn, reported_at = _no_batch, monotonic()
+    loader.collate_fn, reported_at = no_batch, monotonic()
     with control.runtime.builds.replaced(unmapped):
         while (loader.epoch, loader.step) < (epoch, step):
             batches, is_last_epoch = iter(loader), loader.epoch == epoch
@@ -125,10 +125,6 @@ def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
     loader.collate_fn = collate
 
 
-def _no_batch(rows: Any) -> int:
-    return 0
-
-
 def _shown(loader: ResumableDataLoader, batch: Any, tokenizer: Any) -> ShownBatch:
     origins = loader.origins()
     is_one_row = loader.batch_size is None and not control_of(loader).runtime.gives_batches
@@ -139,6 +135,8 @@ def _shown(loader: ResumableDataLoader, batch: Any, tokenizer: Any) -> ShownBatc
     def shown_row(row: Any, own: tuple[Origin, ...]) -> ShownRow:
         values = plain(fields_of(row))
         documents = documents_in(values, tokenizer) if tokenizer else []
+        if documents and has_own_labels(values):
+            values["labels_as_text"] = tokenizer.decode([label for label in values["labels"] if label >= 0])
         return {"origins": [each._asdict() for each in own], "values": values, "documents": documents}
 
     return {

@@ -20,6 +20,8 @@ def documents_in(row: dict[str, Any], tokenizer: Any) -> list[list[Span]]:
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         return []
     labels, positions = (_for_each_token(row.get(name), len(tokens)) for name in ("labels", "position_ids"))
+    if has_own_labels(row):
+        labels = [None] * len(tokens)
     starts = [place for place, position in enumerate(positions) if position == 0 or not place]
     has_labels = [None if label is None else label != IGNORED_LABEL for label in labels]
     documents = []
@@ -31,6 +33,19 @@ def documents_in(row: dict[str, Any], tokenizer: Any) -> list[list[Span]]:
             spans.append(Span(text=text, tokens=len(own), has_labels=flag))
         documents.append(spans)
     return documents
+
+
+def has_own_labels(row: dict[str, Any]) -> bool:
+    """Whether `labels` is another text than the input, as for an encoder-decoder model."""
+    tokens, labels = row.get("input_ids"), row.get("labels")
+    if not isinstance(tokens, list) or not isinstance(labels, list) or not all(type(label) is int for label in labels):
+        return False
+    pairs = zip(tokens, labels, strict=False)
+    is_shifted = all(label in (token, IGNORED_LABEL) for token, label in zip(tokens[1:], labels, strict=False))
+    is_same = len(tokens) == len(labels) and (
+        is_shifted or all(label in (token, IGNORED_LABEL) for token, label in pairs)
+    )
+    return "decoder_input_ids" in row or not is_same
 
 
 def _for_each_token(values: Any, tokens: int) -> list[Any]:

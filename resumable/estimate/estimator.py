@@ -59,7 +59,7 @@ class Estimator:
         shards = plan.view(context.reading)
         sizes, is_exact = shard_sizes(shards, context, self._most_footers)
         rows = lane_rows(shards, sizes, context)
-        sample = cache(partial(sample_of, shards, self._sampled_rows, context))
+        sample = cache(partial(sample_of, shards, sizes, self._sampled_rows, context))
         if not shards.keeps_count:
             made, taken = sample()
             rows = rows * len(made) / max(1, taken)

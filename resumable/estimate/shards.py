@@ -20,6 +20,7 @@ from resumable.streams.shards.shard import Request, Shard
 from resumable.streams.shards.shard_list import ShardList
 
 SHARDS_SAMPLED = 8
+PLACES_SAMPLED = 32  # in those shards together
 LEAST_BYTES_MEASURED = 4 << 20  # of each sampled file, for its rows a byte
 MOST_ROWS_COUNTED = 200_000  # of the sampled shards together, where those have no size in bytes
 LARGEST_SAMPLE = 256 << 20  # bytes
@@ -85,16 +86,37 @@ def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np
     return rows
 
 
-def sample_of(shards: ShardList, rows: int, context: Context) -> tuple[Rows, int]:
-    """What the stages make of the first rows of some shards, and how many raw rows those were."""
-    made, taken, places = [], 0, sampled_shards(shards)
-    for place in places:
-        shard, stages, number = shards.entries[place]
-        stream = PieceStream(shard, number, Piece(place), (context.seed, context.epoch, "shard", place), 0)
-        raw = _bounded(stream.open(context, None), -(-rows // len(places)), LARGEST_SAMPLE // len(places))
+def sample_of(shards: ShardList, sizes: Sequence[float], rows: int, context: Context) -> tuple[Rows, int]:
+    """What the stages make of rows from all over some shards, and how many raw rows those were."""
+    made = []
+    taken = 0
+    pieces = _sampled_pieces(shards, sizes, rows)
+    for piece in pieces:
+        shard, stages, number = shards.entries[piece.shard]
+        stream = PieceStream(shard, number, piece, (context.seed, context.epoch, "shard", piece.shard), 0)
+        shares = len(pieces) if piece.parts > 1 else min(SHARDS_SAMPLED, len(shards.entries))
+        raw = _bounded(stream.open(context, None), -(-rows // shares), LARGEST_SAMPLE // shares)
         taken += len(raw)
         made.append(take_all(through(stages, context, Sampled(raw.with_column(EXCLUDED, 0)).open)(None)))
     return Rows.join(made), taken
+
+
+def _sampled_pieces(shards: ShardList, sizes: Sequence[float], rows: int) -> list[Piece]:
+    """A file may be sorted, so each is sampled at several places if it can seek. Each file has other places."""
+    places = sampled_shards(shards)
+    each_file = PLACES_SAMPLED // max(1, len(places))
+    pieces = []
+    for order, place in enumerate(places):
+        shard, stages, _ = shards.entries[place]
+        if sizes[place] * len(places) <= rows or not (shard.seekable or shard.splits_by_bytes):
+            pieces.append(Piece(place))
+            continue
+        multiple = max((stage.batch_rows for stage in stages), default=1)
+        whole = Piece(
+            place, parts=each_file * len(places), split="rows" if shard.seekable else "bytes", multiple=multiple
+        )
+        pieces += [whole._replace(part=part) for part in range(order, whole.parts, len(places))]
+    return pieces
 
 
 def _bounded(stream: Stream, rows: int, most_bytes: int) -> Rows:

@@ -10,7 +10,16 @@ from resumable.formats.rules import BY_VERSION
 from resumable.state import codec
 from resumable.state.lanes import read_lane
 from resumable.state.layout import Layout
-from resumable.state.saved import FORMAT_VERSION, KEY, MOST_LANES, Head, Position, State, WrittenLayout
+from resumable.state.saved import (
+    FORMAT_VERSION,
+    KEY,
+    MOST_LANES,
+    MOST_LANES_VALIDATED,
+    Head,
+    Position,
+    State,
+    WrittenLayout,
+)
 
 FIRST_WITH_INNER_CHECKSUM = 3
 
@@ -47,7 +56,7 @@ def parse_state(saved: object, by_key: bool = False) -> State:
     if by_key and not _fit(cursors, buffers):
         buffers = []
     require(len(buffers) in (0, len(cursors)), "the number of saved buffers")
-    for cursor in cursors:
+    for cursor in cursors[:MOST_LANES_VALIDATED]:
         read_lane(cursor)
     own_buffers = tuple(buffers) or ((),) * len(cursors)
     position = Position(WrittenLayout(layout), *head[:7], cursors, own_buffers, head.ahead)

@@ -46,6 +46,7 @@ class Rules(NamedTuple):
     names_hide_credentials: bool = True  # else a shard's name covers its headers and passwords, and never its query
     checks_on_proof: bool = True  # else a digest covers whole rows and all gen_kwargs, and a wrong dtype only warns
     deals_indexed_batches: bool = True  # else each lane reads one range of indices, and a Dataset shuffles in a buffer
+    shuffles_as_stock: bool = True  # else Lightning adds no shuffle, and a Trainer adds one beneath any stage
 
     @property
     def sampled_text(self) -> Callable[[str | bytes], object]:

@@ -9,12 +9,10 @@ from typing import Any
 from resumable.lightning.evaluation import Evaluation
 from resumable.lightning.fit import FitLoopAdapter, Point
 from resumable.lightning.internals import Internals
-from resumable.lightning.loaders import replace_ours
 from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import KEY, TrainerProgress
 from resumable.lightning.rank_state import plain
-from resumable.lightning.starting import StockCheckpoint
 from resumable.loader import ResumableDataLoader
 from resumable.state.progress import bounded
 
@@ -33,7 +31,7 @@ class ResumeCallback(_Callback):
 
     Examples:
         ```python
-        Trainer(callbacks=[ResumeCallback()]).fit(model, DataLoader(ResumableDataset(source), 32), ckpt_path="last")
+        Trainer(callbacks=[ResumeCallback()]).fit(model, DataLoader(dataset, 32, shuffle=True), ckpt_path="last")
         ```
     """
 
@@ -59,10 +57,9 @@ class ResumeCallback(_Callback):
         self._group = self._preemption.data_group()
         self._evaluation = Evaluation(lightning, self._group)
         if stage == "fit":
-            fit = self._fit = FitLoopAdapter(lightning, self._preemption, self._group.rank)
+            fit = self._fit = FitLoopAdapter(lightning, self._preemption, self._group)
             if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to go on
                 fit.start.progress, fit.start.is_from_checkpoint = earlier, False
-            lightning.wrap("train_loaders", lambda request: replace_ours(request(), self._group, fit.loaders.park))
             lightning.wrap("register_signals", self._preemption.take_over_signals)
             lightning.wrap("dump_checkpoint", self._dump_checkpoint)
             lightning.wrap("log_row", self._log_row)
@@ -91,8 +88,7 @@ class ResumeCallback(_Callback):
         start, saved = self._fit.start, checkpoint.get(KEY)
         if saved or checkpoint["global_step"]:
             self._lightning.check_counters(checkpoint)
-        start.progress, start.is_from_checkpoint = TrainerProgress.parse(saved) if saved else None, True
-        start.stock = StockCheckpoint.of(checkpoint) if not saved and checkpoint["global_step"] else None
+        start.note_checkpoint(checkpoint, TrainerProgress.parse(saved) if saved else None)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any) -> None:
         if self._fit and self._fit.fetcher:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from resumable.errors import ResumableError
 from resumable.lightning import logs
 from resumable.lightning.internals import Internals, combined_mode
-from resumable.lightning.loaders import replace_ours
+from resumable.lightning.loaders import map_loaders, taken_over
 from resumable.lightning.metrics import ModuleMetrics
-from resumable.loader import ResumableDataLoader, control_of, has_chosen_last_step
+from resumable.loader import ResumableDataLoader, control_of, has_chosen_last_step, is_wrapped, one_row_batch
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.epoch_pass import Step
 
@@ -38,7 +40,7 @@ class FromTheStart:
 
     def __iter__(self) -> Iterator[Any]:
         loader, control = self.loader, control_of(self.loader)
-        loader.set_epoch(0)
+        control.set_epoch(0)
         own, loader.last_step = loader.last_step, self.last_step
         try:
             batches = iter(loader)
@@ -51,7 +53,12 @@ class FromTheStart:
                 "loader.is_padding tells it for sums of your own."
             )
         for batch in batches:
-            self.fetched.append(control.last)
+            step = control.last
+            if step and loader.is_padding and (loader.batch_size or 1) > 1:
+                # A module may collect its outputs, so the padding adds only one row to a rank, as in stock.
+                batch, origins = one_row_batch(loader)
+                step = step._replace(origins=origins)
+            self.fetched.append(step)
             yield batch
 
 
@@ -72,11 +79,13 @@ class Evaluation:
     def _loaders(self, predicts: bool, request: Callable[[], Any]) -> Any:
         self.close()
 
-        def stand_in(loader: ResumableDataLoader) -> FromTheStart:
-            self._stand_ins.append(FromTheStart(loader, predicts))
+        def stand_in(loader: Any) -> Any:
+            if not isinstance(loader, DataLoader) or not is_wrapped(loader):
+                return loader
+            self._stand_ins.append(FromTheStart(taken_over(loader, self._group), predicts))
             return self._stand_ins[-1]
 
-        loaders = replace_ours(request(), self._group, stand_in)
+        loaders = map_loaders(stand_in, request())
         every = loaders if isinstance(loaders, list) else [loaders]
         self.is_even = all(isinstance(each, FromTheStart) and each.last_step != "uneven" for each in every)
         return loaders
@@ -84,6 +93,8 @@ class Evaluation:
     def _reset(self, original: Callable[[], None]) -> None:
         for stand_in in self._stand_ins:
             stand_in.fetched.clear()
+        if self._stand_ins and self._group.world_size > 1:
+            ModuleMetrics(self._lightning.trainer.lightning_module).allow_uneven_lists(self._lightning.overrides)
         original()
 
     def _step(

@@ -8,7 +8,8 @@ from typing import Any
 from resumable.errors import StateMismatchError
 from resumable.formats.reading import parse_state
 from resumable.lightning.internals import FetcherBase
-from resumable.loader import ResumableDataLoader, control_of
+from resumable.loader import ResumableDataLoader, control_of, is_wrapped
+from resumable.runtime.class_control import ClassControl
 from resumable.runtime.control import LoaderControl
 
 _NOTHING = object()
@@ -20,6 +21,8 @@ class _Feed:
     def __init__(self, loader: Any) -> None:
         self.loader, self.spent = loader, False
         self.ours = isinstance(loader, ResumableDataLoader)
+        # As in torch, each pass over a dataset that is not wrapped starts at its beginning.
+        self.is_unwrapped = self.ours and not is_wrapped(loader)
         self.loaded_skip = self.later_skip = 0
         self._batches: Any = None
         self._peeked: Any = _NOTHING
@@ -30,6 +33,11 @@ class _Feed:
     @property
     def control(self) -> LoaderControl:
         return control_of(self.loader)
+
+    @property
+    def may_continue(self) -> bool:
+        """Whether it may never end, and so continues in the next epoch of the Trainer."""
+        return self.ours and not self.is_unwrapped and self.control.maybe_endless
 
     def has_next(self) -> bool:
         if self.ours:
@@ -90,8 +98,9 @@ class _Feed:
     def start_again(self) -> None:
         if self.ours:
             epoch = self.loader.epoch
-            self.drain()
-            self.loader.set_epoch(epoch + 1)
+            if not self.is_unwrapped:
+                self.drain()
+            self.control.set_epoch(epoch + 1)
         elif state := self.foreign_state():
             self._left_pass = state[0]
         self._batches, self._peeked, self._before_peek = None, _NOTHING, None
@@ -142,14 +151,14 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def states(self, gather: bool) -> list[Any]:
         return [feed.control.state_dict(gather) if feed.ours else None for feed in self._feeds]
 
-    def load(self, states: list[Any], strict: bool) -> None:
+    def load(self, states: list[Any], strict: bool, is_between_epochs: bool) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
             if feed.ours and state:
-                feed.load(state, strict)
+                feed.load(state, strict and not (is_between_epochs and feed.is_unwrapped))
 
     def load_after_reload(self, states: list[Any]) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
-            if feed.ours and state:
+            if feed.ours and state and not feed.is_unwrapped:
                 feed.go_on(state, self.limit < math.inf)
 
     def foreign_states(self) -> list[Any]:
@@ -164,7 +173,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def go_on_from(self, before: "Fetcher") -> None:
         """Continue from the fetcher that a reload has replaced."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
-            if feed.ours and old.ours:
+            if feed.ours and old.ours and not feed.is_unwrapped:
                 if feed.control.runtime.own_layout == old.control.runtime.own_layout:
                     feed.control.go_on_from(old.control)
                 else:
@@ -177,7 +186,15 @@ class Fetcher(FetcherBase, Iterator[Any]):
         A reload would else take it for endless.
         """
         for feed in self._feeds:
-            if feed.ours and feed.control.maybe_endless and not feed.has_next():
+            if feed.may_continue and not feed.has_next():
+                feed.drain()
+
+    def finish_classes(self) -> None:
+        """After an epoch's last batch, run each exhausted class to its end, where it may reset its own state."""
+        for feed in self._feeds:
+            control = feed.control if feed.is_unwrapped else None
+            is_stateful = isinstance(control, ClassControl) and not control.replay_advice()
+            if is_stateful and feed.control.position.cursors and not feed.has_next():
                 feed.drain()
 
     def put_off_new_skips(self) -> None:
@@ -205,9 +222,9 @@ class Fetcher(FetcherBase, Iterator[Any]):
                 if position.epoch < epoch:
                     feed.control.move_to(position._replace(epoch=epoch))
             # A stream that may never end goes on: from its start it would give the same rows again.
-            elif not (limited and feed.control.maybe_endless and feed.has_next()):
+            elif not (limited and feed.may_continue and feed.has_next()):
                 feed.start_again()
-                feed.loader.set_epoch(max(epoch, position.epoch + 1))
+                feed.control.set_epoch(max(epoch, position.epoch + 1))
             feed.skip(feed.later_skip)
             feed.later_skip = 0
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from resumable.lightning.epoch_setup import overrides_epoch_start
 from resumable.lightning.fetcher import Fetcher
+from resumable.lightning.hook_code import overrides_epoch_start
 from resumable.lightning.hooks import Hooks
 from resumable.lightning.internals import Internals
 from resumable.lightning.preemption import Preemption
@@ -14,6 +14,7 @@ from resumable.lightning.progress import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCH
 from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.starting import Start
 from resumable.lightning.train_loaders import TrainLoaders
+from resumable.runtime.distributed.group import DataParallelGroup
 
 Original = Callable[..., Any]
 
@@ -31,7 +32,7 @@ class Point(NamedTuple):
 class FitLoopAdapter:
     """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is ours."""
 
-    def __init__(self, lightning: Internals, ranks: Preemption, data_rank: int) -> None:
+    def __init__(self, lightning: Internals, ranks: Preemption, group: DataParallelGroup) -> None:
         self._lightning, self._trainer, self._ranks = lightning, lightning.trainer, ranks
         self.now = TrainerProgress()  # its counters are filled in by `_live`
         self.has_begun = self.is_running = self._stepped = self._resuming = False
@@ -40,10 +41,11 @@ class FitLoopAdapter:
         self._unrestored: RankState | None = None
         self._validated: dict[int, RankState] = {}  # see `RankState`
         self.hooks, self._recorder = Hooks(lightning), RankRecorder(lightning)
-        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw))
-        self.start = Start(lightning, self.loaders, self._recorder, data_rank)
+        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), group)
+        self.start = Start(lightning, self.loaders, self._recorder, self.hooks, group.rank)
         for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch", "log_epoch"):
             lightning.wrap(method, getattr(self, f"_{method}"))
+        lightning.wrap("restore", self._restore)
         lightning.wrap("step_schedulers", self._step_schedulers)
         lightning.wrap("should_validate", self._should_validate)
 
@@ -110,6 +112,12 @@ class FitLoopAdapter:
 
     # Starting
 
+    def _restore(self, original: Original, path: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Lightning calls it once in each fit, also without a checkpoint."""
+        self.hooks.note_stoppers()
+        self._recorder.setup.note_script(self.hooks.owners())
+        original(self._lightning.newest_checkpoint(path), *args, **kwargs)
+
     def _run(self, original: Original) -> None:
         if self.hooks.is_searching():
             return self._search(original)
@@ -132,7 +140,9 @@ class FitLoopAdapter:
         return None
 
     def _with_step_hooks(self, run: Callable[[], None]) -> None:
-        hooks = [optimizer.register_step_post_hook(self._on_step) for optimizer in self._trainer.optimizers]
+        # DeepSpeed's optimizers have no such hook. Lightning's own count then shows the step.
+        optimizers = [each for each in self._trainer.optimizers if hasattr(each, "register_step_post_hook")]
+        hooks = [optimizer.register_step_post_hook(self._on_step) for optimizer in optimizers]
         try:
             run()
         finally:
@@ -172,14 +182,15 @@ class FitLoopAdapter:
     def _start_epoch(self, original: Original) -> None:
         lightning = self._lightning
         if self._unrestored:
-            repeat = lightning.call_epoch_start if self._resuming else None
-            self._recorder.setup.restore(self._unrestored["setup"], self.hooks.owners(), repeat)
+            self._recorder.setup.restore(self._unrestored["setup"], self.hooks.owners(), self._resuming)
         if self._resuming:
             if bar := self._trainer.progress_bar_callback:
                 bar.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
             return
         self._restore_rank()
+        self.loaders.take_over_after_stock_epoch()
         self.loaders.set_up()
+        self._recorder.setup.note_start(self.hooks.owners())
         if self.now.epoch != lightning.epoch or self.now.begun:
             self.now = TrainerProgress(lightning.epoch)
         self._begin_data()
@@ -196,9 +207,8 @@ class FitLoopAdapter:
         """
         if not self.fetcher or owner is self._trainer.progress_bar_callback:
             return call()
-        setup = self._recorder.setup
-        if overrides_epoch_start(owner) and (name not in self.now.started_hooks or setup.repeats(name)):
-            with setup.watching(name, owner):
+        if overrides_epoch_start(owner) and name not in self.now.started_hooks:
+            with self._recorder.setup.watching(name):
                 call()
         self.now, self._held = replace(self.now, started_hooks=[*self.now.started_hooks, name]), None
         self._held = self._rank_state()
@@ -284,6 +294,8 @@ class FitLoopAdapter:
             self._step_epoch_schedulers()
         if self._before_batch and self._has_stepped():
             self._release_batches()
+        if self.fetcher and self.now.last and self._lightning.batches < self.fetcher.limit:
+            self.fetcher.finish_classes()
         at_rest = not self._lightning.is_accumulating
         if at_rest:
             self._ranks.act()

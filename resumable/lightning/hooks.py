@@ -9,6 +9,7 @@ from resumable.lightning.internals import Internals
 from resumable.lightning.overrides import Overrides
 
 Around = Callable[[str, Any, Callable[[], None]], None]  # gets an owner's name, the owner, and the call of its hook
+_STOPPING_ARGUMENTS = ("min_delta", "patience", "stopping_threshold", "divergence_threshold", "check_finite")
 
 
 class Hooks:
@@ -16,6 +17,7 @@ class Hooks:
         self._lightning, self._trainer = lightning, lightning.trainer
         self.running: list[Any] = []  # the owners whose hooks are being called
         self.stopped_by = ""  # the `EarlyStopping` that has ended the run
+        self._stoppers: dict[int, str] = {}  # by id
         self._own = lightning.trainer.callbacks[0]
         self._round: _Round | None = None
         self._has_logged = False
@@ -62,7 +64,17 @@ class Hooks:
             self.running.pop()
         # Others stop a job so that it can be resumed, as when its time is up.
         if trainer.should_stop and not was_stopping and self._lightning.is_early_stopping(owner):
-            self.stopped_by = owner.state_key
+            self.stopped_by = self._stoppers.get(id(owner), owner.state_key)
+
+    def note_stoppers(self) -> None:
+        """Name each `EarlyStopping` by its arguments. Call it before a checkpoint replaces some of those."""
+        for callback in filter(self._lightning.is_early_stopping, self._trainer.callbacks):
+            arguments = [getattr(callback, name) for name in _STOPPING_ARGUMENTS]
+            self._stoppers[id(callback)] = f"{callback.state_key} {arguments}"
+
+    def has_stopper(self, name: str) -> bool:
+        """Whether the Trainer still has this `EarlyStopping`. Earlier releases named one by its key alone."""
+        return name in (*self._stoppers.values(), *(callback.state_key for callback in self._trainer.callbacks))
 
     def begin_round(self, hook: str, *args: Any) -> None:
         """Begin to follow the calls of one hook. Call it from the first callback.

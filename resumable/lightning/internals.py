@@ -2,11 +2,15 @@
 
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, TypedDict
+
+from fsspec.core import url_to_fs
 
 from resumable.errors import ResumableError
 from resumable.lightning.overrides import Overrides
@@ -228,18 +232,54 @@ class Internals:
     def _savers(self) -> list[Any]:
         return [each for each in self.trainer.checkpoint_callbacks if hasattr(each, "_last_global_step_saved")]
 
-    def call_epoch_start(self, owner: Any) -> None:
+    def call_epoch_start(self, owner: Any, epoch: int) -> None:
+        """Call one `on_train_epoch_start` as in an earlier epoch."""
         module = self.trainer.lightning_module
-        before, module._current_fx_name = module._current_fx_name, "on_train_epoch_start"
+        progress = self._fit.epoch_progress.current
+        before = module._current_fx_name, progress.processed, progress.completed
+        module._current_fx_name = "on_train_epoch_start"
+        progress.processed = progress.completed = epoch
         owner.on_train_epoch_start(*(() if owner is module else (self.trainer, module)))
-        module._current_fx_name = before
+        module._current_fx_name, progress.processed, progress.completed = before
+
+    def framework_attributes(self) -> set[str]:
+        """The attributes that torch and Lightning keep in a module for themselves."""
+        names = vars(self.public("core", "LightningModule")())
+        return {name for name in names if name.startswith("_")} | {"_hparams_initial", "_trainer"}
+
+    def newest_checkpoint(self, chosen: Any) -> Any:
+        """Under SLURM, the newer of the requeue's checkpoint and the last one. Lightning looks at only one of them."""
+        connector = self.trainer._checkpoint_connector
+        if not self.public("plugins.environments", "SLURMEnvironment").detect() or not connector._hpc_resume_path:
+            return chosen
+        with warnings.catch_warnings(action="ignore"):  # there may be no last one
+            last = connector._parse_ckpt_path(self.trainer.state.fn, "last", True, True)
+        candidates = [str(path) for path in (connector._hpc_resume_path, last) if path]
+        if chosen and str(chosen) not in candidates:
+            return chosen
+        return max(candidates, key=lambda path: url_to_fs(path)[0].modified(path))
 
     @staticmethod
     def all_ranks_save() -> bool:
-        """Whether the call comes from `Trainer.save_checkpoint`, which ends in a barrier."""
+        """Whether the call comes from `Trainer.save_checkpoint`, which ends in a barrier.
+
+        No hook tells that from a lone `dump_checkpoint`, and our overrides are already undone when an exception saves.
+        """
         return any(frame.f_code.co_name == "save_checkpoint" for frame, _ in traceback.walk_stack(None))
 
     # Loaders
+
+    def divides(self, sampler: Any) -> bool:
+        """Whether `use_distributed_sampler` applies to a loader with this sampler."""
+        return bool(self.trainer._data_connector._requires_distributed_sampler(SimpleNamespace(sampler=sampler)))
+
+    def with_distributed_sampler(self, loader: Any) -> Any:
+        return self.trainer._data_connector._prepare_dataloader(loader, shuffle=True, mode="train")
+
+    def add_worker_seeding(self, loader: Any) -> None:
+        """Follow `seed_everything(workers=True)`."""
+        connectors = import_module(type(self.trainer._data_connector).__module__)
+        connectors._auto_add_worker_init_fn(loader, self.trainer.global_rank)
 
     def set_sampler_epoch(self, loader: Any) -> None:
         import_module(type(self._fit).__module__)._set_sampler_epoch(loader, self.epoch)

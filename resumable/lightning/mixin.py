@@ -15,7 +15,7 @@ class ResumableDataModuleMixin:
         ```python
         class Data(ResumableDataModuleMixin, LightningDataModule):
             def train_dataloader(self):
-                return DataLoader(ResumableDataset(source), batch_size=32)
+                return DataLoader(dataset, batch_size=32, shuffle=True)
         ```
     """
 

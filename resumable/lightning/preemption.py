@@ -10,7 +10,6 @@ from resumable.lightning.overrides import Overrides
 from resumable.loader import SYNC_TIMEOUT
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
-from resumable.runtime.distributed.meeting import wait_for_members
 
 WAIT_FOR_OTHERS_TO_RAISE = 5.0
 
@@ -38,7 +37,10 @@ class Preemption:
     def act(self) -> None:
         own = set(self._received)
         self._received -= own
-        signals = set().union(*self.gather(own, "the other ranks to finish their step"))
+        flags = sum(1 << (signum - 1) for signum in own)
+        if self._channel:
+            flags = self._channel.union(flags, "the other ranks to finish their step")
+        signals = {bit + 1 for bit in range(flags.bit_length()) if flags >> bit & 1}
         for signum in signals - {signal.SIGTERM}:
             self._lightning.call("requeue", signum, None)
         if signal.SIGTERM in signals:
@@ -65,10 +67,7 @@ class Preemption:
         if self._channel.broken:
             return False
         try:
-            store = self._channel.fresh_store("exception")
-            together = wait_for_members(store, self.job, WAIT_FOR_OTHERS_TO_RAISE)
-            # The first decision stands, so a rank that comes late does not wait for those that gave up.
-            return store.compare_set("verdict", "", "together" if together else "alone") == b"together"
+            return self._channel.all_have_come("exception", WAIT_FOR_OTHERS_TO_RAISE)
         except RuntimeError:  # the store went with rank 0
             return False
 

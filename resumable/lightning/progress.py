@@ -6,7 +6,7 @@ from typing import Any
 from resumable.errors import DamagedStateError, damaged
 
 KEY = "resumable"
-FORMAT_VERSION = 2  # the loaders' states inside have versions of their own
+FORMAT_VERSION = 3  # the loaders' states inside have versions of their own
 
 # What Lightning does for a batch after its optimizer step, in order.
 STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH = "step", "epoch", "after_batch"

@@ -8,7 +8,7 @@ import torch
 from resumable.lightning.epoch_setup import EpochSetup, SavedSetup
 from resumable.lightning.internals import Internals, ValidationState
 from resumable.lightning.logs import Sums, logged_metrics, merged_sums, restore_sums, sums_in
-from resumable.lightning.metrics import MetricStates, ModuleMetrics
+from resumable.lightning.metrics import Concatenated, MetricStates, ModuleMetrics
 from resumable.order.rng import digest
 from resumable.streams.rows.randomness import seed_training
 from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
@@ -32,13 +32,13 @@ class RankRecorder:
 
     def __init__(self, lightning: Internals) -> None:
         self._lightning, self._trainer = lightning, lightning.trainer
-        self.setup = EpochSetup(lightning.trainer)
+        self.setup = EpochSetup(lightning)
         self.look_at_module()
 
     def look_at_module(self) -> None:
         module = self._trainer.lightning_module
         self._metrics = ModuleMetrics(module)
-        self._norms = [each for each in module.modules() if getattr(each, "track_running_stats", False)]
+        self._statistics = _statistics_of(module)
 
     def take(self, loaders: list[Any], with_statistics: bool = False) -> RankState:
         lightning = self._lightning
@@ -49,7 +49,7 @@ class RankRecorder:
             metrics=self._metrics.states(omitted=logged_metrics(lightning.validation_results)),
             setup=self.setup.saved(),
             validation=lightning.validation_state(),
-            statistics=[torch.cat(group) for group in self._statistics()] if with_statistics else [],
+            statistics=[torch.cat(group) for group in self._statistics] if with_statistics else [],
             loaders=loaders,
             validated={},
         )
@@ -85,7 +85,7 @@ class RankRecorder:
         self._metrics.restore(state["metrics"])
         restore_sums(self._lightning.train_results, state["sums"], self._trainer, self._lightning.overrides)
         self._lightning.resume_logging(state["logged_last"])
-        for group, values in zip(self._statistics(), state["statistics"], strict=False):
+        for group, values in zip(self._statistics, state["statistics"], strict=False):
             for view, own in zip(group, values.split(list(map(len, group))), strict=True):
                 view.copy_(own)
         self.restore_generators(state)
@@ -93,12 +93,14 @@ class RankRecorder:
     def restore_generators(self, state: RankState) -> None:
         restore_generators(state["generators"], self._trainer.strategy.root_device)
 
-    def _statistics(self) -> list[list[torch.Tensor]]:
-        """Flat views of the batch norms' buffers, in groups that one call can copy."""
-        groups: dict[Any, list[torch.Tensor]] = {}
-        for buffer in (buffer for norm in self._norms for buffer in norm.buffers(recurse=False)):
+
+def _statistics_of(module: torch.nn.Module) -> list[list[torch.Tensor]]:
+    """Flat views of the batch norms' buffers, in groups that one call can copy."""
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for norm in module.modules():
+        for buffer in norm.buffers(recurse=False) if getattr(norm, "track_running_stats", False) else ():
             groups.setdefault((buffer.dtype, buffer.device), []).append(buffer.detach().view(-1))
-        return list(groups.values())
+    return list(groups.values())
 
 
 def plain(state: RankState) -> RankState:
@@ -109,4 +111,6 @@ def plain(state: RankState) -> RankState:
 
 
 def _on_cpu(value: Any) -> Any:
+    if isinstance(value, Concatenated):
+        return list(map(_on_cpu, value.joined()))
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value

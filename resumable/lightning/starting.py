@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 from resumable.errors import StateMismatchError
 from resumable.lightning.fetcher import Fetcher
+from resumable.lightning.hooks import Hooks
 from resumable.lightning.internals import Internals
 from resumable.lightning.progress import TrainerProgress
 from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.train_loaders import TrainLoaders
-from resumable.loader import ResumableDataLoader, control_of
+from resumable.loader import ResumableDataLoader, control_of, is_wrapped
+from resumable.support import diagnostics
 from resumable.support.diagnostics import Announcer
 from resumable.support.generators import current_generators
 
@@ -33,13 +35,26 @@ class StockCheckpoint(NamedTuple):
 class Start:
     """Sets a fit up. It keeps a loaded checkpoint until then, so that one saved after a refusal still holds it."""
 
-    def __init__(self, lightning: Internals, loaders: TrainLoaders, recorder: RankRecorder, data_rank: int) -> None:
+    def __init__(
+        self, lightning: Internals, loaders: TrainLoaders, recorder: RankRecorder, hooks: Hooks, data_rank: int
+    ) -> None:
+        self._hooks = hooks
         self._lightning, self._trainer = lightning, lightning.trainer
         self._loaders, self._recorder, self._data_rank = loaders, recorder, data_rank
         self._announcer = Announcer()
         self.progress: TrainerProgress | None = None
         self.is_from_checkpoint = True  # else from an earlier `fit` of the same Trainer, which may have had other data
         self.stock: StockCheckpoint | None = None
+
+    def note_checkpoint(self, checkpoint: dict[str, Any], progress: TrainerProgress | None) -> None:
+        self.progress = progress
+        self.is_from_checkpoint = True
+        self.stock = StockCheckpoint.of(checkpoint) if not progress and checkpoint["global_step"] else None
+        if progress:
+            self._loaders.left_alone = {number for number, state in enumerate(progress.loaders) if not state}
+            self._recorder.setup.keep_unloaded_weights(checkpoint.get("state_dict", {}))
+        elif self.stock and self.stock.batches:
+            self._loaders.stock_epoch = self.stock.epoch
 
     def set_up(self) -> tuple[TrainerProgress, RankState | None]:
         """Set up the train loaders and the counters. Returns the point, and what this rank has yet to restore."""
@@ -50,6 +65,11 @@ class Start:
     def _afresh(self) -> TrainerProgress:
         lightning, stock = self._lightning, self.stock
         fetcher = self._loaders.set_up()
+        if stock and stock.batches and not fetcher:
+            self._announcer.warn(
+                f"This checkpoint was saved in the middle of epoch {stock.epoch} without resumable, so it has no data "
+                "position. Lightning finishes that epoch in its usual way. Later checkpoints resume exactly."
+            )
         progress = TrainerProgress(
             stock.epoch if stock else lightning.epoch,
             total_batches=lightning.total_batches,
@@ -58,7 +78,8 @@ class Start:
         )
         if fetcher and stock and stock.batches:
             cause = (
-                f"The checkpoint lies {stock.batches} batches into epoch {stock.epoch}, and has no position of ours."
+                f"This checkpoint was saved {stock.batches} batches into epoch {stock.epoch} without resumable, so it "
+                "has no data position."
             )
             if not _restarts(fetcher):
                 raise StateMismatchError(
@@ -83,18 +104,26 @@ class Start:
         if own and reloads:
             own["generators"] = current_generators(self._trainer.strategy.root_device)
         self._set_counters(progress)
-        if self._has_same_loaders(progress, fetcher, strict=self.is_from_checkpoint and not reloads) and fetcher:
+        # As in stock, a script may change a dataset that is not wrapped between two epochs.
+        is_between_epochs = progress.last or not progress.begun
+        may_differ = is_between_epochs and not any(map(is_wrapped, fetcher.loaders if fetcher else []))
+        strict = self.is_from_checkpoint and not reloads and not may_differ
+        if self._has_same_loaders(progress, fetcher, strict) and fetcher:
             if reloads:
                 fetcher.load_after_reload(progress.loaders)
             else:
-                fetcher.load(progress.loaders, self.is_from_checkpoint)
+                fetcher.load(progress.loaders, self.is_from_checkpoint, is_between_epochs)
                 self._load_foreign(fetcher, progress)
             fetcher.mark_spent(progress.spent)
+            for loader in fetcher.loaders if progress.begun else []:
+                lightning.set_sampler_epoch(loader)
         lightning.metrics.update(progress.metrics)
         if self.is_from_checkpoint:
             lightning.restore_savers(progress.savers)
-        keys = [callback.state_key for callback in self._trainer.callbacks]
-        stopped_by = progress.stopped_by if self.is_from_checkpoint and progress.stopped_by in keys else ""
+        is_stopped = self.is_from_checkpoint and self._hooks.has_stopper(progress.stopped_by)
+        stopped_by = progress.stopped_by if is_stopped else ""
+        if stopped_by:
+            diagnostics.log("EarlyStopping has ended this run. To train on, change its arguments or remove it.")
         return replace(progress, loaders=[], ranks=[], stopped_by=stopped_by), own
 
     def _own_state(self, by_rank: list[Any]) -> RankState:
@@ -117,7 +146,7 @@ class Start:
         elif strict:
             raise StateMismatchError(
                 f"The train loaders differ: the checkpoint has {sum(map(bool, progress.loaders))} of "
-                f"{len(progress.loaders)} over a ResumableDataset. Return the same loaders in the same order."
+                f"{len(progress.loaders)} with a data position. Return the same loaders in the same order."
             )
         return False
 
@@ -142,5 +171,5 @@ class Start:
 
 
 def _restarts(fetcher: Fetcher) -> bool:
-    ours = [control_of(each).runtime for each in fetcher.loaders if isinstance(each, ResumableDataLoader)]
-    return all(runtime.on_change == "restart" for runtime in ours)
+    choices = {control_of(loader).runtime.on_change for loader in fetcher.loaders if is_wrapped(loader)}
+    return choices == {"restart"}

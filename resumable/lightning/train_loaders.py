@@ -1,34 +1,87 @@
 """Taking over the train loaders each time that Lightning sets them up."""
 
+import itertools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+from resumable.default_shuffle import shuffled_for_lightning
 from resumable.errors import OptionError, UnsupportedSourceError
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.internals import Internals
 from resumable.lightning.lengths import needs_length, stepping_batches
-from resumable.lightning.loaders import LengthOnly
-from resumable.loader import ResumableDataLoader
+from resumable.lightning.loaders import LengthOnly, map_loaders, taken_over
+from resumable.loader import ResumableDataLoader, can_take_over, change_dataset, control_of, is_wrapped
+from resumable.order.dealing import Division
+from resumable.runtime.control import StackRules
+from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.sources import is_stream
 
 
 class TrainLoaders:
-    def __init__(self, lightning: Internals, make_fetcher: Callable[[], Fetcher]) -> None:
-        self._lightning, self._make_fetcher = lightning, make_fetcher
+    def __init__(self, lightning: Internals, make_fetcher: Callable[[], Fetcher], group: DataParallelGroup) -> None:
+        self._lightning = lightning
+        self._make_fetcher = make_fetcher
+        self._group = group
+        self.left_alone: set[int] = set()  # the loaders whose states a checkpoint has left to Lightning, by number
+        self.stock_epoch: int | None = None  # if a checkpoint has no position in this epoch, Lightning finishes it
         self.fetcher: Fetcher | None = None  # None unless a train loader is ours
         self.length = math.inf  # as Lightning computed it
         self._found_ours = False
         self._saved_states: list[Any] = []
+        lightning.wrap("train_loaders", self._replace_loaders)
         lightning.wrap("set_up_data", self._set_up)
         lightning.overrides.wrap_property(lightning.trainer, "estimated_stepping_batches", self._stepping_batches)
         self._steps: dict[tuple[Any, ...], float] = {}
 
-    def park(self, loader: ResumableDataLoader) -> LengthOnly:
+    def _replace_loaders(self, request: Callable[[], Any]) -> Any:
+        numbers = itertools.count()
+
+        def replace(loader: Any) -> Any:
+            is_left = next(numbers) in self.left_alone or self.stock_epoch is not None
+            if isinstance(loader, DataLoader) and (is_wrapped(loader) or (can_take_over(loader) and not is_left)):
+                return self._stand_in(self._taken_over(loader))
+            return loader
+
+        return map_loaders(replace, request())
+
+    def _taken_over(self, loader: Any) -> ResumableDataLoader:
+        """A loader that yields what Lightning would make this one yield."""
+        lightning = self._lightning
+        overfits = bool(lightning.trainer.overfit_batches)
+        divides = lightning.divides(loader.sampler)
+        changes = {}
+        if not is_stream(loader.dataset):
+            if overfits and loader.batch_size is not None:
+                changes["sampler"] = None
+            elif divides and _needs_lightnings_sampler(loader):
+                loader = lightning.with_distributed_sampler(loader)
+                divides = False
+        resumable = taken_over(loader, self._group, **changes)
+        if divides:
+            seed = None if overfits else int(os.environ.get("PL_GLOBAL_SEED", 0))
+            control_of(resumable).attach_to_trainer(rules=StackRules(Division("interleaved"), seed))
+        if is_wrapped(resumable):
+            change_dataset(resumable, shuffled_for_lightning)
+        else:
+            lightning.add_worker_seeding(resumable)
+        control_of(resumable).choose_seed()  # now, so that the time of the first checkpoint does not matter
+        return resumable
+
+    def _stand_in(self, loader: ResumableDataLoader) -> LengthOnly:
         if not loader.auto_ack:
             raise OptionError("The Trainer acknowledges each batch at its optimizer step. Leave out auto_ack=False.")
         self._saved_states += self._lightning.take_loader_states()
         self._found_ours = True
         return LengthOnly(loader, needs_length(self._lightning.trainer))
+
+    def take_over_after_stock_epoch(self) -> None:
+        if self.stock_epoch is not None and self._lightning.epoch > self.stock_epoch and not self.fetcher:
+            self.stock_epoch = None
+            self._lightning.drop_loaders()
 
     def set_up(self, anew: bool = False) -> Fetcher | None:
         if anew:
@@ -68,10 +121,12 @@ class TrainLoaders:
         )
         self.length, limit = self._lightning.length, self._lightning.trainer.limit_train_batches
         fetcher.limit = limit if isinstance(limit, int) else math.inf if limit == 1.0 else self.length
+        if not any(map(is_wrapped, fetcher.loaders)):  # as in stock, an epoch ends at the loaders' length
+            fetcher.limit = min(fetcher.limit, self.length)
         if stateless := [type(each).__name__ for each in fetcher.loaders if not hasattr(each, "load_state_dict")]:
             raise UnsupportedSourceError(
                 f"A {stateless[0]} without a state is among the train loaders, so a resume would start its epoch "
-                "again. Wrap its dataset in a ResumableDataset, or use a StatefulDataLoader."
+                "again. Use a DataLoader that does not override __iter__, or add state_dict and load_state_dict."
             )
         states, self._saved_states = self._saved_states, []
         if {} in states:  # an empty entry leaves that loader's state to Lightning
@@ -79,3 +134,12 @@ class TrainLoaders:
                 if state and not isinstance(loader, ResumableDataLoader):
                     loader.load_state_dict(state)
         return fetcher
+
+
+def _needs_lightnings_sampler(loader: Any) -> bool:
+    """Whether Lightning would do more than shuffle and divide the sampler's indices."""
+    sampler = loader.sampler
+    if isinstance(sampler, RandomSampler):
+        return sampler.replacement or len(sampler) != len(loader.dataset)
+    batcher = loader.batch_sampler
+    return loader.batch_size is None and batcher is not None and type(batcher) is not BatchSampler

@@ -16,6 +16,7 @@ from resumable.state.saved import Snapshot
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.origins import Origin
 from resumable.support import diagnostics
+from resumable.support.garbage import without_garbage_collection
 
 OnChange = Literal["refuse", "continue", "restart"]
 
@@ -94,6 +95,7 @@ class Builds:
         return self._builds[version]
 
 
+@without_garbage_collection()
 def _build(arguments: DatasetArguments, rules: Rules) -> Build:
     recording = RecordingRules(*rules)
     options = replace(arguments.options, rules=recording)

@@ -1,6 +1,7 @@
 """A loader over the user's own `IterableDataset`, whose lanes stand for the workers of torch's DataLoader."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+from typing import Any
 
 from resumable.changes.building import nodes_of
 from resumable.changes.changeable import SourceCursor
@@ -85,6 +86,15 @@ class ClassControl(TorchControl):
             encoded = states[self.group.rank % lanes.ranks] if states else ""
             if encoded and (own_state := from_text(encoded)[0]) is not None:
                 self.classes[0].dataset.load_state_dict(own_state)
+
+    def finish_epoch(self, loader: Iterable[Any]) -> None:
+        """A stateful class is run to its end, where it may reset its own state."""
+        if self.replay_advice():
+            super().finish_epoch(loader)
+            return
+        batches: Any = iter(loader)
+        if not batches.has_next():
+            next(batches, None)
 
     @property
     def _is_bare(self) -> bool:

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
@@ -20,11 +21,12 @@ from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed import collectives
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.checkpoints import IdleState, note_iterating
-from resumable.runtime.distributed.group import no_process_group, whole_job
+from resumable.runtime.distributed.group import DataParallelGroup, no_process_group, whole_job
 from resumable.runtime.epoch_pass import EpochPass, Rounds, Step
 from resumable.runtime.estimate import StepShape
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
 from resumable.runtime.loader_position import LoaderPosition
+from resumable.runtime.unmapped import no_batch, unmapped
 from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.sources.base import ShardedBy, announce_epoch
@@ -36,6 +38,8 @@ from resumable.streams.rows.randomness import has_seeded, seed_training
 from resumable.support import diagnostics
 
 GATHER_BYTES = 1 << 30
+SECONDS_FOR_OTHERS_TO_SAVE = 10.0
+LEAST_STEPS_SKIPPED_UNMAPPED = 100  # such a skip costs two resumes
 
 Result = TypeVar("Result")
 
@@ -87,6 +91,12 @@ class LoaderControl(LoaderPosition):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), **dict.fromkeys(("_pass", "_settings", "_channel", "_running"))}
 
+    def attach_to_trainer(self, group: DataParallelGroup | None = None, rules: StackRules | None = None) -> None:
+        """Called by a training stack that saves this loader's state and starts its epochs."""
+        self.is_saved_by_trainer = True
+        self.default_group = group or self.default_group
+        self.stack = rules or self.stack
+
     # The state
 
     def state_dict(self, gather: bool = False) -> dict[str, Any]:
@@ -108,6 +118,14 @@ class LoaderControl(LoaderPosition):
     def _may_idle(self) -> bool:
         """Whether other ranks may be reading this loader, while this one has never begun to."""
         return self._settings is None and self.group.world_size < whole_job().world_size
+
+    def can_gather_rows(self) -> bool:
+        """Whether every rank is saving now, for a stack that lets one rank save alone."""
+        channel = self._connect() if self.runtime.snapshot == "rows" else None
+        if not channel:
+            return True
+        patience = SECONDS_FOR_OTHERS_TO_SAVE if self.group.rank == 0 else self.sync_timeout
+        return channel.all_have_come(f"save/{self._position.epoch}/{self._position.step}", patience)
 
     def with_all_buffers(self, position: Position, max_bytes: int = GATHER_BYTES) -> Position:
         channel = self._connect() if self.runtime.snapshot == "rows" else None
@@ -131,11 +149,20 @@ class LoaderControl(LoaderPosition):
 
     # A pass
 
+    @property
+    def has_unfinished_pass(self) -> bool:
+        """Whether the script has left a pass with `break`, and has not asked to continue it."""
+        position = self.position
+        return bool(position.step and not self._loaded and not position.to_skip and not self.acknowledgements.oldest)
+
     def leave_unfinished_pass(self) -> None:
         """For a dataset that is not wrapped, whose every `iter()` starts a new pass as in torch."""
-        position = self.position
-        if position.step and not self._loaded and not position.to_skip and not self.acknowledgements.oldest:
-            self.move_to(self.start_of(position.epoch + 1))
+        if self.has_unfinished_pass:
+            self.move_to(self.start_of(self.position.epoch + 1))
+
+    def finish_epoch(self, loader: Iterable[Any]) -> None:
+        """Move from a loaded epoch's last step to the next epoch."""
+        self.set_epoch(self.position.epoch + 1)
 
     def start(self, settings: PassSettings) -> None:
         position = self.position
@@ -369,6 +396,8 @@ class LoaderControl(LoaderPosition):
             if self._pass.position.layout is not self._position.layout:  # the lanes ran ahead on other weights
                 self.end_pass()
                 self._begin_pass(self._settings)
+            if self._position.to_skip >= LEAST_STEPS_SKIPPED_UNMAPPED * self.group.world_size:
+                self._skip_without_loading(self._settings)
             self._pass.position = self._position  # with any steps to skip
             if self._is_starting:
                 self._is_starting = False
@@ -389,6 +418,28 @@ class LoaderControl(LoaderPosition):
             return self._advance(move)
         self._position = self._pass.position
         self.seconds["waiting"] += perf_counter() - began
+        return result
+
+    def _skip_without_loading(self, settings: PassSettings) -> None:
+        """Make a long skip on a pipeline that neither maps nor collates, and then resume the real one."""
+        if self.runtime.snapshot == "rows" or self.runtime.plan.traits.maybe_endless:  # a generator cannot seek
+            return
+        self.close()
+        self._settings = settings._replace(batching=replace(settings.batching, collate=no_batch))
+        try:
+            with self.runtime.builds.replaced(unmapped):
+                self._begin_pass(self._settings)
+                assert self._pass
+                self._pass.has_next()
+                self._position = self._pass.position
+        finally:
+            self.close()
+            self._settings = settings
+        self._begin_pass(settings)
+
+    def once_for_the_job(self, job: Callable[[], Result]) -> Result:
+        """Run `job` on one rank, and return its result on all. Every rank must call it."""
+        result: Result = self._share(run_here)([job])[0]
         return result
 
     def _share(self, run: Share) -> Share:

@@ -10,6 +10,7 @@ from resumable.formats.rules import rules_of
 from resumable.order.steps import LaneBatch, LastStep, Sequencer, any_source_whole, assign_batches, rank_of
 from resumable.runtime.checks import in_step
 from resumable.runtime.distributed.channel import Channel
+from resumable.runtime.distributed.cursor_deltas import CursorDeltas
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.lane_group import LaneStart, Round, Seconds, Task
 from resumable.runtime.workers.messages import to_bytes
@@ -67,6 +68,7 @@ class EpochPass:
         self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
         self._pending: Callable[[], Round] | None = None
         self._first_round = True
+        self._deltas = CursorDeltas()
         # A batch may be one row, and one row proves nothing.
         self._rounds_to_compare = 2 if spec.verifies and spec.plan.traits.iterates_a_class and lanes > 1 else 0
         self.weight_requests = 0  # this rank's, to report: see `WeightRequests`
@@ -124,7 +126,7 @@ class EpochPass:
     def _fill(self) -> int:
         sequencer, channel = self._sequencer, self._channel
         while sequencer.batches < self._group.world_size and (not sequencer.ended or self._extend()):
-            batches, notices, _, requests = (
+            batches, notices, _, requests, _ = (
                 (self._pending or self._start_exchange(channel))() if channel else self._own_round()
             )
             self.agreed_weight_requests = requests
@@ -179,8 +181,13 @@ class EpochPass:
         own = own._replace(weight_requests=self.weight_requests)
         report = own._replace(batches=[batch.report() for batch in own.batches], seconds=None)
         what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
-        finish = channel.start_gather(report, what)
-        return lambda: Round.join([own if other == rank else theirs for other, theirs in enumerate(in_step(finish()))])
+        finish = channel.start_gather(self._deltas.packed(report), what)
+
+        def joined() -> Round:
+            reports = enumerate(in_step(finish()))
+            return Round.join([own if other == rank else self._deltas.unpacked(theirs) for other, theirs in reports])
+
+        return joined
 
     def _step(self, count: int) -> list[LaneBatch]:
         """Move past the next so many batches. An error leaves the position before them."""

@@ -63,10 +63,10 @@ class StepShape(NamedTuple):
     group: DataParallelGroup
 
 
-def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None) -> Estimate:
+def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None, most_footers: float) -> Estimate:
     """What `loader.estimate` returns. `start` is the start of an epoch, from which `steps` count."""
     layout = start.layout.value
-    estimator = Estimator(len(layout.sources or {}))
+    estimator = Estimator(len(layout.sources or {}), most_footers)
     with _sampling(spec, start, shape) as (sampling, context):
         first = epoch = _epoch(estimator, sampling, context, start, shape)
         passes, left, epochs = Counter[str](), first.steps if steps is None else steps, 0

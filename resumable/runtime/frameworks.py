@@ -6,7 +6,7 @@ reaches us, which a forked worker inherits.
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -44,13 +44,34 @@ def refusing(message: str) -> Iterator[Any]:
     yield
 
 
-def offer_members_to_fabric(loader: object) -> None:
-    """Fabric's wrapper copies a loader's `__dict__`, and so lacks its methods and properties. Make it pass those on."""
+def offer_members_to_fabric(loader: object, epoch_of_next_pass: Callable[[], int]) -> None:
+    """Make Fabric's wrapper pass on the loader's methods and properties, and follow the loader's epoch.
+
+    The wrapper copies the loader's `__dict__`, and Fabric has no hook for a loader. The wrapper also passes its own
+    count of passes to the sampler's `set_epoch`, and that count would start from 0 after a resume.
+    """
     frame = sys._getframe(2)
     wrapper = frame.f_locals.get("self") if _module(frame).endswith("fabric.wrappers") else None
     if wrapper is not None and frame.f_code.co_name == "__init__":
-        kind, members = type(wrapper), {"__getattr__": lambda _, name: getattr(loader, name)}
-        wrapper.__class__ = type(kind.__name__, (kind,), members)
+        members = {
+            "__getattr__": lambda _, name: getattr(loader, name),
+            "_num_iter_calls": property(lambda _: epoch_of_next_pass(), lambda *_: None),
+        }
+        wrapper.__class__ = type(type(wrapper).__name__, (type(wrapper),), members)
+
+
+def refuse_sharded_fabric_save() -> None:
+    """Fabric's sharded `load` never calls `load_state_dict`. Only the caller of `state_dict` shows such a save."""
+    frame = sys._getframe(2)
+    if ".strategies." not in _module(frame) or "fabric" not in _module(frame):
+        return
+    names = frame.f_locals
+    if names.get("full_state_dict") is False or getattr(names.get("self"), "_state_dict_type", None) == "sharded":
+        raise ResumableError(
+            "fabric.load does not restore a loader from a sharded checkpoint, so each resume would start the data "
+            'again. Save state["loader"] = loader.state_dict(), and call loader.load_state_dict(state["loader"]) after '
+            "fabric.load."
+        )
 
 
 def _module(frame: FrameType) -> str:

@@ -47,6 +47,7 @@ class Round(NamedTuple):
     notices: list[Notice]
     seconds: dict[str, float] | None = None  # by stage, since the last round that had any
     weight_requests: int = 0  # see `WeightRequests`
+    cursor_deltas: dict[int, bytes] | None = None  # by lane, between ranks: see `CursorDeltas`
 
     @classmethod
     def join(cls, parts: list["Round"]) -> "Round":

@@ -1,16 +1,20 @@
 """Whether a loaded state fits a dataset, and what `on_change` makes of one that does not."""
 
+from itertools import islice
+
 from resumable.changes.compare import difference, fixed_difference
 from resumable.changes.edits import edits_between, with_current_values
 from resumable.errors import DataChangedError, StateMismatchError
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.state import hub_files
 from resumable.state.lanes import read_lane
-from resumable.state.saved import Position, State, WrittenLayout
+from resumable.state.saved import MOST_LANES_VALIDATED, Position, State, WrittenLayout
 from resumable.streams.lane import Lane
 from resumable.streams.rows.sampling import require_same_rows
+from resumable.support.garbage import without_garbage_collection
 
 
+@without_garbage_collection()
 def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -> Position:
     """The position to go on from. Under "continue" it may still need `apply_change`."""
     position = runtime.positions.completed(state.position, continues=runtime.on_change == "continue")
@@ -46,7 +50,8 @@ def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -
     else:
         position = _without_rows(position)
     spec = runtime.positions.spec_at(position)
-    for lane, (cursor, buffers) in enumerate(zip(position.cursors, position.buffers, strict=True), state.lane or 0):
+    lanes = islice(zip(position.cursors, position.buffers, strict=True), MOST_LANES_VALIDATED)
+    for lane, (cursor, buffers) in enumerate(lanes, state.lane or 0):
         Lane(spec.plan, spec.context(saved, position.epoch, lane, state.lanes, "job"), cursor, buffers).validate()
     return position
 
@@ -74,8 +79,8 @@ def _require_rows(runtime: DatasetRuntime, state: State, may_lack_rows: bool) ->
     lacking = _lanes_without_rows(state)
     if lacking and may_lack_rows:
         runtime.announcer.warn(
-            "A distributed checkpoint keeps the buffered rows of one rank only, so the other lanes rebuild theirs "
-            "from their positions. To keep all, save gather_state_dict() in place of the loader."
+            "The checkpoint has the buffered rows of one rank only, so the other lanes rebuild theirs from their "
+            "positions. To keep all, save gather_state_dict() on every rank."
         )
     elif lacking:
         raise StateMismatchError(

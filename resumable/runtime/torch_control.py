@@ -22,6 +22,9 @@ class TorchControl(LoaderControl):
             self._draw()
         super().start(settings)
 
+    def _skip_without_loading(self, settings: PassSettings) -> None:
+        """The user's sampler or class must run only once for each pass, so a skip loads its rows."""
+
     def _draw(self) -> int:
         device = self.generator.device if self.generator else "cpu"
         return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=self.generator))

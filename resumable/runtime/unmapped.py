@@ -32,6 +32,11 @@ def unmapped(spec: PipelineSpec) -> PipelineSpec:
     return replace(spec, plan=spec.plan if spec.max_bad_rows else _unmapped(spec.plan), saves_rows=False)
 
 
+def no_batch(rows: Any) -> int:
+    """The `collate_fn` for such a pipeline."""
+    return 0
+
+
 class _Blank(RowDecoder):
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         return [0] * len(index)

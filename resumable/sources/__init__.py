@@ -33,6 +33,12 @@ def adapt(source: Any, options: Options) -> Source:
     return adapted if options.seed is None else replace(adapted, names_seed=True)
 
 
+def described(source: Any) -> Any:
+    """A stand-in whose `describe` lists the stages of a `datasets` stream. Any other source is returned as it is."""
+    is_pipeline = is_stream(source) and type(source).__module__.startswith("datasets.")
+    return import_module("resumable.sources.huggingface.outline").Outline.of(source) if is_pipeline else source
+
+
 def is_stream(source: Any) -> bool:
     """Whether a dataset has to be iterated, and cannot be indexed by a sampler."""
     return isinstance(source, IterableDataset | SourceSpec) or any(

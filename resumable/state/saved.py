@@ -16,6 +16,7 @@ KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
 MOST_LANES = 1 << 16
 BAD_PLACES_KEPT = 3
+MOST_LANES_VALIDATED = 64  # as a state is loaded; the checksum covers the others, and their hosts parse them
 
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
 

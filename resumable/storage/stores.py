@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -18,6 +19,7 @@ from resumable.storage.retry import QUICK_TIMEOUT, Retrier, Stopped, has_answere
 LONGEST_FIRST_WAIT = 15.0  # seconds for an answer, or for its next part; it doubles with each stall
 _POLL_SECONDS = 0.05  # how soon a wait notices that its lane has closed
 
+_AT_A_COMMIT = re.compile("@[0-9a-f]{40}/")
 _FIRST_PROCESS = os.getpid()
 # fsspec drops its instances in a forked child. Collecting one there takes its sockets off the epoll set that the
 # child shares with its parent, whose next request on them then stalls.
@@ -228,7 +230,9 @@ class _HubFile(StoredFile):
         if response.status_code == 416:
             return b"", Answer(file_size=None if start else 0)
         hf_raise_for_status(response)
-        return response.content, _answer_in(response.headers)
+        answer = _answer_in(response.headers)
+        # A commit's file cannot change, and two CDNs may have different ETags for it.
+        return response.content, answer._replace(version=None) if _AT_A_COMMIT.search(self._path) else answer
 
 
 _BY_CLASS = {"HTTPFileSystem": _HttpFile, "S3FileSystem": _S3File, "HfFileSystem": _HubFile}

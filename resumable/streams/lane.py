@@ -29,6 +29,7 @@ from resumable.streams.rows.sampling import Sampling
 from resumable.streams.rows.views import NO_ROWS, Rows
 from resumable.streams.steering import Steering
 from resumable.support.failures import locate
+from resumable.support.garbage import without_garbage_collection
 
 ROWS_AT_ONCE = 64
 
@@ -208,7 +209,9 @@ class Lane:
         if self._done:
             return None
         try:
-            stream = restored(self._plan.open(self._context, self._at))
+            with without_garbage_collection():
+                stream = self._plan.open(self._context, self._at)
+            stream = restored(stream)
         except DataChangedError:
             if self._context.rules.version > LAST_WITH_LATE_SWITCHES or not self._steering.switches:
                 raise

@@ -54,3 +54,19 @@ def numpy_worker_seed(base_seed: int, worker_id: int) -> Any:
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(function, tree)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree_map(leaves.append, tree)
+    return leaves
+
+
+def persistent_buffers(module: torch.nn.Module, recurse: bool = True) -> list[tuple[str, torch.Tensor]]:
+    """The buffers that are part of the module's `state_dict`. Calling that itself may need all ranks."""
+    return [
+        (name, buffer)
+        for path, inner in (module.named_modules() if recurse else [("", module)])
+        for name, buffer in inner.named_buffers(path, recurse=False)
+        if name.rpartition(".")[2] not in inner._non_persistent_buffers_set
+    ]

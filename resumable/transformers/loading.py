@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from resumable.accelerate import PreparedLoader, split_batches
+from resumable.accelerate import PreparedLoader, on_device, split_batches
+from resumable.changes.building import is_one_indexed_source
 from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError
-from resumable.loader import ResumableDataLoader, control_of
+from resumable.loader import ResumableDataLoader, control_of, wrapped_dataset
 from resumable.streams.base import walk
 from resumable.streams.packing.packers import SOURCE_IDS, Packed
 from resumable.transformers import stand_ins, trl_options
@@ -23,9 +24,12 @@ Finish = Callable[[Any], Any]  # what is done to each batch in the trainer's own
 
 
 class FinishingLoader(PreparedLoader):
-    def __init__(self, accelerator: Any, loader: ResumableDataLoader, finish: Finish) -> None:
+    def __init__(self, accelerator: Any, loader: ResumableDataLoader, finish: Finish | None = None) -> None:
         super().__init__(accelerator, loader)
-        self.finish = finish
+        self.finish = finish or _unchanged
+
+    def ready_for_model(self, batch: Any) -> Any:
+        return self.finish(on_device(self._accelerator, batch))
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():
@@ -76,9 +80,12 @@ class LoadingMixin(_Base):
             self._require_even_batches(loader)
         elif getattr(self.args, "use_legacy_prediction_loop", False):
             raise OptionError("The legacy prediction loop would count some rows twice. Leave that option out.")
-        else:  # one lane keeps predictions in the order of the source
-            loader = self._loader(dataset, batch_size, collator, **{"lanes": 1} if description == "test" else {})
-            control_of(loader).advises_on_lanes = description != "test"
+        else:
+            # A stream's predictions are in its own order only with one lane.
+            has_predictions = description == "test" or self.compute_metrics is not None
+            keeps_order = has_predictions and not is_one_indexed_source(runtime_of(dataset).plan)
+            loader = self._loader(dataset, batch_size, collator, lanes=1 if keeps_order else None)
+            control_of(loader).advises_on_lanes = not keeps_order
         split_batches(self.accelerator, loader)
         prepared = FinishingLoader(self.accelerator, loader, finish)
         return self._for_training(prepared) if description == "Training" else prepared
@@ -130,7 +137,7 @@ class LoadingMixin(_Base):
 @contextmanager
 def hiding_source_ids(model: Any, loader: ResumableDataLoader) -> Iterator[None]:
     """`compute_loss` gets that column among its inputs. The model gets it only if its `forward` names it."""
-    has_them = any(each.source_ids for each in _packers(loader.dataset))
+    has_them = any(each.source_ids for each in _packers(wrapped_dataset(loader)))
     if not has_them or SOURCE_IDS in inspect.signature(model.forward).parameters:
         yield
         return

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from resumable.loader import ResumableDataLoader, control_of, steps_left
@@ -25,6 +26,12 @@ class TrainBatches:
 
     def __init__(self, run: "Run", finish: Callable[[Any], Any]) -> None:
         self._run, self._finish, self.loader, self.dataset = run, finish, run.loader, run.loader.dataset
+
+    def __getattr__(self, name: str) -> Any:
+        """A callback gets this object as `train_dataloader`, and may use the loader's members."""
+        if name.startswith("_") or name in ("loader", "set_epoch", "sampler", "batch_sampler"):
+            raise AttributeError(name)
+        return getattr(self.loader, name)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._finish, self._run.batches())
@@ -58,7 +65,9 @@ class Run(TrainerCallback):
             self._length, self._left = len(loader), steps_left(loader)
         except TypeError:
             if self._needs_steps_ahead():
-                self._estimated = start.figures.estimated_steps or max(1, loader.estimate()["steps"])
+                self._estimated = start.figures.estimated_steps or max(
+                    1, self._control.once_for_the_job(loader.estimate)["steps"]
+                )
         self.max_steps = max_steps if max_steps > 0 else self._steps_for_epochs(start.global_step)
         self._outlasts_estimate = bool(self._estimated) and not args.num_train_epochs % 1
         is_at_limit = start.global_step >= self.max_steps and not self._outlasts_estimate
@@ -119,8 +128,10 @@ class Run(TrainerCallback):
             if getattr(state, name) > self.max_steps:  # a checkpoint's, from a run that did not know its steps
                 setattr(state, name, math.ceil(share * self.max_steps))
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Without a length, a Trainer steps the optimizer only where the accumulation divides a batch's number."""
+    def on_step_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
+        if self._outlasts_estimate and state.global_step >= self.max_steps:
+            _keep_rate_of(self.max_steps - 1, getattr(lr_scheduler, "scheduler", lr_scheduler))
+        # Without a length, a Trainer steps the optimizer only where the accumulation divides a batch's number.
         if self._is_short and args.gradient_accumulation_steps > 1:
             args.gradient_accumulation_steps = self._fetched
 
@@ -195,3 +206,13 @@ class Run(TrainerCallback):
         kinds = [kind for kind in ("logging", "eval", "save") if getattr(self._args, f"{kind}_strategy") == "steps"]
         intervals = {f"{kind}_steps": getattr(self._args, f"{kind}_steps") or 0 for kind in kinds}
         return {name: share for name, share in intervals.items() if 0 < share < 1}
+
+
+def _keep_rate_of(step: int, scheduler: Any) -> None:
+    """Steps past a schedule that was estimated too short keep its last rate. The schedule itself would be at 0."""
+    if isinstance(scheduler, LambdaLR):
+        scheduler._last_lr = [
+            base * factor(step) for base, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        ]
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler._last_lr, strict=True):
+            group["lr"] = rate

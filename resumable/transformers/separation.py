@@ -1,7 +1,10 @@
-"""Asking a model whether it keeps packed documents apart: change one document, and watch the next one's outputs."""
+"""Testing whether a model keeps packed documents apart.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+If it does, the gradient of one document's outputs with respect to the other documents' embeddings is exactly 0.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +14,11 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from resumable.accelerate import ulysses_ranks
 from resumable.errors import OptionError
 from resumable.streams.packing.packers import SOURCE_IDS
+from resumable.support.diagnostics import Announcer
 from resumable.transformers.bounds import Bounds
 from resumable.transformers.packed import Collator
 
 TOKENS = 4  # in each of a row's three documents
-TRIALS = 6  # in half precision, a faint leak shows in only some
-# Changes relative to the size of the outputs. Experts round differently when other tokens are routed to them.
-LEAST_LEAK, MOST_FLOAT32_ROUNDING, MOST_ROUNDING = 1e-6, 1e-4, 0.05
 _WAY_THROUGH = "For plain joined text, use pack(..., separate=False). To keep documents apart, use batch_by_length."
 
 
@@ -37,64 +38,84 @@ class Separation:
         asked = Bounds.asked_for(model, trainer.data_collator)
         if _splits_rows(trainer.accelerator, model):
             return asked.by_positions()
-        leaked, failure = False, ""
-        for bounds in dict.fromkeys([asked, asked.for_kernels(), asked.by_positions()]):
+        leaked = False
+        failure = "its weights are sharded" if _is_sharded(trainer) else ""
+        for bounds in () if failure else dict.fromkeys([asked, asked.for_kernels(), asked.by_positions()]):
             try:
                 if not self._leaks(bounds):
                     return bounds
                 leaked = True
             except Exception as error:
-                failure = failure or f" Given their bounds, it says: {error}"
-        # A model that takes other inputs than tokens, or gives nothing for each token, has only its signature to show.
+                failure = failure or f"{type(error).__name__}: {error}"
+        name = type(model).__name__
+        # If the test cannot run, only the signature of `forward` shows whether the model can see the bounds.
         if leaked or not asked.are_named:
+            cause = f" Passing it their bounds failed ({failure})." if failure else ""
             raise OptionError(
-                f"{type(model).__name__} does not keep the documents of a packed row apart, so each would see those "
-                f"before it.{failure} {_WAY_THROUGH}"
+                f"{name} does not keep the documents of a packed row apart, so each would attend to the others.{cause} "
+                f"{_WAY_THROUGH}"
             )
+        Announcer().warn(
+            f"Whether {name} keeps packed documents apart could not be tested ({failure}). It gets their positions, "
+            "and is trusted to use them."
+        )
         return asked
 
     def _leaks(self, bounds: Bounds) -> bool:
-        with _for_a_trial(self._trainer) as model:
-            before = self._middle_outputs(model, bounds, 0, 0)
-
-            def change(first: int, last: int) -> float:
-                after = self._middle_outputs(model, bounds, first, last)
-                return float((after - before).norm() / (before - before.mean()).norm().clamp(1e-30))
-
-            leaks = [change(trial, 0) for trial in range(1, TRIALS + 1)]
-            if max(leaks) <= LEAST_LEAK:
-                return False
-            has_experts = any("expert" in name for name, _ in model.named_parameters())
-            leak = sorted(leaks)[TRIALS // 3] if has_experts else max(leaks)  # rounding comes and goes
-            # A causal model cannot see the last document, so what that changes is rounding.
-            rounding = max(change(0, trial) for trial in range(1, TRIALS + 1))
-            args = self._trainer.args
-            is_precise = args.device.type == "cpu" and not (args.bf16 or args.fp16) and _is_float32(model)
-            return leak > max(LEAST_LEAK, min(5 * rounding, MOST_FLOAT32_ROUNDING if is_precise else MOST_ROUNDING))
-
-    def _middle_outputs(self, model: Callable[..., Any], bounds: Bounds, first: int, last: int) -> torch.Tensor:
-        """The model's outputs for the middle one of three documents, in two rows.
-
-        `first` varies the first document of each row, and `last` the very last one.
-        """
-        inputs = bounds(self._collator([_row(first, 0), _row(first, last)]))
+        """Whether the middle one of three documents depends on any other, in a batch of two rows."""
+        inputs = bounds(self._collator([_row(), _row()]))
         inputs = {name: value for name, value in inputs.items() if name != SOURCE_IDS}
-        if hasattr(self._trainer.model, "config"):  # given labels, a fused loss would return no logits
+        if hasattr(self._trainer.model, "config"):  # with labels, a fused loss would return no logits
             inputs.pop("labels", None)
-        outputs = model(**self._trainer._prepare_input(inputs))
-        values = outputs.values() if isinstance(outputs, Mapping) else outputs if type(outputs) is tuple else [outputs]
-        shape = inputs["input_ids"].shape
-        by_token = next(each for each in values if getattr(each, "shape", ())[:2] == shape)
-        return by_token.reshape(2, -1, *by_token.shape[2:])[:, TOKENS : 2 * TOKENS].float()
+        inputs = self._trainer._prepare_input(inputs)
+        rows, length = inputs["input_ids"].shape
+        with _for_a_trial(self._trainer) as model, _watching_embeddings(model, inputs["input_ids"]) as embeddings:
+            outputs = model(**inputs)
+            values = (
+                outputs.values() if isinstance(outputs, Mapping) else outputs if type(outputs) is tuple else [outputs]
+            )
+            by_token = next(value for value in values if _has_each_token(value, rows, length))
+            # Prompt tuning puts tokens of its own in front.
+            middle = by_token[:, -length:].reshape(6, TOKENS, -1)[4].float()
+            weights = torch.arange(1, middle.numel() + 1, device=middle.device).view_as(middle).sin()
+            gradients = torch.autograd.grad((middle * weights).sum(), embeddings)
+        by_document = torch.stack([gradient.reshape(6, -1).ne(0).any(1) for gradient in gradients]).any(0).tolist()
+        if not by_document[4] or not all(gradient.isfinite().all() for gradient in gradients):
+            raise ValueError("no usable gradient reaches the embeddings")
+        return sum(by_document) > 1
 
 
-def _row(first: int, last: int) -> dict[str, torch.Tensor]:
-    tokens = torch.cat([(torch.arange(TOKENS) + shift) % 7 + 1 for shift in (first, 0, last)])
+def _row() -> dict[str, torch.Tensor]:
+    tokens = torch.arange(3 * TOKENS) % 7 + 1
     return {"input_ids": tokens, "labels": tokens, "position_ids": torch.arange(TOKENS).repeat(3)}
 
 
-def _is_float32(model: torch.nn.Module) -> bool:
-    return all(parameter.dtype == torch.float32 for parameter in model.parameters())
+def _has_each_token(value: Any, rows: int, length: int) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 1 and len(value) == rows and value.shape[1] >= length
+
+
+def _is_sharded(trainer: Any) -> bool:
+    """FSDP and ZeRO-3 hook into each backward pass, and expect it to be a training step's."""
+    plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
+    return bool(trainer.is_fsdp_enabled or (plugin and plugin.zero_stage == 3))
+
+
+@contextmanager
+def _watching_embeddings(model: torch.nn.Module, tokens: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    """Collect the embeddings of these tokens, as the leaves of the graph."""
+    leaves: list[torch.Tensor] = []
+
+    def as_leaf(module: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> torch.Tensor:
+        if not inputs or not torch.equal(inputs[0].flatten().to(tokens), tokens.flatten()):
+            return output
+        leaves.append(output.detach().requires_grad_())
+        return leaves[-1].clone()
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(as_leaf))
+        yield leaves
 
 
 def _splits_rows(accelerator: Any, model: Any) -> bool:
@@ -111,13 +132,13 @@ def _splits_rows(accelerator: Any, model: Any) -> bool:
 
 @contextmanager
 def _for_a_trial(trainer: Any) -> Iterator[Any]:
-    """The model without dropout. No draw is used up, and nothing is compiled for the trial's shape."""
+    """The model without dropout. The RNG states are kept, and nothing is compiled for the trial's shape."""
     model, device = trainer.model_wrapped, trainer.args.device
     model = model.module if isinstance(model, DataParallel | DistributedDataParallel) else model
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad(), forked_generators(device), torch.compiler.set_stance("force_eager"):
+        with torch.enable_grad(), forked_generators(device), torch.compiler.set_stance("force_eager"):
             yield model
     finally:
         for module, mode in modes.items():

@@ -1,6 +1,8 @@
 """The mixin that gives a Trainer our loaders, and ties their position to its checkpoints."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +10,16 @@ from transformers import Trainer
 
 from resumable.accelerate import split_batches, ulysses_ranks
 from resumable.dataset import ResumableDataset, runtime_of
+from resumable.default_shuffle import shuffled_for_trainer
 from resumable.errors import OptionError, StateMismatchError
 from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
 from resumable.order.steps import LastStep
 from resumable.state.progress import bounded
+from resumable.support.diagnostics import Announcer
 from resumable.transformers import checkpoints, order, stand_ins, trl_options
 from resumable.transformers.checkpoints import Start
 from resumable.transformers.loading import FinishingLoader, LoadingMixin, hiding_source_ids
+from resumable.transformers.own_loader import replaced, resumable_form, with_reproducible_masks
 from resumable.transformers.run import BatchUse, Run, TrainBatches
 from resumable.transformers.same_run import LossSums, Preemption, has_stopped_early, restore_callbacks
 from resumable.transformers.separation import forked_generators
@@ -25,8 +30,8 @@ _SET_DURING_A_RUN = ("max_steps", "ignore_data_skip", "gradient_accumulation_ste
 class ResumableTrainerMixin(LoadingMixin):
     """Put it before a Trainer class, and `train(resume_from_checkpoint=...)` resumes as the same run.
 
-    Pass a `ResumableDataset` as `train_dataset`, and as any dataset to evaluate or predict on. Other datasets are
-    left to the Trainer.
+    It takes any `train_dataset`. One that is not a `ResumableDataset` keeps the Trainer's own sampler. A dataset for
+    evaluation is left to the Trainer unless it is a `ResumableDataset`.
 
     Examples:
         ```python
@@ -68,23 +73,51 @@ class ResumableTrainerMixin(LoadingMixin):
         self.train_dataset, self.eval_dataset = map(stand_ins.real, (self.train_dataset, self.eval_dataset))  # type: ignore[has-type]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self.train_dataset, ResumableDataset):
-            return super().train(resume_from_checkpoint, *args, **kwargs)
-        self._refuse_own_sampler()
+        is_wrapped = isinstance(self.train_dataset, ResumableDataset)
+        if is_wrapped:
+            self._refuse_own_sampler()
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.last_complete(self.args.output_dir) or True
         resumes = resume_from_checkpoint not in (None, False, True)
         start = checkpoints.load(Path(resume_from_checkpoint)) if resumes else Start()
+        if (
+            not is_wrapped
+            and not start.state
+            and start.folder
+            and start.stock_epoch(self.args.save_strategy == "epoch")[1]
+        ):
+            Announcer().warn(
+                "This checkpoint was saved in the middle of an epoch without resumable, so it has no data position. "
+                "This job resumes and saves as the stock Trainer does."
+            )
+            return super().train(resume_from_checkpoint, *args, **kwargs)
         before = {name: getattr(self.args, name) for name in _SET_DURING_A_RUN}
         self._start, self.args.ignore_data_skip = (start, self.args.max_steps), True
         self.args.eval_on_start = self.args.eval_on_start and not start.state  # the run has had that evaluation
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            # On the object, since a subclass may override the method.
+            with replaced(self, "get_train_dataloader", partial(self._train_loader, self.get_train_dataloader, before)):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._start = None
             self._end_run()
             for name, value in before.items():
                 setattr(self.args, name, value)
+
+    def _train_loader(self, make_loader: Callable[[], Any], users_arguments: dict[str, Any]) -> Any:
+        with replaced(self, "data_collator", with_reproducible_masks(self.data_collator)):
+            if isinstance(self.train_dataset, ResumableDataset):
+                return make_loader()
+            options = {**self._train_options, "sync_timeout": self._sync_timeout}
+            if loader := resumable_form(self.accelerator, make_loader, **options):
+                return self._for_training(FinishingLoader(self.accelerator, loader))
+        Announcer().warn(
+            f"The train loader of {type(self).__name__} is not a plain DataLoader, so the run resumes as under the "
+            "stock Trainer."
+        )
+        self._start = None
+        vars(self.args).update(users_arguments)
+        return make_loader()
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
         if self._start and not self._run:
@@ -125,22 +158,28 @@ class ResumableTrainerMixin(LoadingMixin):
     def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
         tables_seed = order.seed_for_tables(self.args, runtime_of(dataset).gives_batches)
         own_seed = self.args.seed if getattr(self.args, "shuffle_dataset", False) else None  # TRL's
-        return order.shuffled(dataset, own_seed if tables_seed is None else tables_seed, own_seed)
+        return shuffled_for_trainer(dataset, own_seed if tables_seed is None else tables_seed, own_seed)
 
     def _for_training(self, prepared: FinishingLoader) -> Any:
         if not self._start:
             return prepared
         self._load(prepared.loader)
         split_batches(self.accelerator, prepared.loader)
-        return TrainBatches(self._begin_run(prepared.loader), prepared.finish)
+        return TrainBatches(self._begin_run(prepared.loader), prepared.ready_for_model)
 
     def _refuse_own_sampler(self) -> None:
+        if found := self._own_sampling():
+            raise _own_loading(*found)
+
+    def _own_sampling(self) -> tuple[str, str] | None:
+        """The subclass and its method, if one chooses the batches."""
         kinds = type(self).__mro__
         for kind in kinds[: kinds.index(Trainer)]:
             if "_get_train_sampler" in vars(kind):
-                raise _own_loading(kind.__name__, "_get_train_sampler")
+                return kind.__name__, "_get_train_sampler"
             if "_get_dataloader" in vars(kind) and not issubclass(kind, LoadingMixin):
-                raise _own_loading(kind.__name__, "_get_dataloader")
+                return kind.__name__, "_get_dataloader"
+        return None
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self._run:
@@ -178,14 +217,14 @@ class ResumableTrainerMixin(LoadingMixin):
     def _load(self, loader: ResumableDataLoader) -> None:
         assert self._start
         start, control = self._start[0], control_of(loader)
-        control.is_saved_by_trainer = True
+        control.attach_to_trainer()
         if start.state:
             loader.load_state_dict(start.state)
         elif start.folder:
             epoch, is_begun = start.stock_epoch(self.args.save_strategy == "epoch")
             loader.set_epoch(epoch)
             if is_begun:
-                _start_epoch_again(loader, f"The checkpoint lies within epoch {epoch}, and has no position of ours.")
+                _start_epoch_again(loader, epoch)
         else:
             loader.set_epoch(0)  # an earlier Trainer may have left the source at another
 
@@ -225,7 +264,8 @@ class ResumableTrainerMixin(LoadingMixin):
         self._run = None
 
 
-def _start_epoch_again(loader: ResumableDataLoader, cause: str) -> None:
+def _start_epoch_again(loader: ResumableDataLoader, epoch: int) -> None:
+    cause = f"This checkpoint was saved in the middle of epoch {epoch} without resumable, so it has no data position."
     runtime = control_of(loader).runtime
     if runtime.on_change != "restart":
         raise StateMismatchError(
@@ -238,13 +278,13 @@ def _start_epoch_again(loader: ResumableDataLoader, cause: str) -> None:
 def _own_loading(trainer: str, method: str) -> OptionError:
     return OptionError(
         f"{trainer} chooses its batches itself, in {method}, and a ResumableDataLoader would take the place of that. "
-        "For GRPO, use resumable.trl.ResumableGRPOTrainer. Otherwise remove that method, and order the rows in the "
-        "dataset, as with batch_by_length or bucket."
+        "Pass the dataset without the ResumableDataset to keep that method. For GRPO, use "
+        "resumable.trl.ResumableGRPOTrainer."
     )
 
 
 class ResumableTrainer(ResumableTrainerMixin, Trainer):
-    """A `Trainer` that resumes a `ResumableDataset` on exactly the next batch.
+    """A `Trainer` that resumes on exactly the next batch.
 
     Args:
         *args: As for `Trainer`.
@@ -252,7 +292,7 @@ class ResumableTrainer(ResumableTrainerMixin, Trainer):
 
     Examples:
         ```python
-        trainer = ResumableTrainer(model, arguments, train_dataset=ResumableDataset(source))
+        trainer = ResumableTrainer(model, arguments, train_dataset=dataset)
         trainer.train(resume_from_checkpoint=True)
         ```
     """

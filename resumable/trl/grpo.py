@@ -13,12 +13,12 @@ from typing import Any
 from trl import GRPOTrainer
 
 from resumable.dataset import ResumableDataset, runtime_of, undivided
+from resumable.default_shuffle import STREAM_BUFFER, shuffled_for_trainer
 from resumable.errors import OptionError
 from resumable.loader import control_of
 from resumable.sources.huggingface.samples import is_stream, table_of
-from resumable.transformers import checkpoints, order, stand_ins
+from resumable.transformers import checkpoints, stand_ins
 from resumable.transformers.checkpoints import Start
-from resumable.transformers.order import STREAM_BUFFER
 from resumable.transformers.run import TrainBatches
 from resumable.trl.trainers import WrappingMixin
 
@@ -89,7 +89,7 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
 
     def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
         seed = self.args.seed if self.shuffle_dataset and dataset is not self._wrapped else None
-        return order.shuffled(dataset, seed, seed)
+        return shuffled_for_trainer(dataset, seed, seed)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -107,9 +107,11 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
             return {}
         return {"shuffle_buffer": STREAM_BUFFER if is_stream(dataset) else max(1, len(dataset)), "seed": self.args.seed}
 
-    def _refuse_own_sampler(self) -> None:
-        if type(self)._get_train_sampler is not GRPOTrainer._get_train_sampler:
-            super()._refuse_own_sampler()
+    def _own_sampling(self) -> tuple[str, str] | None:
+        return None if type(self)._get_train_sampler is GRPOTrainer._get_train_sampler else super()._own_sampling()
+
+    def _needs_sampler(self) -> bool:
+        return False
 
 
 def _own_part(collator: Callable[[Any], Any], count: int, generations: int, places: range, rows: list[Any]) -> Any:

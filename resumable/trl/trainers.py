@@ -29,11 +29,14 @@ class WrappingMixin(ResumableTrainerMixin):
             )
         dataset: Any = self.train_dataset
         self._wrapped = None  # TRL has shuffled that one
-        if is_stream(dataset) or is_table(dataset):
+        if is_stream(dataset) or (is_table(dataset) and (dataset_options or not self._needs_sampler())):
             options = {**self._order_of(dataset), **(dataset_options or {})}
             self.train_dataset = self._wrapped = ResumableDataset(dataset, **options)
         elif dataset_options:
             raise OptionError("dataset_options are for data that is not wrapped. Give them to your ResumableDataset.")
+
+    def _needs_sampler(self) -> bool:
+        return bool(self._own_sampling()) or order.strategy_of(self.args) not in order.PLAIN_STRATEGIES
 
     def _order_of(self, dataset: Any) -> dict[str, Any]:
         """The options that shuffle raw data as the Trainer would."""

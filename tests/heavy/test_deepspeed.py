@@ -5,11 +5,12 @@ import os
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from resumable import ResumableDataLoader, ResumableDataset, ResumableError
 from resumable.accelerate import prepare
 from resumable.transformers import ResumableTrainer
-from tests.support import causal
+from tests.support import causal, training
 from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -115,3 +116,27 @@ def test_the_trainer_refuses_a_step_that_ends_among_pooled_batches(tmp_path):
             causal.train(tmp_path, kind=Pooling, max_steps=2, gradient_accumulation_steps=3)
 
     on(2, work)
+
+
+def test_lightning_resumes_under_zero(tmp_path):
+    from lightning.pytorch.strategies import DeepSpeedStrategy
+
+    class OnTheCpu(DeepSpeedStrategy):
+        """Lightning allows DeepSpeed only on a GPU."""
+
+        def setup_environment(self):
+            super(DeepSpeedStrategy, self).setup_environment()
+
+        def setup_distributed(self):
+            self.set_world_ranks()
+
+    def run(**options):
+        strategy = OnTheCpu(config={**ZERO, "train_micro_batch_size_per_gpu": 4})
+        model = training.Model()
+        model.weight.data = model.weight.data.float()
+        return training.fit(model=model, **{**training.ddp(2), "strategy": strategy}, **options)
+
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+    whole = on(2, lambda _: run(callbacks=[saver]))
+    resumed = on(2, lambda _: run(checkpoint=tmp_path / "step=3.ckpt"))
+    assert resumed == [(events[3:], *end) for events, *end in whole]

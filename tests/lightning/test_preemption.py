@@ -6,8 +6,8 @@ import lightning.pytorch as pl
 import pytest
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
-from lightning.pytorch.callbacks import OnExceptionCheckpoint, RichProgressBar, TQDMProgressBar
-from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -94,6 +94,18 @@ def test_slurms_requeue_signal_on_one_rank(uninterrupted, tmp_path):
     assert run_ranks(2, work) == uninterrupted
     assert (tmp_path / "called").read_text() == "requeue 77\n"
     assert_goes_on(tmp_path / "hpc_ckpt_1.ckpt", 4, uninterrupted)
+
+
+@pytest.mark.parametrize("ckpt_path", [None, "last"])
+@pytest.mark.parametrize("names", [("hpc_ckpt_1", "on_exception"), ("on_exception", "hpc_ckpt_1")], ids="-".join)
+def test_under_slurm_the_newest_checkpoint_is_resumed(names, ckpt_path, tmp_path, monkeypatch):
+    for steps, name in zip((2, 5), names, strict=True):
+        fit(max_steps=steps, callbacks=[ModelCheckpoint(tmp_path, name)])
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    monkeypatch.setenv("SLURM_JOB_NAME", "train")
+    options = {"default_root_dir": tmp_path, "plugins": [LightningEnvironment()]}
+    events = fit(checkpoint=ckpt_path, callbacks=[OnExceptionCheckpoint(tmp_path)], **options)[0]
+    assert events[0][3] == 5
 
 
 @pytest.mark.quick_cases(1)

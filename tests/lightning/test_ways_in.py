@@ -259,15 +259,23 @@ def test_estimated_steps_and_manual_optimization(tmp_path):
 
 
 @pytest.mark.slow
-def test_other_loaders_are_left_to_lightning_and_need_a_state_beside_ours(tmp_path):
+def test_a_loader_with_its_own_iteration_is_left_to_lightning_and_needs_a_state_beside_ours(tmp_path):
+    class OwnDataLoader(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    class OwnStateful(StatefulDataLoader):
+        def __iter__(self):
+            return super().__iter__()
+
     rows = [{"id": number} for number in range(900, 920)]
-    assert len(trained(fit(Data(lambda _: DataLoader(rows, 4)))[0])) == 10
+    assert len(trained(fit(Data(lambda _: OwnDataLoader(rows, 4)))[0])) == 10
     with pytest.raises(ResumableError, match="DataLoader without a state"):
-        fit(Data(lambda _: {"ours": plain(COUNTED), "other": DataLoader(rows, 4)}))
+        fit(Data(lambda _: {"ours": plain(COUNTED), "other": OwnDataLoader(rows, 4)}))
 
     def work(_):
         def other():
-            return StatefulDataLoader(rows, 2, sampler=torch.utils.data.DistributedSampler(rows))
+            return OwnStateful(rows, 2, sampler=torch.utils.data.DistributedSampler(rows))
 
         both = Data(lambda _: {"ours": plain(COUNTED, 2), "other": other()})
         events, *end = fit(both, callbacks=[saver := SaveEverywhere(tmp_path)], **ddp(2))

@@ -91,7 +91,7 @@ def test_a_callback_steers_the_mixture_and_its_shares_are_logged(tmp_path):
     class Steering(TrainerCallback):
         def on_step_end(self, args, state, control, train_dataloader, **_):
             if state.global_step == 2:
-                train_dataloader.loader.set_weights({"a": 0, "b": 1})
+                train_dataloader.set_weights({"a": 0, "b": 1})
 
     def work(_):
         source = mix({"a": COUNTED, "b": causal.rows(60)})

@@ -258,6 +258,19 @@ def deals_indexed_batches(_):
     return over(data.table(50), lanes=2, shuffle_buffer=10)
 
 
+@golden(4)
+def shuffles_as_stock(folder):
+    from transformers import TrainingArguments
+
+    from resumable.transformers import ResumableTrainer
+    from tests.support import llama
+
+    packed = resumable.pack([{"input_ids": [number]} for number in range(90)], 2, separate=False)
+    arguments = TrainingArguments(str(folder), use_cpu=True, report_to=[])
+    trainer = ResumableTrainer(llama.model(), arguments, train_dataset=resumable.ResumableDataset(packed))
+    return resumable.ResumableDataLoader(trainer.get_train_dataloader().dataset, 4, collate_fn=list)
+
+
 def summary(row):
     if not isinstance(row, dict):
         return row

@@ -3,7 +3,7 @@
 import os
 import random
 import signal
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -18,10 +18,16 @@ from torch.utils.data import DataLoader
 from resumable import ResumableDataset
 from resumable.lightning import ResumableDataModuleMixin
 from tests.support import data, training
+from tests.support import torch_programs as programs
 
 SOURCES = {
     "counted": data.numbers(32, 2).shuffle(seed=0, buffer_size=6),
     "uncounted": data.numbers(40, 2).filter(lambda row: row["id"] % 5).shuffle(seed=0, buffer_size=6),
+}
+UNWRAPPED = {
+    "shuffle": lambda size: DataLoader(programs.Augmenting(32), size, shuffle=True),
+    "sampler": lambda size: DataLoader(programs.Augmenting(32), size, sampler=programs.ByEpoch(32)),
+    "class": lambda size: DataLoader(programs.HasABuffer(32), size),
 }
 HELD_OUT = data.numbers(16, 2, first=500)
 
@@ -54,6 +60,8 @@ class Script:
     monitor: str = "train_loss_epoch"
     extras: tuple = ()
     stock_validation: bool = False
+    unwrapped: str | None = None  # a key of `UNWRAPPED`
+    setup: str | None = None  # one more thing that the epoch's start sets up
 
     @classmethod
     def drawn(cls, seed):
@@ -75,6 +83,8 @@ class Script:
             chooser.choice(["train_loss_epoch", "train_error", *["val_loss"] * 2 * validates]),
             tuple(extras),
             chooser.random() < 0.3,
+            chooser.choice([None, None, None, *UNWRAPPED]),
+            chooser.choice([None, "dict", "counter", "swapped"]),
         )
 
     def callbacks(self, folder):
@@ -89,6 +99,20 @@ class Script:
         }
         return [made[name]() for name in self.extras if name in made]
 
+    def simpler(self):
+        """Each script that has one setting back at its default, with that setting's name."""
+        for name, (default, *_) in TRAINER_CHOICES.items():
+            if self.options[name] != default and (name, self.options["check_val_every_n_epoch"]) != (
+                "val_check_interval",
+                None,
+            ):
+                yield name, replace(self, options={**self.options, name: default})
+        for extra in self.extras:
+            yield extra, replace(self, extras=tuple(other for other in self.extras if other != extra))
+        for name in ("source", "scheduler", "stock_validation", "unwrapped", "setup"):
+            if getattr(self, name) != getattr(Script, name):
+                yield name, replace(self, **{name: getattr(Script, name)})
+
     def run(self, folder, checkpoint=None, datamodule=None, more=(), cuts=None, stop_at=None):
         """Returns the events, which hold the logger's rows too, and what the run ends with."""
         rank = int(os.environ.get("RANK", 0))
@@ -100,6 +124,7 @@ class Script:
         own = self.callbacks(folder)
         options = {**self.options, **(training.ddp(self.ranks) if self.ranks > 1 else {})}
         options["enable_progress_bar"] &= not datamodule  # without this library, the bar deadlocks on two ranks
+        own += [Swapping()] * (self.setup == "swapped")
         trainer = training.trainer(callbacks=[*own, *more], logger=Rows(model.events), **options)
         try:
             trainer.fit(model, datamodule or Data(self), ckpt_path=checkpoint)
@@ -141,6 +166,12 @@ class Saver(callbacks.ModelCheckpoint):
         trainer.lightning_module.note_cut(filepath)
 
 
+class Swapping(pl.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            module.shaped = torch.nn.Softplus()
+
+
 class SaveEverywhere(pl.Callback):
     def save(self, trainer, module, *_):
         if module.cuts is not None and not trainer.sanity_checking:
@@ -168,6 +199,7 @@ class Module(pl.LightningModule):
         self.train_error, self.val_error = torchmetrics.MeanAbsoluteError(), torchmetrics.MeanAbsoluteError()
         self.ranking, self.lowest = torchmetrics.CatMetric(), torchmetrics.MinMetric()
         self.scale, self.is_skipping = 1.0, False
+        self.weights, self.seen, self.shaped = {"main": 1.0}, 0, torch.nn.Identity()
 
     def note_cut(self, path):
         if self.cuts is not None:
@@ -186,6 +218,10 @@ class Module(pl.LightningModule):
     def on_train_epoch_start(self):
         self.events.append(("epoch start", self.current_epoch))
         self.scale = 1 + random.random()
+        if self.script.setup == "dict":
+            self.weights["main"] *= 0.8
+        if self.script.setup == "counter":
+            self.seen = 0
         if self.current_epoch == 1:
             self.layers[2].p = 0.1
             self.layers[3].bias.requires_grad_(self.script.ranks > 1)
@@ -199,6 +235,8 @@ class Module(pl.LightningModule):
         self.signal_if_due()
         predicted, target = self.predicted(batch)
         loss = self.scale * (predicted - target + np.random.rand() / 9).square().mean()
+        self.seen += self.script.setup == "counter"
+        loss = self.shaped(loss) * self.weights["main"] / (1 + self.seen)
         rate = self.optimizers().param_groups[0]["lr"]
         self.events.append(("train", self.global_step, self.current_epoch, batch_idx, rate, batch["id"].tolist()))
         self.log("train_loss", loss, on_epoch=True, batch_size=len(target), sync_dist=True)
@@ -268,6 +306,8 @@ class Data(ResumableDataModuleMixin, pl.LightningDataModule):
         self.script = script
 
     def train_dataloader(self):
+        if self.script.unwrapped:
+            return UNWRAPPED[self.script.unwrapped](4 // self.script.ranks)
         return DataLoader(ResumableDataset(SOURCES[self.script.source]), 4 // self.script.ranks)
 
     def val_dataloader(self):
@@ -295,6 +335,8 @@ class StockData(pl.LightningDataModule):
         self.epochs, self.held_out = [list(loader) for _ in range(4)], list(data.loader_over(HELD_OUT))
 
     def train_dataloader(self):
+        if self.script.unwrapped:
+            return UNWRAPPED[self.script.unwrapped](4 // self.script.ranks)
         return Listed(lambda epoch: self.epochs[self.trainer.current_epoch if epoch is None else epoch])
 
     def val_dataloader(self):

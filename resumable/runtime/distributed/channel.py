@@ -3,8 +3,9 @@
 import os
 import pickle
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from resumable.runtime.distributed.meeting import meet
 _LENGTH = struct.Struct("<Q")
 _SMALLEST_FRAME = 256
 _LARGEST_FRAME = 1 << 16
+_UNION_TAG = 2  # `trade` uses 0 and 1
 Message = TypeVar("Message")
 _inherited: list[Any] = []
 
@@ -36,6 +38,8 @@ class Channel:
         self._frame = _SMALLEST_FRAME
         self._gloo: Any = None
         self._finish_last: Callable[[], object] | None = None
+        # If a gloo thread frees a tensor, it takes the GIL. A worker that is forked at that moment hangs as it starts.
+        self._recent_work: deque[Any] = deque(maxlen=4)
         self.broken = False
         try:
             self._store, absent = meet(group, purpose, timeout)
@@ -59,10 +63,15 @@ class Channel:
                 f"Cause: {error}"
             ) from error
 
-    def fresh_store(self, purpose: str) -> Any:
-        """A part of the job's store: the same one for each member's nth call with this purpose."""
+    def all_have_come(self, purpose: str, timeout: float) -> bool:
+        """Whether every member makes its nth call with this purpose in time. All that call get the same answer."""
         call = self._store.add(f"{purpose}/calls/{self.group.rank}", 1)
-        return dist.PrefixStore(f"{purpose}/{call}", self._store)
+        store = dist.PrefixStore(f"{purpose}/{call}", self._store)
+        if store.add("count", 1) == self.group.world_size:
+            store.compare_set("verdict", "", "together")
+        with suppress(dist.DistStoreError):
+            store.wait(["verdict"], timedelta(seconds=timeout))
+        return store.compare_set("verdict", "", "alone") == b"together"
 
     def __del__(self) -> None:
         if os.getpid() != self._pid:
@@ -103,6 +112,21 @@ class Channel:
     def gather(self, message: Message, what: str) -> list[Message]:
         return self.start_gather(message, what)()
 
+    def union(self, flags: int, what: str) -> int:
+        """The bitwise OR of every member's flags, in a number of rounds that is logarithmic in the members."""
+        if self._finish_last:
+            self._finish_last()
+        rank, size, _ = self.group
+        own = torch.tensor([flags], device="cpu")
+        theirs = torch.empty_like(own)
+        with self._waiting_for(what):
+            for level in range((size - 1).bit_length()):
+                sending = self._gloo.send([own], (rank + (1 << level)) % size, _UNION_TAG)
+                self._gloo.recv([theirs], (rank - (1 << level)) % size, _UNION_TAG).wait()
+                sending.wait()
+                own |= theirs
+        return int(own)
+
     def trade(self, outgoing: dict[int, bytes], sender: int | None, what: str) -> bytes | None:
         """Send to some ranks, or receive from one."""
         with self._waiting_for(what):
@@ -123,7 +147,8 @@ class Channel:
 
     def _all_gather(self, data: bytes, size: int) -> tuple[Any, torch.Tensor]:
         frames = torch.from_numpy(np.empty((self.group.world_size, size), np.uint8))
-        return self._gloo.allgather([list(frames.unbind())], [_padded(data, size)]), frames
+        self._recent_work.append(self._gloo.allgather([list(frames.unbind())], [_padded(data, size)]))
+        return self._recent_work[-1], frames
 
     @contextmanager
     def _waiting_for(self, what: str) -> Iterator[None]:

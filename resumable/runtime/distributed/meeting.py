@@ -6,7 +6,6 @@ therefore brings a fresh random token, and the ranks go on under a prefix that i
 
 import secrets
 import time
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -47,14 +46,3 @@ def _absent(store: Any, group: DataParallelGroup, meeting: str | None) -> list[i
     others = [rank for rank in range(group.world_size) if rank != group.rank]
     absent = [rank for rank in others if not store.check([f"{signs}/{rank}"])]
     return [group.members[rank] for rank in absent or others[:1]]
-
-
-def wait_for_members(store: Any, group: DataParallelGroup, timeout: float) -> bool:
-    """Sign in at a part of the store that is fresh, and wait for the others. Returns whether all came."""
-    if store.add("count", 1) == group.world_size:
-        store.set("all", "")
-    try:
-        store.wait(["all"], timedelta(seconds=timeout))
-    except dist.DistStoreError:
-        return False
-    return True

@@ -122,9 +122,13 @@ class FileShard(LeafShard):
     def read(self, request: Request) -> Iterator[Chunk]:
         """The builder's chunks. It opens the file itself, so the file's version is checked after each one."""
         for chunk in super().read(request):
-            if isinstance(self.stored, RemoteFile):
+            if isinstance(self.stored, RemoteFile) and not self._is_at_one_commit:
                 self.location.version(self.stored.retrier)
             yield chunk
+
+    @property
+    def _is_at_one_commit(self) -> bool:
+        return self.on_hub is not None and self.on_hub.url == self.location.url
 
     def fetch_only(self, start: int, stop: int) -> None:
         """Say that the next reads are a short look at these bytes, so that a remote file does not read ahead."""

@@ -33,6 +33,35 @@ def collate(rows: list[Any]) -> Any:
     return default_collate(rows)
 
 
+class UnlikeBatchesError(Exception):
+    """Only collating their rows together shows what `default_collate` makes of them."""
+
+
+def join_batches(batches: list[Any], order: np.ndarray) -> Any:
+    """One batch from several collated ones. `order` has the place of each of its rows among all theirs."""
+    is_in_order = bool((order[1:] > order[:-1]).all())
+    return _joined(batches, None if is_in_order else order)
+
+
+def _joined(batches: list[Any], order: np.ndarray | None) -> Any:
+    first = batches[0]
+    if not _alike(batches):
+        raise UnlikeBatchesError
+    if type(first) is dict and all(batch.keys() == first.keys() for batch in batches):
+        return {name: _joined([batch[name] for batch in batches], order) for name in first}
+    if type(first) is torch.Tensor and len({(batch.dtype, batch.shape[1:]) for batch in batches}) == 1:
+        joined = torch.cat(batches)
+        return joined if order is None else joined.index_select(0, torch.from_numpy(order))
+    if type(first) not in (list, tuple) or not all(batches):
+        raise UnlikeBatchesError
+    if all(isinstance(batch[0], str | bytes) for batch in batches):
+        texts = [text for batch in batches for text in batch]
+        return type(first)(texts if order is None else map(texts.__getitem__, order.tolist()))
+    if len(set(map(len, batches))) > 1:
+        raise UnlikeBatchesError
+    return type(first)(_joined(list(column), order) for column in zip(*batches, strict=True))
+
+
 def advice(rows: list[Any]) -> str:
     """For rows that `collate` refused: what is at fault, and what to do about it."""
     worker = swap_worker_info(None)  # outside a worker, `default_collate` uses no shared memory

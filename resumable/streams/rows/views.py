@@ -1,19 +1,21 @@
 """Rows in flight: Arrow tables, arrays or Python lists, reordered by index and copied as late as possible."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from resumable.streams.rows.collation import collate
+from resumable.streams.rows.collation import UnlikeBatchesError, collate, join_batches
 from resumable.streams.rows.origins import COLUMNS, BatchOrigins, ShardNames
 
 Data = Any  # a pyarrow.Table, or an array or list with one element a row
 
 # Arrow's offsets have 32 bits, so tables are joined only up to a size well inside them.
 LARGEST_TABLE = 1 << 30
+LEAST_ROWS_A_JOINED_PART = 4  # smaller parts of a batch are faster to collate row by row
 
 
 class RowDecoder:
@@ -182,11 +184,19 @@ class Rows:
 
     def collate(self) -> Any:
         """What `default_collate` makes of the decoded rows."""
-        if len(self.parts) > 1:
-            return collate(self.decode())
-        data, decoder = self.parts[0]
-        assert decoder
-        return decoder.batch(data, self.index)
+        if len(self.parts) == 1:
+            data, decoder = self.parts[0]
+            assert decoder
+            return decoder.batch(data, self.index)
+        has_columns = all(
+            isinstance(data, pa.Table) and decoder and not decoder.takes_whole_batch for data, decoder in self.parts
+        )
+        if has_columns and len(self) >= LEAST_ROWS_A_JOINED_PART * len(self.parts):
+            parts, positions, indices = zip(*self.by_part(), strict=True)
+            batches = [part.decoder.batch(part.data, index) for part, index in zip(parts, indices, strict=True)]
+            with suppress(UnlikeBatchesError):
+                return join_batches(batches, np.argsort(np.concatenate(positions)))
+        return collate(self.decode())
 
     def by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
         """Each part that has rows here, their positions here, and their numbers in it."""

@@ -10,7 +10,7 @@ INSTALL = -m pip install --quiet --no-compile
 PYTEST = -m pytest -n 2 --dist loadgroup
 LIGHT = --ignore tests/heavy --ignore tests/torchtitan
 ADAPTER_TESTS = tests/sources/huggingface tests/sources/litdata tests/sources/test_options.py tests/lightning \
-	tests/stacks tests/state/test_golden.py tests/streams/test_bad_data.py tests/storage/test_remote.py \
+	tests/sources/webdataset tests/accelerate tests/transformers tests/formats/test_golden.py tests/streams/test_bad_data.py tests/storage/test_remote.py \
 	-k "not torchrun and not spawned and not misbehaves"
 NEEDS = pyproject.toml $(wildcard requirements/*.txt)
 

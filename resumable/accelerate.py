@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from accelerate.utils import broadcast_object_list, recursively_apply, send_to_device
@@ -173,7 +173,7 @@ class PreparedLoader:
         if is_stream(loader.dataset) or loader.drop_last or not loader.batch_size:
             return 0
         with suppress(TypeError):
-            return len(loader.sampler) % (loader.batch_size * control_of(loader).group.world_size)
+            return cast(int, len(loader.sampler) % (loader.batch_size * control_of(loader).group.world_size))
         return 0
 
     def __len__(self) -> int:
@@ -318,7 +318,7 @@ def _gather_rows(
     rows = control.own_rows
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor)
+        tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
         # A Trainer repeats a short batch's loss as often as for a full one.
         own = tensor[:rows] if not rows or len(tensor) == active.batch_size else tensor
         sizes = accelerator.gather(torch.tensor([len(own)], device=tensor.device)).tolist()

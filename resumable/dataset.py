@@ -13,18 +13,17 @@ from torch.utils.data import IterableDataset, get_worker_info
 from resumable.errors import DataChangedError, OptionError, ResumableError, StateMismatchError
 from resumable.formats.reading import parse_state
 from resumable.formats.rules import order_id
-from resumable.order.steps import BadRow
 from resumable.runtime.builds import DatasetArguments, OnChange, require_plain_options
 from resumable.runtime.dataset_runtime import DatasetRuntime
+from resumable.runtime.direct_pass import DirectPass
 from resumable.runtime.distributed.group import group_of, no_process_group
 from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
 from resumable.sources.base import Options, ShardedBy, announce_epoch
+from resumable.sources.iterable.own_part import OwnPart
 from resumable.state.saved import Snapshot, State
 from resumable.state.stock import stock_state
 from resumable.storage.retry import RETRY_TIMEOUT
-from resumable.streams.lane import Lane, PipelineSpec
-from resumable.streams.rows.bad_rows import admit
 from resumable.streams.rows.exclusions import flattened
 from resumable.support import diagnostics
 from resumable.support.arguments import optional_bytes, optional_count, require_choice, require_count, require_seconds
@@ -131,7 +130,7 @@ class ResumableDataset(IterableDataset[Any]):
         self._length = _length_of(arguments.source)
         self._loaded: State | None = None
         self._run = self._runtime.positions.start_of(0)  # any position of this run, for the order rules that it follows
-        self._reading: _Reading | None = None
+        self._reading: DirectPass | None = None
 
     def _is_users(self, source: Any) -> bool:
         return any(dataset is source for dataset in self._runtime.builds.fresh.source.datasets)
@@ -240,7 +239,7 @@ class ResumableDataset(IterableDataset[Any]):
                 "ResumableDataLoader knows. Use that in place of this loader."
             )
         start = start._replace(position=self._runtime.positions.with_sizes(start.position, start.lanes))
-        self._reading = _Reading(self._runtime.positions.spec_at(start.position), start)
+        self._reading = DirectPass(self._runtime.positions.spec_at(start.position), start)
         if self._runtime.lacks_process_group:
             return self._peeked_rows(self._reading)
         return self._rows(self._reading)
@@ -248,7 +247,7 @@ class ResumableDataset(IterableDataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reading": None, "_arguments": None}
 
-    def _rows(self, reading: "_Reading") -> Iterator[Any]:
+    def _rows(self, reading: DirectPass) -> Iterator[Any]:
         runtime, start = self._runtime, reading.state()
         runtime.choices.note_pass_began()
         try:
@@ -263,12 +262,12 @@ class ResumableDataset(IterableDataset[Any]):
             ):
                 raise
             start = start._replace(position=runtime.positions.get_past(error, start.position, 1))
-            self._reading = _Reading(runtime.positions.spec_at(start.position), start)
+            self._reading = DirectPass(runtime.positions.spec_at(start.position), start)
             yield from self._rows(self._reading)
         except Exception as error:
             raise scrubbed(error)  # noqa: B904 (a stand-in must not show the error that it replaces)
 
-    def _peeked_rows(self, reading: "_Reading") -> Iterator[Any]:
+    def _peeked_rows(self, reading: DirectPass) -> Iterator[Any]:
         """A look at the first rows needs no process group. Reading more, or reading to the end, is training."""
         self._reading = None
         yield from islice(self._rows(reading), MOST_ROWS_PEEKED)
@@ -311,28 +310,9 @@ def _runtime_for_own_part(arguments: DatasetArguments) -> DatasetRuntime:
     options = replace(arguments.options, sharded_by=None)
     part._arguments = arguments._replace(options=options, group=None, stated_ranks=(0, 1))
     part._begin(part._arguments)
-    runtime = DatasetRuntime(arguments._replace(source=_OwnPart(part), options=Options(sharded_by="both")))
+    runtime = DatasetRuntime(arguments._replace(source=OwnPart(part), options=Options(sharded_by="both")))
     runtime.starts_with_set_epoch = True
     return runtime
-
-
-class _OwnPart(IterableDataset[Any]):
-    """One rank's part of the data. A `ResumableDataset` cannot itself be the source of another."""
-
-    def __init__(self, part: ResumableDataset) -> None:
-        self._part = part
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._part)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._part.set_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._part.state_dict()
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._part.load_state_dict(state_dict)
 
 
 def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
@@ -361,24 +341,3 @@ def rebuilt(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
 def undivided(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
     """As `rebuilt`, and each rank reads all of it."""
     return rebuilt(dataset, group=None, stated_ranks=(0, 1), **changes)
-
-
-class _Reading:
-    """One pass of a dataset that is iterated directly, or by a loader that is not ours."""
-
-    def __init__(self, spec: PipelineSpec, start: State) -> None:
-        self.pid = os.getpid()
-        self._start, self._position, self._limit = start, start.position, spec.max_bad_rows
-        position = start.position
-        (cursor,), (buffers,) = position.cursors or ("",), position.buffers or ((),)
-        context = spec.context(position.layout.value, position.epoch, start.lane or 0, start.lanes, "warn")
-        self.lane = Lane(spec.plan, context, cursor, buffers)
-        self._earlier_rows = position.rows - self.lane.rows  # those before a change
-
-    def report(self, bad_row: BadRow) -> None:
-        self._position = admit(bad_row, self._position, self._limit, diagnostics.warn)
-
-    def state(self) -> State:
-        cursor, buffers = self.lane.cursor()
-        rows = self._earlier_rows + self.lane.rows
-        return self._start._replace(position=self._position._replace(rows=rows, cursors=(cursor,), buffers=(buffers,)))

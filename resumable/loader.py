@@ -22,7 +22,7 @@ from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
 from resumable.runtime.estimate import MOST_FOOTERS_WHEN_QUICK, Estimate, StepShape, estimate, estimate_by_length
 from resumable.runtime.frameworks import offer_members_to_fabric, refuse_sharded_fabric_save, refusing
 from resumable.runtime.sampled.control import SampledControl
-from resumable.runtime.sampled.samplers import Sampling
+from resumable.runtime.sampled.samplers import LoaderSamplers
 from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.sources import is_stream
@@ -40,7 +40,7 @@ SYNC_TIMEOUT = 1800.0
 _TORCH_SIGNATURE = inspect.signature(DataLoader)
 
 
-class ResumableDataLoader(StatefulDataLoader[Any]):
+class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
     """A DataLoader that resumes on exactly the next batch, from the state of any one rank.
 
     It takes any dataset, and all the arguments of torch's DataLoader. `len(loader)` is this rank's steps in an
@@ -109,7 +109,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):
             runtime_of(reading.wrapped), lanes, self.num_workers, self.batch_size, sync_timeout
         )
         if isinstance(self._control, SampledControl):
-            self._control.sampling = Sampling(self.sampler, self.batch_sampler)
+            self._control.sampling = LoaderSamplers(self.sampler, self.batch_sampler)
             self._control.prefetched_batches = self.num_workers * (self.prefetch_factor or 0)
         self._control.generator = self.generator
         self._control.auto_ack = bool(auto_ack)

@@ -13,18 +13,18 @@ from resumable.sources import is_stream
 from resumable.sources.base import with_leaves
 
 
-class Reading(NamedTuple):
+class LoaderSetup(NamedTuple):
     wrapped: ResumableDataset
     control: type[LoaderControl]
     torch_arguments: dict[str, Any]  # with which torch's DataLoader checks the arguments, and makes any sampler
 
 
-def reading_of(arguments: dict[str, Any]) -> Reading:
+def reading_of(arguments: dict[str, Any]) -> LoaderSetup:
     """From the arguments that the user has passed to the loader, by name."""
     dataset = arguments["dataset"]
     if not is_stream(dataset):
         # As in torch, an error is not retried.
-        return Reading(ResumableDataset(SampledSource(dataset), retry_timeout=0), SampledControl, arguments)
+        return LoaderSetup(ResumableDataset(SampledSource(dataset), retry_timeout=0), SampledControl, arguments)
     wrapped = dataset if isinstance(dataset, ResumableDataset) else ResumableDataset(dataset)
     if type(wrapped).__iter__ is not ResumableDataset.__iter__:
         raise OptionError(f"{type(dataset).__name__} overrides __iter__, which would never run. Use a map instead.")
@@ -33,10 +33,10 @@ def reading_of(arguments: dict[str, Any]) -> Reading:
     if arguments.get("shuffle"):
         wrapped = _shuffled(wrapped)
     control = ClassControl if runtime_of(wrapped).plan.traits.iterates_a_class else LoaderControl
-    return Reading(wrapped, control, {**arguments, "dataset": wrapped, "shuffle": None})
+    return LoaderSetup(wrapped, control, {**arguments, "dataset": wrapped, "shuffle": None})
 
 
-def _through_sampler(dataset: ResumableDataset, arguments: dict[str, Any]) -> Reading:
+def _through_sampler(dataset: ResumableDataset, arguments: dict[str, Any]) -> LoaderSetup:
     own = arguments_of(dataset)
     if is_stream(own.source):
         raise OptionError(
@@ -48,7 +48,7 @@ def _through_sampler(dataset: ResumableDataset, arguments: dict[str, Any]) -> Re
         raise OptionError("The sampler decides the order, so shuffle_buffer= would have no effect. Leave one out.")
     options = replace(own.options, sharded_by=None)
     sampled = following(rebuilt(dataset, source=SampledSource(own.source), options=options), dataset)
-    return Reading(sampled, SampledControl, {**arguments, "dataset": own.source})
+    return LoaderSetup(sampled, SampledControl, {**arguments, "dataset": own.source})
 
 
 def _shuffled(dataset: ResumableDataset) -> ResumableDataset:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from grain.python import ReadOptions
@@ -32,7 +32,7 @@ _LOADER_OPTIONS = (
 )
 
 
-class ResumableTitanLoader(BaseDataLoader):
+class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
     """Packs documents for torchtitan, whose checkpoints then resume on exactly the next batch.
 
     The Trainer builds it from a `Config`. Its `loader` is the `ResumableDataLoader`, for `progress()` and the rest.
@@ -53,7 +53,7 @@ class ResumableTitanLoader(BaseDataLoader):
     """
 
     @dataclass(kw_only=True, slots=True)
-    class Config(BaseDataLoader.Config):
+    class Config(BaseDataLoader.Config):  # type: ignore[misc]
         """The options after `repeat` are those of `pack`, `ResumableDataset` and `ResumableDataLoader`."""
 
         source: Callable[[Any], Any] | None = None
@@ -168,7 +168,7 @@ def _documents_a_row(config: ResumableTitanLoader.Config, rows: int) -> int:
         raise OptionError(
             f'max_num_documents needs method="split", and at least one document for each of the {rows} rows.'
         )
-    return config.max_num_documents // rows
+    return cast(int, config.max_num_documents // rows)
 
 
 def _joined(batch_size: int, pad: int, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

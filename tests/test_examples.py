@@ -136,3 +136,20 @@ def test_a_job_that_steers_by_its_loss_survives_a_kill(tmp_path, capfd):
     assert int(whole[1]) > int(whole[0]) + 20  # the script's own weights are equal
     header = next(tmp_path.glob("whole/lightning_logs/*/metrics.csv")).read_text().splitlines()[0].split(",")
     assert {"loss/easy", "loss/hard", "data/hard/share", "data/fraction", "data/waiting"} <= set(header)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lightning_packer", "lightning_webdataset"])
+def test_a_ported_lightning_script_survives_a_kill_on_two_ranks(name, tmp_path, capfd):
+    def work(folder, *arguments):
+        os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
+        os.environ["TORCHELASTIC_RUN_ID"] = "started by the test"
+        run_example(name, *arguments)
+
+    run_ranks(2, lambda _: work(tmp_path / "whole"), join=False)
+    assert run_ranks(2, lambda _: work(tmp_path, "--die-at", 24), join=False) == [DIED] * 2
+    assert list(tmp_path.glob("*/last.ckpt"))
+    run_ranks(2, lambda _: work(tmp_path), join=False)
+    weights = re.findall(r"weights: \[.*?\]", capfd.readouterr().out)
+    assert weights == weights[:1] * 4

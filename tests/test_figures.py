@@ -158,3 +158,11 @@ def test_a_mixture_of_capped_sources_has_an_exact_length(lanes):
     loader = loader_over(mix(sources, max_passes=caps), 1, lanes=lanes, last_step="uneven")
     estimate = loader.estimate()
     assert (estimate["steps"], estimate["exact"]) == (len(list(loader)), True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_the_fraction_moves_under_a_take_of_a_stream_that_is_not_counted(shuffles):
+    source = data.generated([900, 900])
+    loader = data.loader_over((source.shuffle(seed=0, buffer_size=50) if shuffles else source).take(100), 20)
+    assert [loader.metrics()["data/fraction"] for _ in loader] == pytest.approx([0.2, 0.4, 0.6, 0.8, 1.0], abs=0.02)

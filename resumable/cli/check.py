@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from resumable.cli.ranks import results_of_ranks, tell
-from resumable.cli.recipes import Recipe
+from resumable.cli.recipes import LoaderFunction
 from resumable.cli.values import columns_of
 from resumable.dataset import arguments_of
 from resumable.errors import ResumableError
@@ -59,7 +59,7 @@ class Report(TypedDict, total=False):
 def check(recipe: str, ranks: int, steps: int, as_json: bool) -> int:
     report: Report = {"ranks": ranks, "problem": None}
     try:
-        for part in results_of_ranks(partial(_check_on_rank, steps), Recipe(recipe), ranks):
+        for part in results_of_ranks(partial(_check_on_rank, steps), LoaderFunction(recipe), ranks):
             report.update(part)
     except ResumableError as error:
         report["problem"] = str(error).removeprefix("AssertionError: ")
@@ -67,7 +67,7 @@ def check(recipe: str, ranks: int, steps: int, as_json: bool) -> int:
     return 1 if report["problem"] else 0
 
 
-def _check_on_rank(steps: int, recipe: Recipe) -> Iterator[Report]:
+def _check_on_rank(steps: int, recipe: LoaderFunction) -> Iterator[Report]:
     """Every rank reads. Rank 0 reports."""
     is_first = dist.get_rank() == 0
     tell("Building the loader")

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from resumable.cli.check import check
 from resumable.cli.inspect import inspect
@@ -19,7 +20,7 @@ CHECKED_STEPS = 20
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     try:
-        return options.pop("command")(**options)
+        return cast(int, options.pop("command")(**options))
     except ResumableError as error:
         print("resumable:", "\n  ".join(map(printable, str(error).splitlines())), file=sys.stderr)
         return 1

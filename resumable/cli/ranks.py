@@ -17,18 +17,18 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from resumable.cli.recipes import Recipe
+from resumable.cli.recipes import LoaderFunction
 from resumable.errors import ResumableError
 from resumable.support import diagnostics
 
-Work = Callable[[Recipe], Iterator[Any]]
+Work = Callable[[LoaderFunction], Iterator[Any]]
 
 
 class _Ended(NamedTuple):
     failure: str | None = None
 
 
-def results_of_ranks(work: Work, recipe: Recipe, ranks: int) -> Iterator[Any]:
+def results_of_ranks(work: Work, recipe: LoaderFunction, ranks: int) -> Iterator[Any]:
     """All that `work` yields on any rank, as it comes. The first failure ends the job, and is raised here."""
     processes = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     started, running = [], {}
@@ -75,7 +75,7 @@ def _receive(running: dict[Any, Any]) -> Iterator[Any]:
             yield message
 
 
-def _run_rank(work: Work, recipe: Recipe, rank: int, ranks: int, store: str, pipe: Connection) -> None:
+def _run_rank(work: Work, recipe: LoaderFunction, rank: int, ranks: int, store: str, pipe: Connection) -> None:
     os.setpgid(0, 0)
     threading.Thread(target=_end_with_command, daemon=True).start()
     os.dup2(2, 1)  # what the recipe prints is no part of our output

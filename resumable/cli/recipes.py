@@ -16,7 +16,7 @@ from resumable.loader import ResumableDataLoader, as_resumable, can_take_over
 from resumable.support.text import without_secrets
 
 
-class Recipe:
+class LoaderFunction:
     """`file.py:function` or `module:function`. Nothing is imported until a loader is made."""
 
     def __init__(self, name: str) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from resumable.cli.checkpoints import find_states
 from resumable.cli.ranks import results_of_ranks, tell
-from resumable.cli.recipes import Recipe
+from resumable.cli.recipes import LoaderFunction
 from resumable.cli.tokens import Span, documents_in, has_own_labels
 from resumable.cli.values import fields_of, plain, rows_of, shortened
 from resumable.errors import OptionError
@@ -28,7 +28,7 @@ MOST_ORIGINS_SHOWN = 8
 _LABELS = {None: "text", True: "labels", False: "no labels"}
 
 
-class Request(NamedTuple):
+class ShowRequest(NamedTuple):
     epoch: int | None
     step: int
     states: list[State]  # of the checkpoint
@@ -56,7 +56,7 @@ def show(
     recipe: str, ranks: int, step: int, epoch: int | None, checkpoint: Path | None, tokenizer: str | None, as_json: bool
 ) -> int:
     states = [state for _, state in find_states(checkpoint)] if checkpoint else []
-    found, request = Recipe(recipe), Request(epoch, step, states, tokenizer and _load_tokenizer(tokenizer))
+    found, request = LoaderFunction(recipe), ShowRequest(epoch, step, states, tokenizer and _load_tokenizer(tokenizer))
     batches = sorted(results_of_ranks(partial(_show_on_rank, request), found, ranks), key=lambda each: each["rank"])
     lines = (printable(line) for batch in batches for line in _lines(batch))
     print(json.dumps(batches, indent=2) if as_json else "\n".join(lines))
@@ -73,7 +73,7 @@ def _load_tokenizer(name: str) -> Any:
         raise OptionError(f"--tokenizer needs transformers, and a tokenizer that it can load. {error}") from error
 
 
-def _show_on_rank(request: Request, recipe: Recipe) -> Iterator[ShownBatch]:
+def _show_on_rank(request: ShowRequest, recipe: LoaderFunction) -> Iterator[ShownBatch]:
     tell("Building the loader")
     loader = recipe.loader()
     control = control_of(loader)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class Flow:
             self.history.append(self.given.sum(axis=0))
 
     def _is_exhausted(self) -> np.ndarray:
-        return self.given >= self._first_pass * (1 - 1e-9)
+        return cast(np.ndarray, self.given >= self._first_pass * (1 - 1e-9))
 
     def _in_order(self, weights: Mapping[str, float]) -> np.ndarray:
         return np.fromiter(map(weights.__getitem__, self._names), float)
@@ -74,4 +75,4 @@ class Flow:
             rates[(exhausted | ~is_awaited).all(axis=1)] = 0
         elif not drains:
             rates[(exhausted & self._enders & (weights > 0)).any(axis=1)] = 0
-        return rates / rates.sum(axis=1, keepdims=True).clip(1e-300)
+        return cast(np.ndarray, rates / rates.sum(axis=1, keepdims=True).clip(1e-300))

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from resumable.errors import DamagedStateError, damaged, require
 from resumable.formats import format1, format2
@@ -70,7 +70,7 @@ def _checked_lines(saved: Mapping[str, Any], by_key: bool) -> list[str]:
         checksum = int(last_line)
     if checksum != zlib.crc32(text.encode()):
         raise damaged("its checksum differs")
-    return text.split("\n")
+    return cast(list[str], text.split("\n"))
 
 
 def _fit(cursors: Sequence[str], buffers: Sequence[tuple[bytes, ...]]) -> bool:

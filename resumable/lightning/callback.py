@@ -23,7 +23,7 @@ _Callback: Any = type(
 )
 
 
-class ResumeCallback(_Callback):
+class ResumeCallback(_Callback):  # type: ignore[misc]
     """Makes every checkpoint of a Trainer resume as the same run, on the next batch that was not trained.
 
     Pass it in `Trainer(callbacks=...)` where there is no datamodule with `ResumableDataModuleMixin`.

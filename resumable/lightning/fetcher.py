@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from resumable.errors import StateMismatchError
 from resumable.formats.reading import parse_state
@@ -44,7 +44,7 @@ class _Feed:
             _ = self.control.position  # a `set_epoch` on the dataset takes effect here
             if not (self._batches and self._batches.is_open):
                 self._batches = iter(self.loader)
-            return self._batches.has_next()
+            return cast(bool, self._batches.has_next())
         if self._before_peek is None:
             self._batches = iter(self.loader) if self._batches is None else self._batches
             self._before_peek = copy.deepcopy(self.loader.state_dict())

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.hook_code import overrides_epoch_start
@@ -12,7 +12,7 @@ from resumable.lightning.internals import Internals
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCHEDULERS, TrainerProgress
 from resumable.lightning.rank_state import RankRecorder, RankState
-from resumable.lightning.starting import Start
+from resumable.lightning.starting import FitStart
 from resumable.lightning.train_loaders import TrainLoaders
 from resumable.runtime.distributed.group import DataParallelGroup
 
@@ -42,7 +42,7 @@ class FitLoopAdapter:
         self._validated: dict[int, RankState] = {}  # see `RankState`
         self.hooks, self._recorder = Hooks(lightning), RankRecorder(lightning)
         self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), group)
-        self.start = Start(lightning, self.loaders, self._recorder, self.hooks, group.rank)
+        self.start = FitStart(lightning, self.loaders, self._recorder, self.hooks, group.rank)
         for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch", "log_epoch"):
             lightning.wrap(method, getattr(self, f"_{method}"))
         lightning.wrap("restore", self._restore)
@@ -285,7 +285,7 @@ class FitLoopAdapter:
             is_due = self._ranks.gather(is_due, "the other ranks to finish their step")[0]
         if is_due and self.fetcher:
             self._held = self._rank_state()
-        return is_due
+        return cast(bool, is_due)
 
     def _after_batch(self, original: Original, *args: Any) -> None:
         self.hooks.end_round()
@@ -312,7 +312,7 @@ class FitLoopAdapter:
 
     def _end_epoch(self, original: Original) -> None:
         if not self.fetcher:
-            return original()
+            return cast(None, original())
         trainer = self._trainer
         stopped = trainer.global_step == trainer.max_steps or trainer.should_stop
         if self.now.last or not stopped:

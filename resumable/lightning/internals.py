@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import reduce
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from fsspec.core import url_to_fs
 
@@ -33,7 +33,7 @@ def _has_workers(loader: Any) -> bool:
 
 
 def combined_mode(loaders: Any) -> str:
-    return loaders._mode
+    return cast(str, loaders._mode)
 
 
 class FetcherBase:
@@ -97,20 +97,20 @@ class Internals:
 
     @property
     def epoch(self) -> int:
-        return self._fit.epoch_progress.current.processed
+        return cast(int, self._fit.epoch_progress.current.processed)
 
     @property
     def batches(self) -> int:
         """The batches begun in this epoch."""
-        return self._epoch.batch_progress.current.ready
+        return cast(int, self._epoch.batch_progress.current.ready)
 
     @property
     def total_batches(self) -> int:
-        return self._epoch.batch_progress.total.ready
+        return cast(int, self._epoch.batch_progress.total.ready)
 
     @property
     def logged_steps(self) -> int:
-        return self._epoch._batches_that_stepped
+        return cast(int, self._epoch._batches_that_stepped)
 
     @property
     def logs_this_step(self) -> bool:
@@ -119,12 +119,12 @@ class Internals:
 
     @property
     def is_accumulating(self) -> bool:
-        return self._epoch._should_accumulate()
+        return cast(bool, self._epoch._should_accumulate())
 
     @property
     def metrics(self) -> dict[str, Any]:
         """`Trainer.callback_metrics`, without the reduction across ranks that it may start."""
-        return self.trainer._logger_connector._callback_metrics
+        return cast(dict[str, Any], self.trainer._logger_connector._callback_metrics)
 
     def set_epoch(self, epoch: int, begun: bool) -> None:
         for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
@@ -171,7 +171,7 @@ class Internals:
 
     @property
     def logged_last(self) -> str | None:
-        return self.trainer._logger_connector._current_fx
+        return cast(str | None, self.trainer._logger_connector._current_fx)
 
     def resume_logging(self, logged_last: str | None) -> None:
         """Tell the logger that the epoch has begun. It resets a hook's sums in what it takes for the first batch."""
@@ -290,7 +290,7 @@ class Internals:
 
     @property
     def length(self) -> float:
-        return self._fit.max_batches
+        return cast(float, self._fit.max_batches)
 
     @property
     def fetcher(self) -> Any:
@@ -301,7 +301,7 @@ class Internals:
 
     def take_loader_states(self) -> list[Any]:
         states, self._fit._combined_loader_states_to_load = self._fit._combined_loader_states_to_load, []
-        return states
+        return cast(list[Any], states)
 
     def adopt(self, loaders: Callable[[Iterable[Any]], list[Any]], fetcher: Any) -> tuple[Any, str]:
         """Swap the train loaders and the fetcher. Returns a function that nests batches, and the mode."""
@@ -315,7 +315,7 @@ class Internals:
 
     @staticmethod
     def loader_states(checkpoint: dict[str, Any]) -> list[Any]:
-        return checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+        return cast(list[Any], checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", []))
 
     # Signals
 

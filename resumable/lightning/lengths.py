@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from resumable.errors import ResumableError
 from resumable.loader import ResumableDataLoader, control_of, estimate_of_epoch
@@ -30,10 +30,10 @@ def stepping_batches(
     except ResumableError:
         if trainer.max_steps == -1:
             raise
-        return trainer.max_steps
+        return cast(float, trainer.max_steps)
     steps = [math.ceil(combined(each) / trainer.accumulate_grad_batches) for each in zip(*by_loader, strict=True)]
     total = sum(steps) + max(steps) * (epochs - len(steps))
-    return total if trainer.max_steps == -1 else min(total, trainer.max_steps)
+    return cast(float, total if trainer.max_steps == -1 else min(total, trainer.max_steps))
 
 
 def _length(loader: Any) -> int | None:

@@ -29,7 +29,7 @@ class Concatenated(list[Any]):
 
     def joined(self) -> list[Any]:
         kinds = {(item.shape[1:], item.dtype) if isinstance(item, torch.Tensor) else None for item in self}
-        return [torch.cat(torch.atleast_1d(list(self)))] if len(kinds) == 1 and None not in kinds else list(self)
+        return [torch.cat(torch.atleast_1d(list(self)))] if len(kinds) == 1 and None not in kinds else list(self)  # type: ignore[no-untyped-call]
 
 
 class ModuleMetrics:
@@ -91,7 +91,7 @@ class ModuleMetrics:
             for key, value in metric.metric_state.items() if metric.update_count or unregistered else ():
                 if isinstance(value, list):
                     added = (each for each in value[len(earlier[key]) :] if isinstance(each, torch.Tensor))
-                    empty = [torch.atleast_1d(item)[:0] for item in added] if metric._reductions[key] else []
+                    empty = [torch.atleast_1d(item)[:0] for item in added] if metric._reductions[key] else []  # type: ignore[no-untyped-call]
                     setattr(metric, key, [*earlier[key], *empty])
                 else:
                     setattr(metric, key, _moved(earlier[key], metric.device))

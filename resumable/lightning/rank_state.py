@@ -1,7 +1,7 @@
 """What one rank needs beside the weights and the data to go on as if it had never stopped."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import torch
 
@@ -62,7 +62,7 @@ class RankRecorder:
         rank, ranks = self._trainer.global_rank, self._trainer.world_size
         first = next(filter(None, by_rank))
         if len(by_rank) == ranks and (own := by_rank[rank]):
-            return own
+            return cast(RankState, own)
         made: RankState = {**first, "generators": {}, "validated": {}}
         if len(by_rank) != ranks:
             every = [each or first for each in by_rank]
@@ -86,7 +86,7 @@ class RankRecorder:
         restore_sums(self._lightning.train_results, state["sums"], self._trainer, self._lightning.overrides)
         self._lightning.resume_logging(state["logged_last"])
         for group, values in zip(self._statistics, state["statistics"], strict=False):
-            for view, own in zip(group, values.split(list(map(len, group))), strict=True):
+            for view, own in zip(group, values.split(list(map(len, group))), strict=True):  # type: ignore[no-untyped-call]
                 view.copy_(own)
         self.restore_generators(state)
 

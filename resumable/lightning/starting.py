@@ -32,7 +32,7 @@ class StockCheckpoint(NamedTuple):
         return cls(started - 1, batches["current"]["ready"])
 
 
-class Start:
+class FitStart:
     """Sets a fit up. It keeps a loaded checkpoint until then, so that one saved after a refusal still holds it."""
 
     def __init__(

@@ -53,7 +53,7 @@ class TrainLoaders:
         lightning = self._lightning
         overfits = bool(lightning.trainer.overfit_batches)
         divides = lightning.divides(loader.sampler)
-        changes = {}
+        changes: dict[str, Any] = {}
         if not is_stream(loader.dataset):
             if overfits and loader.batch_size is not None:
                 changes["sampler"] = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Dealing(NamedTuple):
         bounds = self.bounds(rows)
         lanes = np.searchsorted(bounds, places, side="right") - 1
         batches, in_batch = np.divmod(places - bounds[lanes], self.batch_size)
-        return (batches * self.lanes + lanes) * self.batch_size + in_batch
+        return cast(np.ndarray, (batches * self.lanes + lanes) * self.batch_size + in_batch)
 
 
 class Division(NamedTuple):

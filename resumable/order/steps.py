@@ -7,12 +7,9 @@ batches. Every rank plans this from the same reports, so each knows the whole jo
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from resumable.support.failures import Failure
-
-if TYPE_CHECKING:
-    from resumable.streams.rows.origins import BatchOrigins
 
 LastStep = Literal["pad", "drop", "uneven"]
 
@@ -35,7 +32,7 @@ class LaneBatch:
     # These stay with the rank that hosts the lane. `buffers` is None while they are unchanged.
     buffers: tuple[bytes, ...] | None = ()
     batch: Any = None
-    origins: "BatchOrigins | None" = None
+    origins: Any = None  # like the batch, they are only carried here
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Several times faster than a dataclass's own, and each rank unpickles one for every lane.

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from resumable.errors import ResumableError
 from resumable.state.ahead import Ahead, DoneSteps, Ticket, WeightChange
@@ -96,7 +96,7 @@ class Acknowledgements:
     def _given(self, ticket: Any) -> Ticket:
         key: Any = tuple(ticket) if isinstance(ticket, list | tuple) else ()
         if all(type(part) is int for part in key) and key in self._waiting and self._waiting[key].origins:
-            return key
+            return cast(Ticket, key)
         named = "No batch" if ticket is None else f"No batch with the ticket {ticket!r:.60}"
         raise ResumableError(
             f"{named} waits for ack(). Take each ticket from loader.ticket, and acknowledge it once. A new pass after "

@@ -1,5 +1,7 @@
 """What a dataset's processes must all see. It lies in shared memory, as persistent workers are forked only once."""
 
+from typing import cast
+
 import torch
 from torch.utils.data import get_worker_info
 
@@ -17,17 +19,17 @@ class SharedChoices:
         return (self._tensor,)
 
     def __setstate__(self, state: tuple[torch.Tensor]) -> None:
-        self._tensor = state[0].share_memory_()
+        self._tensor = state[0].share_memory_()  # type: ignore[no-untyped-call]
         self._slots = self._tensor.numpy().data
 
     @property
     def epoch(self) -> int:
-        return self._slots[_EPOCH]
+        return cast(int, self._slots[_EPOCH])
 
     @property
     def count(self) -> int:
         """How often an epoch was chosen."""
-        return self._slots[_CHOICES]
+        return cast(int, self._slots[_CHOICES])
 
     def choose_epoch(self, epoch: int) -> None:
         self._slots[_EPOCH] = epoch
@@ -58,7 +60,7 @@ class SharedChoices:
     @property
     def loaded_order(self) -> int:
         """The `order_id` of a loaded state, or 0."""
-        return self._slots[_ORDER]
+        return cast(int, self._slots[_ORDER])
 
     def note_loaded_order(self, order: int) -> None:
         self._slots[_ORDER] = order

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from resumable.errors import ResumableError
 
@@ -75,4 +75,4 @@ def refuse_sharded_fabric_save() -> None:
 
 
 def _module(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
+    return cast(str, frame.f_globals.get("__name__", ""))

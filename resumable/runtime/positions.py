@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from resumable.changes import building
+from resumable.changes import building, format1_layout
 from resumable.changes.apply import Share, apply, earlier_names, run_here
 from resumable.changes.compare import Comparison, compare, difference
 from resumable.changes.edits import is_edited
@@ -11,7 +11,6 @@ from resumable.errors import (
     OtherRowsError,
     StateMismatchError,
 )
-from resumable.formats import format1_layout
 from resumable.formats.rules import order_id, rules_of
 from resumable.runtime.builds import Builds, OnChange
 from resumable.state.layout import Layout

@@ -42,7 +42,7 @@ class _Blank(RowDecoder):
         return [0] * len(index)
 
 
-class _Unfetched(PassingOn):
+class _Unfetched(PassingOn, is_stateless=True):
     """Stands for a `Chunked` plan, which also opens at the cursor of the plan beneath it."""
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:

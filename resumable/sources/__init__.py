@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import IterableDataset
 
@@ -52,7 +52,7 @@ def _adapted(source: Any, options: Options) -> Source:
     for kind in type(source).__mro__:
         adapter = _ADAPTERS.get(kind.__module__.partition(".")[0])
         if adapter and (adapted := import_module(adapter).adapt(source, options)):
-            return adapted
+            return cast(Source, adapted)
     require_unwrapped(source)
     if map_style.is_map_style(source):
         return map_style.adapt(source, options)

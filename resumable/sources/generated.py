@@ -15,7 +15,7 @@ from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.rows.randomness import RngStates, seeded
 from resumable.streams.rows.sampling import SAMPLE_KEY, WAY_THROUGH, Sampler
 from resumable.streams.rows.views import detached
-from resumable.streams.shards.shard import Chunk, Request
+from resumable.streams.shards.shard import UNCHECKED, Chunk, Request
 
 ROWS_AT_ONCE = 64  # part of the state format: the RNGs are seeded once for so many
 SECONDS_A_CHUNK = 0.002  # rows that take longer to make are large, or costly, and are not read ahead
@@ -47,7 +47,7 @@ def chunks_of(rows: Iterator[Any], request: Request, first: int = 0) -> Iterator
                         break
                 paused = RngStates.current() if (start + len(data)) % ROWS_AT_ONCE else None
         except Exception:
-            yield Chunk(data, start)  # so that the error names the row that failed
+            yield Chunk(data, start, UNCHECKED)  # so that the error names the row that failed
             raise
         if not data:
             return

@@ -17,7 +17,7 @@ from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.rows.randomness import seeded, worker_shown
 from resumable.streams.rows.sampling import SAMPLE_KEY, Sampler
 from resumable.streams.rows.views import Data, RowDecoder, detached
-from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard import UNCHECKED, Chunk, Request, Shard
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.stages.decoding import Decoded
@@ -94,7 +94,7 @@ class Indices(Shard):
                 indices = request.dealing.positions(indices, size)
             if self._seed is not None:
                 indices = permute(indices, size, (self._seed, *request.key))
-            yield Chunk(self.rows_at(indices), start, origin_rows=indices)
+            yield Chunk(self.rows_at(indices), start, UNCHECKED, origin_rows=indices)
 
     def rows_at(self, indices: np.ndarray) -> Data:
         return indices

@@ -13,7 +13,7 @@ import typing
 import zlib
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Annotated, Any, Literal, TypeVar, Union
+from typing import Annotated, Any, Literal, TypeVar, Union, cast
 
 from resumable.errors import damaged
 from resumable.state.cursors import Cursor, SavedRows
@@ -140,7 +140,7 @@ def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
     Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any.
     """
     try:
-        return _reader(typing.cast(Any, kind))(json.loads(text), buffers)
+        return cast(Value, _reader(typing.cast(Any, kind))(json.loads(text), buffers))
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise damaged(f"in a {kind.__name__}: {error}") from error
 
@@ -163,7 +163,7 @@ def _read_count(value: Any, _: Buffers | None) -> int:
 def _read_number(value: Any, _: Buffers | None) -> float:
     if type(value) not in (int, float) or not math.isfinite(value):
         raise ValueError(f"{value!r:.40} is no number")
-    return value
+    return cast(float, value)
 
 
 def read_cursor(value: Any, buffers: Buffers | None = ()) -> Cursor:
@@ -174,7 +174,7 @@ def read_cursor(value: Any, buffers: Buffers | None = ()) -> Cursor:
     kind = TAGGED[values[0]]
     if not kind.writes_tag:
         raise ValueError(f"{values[0]!r} is no cursor's tag")
-    return _read_record(kind, values, buffers)
+    return cast(Cursor, _read_record(kind, values, buffers))
 
 
 def _read_saved_rows(value: Any, buffers: Buffers | None) -> SavedRows | None:

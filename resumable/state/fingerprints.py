@@ -4,7 +4,7 @@ import os
 import re
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,7 @@ _OFFSETS = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.
 
 def short(hasher: Any) -> int:
     """Never 0, which stands for no digest."""
-    return hasher.intdigest() % ((1 << DIGEST_BITS) - 1) + 1
+    return cast(int, hasher.intdigest() % ((1 << DIGEST_BITS) - 1) + 1)
 
 
 def bytes_digest(data: Any, seed: int = 0) -> int:

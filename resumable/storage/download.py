@@ -27,7 +27,7 @@ class Answer(NamedTuple):
         return cls(version, start, stop, None if found[3] == "*" else int(found[3]))
 
 
-class Part(NamedTuple):
+class BodyPart(NamedTuple):
     """Some bytes of an answer."""
 
     data: bytes
@@ -41,7 +41,7 @@ class Download:
     def __init__(self, start: int, stop: int) -> None:
         self.start, self.stop = start, stop
         self.cancelled = False
-        self._arrived: queue.SimpleQueue[Part | Future[Any]] = queue.SimpleQueue()
+        self._arrived: queue.SimpleQueue[BodyPart | Future[Any]] = queue.SimpleQueue()
         self._request: Future[Any] = Future()
 
     def follow(self, request: Future[Any]) -> None:
@@ -50,7 +50,7 @@ class Download:
         request.add_done_callback(self._arrived.put)
 
     def add_whole(self, data: bytes, answer: Answer) -> None:
-        self._arrived.put(Part(data, answer, self._is_as_asked(len(data), answer)))
+        self._arrived.put(BodyPart(data, answer, self._is_as_asked(len(data), answer)))
 
     async def add_body(self, read: Callable[[int], Awaitable[bytes]], size: int | None, answer: Answer) -> None:
         """Only the range that was asked for is given out before its end. Any other has to be looked at whole."""
@@ -62,13 +62,13 @@ class Download:
             received += len(data)
             # The last part waits for the body's end, where the client checks it.
             if streams and given + SMALLEST_PART <= received < self.stop - self.start:
-                self._arrived.put(Part(b"".join(arrived), answer, True))
+                self._arrived.put(BodyPart(b"".join(arrived), answer, True))
                 arrived, given = [], received
         if given and received != size:
             raise ConnectionError("the answer ended early")
-        self._arrived.put(Part(b"".join(arrived), answer, self._is_as_asked(received, answer)))
+        self._arrived.put(BodyPart(b"".join(arrived), answer, self._is_as_asked(received, answer)))
 
-    def take(self, seconds: float) -> Part | None:
+    def take(self, seconds: float) -> BodyPart | None:
         """None if nothing arrives in that time. Raises the request's error after its last part."""
         try:
             part = self._arrived.get(timeout=seconds)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from resumable.errors import ResumableError, replaced
-from resumable.storage.download import Download, Part
+from resumable.storage.download import BodyPart, Download
 from resumable.storage.retry import Retrier
 from resumable.storage.seeking import Seeking
 from resumable.storage.stores import stored_file
@@ -155,7 +155,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         if self._downloads and self._held_stop >= min(download.stop, self.size):
             self._downloads.popleft()
 
-    def _useful_bytes(self, part: Part, download: Download) -> bytes:
+    def _useful_bytes(self, part: BodyPart, download: Download) -> bytes:
         """Of an answer that is not the range that was asked for. The rest of that range is asked for again."""
         data, (_, start, stop, _) = part.data, part.answer
         download.cancel()

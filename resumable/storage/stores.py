@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import fsspec
 import fsspec.asyn
 
-from resumable.storage.download import Answer, Download, Part
+from resumable.storage.download import Answer, BodyPart, Download
 from resumable.storage.retry import QUICK_TIMEOUT, Retrier, Stopped, has_answered
 
 LONGEST_FIRST_WAIT = 15.0  # seconds for an answer, or for its next part; it doubles with each stall
@@ -73,7 +73,7 @@ class StoredFile:
             download.follow(_on_a_thread(lambda: download.add_whole(*self._read(start, stop))))
         return download
 
-    def next_part(self, download: Download) -> Part:
+    def next_part(self, download: Download) -> BodyPart:
         """Wait for the next part, until the download stalls or the lane closes."""
         deadline = time.monotonic() + self._wait
         while (part := download.take(_POLL_SECONDS)) is None:
@@ -155,7 +155,7 @@ def _answer_in(headers: Mapping[str, str]) -> Answer:
 
 class _HttpFile(StoredFile):
     def describe(self) -> tuple[int | None, str | None]:
-        return self._awaited(self._describe())
+        return cast(tuple[int | None, str | None], self._awaited(self._describe()))
 
     async def _describe(self) -> tuple[int | None, str | None]:
         """By a GET, since some servers answer HEAD with a length of 0 or with another version."""
@@ -188,7 +188,7 @@ class _S3File(StoredFile):
     def describe(self) -> tuple[int | None, str | None]:
         info = self._awaited(self._system._info(self._path, refresh=True))
         if info.get("size") == 0 and info.get("type") == "file":  # as some proxies say of every file
-            return self._awaited(self._describe_by_get())
+            return cast(tuple[int | None, str | None], self._awaited(self._describe_by_get()))
         return info.get("size"), _version_in(info)
 
     async def _describe_by_get(self) -> tuple[int | None, str | None]:

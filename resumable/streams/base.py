@@ -157,7 +157,18 @@ class Wrapping(Plan):
 
 @dataclass
 class PassingOn(Wrapping):
-    """A plan that keeps the order of its rows and holds none back, so that a change can add or remove it."""
+    """A stage that keeps the order of its rows and buffers none, so that a change can add or remove it.
+
+    What it does with a row must not depend on earlier rows: a change of lanes opens it afresh in mid-epoch. A subclass
+    confirms that with `class Stage(PassingOn, is_stateless=True)`.
+    """
+
+    def __init_subclass__(cls, is_stateless: bool = False) -> None:
+        if not is_stateless and PassingOn in cls.__bases__:
+            raise TypeError(
+                f"{cls.__name__} must treat each row alone, and confirm that with is_stateless=True. A stage that "
+                "counts or remembers rows would start again at a resume. Use Pipeline.stateful or Pooling for that."
+            )
 
     @property
     def traits(self) -> Traits:

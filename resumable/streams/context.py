@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 from resumable.formats.rules import Rules
 from resumable.order.rng import Key
@@ -48,7 +48,7 @@ class Resources(ExitStack):
         if key not in self._made:
             self._made[key] = make()
             self.callback(close, self._made[key])
-        return self._made[key]
+        return cast(Resource, self._made[key])
 
 
 @dataclass

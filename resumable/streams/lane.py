@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import default_collate, default_convert
@@ -79,7 +79,7 @@ def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | Non
     source = (layout.sources or {}).get("")
     if source and source.dealing and source.dealing.lanes == lanes and plan.count(0, 1) is not None:
         start, stop = source.dealing.bounds(source.rows)[lane : lane + 2].tolist()
-        return stop - start
+        return cast(int | None, stop - start)
     return plan.count(lane, lanes)
 
 

@@ -20,6 +20,8 @@ class Record:
 
     def __init_subclass__(cls, tag: str = "", writes_tag: bool = True) -> None:
         cls.tag, cls.writes_tag = tag, writes_tag
+        if tag in TAGGED and TAGGED[tag].__qualname__ != cls.__qualname__:
+            raise TypeError(f"The tag {tag!r} already names {TAGGED[tag].__name__} in saved states. Choose another.")
         if tag:
             TAGGED[tag] = cls
 

@@ -23,13 +23,13 @@ def can_pin() -> bool:
 
 
 def pinned(batch: Any) -> Any:
-    return pin_memory.pin_memory(batch)
+    return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
 
 
 def shared_bytes(size: int) -> torch.Tensor:
     """A tensor of bytes in shared memory. The public `share_memory_` would first fill private memory, and copy it."""
     try:
-        storage = torch.UntypedStorage._new_shared(size, device="cpu")
+        storage = torch.UntypedStorage._new_shared(size, device="cpu")  # type: ignore[no-untyped-call]
     except RuntimeError as error:
         raise ResumableError(f"{NO_SHARED_MEMORY} Cause: {error}") from error
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
@@ -49,7 +49,7 @@ def worker_info(worker_id: int, workers: int, seed: int, dataset: Any) -> Any:
 
 
 def numpy_worker_seed(base_seed: int, worker_id: int) -> Any:
-    return worker._generate_state(base_seed, worker_id)
+    return worker._generate_state(base_seed, worker_id)  # type: ignore[no-untyped-call]
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:

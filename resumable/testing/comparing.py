@@ -52,7 +52,7 @@ def _members(value: Any) -> list[tuple[Any, Any]] | None:
         return list(enumerate(value))
     if isinstance(value, pa.Table):
         return list(value.to_pydict().items())
-    if type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):  # such as a batch class
+    if type(value).__eq__ is object.__eq__ and hasattr(value, "__dict__"):  # such as a batch class  # type: ignore[comparison-overlap]
         return list(vars(value).items())
     return None
 

@@ -18,7 +18,7 @@ from resumable.state.saved import KEY, TRAINER_FILE
 TRAINER_STATE = "trainer_state.json"  # the last file that a Trainer writes, so it marks the folder as complete
 
 
-class Figures(NamedTuple):
+class RunProgress(NamedTuple):
     """What a run needs beside the loader's state. `trainer_state.json` holds it."""
 
     estimated_steps: int = 0  # of an epoch, where a schedule was made from an estimate
@@ -36,7 +36,7 @@ class Start(NamedTuple):
     folder: Path | None = None
     state: dict[str, Any] | None = None  # None also for a checkpoint from before this library was used
     trainer_state: dict[str, Any] | None = None
-    figures: Figures = Figures()
+    figures: RunProgress = RunProgress()
 
     @property
     def global_step(self) -> int:
@@ -58,7 +58,7 @@ class Start(NamedTuple):
         return (int(epoch) + 1, False) if is_at_end else (max(0, int(-(-epoch // 1)) - 1), bool(step))
 
 
-def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: Figures) -> None:
+def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: RunProgress) -> None:
     """Write our file. Call it before the Trainer's own save, whose state then names it and holds the `figures`."""
     (folder / TRAINER_STATE).unlink(missing_ok=True)  # of an earlier run that came to the same step
     write(folder / TRAINER_FILE, state)
@@ -74,7 +74,7 @@ def load(folder: Path) -> Start:
     state, figures = read(path, "the position of the data"), dict(mark["attributes"] if mark else {})
     if mark and (not isinstance(state, dict) or state.get("checksum") != figures.pop("checksum")):
         raise _damaged(path, "the position of the data", "damaged (it belongs to another checkpoint)")
-    return Start(folder, state, trainer_state, Figures(**figures))
+    return Start(folder, state, trainer_state, RunProgress(**figures))
 
 
 def write(path: Path, value: Any) -> None:

@@ -36,7 +36,7 @@ class FinishingLoader(PreparedLoader):
             yield self.finish(batch)
 
 
-class LoadingMixin(_Base):
+class LoadingMixin(_Base):  # type: ignore[misc]
     """The part of `ResumableTrainerMixin` that knows nothing of checkpoints."""
 
     _sync_timeout: float

@@ -7,7 +7,7 @@ a skip. So it is shown a loader with no length and nothing to skip, and this cal
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
@@ -16,7 +16,7 @@ from resumable.loader import ResumableDataLoader, control_of, steps_left
 from resumable.order.rng import Key
 from resumable.runtime.batches import Batches
 from resumable.streams.rows.randomness import seed_training
-from resumable.transformers.checkpoints import Figures, Start
+from resumable.transformers.checkpoints import RunProgress, Start
 
 UNKNOWN_STEPS = 2**31 - 1
 
@@ -44,7 +44,7 @@ class BatchUse(NamedTuple):
     turns: int = 1  # how many of its own a wrapper makes of each
 
 
-class Run(TrainerCallback):
+class Run(TrainerCallback):  # type: ignore[misc]
     def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, use: BatchUse) -> None:
         self.loader, self._control, self._args, self._repeats = loader, control_of(loader), args, use.repeats
         # The Trainer fetches a whole accumulation before it trains on any of it, so the seeding moves to `seed_step`.
@@ -74,8 +74,8 @@ class Run(TrainerCallback):
         self.finished = is_at_limit or loader.epoch >= (self._epochs or math.inf)
 
     @property
-    def figures(self) -> Figures:
-        return Figures(self._estimated, self._repeats_trained)
+    def figures(self) -> RunProgress:
+        return RunProgress(self._estimated, self._repeats_trained)
 
     def batches(self) -> Iterator[Any]:
         """The epoch's batches. They stop short of its end, to which `on_step_end` moves the position."""
@@ -187,7 +187,7 @@ class Run(TrainerCallback):
 
     def _steps_for_epochs(self, global_step: int) -> int:
         if self._estimated:
-            return math.ceil(self._args.num_train_epochs * self._updates(self._estimated))
+            return cast(int, math.ceil(self._args.num_train_epochs * self._updates(self._estimated)))
         if not self._length:
             return UNKNOWN_STEPS
         an_epoch = self._updates(self._length)

@@ -9,11 +9,11 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from resumable.runtime.distributed.group import whole_job
-from resumable.transformers.checkpoints import Figures, Start
+from resumable.transformers.checkpoints import RunProgress, Start
 from resumable.transformers.run import Run
 
 
-class LossSums(TrainerCallback):
+class LossSums(TrainerCallback):  # type: ignore[misc]
     """Saves and restores the Trainer's sums of the loss: since the last logging step, and over the whole run."""
 
     def __init__(self, trainer: Any, start: Start) -> None:
@@ -36,7 +36,7 @@ class LossSums(TrainerCallback):
         self._sum = loss_sum.add_(self._unadded) if self._unadded else loss_sum
         self._unadded = 0.0
 
-    def added_to(self, figures: Figures) -> Figures:
+    def added_to(self, figures: RunProgress) -> RunProgress:
         """The figures with these sums added. Every rank must call it."""
         trainer = self._trainer
         losses = [self._unadded if self._sum is None else self._sum.item()] * whole_job().world_size
@@ -50,7 +50,7 @@ class LossSums(TrainerCallback):
         )
 
 
-class Preemption(TrainerCallback):
+class JitCheckpointing(TrainerCallback):  # type: ignore[misc]
     """For `enable_jit_checkpoint`. The stock callback would save within a step, and on each rank alone."""
 
     def __init__(self, stock: Any, run: Run, accelerator: Any) -> None:

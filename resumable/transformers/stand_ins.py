@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from resumable.dataset import ResumableDataset
-from resumable.sources.huggingface.samples import Sample
+from resumable.sources.huggingface.samples import PreparedSample
 
 
 class _Sized(IterableDataset[Any]):
@@ -28,7 +28,7 @@ def stand_in(dataset: Any, for_trl: bool) -> Any:
         return dataset
     if not for_trl:
         return _Sized(dataset)
-    sample = Sample(first_row(dataset) or [{"input_ids": [0]}])
+    sample = PreparedSample(first_row(dataset) or [{"input_ids": [0]}])
     sample.stands_for = dataset
     return sample
 

@@ -21,7 +21,7 @@ from resumable.transformers.checkpoints import Start
 from resumable.transformers.loading import FinishingLoader, LoadingMixin, hiding_source_ids
 from resumable.transformers.own_loader import replaced, resumable_form, with_reproducible_masks
 from resumable.transformers.run import BatchUse, Run, TrainBatches
-from resumable.transformers.same_run import LossSums, Preemption, has_stopped_early, restore_callbacks
+from resumable.transformers.same_run import JitCheckpointing, LossSums, has_stopped_early, restore_callbacks
 from resumable.transformers.separation import forked_generators
 
 _SET_DURING_A_RUN = ("max_steps", "ignore_data_skip", "gradient_accumulation_steps", "eval_on_start")
@@ -116,7 +116,8 @@ class ResumableTrainerMixin(LoadingMixin):
             "stock Trainer."
         )
         self._start = None
-        vars(self.args).update(users_arguments)
+        for name, value in users_arguments.items():
+            setattr(self.args, name, value)
         return make_loader()
 
     def set_initial_training_values(self, *args: Any, **kwargs: Any) -> Any:
@@ -254,7 +255,7 @@ class ResumableTrainerMixin(LoadingMixin):
         for stock in [each for each in callbacks if getattr(each, "jit_manager", None)]:
             callbacks.remove(stock)
             self._undo_run.callback(callbacks.append, stock)
-            ours.append(Preemption(stock, run, self.accelerator))
+            ours.append(JitCheckpointing(stock, run, self.accelerator))
         callbacks[:0] = ours  # first, so that the others see the right epoch
         for each in ours:
             self._undo_run.callback(callbacks.remove, each)
@@ -283,7 +284,7 @@ def _own_loading(trainer: str, method: str) -> OptionError:
     )
 
 
-class ResumableTrainer(ResumableTrainerMixin, Trainer):
+class ResumableTrainer(ResumableTrainerMixin, Trainer):  # type: ignore[misc]
     """A `Trainer` that resumes on exactly the next batch.
 
     Args:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from resumable.errors import OptionError
 from resumable.sources import require_unwrapped
@@ -150,7 +150,7 @@ def with_document_limit(packed: Pipeline, documents: int) -> Pipeline:
     step = spec_of(packed)
 
     def plan_over(inner: Plan, number: int) -> Plan:
-        return replace(step.plan_over(inner, number), most_documents=documents)
+        return cast(Plan, replace(step.plan_over(inner, number), most_documents=documents))
 
     return Pipeline(replace(step, plan_over=plan_over))
 

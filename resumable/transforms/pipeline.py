@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from resumable import sources
 from resumable.changes.building import build
@@ -166,7 +166,7 @@ class Pipeline(SourceSpec):
     @property
     def tokens_left(self) -> int:
         """For what `open_tokens` returned: the tokens at the ends of its files that fill no row."""
-        return self._source.tokens_left
+        return cast(int, self._source.tokens_left)
 
     def __repr__(self) -> str:
         return "\n".join(_tree(self._source, "", ""))

@@ -23,7 +23,7 @@ from resumable.transformers.run import TrainBatches
 from resumable.trl.trainers import WrappingMixin
 
 
-class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):
+class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
     """A `GRPOTrainer` that resumes as the same run.
 
     A checkpoint that lies among the steps of one generation holds its completions. On another number of ranks, or with

@@ -11,7 +11,7 @@ from resumable import sources
 from resumable.dataset import ResumableDataset, arguments_of, rebuilt
 from resumable.errors import InvalidRowError, OptionError
 from resumable.sources.base import Options, Source, SourceSpec, with_leaves
-from resumable.sources.huggingface.samples import NotedStage, Sample
+from resumable.sources.huggingface.samples import NotedStage, PreparedSample
 from resumable.transformers.trl_options import first_rows
 from resumable.transforms.packing import pack
 from resumable.transforms.pipeline import Pipeline
@@ -32,7 +32,9 @@ _TELLING_COLUMNS = {
 }
 
 
-def prepared(sample: Sample, prepare: Callable[[Sample], Any], packing: Packing | None = None) -> ResumableDataset:
+def prepared(
+    sample: PreparedSample, prepare: Callable[[PreparedSample], Any], packing: Packing | None = None
+) -> ResumableDataset:
     """The dataset that `sample` stands for, with the stages that `prepare` adds to a sample of each of its sources."""
     dataset, first = sample.stands_for, _with_lists(next(iter(sample)))
     source = arguments_of(dataset).source
@@ -104,9 +106,9 @@ def _kind_of(row: Row) -> Hashable:
     return frozenset(_TELLING_COLUMNS.intersection(row)), is_conversational(dict(row))
 
 
-def _stages(row: Row, prepare: Callable[[Sample], Any]) -> Stages:
-    result = prepare(Sample([row]))
-    if not isinstance(result, Sample):
+def _stages(row: Row, prepare: Callable[[PreparedSample], Any]) -> Stages:
+    result = prepare(PreparedSample([row]))
+    if not isinstance(result, PreparedSample):
         raise OptionError(
             "This release of TRL prepares rows in a way that cannot be added to a ResumableDataset. Pass the Trainer "
             "a stream of datasets that is not wrapped."

@@ -78,7 +78,7 @@ def _has_single_rows(sample: Any) -> bool:
     return not runtime_of(dataset).gives_batches and not runtime_of(dataset).plan.traits.gives_packed_rows
 
 
-class ResumableSFTTrainer(WrappingMixin, SFTTrainer):
+class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]
     """An `SFTTrainer` that resumes on exactly the next batch.
 
     Args:
@@ -120,7 +120,7 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):
         return self._stand_in(preparation.prepared(dataset, prepare, then))
 
 
-class ResumableDPOTrainer(WrappingMixin, DPOTrainer):
+class ResumableDPOTrainer(WrappingMixin, DPOTrainer):  # type: ignore[misc]
     """A `DPOTrainer` that resumes on exactly the next batch.
 
     Args:

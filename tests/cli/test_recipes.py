@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from resumable.__main__ import main
-from resumable.cli.recipes import Recipe
+from resumable.cli.recipes import LoaderFunction
 from resumable.cli.show import pass_steps
+from resumable.cli.tokens import documents_in
 from tests.support import data, llama
 from tests.support.data import advanced, loader_over, resumed
 from tests.support.pages import ROOT, outputs
@@ -51,7 +52,7 @@ def run(tmp_path, monkeypatch, capfd):
 
 def test_check_reports_a_sound_recipe(run):
     code, report, progress = run(f"print('hello')\n{MIXTURE}", "check", "--ranks", 2, "--json")
-    (steps,) = set(run_ranks(2, lambda _: len(list(Recipe("recipe.py:make").loader()))))
+    (steps,) = set(run_ranks(2, lambda _: len(list(LoaderFunction("recipe.py:make").loader()))))
     assert (code, report["problem"], report["lanes"]) == (0, None, 2)
     assert abs(report["steps"] - steps) <= 1 and len(report["resumed_at"]) == 2
     assert report["columns"]["id"] == "torch.int64 [4]" and report["pipeline"][0] == "mix(until='all')"
@@ -120,7 +121,7 @@ def shown_ids(batches):
 
 def test_show_prints_what_each_rank_trains_on(run):
     def train(rank):
-        loader, seen = Recipe("recipe.py:make").loader(), {}
+        loader, seen = LoaderFunction("recipe.py:make").loader(), {}
         for _ in range(2):
             for batch in loader:
                 seen[loader.ticket] = batch["id"].tolist(), loader.origins()
@@ -188,3 +189,32 @@ def test_the_guide_shows_what_the_commands_print(tmp_path, monkeypatch, capfd):
         assert run_ranks(1, lambda _, command=command: main(command.split()), join=False) == [0]
         assert untimed(capfd.readouterr().out) == untimed(shown)
     assert len(commands) == 2
+
+
+def test_check_resumes_beyond_the_first_block_of_a_stage(run):
+    code = """
+    import numpy
+    rng = numpy.random.RandomState(0)
+    def sample(batch):
+        return {"id": [number for number in batch["id"] if rng.rand() < 0.9]}
+    rows = data.numbers(3000, 1).select_columns("id").map(sample, batched=True)
+    return data.loader_over(rows, 8)
+    """
+    code, out, _ = run(textwrap.dedent(code), "check")
+    assert code == 1 and "map(sample, batch_size=1000)" in out and "PROBLEM" in out
+
+
+def test_check_takes_an_unwrapped_class_and_says_what_its_resume_costs(run):
+    code, out, _ = run(
+        "import torch, tests.support.torch_programs as p; return torch.utils.data.DataLoader(p.Sharding(99), 4)",
+        "check",
+    )
+    assert code == 0 and "resume: exact" in out and "Sharding has no state_dict" in out
+
+
+def test_an_encoders_input_is_not_shown_as_labels():
+    tokenizer = llama.tokenizer()
+    ((span,),) = documents_in({"input_ids": [7, 8, 9], "labels": [5, 6, 5]}, tokenizer)
+    assert span["has_labels"] is None
+    ((span,),) = documents_in({"input_ids": [7, 8, 9], "labels": [7, 8, 9]}, tokenizer)
+    assert span["has_labels"]

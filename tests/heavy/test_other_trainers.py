@@ -7,9 +7,9 @@ import transformers
 
 from resumable import ResumableError
 from resumable.transformers import ResumableTrainerMixin
-from tests.stacks.test_model_inputs import inputs_of, stock_model
 from tests.support import causal, llama
 from tests.support.causal import on
+from tests.transformers.test_model_inputs import inputs_of, stock_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

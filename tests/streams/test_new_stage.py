@@ -5,7 +5,10 @@ from itertools import islice
 
 import pytest
 
-from resumable import mix
+from resumable import StateMismatchError, mix
+from resumable.state.cursors import Cursor
+from resumable.streams.base import PassingOn
+from resumable.streams.shards.shard import Chunk
 from tests.support import data
 from tests.support.data import flat, ids, loader_over, resumed
 from tests.support.pages import ROOT
@@ -49,3 +52,24 @@ def test_it_comes_and_goes_in_mid_epoch_above_a_mixture_that_ends_with_its_first
 def test_the_manual_shows_this_stage():
     source = (ROOT / "tests" / "support" / "sorting.py").read_text()
     assert source[source.index("@dataclass") :] in (ROOT / "docs" / "internals" / "architecture.md").read_text()
+
+
+def test_an_edited_sort_key_is_refused():
+    state = data.advanced(loader_over(sort_blocks(source(), by_id, 50)), 5).state_dict()
+    with pytest.raises(StateMismatchError):
+        list(resumed(loader_over(sort_blocks(source(), lambda row: -row["id"], 50)), state))
+
+
+def test_a_stage_that_passes_rows_on_must_say_that_it_is_stateless():
+    with pytest.raises(TypeError, match="is_stateless=True"):
+        type("DropsFirstRows", (PassingOn,), {})
+
+
+def test_a_cursor_cannot_take_the_tag_of_another():
+    with pytest.raises(TypeError, match="already names BlockCursor"):
+        type("Own", (Cursor,), {}, tag="s")
+
+
+def test_a_chunk_needs_a_digest():
+    with pytest.raises(TypeError, match="digest"):
+        Chunk([1], 0)

@@ -28,6 +28,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from resumable import (
     Origin,
     Pipeline,
+    ResumableDataLoader,
     ResumableDataset,
     Schedule,
     batch_by_length,
@@ -431,7 +432,52 @@ NEW_IN_4 = {
     "sampled_rows": run(lambda _: over(torch.utils.data.Subset(range(2000), range(1, 2000, 2)))),
     "sampled_generator": run(lambda _: over(data.generated([500, 500]))),
 }
-NEW_IN_5 = {}
+
+
+class Shuffling(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        numbers = list(range(900))
+        random.shuffle(numbers)
+        return ({"id": number} for number in numbers)
+
+
+def unwrapped(make_dataset, make_options=lambda dataset: {}):
+    def make_loader(folder):
+        torch.manual_seed(3)
+        dataset = make_dataset(folder)
+        return ResumableDataLoader(dataset, 16, collate_fn=list, **make_options(dataset))
+
+    return make_loader
+
+
+def tar_pipeline(rows, width):
+    def make_dataset(folder):
+        import webdataset
+
+        urls = [str(folder / f"{shard}.tar") for shard in range(3)]
+        for shard, url in enumerate(urls):
+            with webdataset.TarWriter(url) as writer:
+                for number in range(shard * rows, (shard + 1) * rows):
+                    writer.write({"__key__": str(number), "cls": number, "bin": bytes(width)})
+        return webdataset.WebDataset(urls, shardshuffle=3, seed=1).shuffle(50).decode(only="cls").map(drawn_class)
+
+    return unwrapped(make_dataset)
+
+
+def drawn_class(row):
+    return {"id": row["cls"] * 100 + random.randrange(100)}
+
+
+NEW_IN_5 = {
+    "shuffle": run(unwrapped(lambda _: Drawing(), lambda _: {"shuffle": True}), steps=5),
+    "weighted": run(
+        unwrapped(lambda _: Drawing(), lambda _: {"sampler": torch.utils.data.WeightedRandomSampler([1, 2] * 99, 400)})
+    ),
+    "class": run(unwrapped(lambda _: Shuffling())),
+    "webdataset_rows": run(tar_pipeline(300, 1)),
+    "webdataset_bytes": run(tar_pipeline(100, 30_000), steps=7),
+    "dealt": run(lambda _: over(list(range(1000)), lanes=3, shuffle_buffer=1)),
+}
 RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3, 4: BOUNDARIES | CHANGES | NEW_IN_3 | NEW_IN_4}
 RUNS[5] = RUNS[4] | NEW_IN_5
 

@@ -10,7 +10,7 @@ _RAW = -15  # a deflate stream without a header
 
 
 class CursorDeltas:
-    """One for each rank and pass. Each report must be packed once by its sender, and unpacked in order by the others."""
+    """One for each rank and pass. A report is packed once by its sender, and unpacked in order by the others."""
 
     def __init__(self) -> None:
         self._previous: dict[int, bytes] = {}  # by lane

@@ -17,10 +17,10 @@ from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 from resumable.runtime.epoch_pass import Rounds
 from resumable.runtime.lane_group import Task
 from resumable.runtime.sampled import samplers
-from resumable.runtime.sampled.fetching import Fetcher
+from resumable.runtime.sampled.fetching import BatchLoader
 from resumable.runtime.sampled.indices import IndexPass, PassPlan, SamplerCursor
 from resumable.runtime.sampled.rounds import SampledLane
-from resumable.runtime.sampled.samplers import IndexOrder, Sampling, is_distributed
+from resumable.runtime.sampled.samplers import IndexOrder, LoaderSamplers, is_distributed
 from resumable.runtime.sampled.workers import FetchingPool
 from resumable.runtime.torch_control import TorchControl
 from resumable.sources.base import Options, Source, SourceSpec
@@ -56,7 +56,7 @@ class SampledSource(SourceSpec):
 
 
 class SampledControl(TorchControl):
-    sampling: Sampling
+    sampling: LoaderSamplers
     prefetched_batches = 0  # how far torch's DataLoader reads a sampler ahead
     _plan: PassPlan
     _indices: IndexPass | None = None  # of the latest pass
@@ -307,7 +307,7 @@ class SampledControl(TorchControl):
         spec = self.runtime.builds.fresh.spec
         collate = self._settings.batching.collate
         retrier = Retrier(spec.retry_timeout, logs=True)
-        fetcher = Fetcher(self.dataset, collate, plan.order.collates_lists, bool(spec.max_bad_rows), retrier)
+        fetcher = BatchLoader(self.dataset, collate, plan.order.collates_lists, bool(spec.max_bad_rows), retrier)
         if not self._settings.worker_options["num_workers"]:
             lane.load_here(fetcher)
         else:

@@ -23,7 +23,7 @@ class Fetched(NamedTuple):
     seconds: float
 
 
-class Fetcher:
+class BatchLoader:
     """Does what the fetcher of torch's DataLoader does. The caller seeds the RNGs."""
 
     def __init__(

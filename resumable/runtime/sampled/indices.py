@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from resumable.errors import DataChangedError
 from resumable.order.dealing import Division
@@ -157,7 +157,7 @@ class IndexPass:
             return samplers.reshuffled(units, plan.reshuffle_seed + plan.epoch)
         if order.is_shuffle:
             return samplers.permuted(len(order.sampler), samplers.sampler_key(plan.seed, plan.epoch), start)
-        return iter(order.sampler)
+        return cast(Iterator[Any], iter(order.sampler))
 
     def _found_other_indices(self) -> None:
         name = type(self._plan.order.sampler).__name__

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.runtime.lane_group import Round
-from resumable.runtime.sampled.fetching import Fetched, Fetcher
+from resumable.runtime.sampled.fetching import BatchLoader, Fetched
 from resumable.runtime.sampled.indices import IndexBatch, IndexPass
 from resumable.runtime.sampled.workers import FetchingPool
 from resumable.streams.rows.origins import BatchOrigins
@@ -38,7 +38,7 @@ class SampledLane:
             except Exception as error:
                 self._failure = Failure(error)
 
-    def load_here(self, fetcher: Fetcher) -> None:
+    def load_here(self, fetcher: BatchLoader) -> None:
         self._fetched = self._loaded_here(fetcher)
 
     def load_in(self, pool: FetchingPool, announced_epoch: int | None, may_read_far: bool) -> None:
@@ -72,7 +72,7 @@ class SampledLane:
         if self._pool:
             self._pool.close()
 
-    def _loaded_here(self, fetcher: Fetcher) -> Iterator[Fetched]:
+    def _loaded_here(self, fetcher: BatchLoader) -> Iterator[Fetched]:
         for batch in self._batches():
             with seeded(batch.key, shows_worker=True):
                 fetched = fetcher.fetch(batch, self._collector)

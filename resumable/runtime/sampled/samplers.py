@@ -25,7 +25,7 @@ _PLAIN_BATCHERS = (data.BatchSampler, torchdata_samplers.BatchSampler)
 _TORCH_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
-class Sampling(NamedTuple):
+class LoaderSamplers(NamedTuple):
     """The two samplers of a torch DataLoader."""
 
     sampler: Any
@@ -42,7 +42,7 @@ class IndexOrder(NamedTuple):
     is_shuffle: bool  # whether it is what `shuffle=True` makes
 
     @classmethod
-    def of(cls, loader: Sampling, generator: torch.Generator | None) -> "IndexOrder":
+    def of(cls, loader: LoaderSamplers, generator: torch.Generator | None) -> "IndexOrder":
         batcher = loader.batch_sampler
         if batcher is not None and type(batcher) not in _PLAIN_BATCHERS:
             return cls(batcher, None, bool(getattr(batcher, "drop_last", False)), True, False)

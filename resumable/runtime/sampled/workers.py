@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset
 
-from resumable.runtime.sampled.fetching import Fetched, Fetcher
+from resumable.runtime.sampled.fetching import BatchLoader, Fetched
 from resumable.runtime.sampled.indices import IndexBatch
 from resumable.runtime.workers.messages import BatchMessage, Label, MessageWriter
 from resumable.runtime.workers.portable import portable
@@ -51,7 +51,7 @@ class _Reply:
 
 
 class _Worker(Dataset[_Reply]):
-    def __init__(self, fetcher: Fetcher, init: WorkerInit | None) -> None:
+    def __init__(self, fetcher: BatchLoader, init: WorkerInit | None) -> None:
         self._fetcher = fetcher
         self._user_init = init
         self.released = release_flag()
@@ -105,7 +105,7 @@ class _Requests:
 
 
 class FetchingPool:
-    def __init__(self, fetcher: Fetcher, options: Mapping[str, Any]) -> None:
+    def __init__(self, fetcher: BatchLoader, options: Mapping[str, Any]) -> None:
         self._workers: int = options["num_workers"]
         self._requests = _Requests(self._workers)
         worker = _Worker(fetcher, options["worker_init_fn"])

@@ -5,7 +5,7 @@ forked after that would share its position.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -40,7 +40,7 @@ def run_jobs(datasets: Sequence[Any], options: Mapping[str, Any], jobs: Sequence
         notice.show()
     if isinstance(results, Failure):
         raise results.error
-    return results
+    return cast(list[Result], results)
 
 
 class _Jobs(Dataset[Any]):

@@ -19,7 +19,7 @@ from resumable.runtime.workers.budget import PrefetchBudget, allowed
 from resumable.runtime.workers.messages import MessageWriter
 from resumable.runtime.workers.portable import portable
 from resumable.runtime.workers.process import init_user_code, release_flag, start_worker, unchanged
-from resumable.runtime.workers.receiver import Receiver, Reply, Request, Requests, stuck
+from resumable.runtime.workers.receiver import PrefetchRequest, Receiver, Reply, Requests, stuck
 from resumable.sources import is_stream
 from resumable.sources.base import announce_epoch
 from resumable.streams.lane import Batching, PipelineSpec
@@ -54,7 +54,7 @@ class _Worker(Dataset[Reply]):
         start_worker(released)
         init_user_code(self._spec.datasets, self._user_init)
 
-    def __getitem__(self, request: Request) -> Reply:
+    def __getitem__(self, request: PrefetchRequest) -> Reply:
         if request.task:
             if self._lanes:
                 self._lanes.close()

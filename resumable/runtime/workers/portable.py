@@ -28,7 +28,7 @@ class _Pickled:
         return pickle.loads, (file.getvalue(),)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: BytesIO) -> None:
         # With multiprocessing's own reducers, shared tensors and pipes stay shared.
         self.dispatch_table = ChainMap(ForkingPickler(BytesIO()).dispatch_table, cloudpickle.Pickler.dispatch_table)

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import get_worker_info
@@ -20,7 +20,7 @@ WorkerInit = Callable[[int], None]
 
 def release_flag() -> torch.Tensor:
     """The loader sets this flag to make its workers exit."""
-    return torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_()
+    return cast(torch.Tensor, torch.zeros(1, dtype=torch.int8, device="cpu").share_memory_())  # type: ignore[no-untyped-call]
 
 
 def start_worker(released: torch.Tensor) -> None:

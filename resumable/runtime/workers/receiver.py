@@ -23,7 +23,7 @@ def stuck(timeout: float) -> ResumableError:
     )
 
 
-class Request(NamedTuple):
+class PrefetchRequest(NamedTuple):
     task: Task | None
     taken: int  # the rounds that the loop has had
 
@@ -49,10 +49,10 @@ class Requests:
         self.tasks: list[Task] = []
         self.taken = 0
 
-    def __iter__(self) -> Iterator[Request]:
-        yield from (Request(task, 0) for task in self.tasks)
+    def __iter__(self) -> Iterator[PrefetchRequest]:
+        yield from (PrefetchRequest(task, 0) for task in self.tasks)
         while True:
-            yield Request(None, self.taken)
+            yield PrefetchRequest(None, self.taken)
 
 
 class Receiver:

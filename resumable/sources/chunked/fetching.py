@@ -16,7 +16,7 @@ from resumable.streams.rows.views import Rows
 
 
 @dataclass
-class Chunked(PassingOn):
+class Chunked(PassingOn, is_stateless=True):
     chunk_format: ChunkFormat
     cache: Cache
     look: int  # how many rows ahead chunks are fetched

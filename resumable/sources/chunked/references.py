@@ -7,7 +7,7 @@ import numpy as np
 
 from resumable.order.rng import entropy, permute
 from resumable.sources.chunked.reader import ROW_BITS, ChunkFile
-from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard import UNCHECKED, Chunk, Request, Shard
 
 REFERENCES_AT_ONCE = 4096
 
@@ -25,10 +25,10 @@ class References(Shard):
     def read(self, request: Request) -> Iterator[Chunk]:
         for start in range(request.row, self.count(), REFERENCES_AT_ONCE):
             stop = min(start + REFERENCES_AT_ONCE, self.count())
-            yield Chunk(list(range(self.first + start, self.first + stop)), start)
+            yield Chunk(list(range(self.first + start, self.first + stop)), start, UNCHECKED)
 
 
-class Sample:
+class ChunkSample:
     """So many rows from all over some chunks: one at random from each of as many equal stretches."""
 
     def __init__(self, chunks: Sequence[References], size: int, seed: int, fixed: bool) -> None:
@@ -51,13 +51,13 @@ class Sample:
         chunks = np.searchsorted(self._starts, rows, side="right") - 1
         references = self._firsts[chunks] + rows - self._starts[chunks]
         rows, shards = references % (1 << ROW_BITS), self.numbers[chunks]
-        return Chunk(references.tolist(), 0, origin_rows=rows, origin_shards=shards)
+        return Chunk(references.tolist(), 0, UNCHECKED, origin_rows=rows, origin_shards=shards)
 
 
 class _Sampled(Shard):
     seekable = True
 
-    def __init__(self, sample: Sample, start: int, stop: int) -> None:
+    def __init__(self, sample: ChunkSample, start: int, stop: int) -> None:
         self._sample, self._start, self.rows, self.name = sample, start, stop - start, f"sample from {start}"
 
     def identity(self) -> object:

@@ -13,7 +13,7 @@ from resumable.order.windows import USUAL_OPEN_SHARDS
 from resumable.sources.base import Appended, Options, Source, shuffle_settings
 from resumable.sources.chunked.fetching import Chunked
 from resumable.sources.chunked.reader import ChunkFormat
-from resumable.sources.chunked.references import References, Sample
+from resumable.sources.chunked.references import ChunkSample, References
 from resumable.state.settings import Contents, Settings
 from resumable.storage import cache
 from resumable.storage.cache import Cache
@@ -75,7 +75,7 @@ def chunked_source(
     if wanted != total:
         rest = sharded(list(map(Entry, shards)), limit=wanted % total)
         if options.rules.samples_across_shards and wanted % total:
-            rest = sharded(list(map(Entry, Sample(shards, wanted % total, seed, fixed).shards())))
+            rest = sharded(list(map(Entry, ChunkSample(shards, wanted % total, seed, fixed).shards())))
         plan = Chained([Repeated(plan, wanted // total), rest])
     if shuffle:
         plan = Shuffled(plan, shuffle.buffer, seed, derives_size=derived)

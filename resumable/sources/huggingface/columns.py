@@ -3,7 +3,7 @@
 A column is a view that costs little to make. What it gives is a fresh copy, safe to change in place.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -87,7 +87,7 @@ class _PythonValues(Column):
         self._array = array
 
     def rows(self, index: np.ndarray) -> list[Any]:
-        return self._array.take(index).to_pylist()
+        return cast(list[Any], self._array.take(index).to_pylist())
 
 
 class _Strings(Column):

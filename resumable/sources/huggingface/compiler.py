@@ -14,7 +14,7 @@ from resumable.sources.base import Appended, Options, Source, shuffle_settings
 from resumable.sources.huggingface import leaves, nodes, ranges, skipped_rows
 from resumable.sources.huggingface.decoding import Formatting
 from resumable.sources.huggingface.names import sample_of_tables
-from resumable.sources.huggingface.nodes import LEAVES, PASSED_OVER, RANGES, SHUFFLE, Node, Traits, contains, kind
+from resumable.sources.huggingface.nodes import LEAVES, PASSED_OVER, RANGES, SHUFFLE, Node, NodeTraits, contains, kind
 from resumable.sources.huggingface.reordering import (
     blocks_reordering,
     in_original_order,
@@ -51,7 +51,7 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     root = dataset._ex_iterable
     compiler = _Compiler(dataset, options)
     appended = None if contains(root, SHUFFLE) else options.shuffle()
-    reformats = bool(dataset._formatting or (dataset.features and Traits.of(root).features != dataset.features))
+    reformats = bool(dataset._formatting or (dataset.features and NodeTraits.of(root).features != dataset.features))
     plan = compiler.window(compiler.compile(root, _Above(appended, as_tables=reformats)), appended)
     seed = compiler.shuffles[-1].seed if compiler.shuffles else options.seed_or(0)
     settings = shuffle_settings(seed, compiler.shuffles[-1] if compiler.shuffles else None, compiler.contents())
@@ -61,7 +61,7 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
         samples=tuple(compiler.samples) if all(isinstance(shard, TableShard) for shard in compiler.shards) else (),
         arguments=digest(compiler.arguments) if compiler.arguments else None,
     )
-    decoder = Formatting(Traits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
+    decoder = Formatting(NodeTraits.of(root), dataset.features, dataset._formatting, dataset._token_per_repo_id)
     if isinstance(plan, Shuffled):
         plan.decoder = decoder
     split = dataset._distributed

@@ -9,7 +9,7 @@ from datasets.features.features import require_decoding
 
 from resumable.sources.huggingface import columns
 from resumable.sources.huggingface.columns import Column
-from resumable.sources.huggingface.nodes import Feed, Traits, is_python_format
+from resumable.sources.huggingface.nodes import Feed, NodeTraits, is_python_format
 from resumable.streams.rows.collation import collate
 from resumable.streams.rows.views import Data, RowDecoder, select
 
@@ -36,7 +36,7 @@ class Formatting(RowDecoder):
 
     keeps_values = True
 
-    def __init__(self, traits: Traits, features: Features | None, formatting: Any, tokens: Any) -> None:
+    def __init__(self, traits: NodeTraits, features: Features | None, formatting: Any, tokens: Any) -> None:
         self._traits, self._features, self._formatting, self._tokens = traits, features, formatting, tokens
         self._format = "python" if is_python_format(formatting) else formatting.format_type
         self._schema = features.arrow_schema if features else None
@@ -94,7 +94,7 @@ class Formatting(RowDecoder):
         rows = self._by_datasets(select(table.select(names), index), traits, narrowed(self._features))
         return {name: [row[name] for row in rows] for name in names}
 
-    def _by_datasets(self, data: Data, traits: Traits, features: Features | None) -> list[Any]:
+    def _by_datasets(self, data: Data, traits: NodeTraits, features: Features | None) -> list[Any]:
         return list(_Shell(Feed([data], traits), features, self._formatting, self._tokens, len(data)))
 
 

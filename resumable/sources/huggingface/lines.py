@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import fsspec
 import numpy as np
@@ -35,7 +35,7 @@ def is_line_format(builder: Any) -> bool:
     if kind not in ("Json", "Text") or codecs.lookup(config.encoding).name != "utf-8":
         return False
     if kind == "Text":
-        return config.sample_by == "line"
+        return cast(bool, config.sample_by == "line")
     return config.field is None and "trace" not in (builder.info.features or ())  # an agent's trace is a whole file
 
 
@@ -138,7 +138,7 @@ class LineShard(SequentialShard):
         """The last byte at which a line of the chunk that is being read may start."""
         if not resume.offset:
             offset = self._first_line(offset)[0]
-        return offset + self.builder.config.chunksize
+        return cast(int, offset + self.builder.config.chunksize)
 
     def _first_line(self, first_byte: int) -> tuple[int, IO[bytes]]:
         """Where the first line that starts at or after this byte does."""
@@ -272,7 +272,7 @@ class LineShard(SequentialShard):
         starts = self._row_starts(data, rows)
         if len(starts) != rows:  # they cannot be found, so their chunk stands for all of them
             starts = np.zeros(rows, int)
-        return ~(offset + starts)
+        return cast(np.ndarray, ~(offset + starts))
 
     def _row_starts(self, data: bytes, rows: int | None = None) -> np.ndarray:
         starts = self._line_starts(data, rows)

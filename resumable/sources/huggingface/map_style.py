@@ -13,13 +13,13 @@ from resumable.order.rng import digest
 from resumable.sources.base import Options, Source, shuffle_settings
 from resumable.sources.huggingface.decoding import Formatting
 from resumable.sources.huggingface.names import describe_table, sample_of_tables
-from resumable.sources.huggingface.nodes import Traits
+from resumable.sources.huggingface.nodes import NodeTraits
 from resumable.sources.huggingface.shards import TABLE_ROWS, TableShard
 from resumable.sources.map_style import ByIndex, Indices
 from resumable.state.settings import Contents, Settings
 from resumable.streams.base import Plan
 from resumable.streams.rows.views import RowDecoder
-from resumable.streams.shards.shard import Chunk, Clipped, Request
+from resumable.streams.shards.shard import UNCHECKED, Chunk, Clipped, Request
 from resumable.streams.shards.shard_list import Entry
 from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
@@ -54,7 +54,7 @@ class _Indices(TableShard):
 
     def read(self, request: Request) -> Iterator[Chunk]:
         for start in range(request.row - request.row % TABLE_ROWS, self.count(), TABLE_ROWS):
-            yield Chunk(np.arange(start, min(start + TABLE_ROWS, self.count())), start)
+            yield Chunk(np.arange(start, min(start + TABLE_ROWS, self.count())), start, UNCHECKED)
 
 
 def adapt_map_style(dataset: Dataset, options: Options) -> Source:
@@ -62,7 +62,7 @@ def adapt_map_style(dataset: Dataset, options: Options) -> Source:
     overrides = type(dataset).__getitem__ is not Dataset.__getitem__
     plain = not chosen["format_kwargs"] and chosen["columns"] == dataset.column_names and not overrides
     formatting = chosen["type"] and FormattingConfig(chosen["type"])
-    decoder: RowDecoder = Formatting(Traits(True, False, None), dataset.features, formatting, {})
+    decoder: RowDecoder = Formatting(NodeTraits(True, False, None), dataset.features, formatting, {})
     if not plain:
         decoder = ByIndex(dataset)
         decoder.takes_whole_batch = chosen["type"] == "custom" and not overrides  # torch gives a transform the batch

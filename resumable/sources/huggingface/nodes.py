@@ -60,7 +60,7 @@ def is_python_format(formatting: Any) -> bool:
     return not formatting or formatting.format_type is None
 
 
-class Traits(NamedTuple):
+class NodeTraits(NamedTuple):
     """What a node's parent asks of it before choosing how to convert its rows."""
 
     arrow: bool
@@ -68,16 +68,16 @@ class Traits(NamedTuple):
     features: Any
 
     @classmethod
-    def of(cls, node: Node) -> "Traits":
+    def of(cls, node: Node) -> "NodeTraits":
         if any(map(is_empty_interleave, walk(node))):
             return cls(False, False, None)
         return cls(bool(node.iter_arrow), node.is_typed, node.features)
 
 
-class Feed(hf._BaseExamplesIterable):
+class Feed(hf._BaseExamplesIterable):  # type: ignore[misc]
     """Stands in for a node, and gives rows that we already hold."""
 
-    def __init__(self, runs: Sequence[Data], traits: Traits) -> None:
+    def __init__(self, runs: Sequence[Data], traits: NodeTraits) -> None:
         super().__init__()
         self._runs, self._traits = runs, traits
 

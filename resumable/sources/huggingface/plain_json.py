@@ -1,7 +1,7 @@
 """JSON Lines whose values already have the stated types. Their builder would do no more than call pyarrow."""
 
 import codecs
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -45,7 +45,7 @@ def is_json_encoded(column: Any) -> bool:
         return is_json_encoded(pc.list_flatten(column))
     if kind not in (pa.string(), pa.large_string()) or not pc.any(pc.starts_with(column, '"')).as_py():
         return False
-    return pc.all(pc.match_substring_regex(column, r'^(["\[{0-9-]|true$|false$|null$)')).as_py()
+    return cast(bool, pc.all(pc.match_substring_regex(column, r'^(["\[{0-9-]|true$|false$|null$)')).as_py())
 
 
 def _read(lines: bytes, options: Any) -> pa.Table | None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from datasets import iterable_dataset as hf
@@ -18,7 +19,7 @@ def original_order(size: int, generators: Sequence[np.random.Generator]) -> list
         moves = list(range(size))
         copy.deepcopy(generator).shuffle(moves)
         origins = origins[moves]
-    return origins.argsort().tolist()
+    return cast(list[int], origins.argsort().tolist())
 
 
 def blocks_reordering(node: Node) -> bool:

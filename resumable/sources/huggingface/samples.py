@@ -13,7 +13,7 @@ class NotedStage(NamedTuple):
     filters: bool
 
 
-class Sample(IterableDataset):
+class PreparedSample(IterableDataset):  # type: ignore[misc]
     """A few rows as a dataset. It notes the stages that are added, so that they can be run on another source."""
 
     stands_for: Any = None
@@ -32,10 +32,10 @@ class Sample(IterableDataset):
             return None
         removed = [remove_columns] if isinstance(remove_columns, str) else remove_columns or []
         stage = NotedStage(_Updating(partial(function, **fn_kwargs or {}), removed), False)
-        return Sample(list(map(stage.function, self._rows)), (*self.stages, stage))
+        return PreparedSample(list(map(stage.function, self._rows)), (*self.stages, stage))
 
-    def filter(self, function: Callable[..., Any], *, fn_kwargs: Any = None) -> "Sample":
-        return Sample(self._rows, (*self.stages, NotedStage(partial(function, **fn_kwargs or {}), True)))
+    def filter(self, function: Callable[..., Any], *, fn_kwargs: Any = None) -> "PreparedSample":
+        return PreparedSample(self._rows, (*self.stages, NotedStage(partial(function, **fn_kwargs or {}), True)))
 
 
 class _Updating:

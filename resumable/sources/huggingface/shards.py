@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from typing import IO, Any, Self
+from typing import IO, Any, Self, cast
 
 from datasets import Dataset
 from datasets.formatting import query_table
@@ -34,9 +34,9 @@ def is_generator(builder: Any) -> bool:
 def ordered_arguments(leaf: Node) -> dict[str, Any]:
     """A leaf's arguments, with each set of a packaged builder sorted. A set's order differs between processes."""
     if is_generator(builder_of(leaf)):
-        return leaf.kwargs
+        return cast(dict[str, Any], leaf.kwargs)
     sets = {name: value for name, value in leaf.kwargs.items() if isinstance(value, set | frozenset)}
-    return leaf.kwargs | {name: tuple(sorted(value, key=repr)) for name, value in sets.items()}
+    return cast(dict[str, Any], leaf.kwargs | {name: tuple(sorted(value, key=repr)) for name, value in sets.items()})
 
 
 class LeafShard(Shard):

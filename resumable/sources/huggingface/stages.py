@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from resumable.formats.rules import Rules
 from resumable.sources.huggingface import nodes
-from resumable.sources.huggingface.nodes import Feed, Node, Traits, kind
+from resumable.sources.huggingface.nodes import Feed, Node, NodeTraits, kind
 from resumable.streams.profile import name_of_function
 from resumable.streams.rows.origins import DIGEST, EXCLUDED, LABEL, ROW, merged, object_array
 from resumable.streams.rows.randomness import seeded
@@ -60,7 +60,7 @@ def needs_whole_stream(node: Node) -> bool:
 class NodeStage:
     def __init__(self, chain: list[Node], below: Node, rules: Rules) -> None:
         top = chain[0]
-        self._traits = Traits.of(below)
+        self._traits = NodeTraits.of(below)
         self._reruns_without_excluded = rules.reruns_without_excluded
         self._kind = kind(top)
         self._first_index: int | None = None

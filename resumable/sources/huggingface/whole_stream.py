@@ -49,6 +49,7 @@ class WholeStream(Shard):
         self.samplers = tuple(dict.fromkeys(sampler for file in files for sampler in file.samplers))
         self.is_generated = bool(self.samplers) and not self._mapped and not as_tables
         self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
+        self.most_rows = node.n if kind(node) == "TakeExamples" else None
         self.caveat = (
             f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "
             f"lane reads all of it, and a resume reads it again from its start. {remedy}"

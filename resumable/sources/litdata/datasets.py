@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import litdata
 
@@ -80,7 +80,7 @@ class _CurrentEpoch:
         self._dataset = dataset
 
     def __int__(self) -> int:
-        return self._dataset.current_epoch
+        return cast(int, self._dataset.current_epoch)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return int, (int(self),)  # a worker needs no copy of the dataset

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -139,7 +139,7 @@ class MosaicShards:
 
         data = self._downloaders.download(self.chunks[chunk].origin, self._folders[chunk], scratch)
         self._check(chunk, data)
-        return decompress(self._shards[chunk].compression, data)
+        return cast(bytes, decompress(self._shards[chunk].compression, data))
 
     def open(self, chunk: int, path: str) -> Callable[[int], Any]:
         if self.chunks[chunk].in_place and self._algorithm(chunk) and (chunk, local_version(path)) not in self._checked:

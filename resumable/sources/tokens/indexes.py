@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -140,7 +140,9 @@ class _MegatronIndex:
             return np.array([-1])
         pointers = self._index.numbers(self._pointers + 8 * first, min(last + 1, self._sequences) - first, "<i8")
         starts = pointers // self.dtype.itemsize
-        return (starts if last < self._sequences else np.append(starts, self.tokens()))[sequences - first]
+        return cast(
+            np.ndarray, (starts if last < self._sequences else np.append(starts, self.tokens()))[sequences - first]
+        )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ class TokenRows(RowDecoder):
     """Decodes a matrix of tokens."""
 
     def matrix(self, data: Data, index: np.ndarray) -> np.ndarray:
-        return data.take(index, axis=0).astype(np.int64)
+        return cast(np.ndarray, data.take(index, axis=0).astype(np.int64))
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         return [{"input_ids": row} for row in torch.from_numpy(self.matrix(data, index))]

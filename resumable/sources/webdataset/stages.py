@@ -20,7 +20,7 @@ from resumable.streams.stages.rowwise import RowCursor
 
 
 @dataclass
-class WebStages(PassingOn):
+class WebStages(PassingOn, is_stateless=True):
     """Stages that yield at most one row for each `rows_in` rows, and remember nothing."""
 
     stages: Sequence[Stage]

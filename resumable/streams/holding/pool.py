@@ -6,7 +6,7 @@ can add or remove such a stage in mid-epoch.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -34,6 +34,8 @@ BLOCK_DOCUMENTS = 128
 POOL_DOCUMENTS = 1024
 MOST_POOL_TOKENS = 1 << 24
 MOST_BLOCKS = 1 << 20
+
+_DIGEST_VALUES = 1 << 24
 
 PackedType = Literal["int64", "float32", "bool"]
 
@@ -77,6 +79,7 @@ class PoolCursor(Cursor, tag="o"):
     types: tuple[PackedType, ...] | None = None
     overlong: tuple[int, int] = (0, 0)  # the documents that were cut or dropped, and their tokens that were left out
     listed: Given | None = None  # for buckets: which documents after the finished ones have been given
+    yielded: int = 0  # a digest of which documents of a planned pool have been yielded; 0 is unknown
 
     def rewound(self) -> tuple[Cursor, int]:
         start, rows = rewind(self.start)
@@ -202,7 +205,7 @@ class PoolStream(Stream):
 
     def cursor(self, by_value: bool = False) -> PoolCursor:
         if not self._is_restored:
-            return self.opened_at.replace()
+            return cast(PoolCursor, self.opened_at.replace())
         if not self._starts:
             return PoolCursor(self._number, self.inner.cursor(), use=self._ledger.uses(), overlong=self._overlong)
         position = self._number, self._starts[0], len(self._starts), self.finished, self.given
@@ -220,6 +223,7 @@ class PlannedStream(PoolStream):
 
     _planned: list[Any] | None = None
     _size = 0
+    _yielded = 0
 
     def plan_pool(self, bad_rows: list[BadRow]) -> tuple[int, list[Any]]:
         """The number of documents in the next pool, and a plan for each row that is made of them.
@@ -230,7 +234,9 @@ class PlannedStream(PoolStream):
 
     def note_planned_given(self, planned: list[Any]) -> None:
         """This is right where each planned row is an array of whole documents."""
-        self.note_given([self.finished + document for row in planned for document in row.tolist()])
+        documents = [document for row in planned for document in row.tolist()]
+        self._yielded = (self._yielded + sum(hash((document, 1)) for document in documents)) % _DIGEST_VALUES
+        self.note_given([self.finished + document for document in documents])
 
     def make(self, planned: list[Any], bad_rows: list[BadRow]) -> Rows:
         """The rows for some of those plans."""
@@ -241,6 +247,13 @@ class PlannedStream(PoolStream):
         if self.given:
             self._size, self._planned = self.plan_pool([])
             self.note_planned_given(self._planned[: self.given])
+            if self.opened_at.yielded not in (0, self._yielded):  # the same rows are arranged in another way
+                checks.found_other_rows(self.context)
+
+    def cursor(self, by_value: bool = False) -> PoolCursor:
+        cursor = super().cursor(by_value)
+        cursor.yielded = self._yielded if self._is_restored else cursor.yielded
+        return cursor
 
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
@@ -256,7 +269,8 @@ class PlannedStream(PoolStream):
             count -= len(taken[-1])
             if self.given >= len(self._planned):
                 self.finish(self._size)
-                self._planned, self.given = None, 0
+                self._planned = None
+                self.given = self._yielded = 0
         return Rows.join(taken)
 
 

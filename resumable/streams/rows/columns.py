@@ -1,7 +1,7 @@
 """Reading tokens and lengths out of rows. Arrow columns are viewed in place, and never turned into Python values."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -66,10 +66,10 @@ def stored_lists(rows: Rows) -> dict[str, list[np.ndarray]]:
 
 def _stored_values(data: Data, decoder: RowDecoder, index: np.ndarray, column: str) -> list[Any]:
     if not isinstance(data, pa.Table):
-        return select(data, index)
+        return cast(list[Any], select(data, index))
     views = _views_of(data, decoder)
     if column not in views:
-        return select(data, index).to_pylist()
+        return cast(list[Any], select(data, index).to_pylist())
     values: list[dict[str, np.ndarray]] = [{} for _ in range(len(index))]
     for name, view in views.items():
         for row, array in zip(values, view.rows(index), strict=True):
@@ -111,7 +111,7 @@ class AlreadyDecoded(RowDecoder):
         for row in rows:
             if isinstance(row, _Failed):
                 raise row.error
-        return rows
+        return cast(list[Any], rows)
 
 
 class _Failed:

@@ -12,7 +12,6 @@ from resumable.support.text import without_secrets
 
 if TYPE_CHECKING:
     from resumable.streams.rows.sampling import Sampler
-    from resumable.streams.shards.shard import Shard
 
 SHARD = 0  # its number in the dataset's `ShardNames`
 ROW = 1  # its raw row's number; or, in a file that is split by bytes, `~offset`
@@ -107,7 +106,7 @@ class ShardNames:
             "_registered": {},
         }
 
-    def register(self, source: str | None, shard: "Shard") -> int:
+    def register(self, source: str | None, shard: Any) -> int:
         """Give the shard a number, or return the one that it has."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):

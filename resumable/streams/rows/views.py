@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +42,7 @@ class AsStored(RowDecoder):
     keeps_values = True
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
-        return select(data, index)
+        return cast(list[Any], select(data, index))
 
 
 class Part(NamedTuple):
@@ -188,14 +188,15 @@ class Rows:
             data, decoder = self.parts[0]
             assert decoder
             return decoder.batch(data, self.index)
-        has_columns = all(
+        if all(
             isinstance(data, pa.Table) and decoder and not decoder.takes_whole_batch for data, decoder in self.parts
-        )
-        if has_columns and len(self) >= LEAST_ROWS_A_JOINED_PART * len(self.parts):
-            parts, positions, indices = zip(*self.by_part(), strict=True)
-            batches = [part.decoder.batch(part.data, index) for part, index in zip(parts, indices, strict=True)]
-            with suppress(UnlikeBatchesError):
-                return join_batches(batches, np.argsort(np.concatenate(positions)))
+        ):
+            rows = self._with_distinct_parts()
+            if len(rows) >= LEAST_ROWS_A_JOINED_PART * len(rows.parts):
+                parts, positions, indices = zip(*rows.by_part(), strict=True)
+                batches = [part.decoder.batch(part.data, index) for part, index in zip(parts, indices, strict=True)]
+                with suppress(UnlikeBatchesError):
+                    return join_batches(batches, np.argsort(np.concatenate(positions)))
         return collate(self.decode())
 
     def by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
@@ -209,6 +210,14 @@ class Rows:
         for owner, part in enumerate(self.parts):
             if len(positions := by_owner[bounds[owner] : bounds[owner + 1]]):
                 yield part, positions, self.index[positions] - starts[owner]
+
+    def _with_distinct_parts(self) -> "Rows":
+        """The same rows. A mixture takes from the same table many times for one batch."""
+        distinct = {(id(part.data), id(part.decoder)): part for part in self.parts}
+        new_start = dict(zip(distinct, np.cumsum([0, *(len(part.data) for part in distinct.values())]), strict=False))
+        starts, owners = self._owners()
+        shifts = np.array([new_start[id(part.data), id(part.decoder)] for part in self.parts]) - starts[:-1]
+        return Rows(list(distinct.values()), self.index + shifts[owners], self.origins, self.groups)
 
     def _owners(self) -> tuple[np.ndarray, np.ndarray]:
         starts = np.cumsum([0, *(len(part.data) for part in self.parts)])

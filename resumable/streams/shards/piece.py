@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import numpy as np
@@ -24,12 +24,12 @@ from resumable.streams.rows.generated_rows import example_in, marks_of, require_
 from resumable.streams.rows.origins import COLUMNS, DIGEST, EXCLUDED, FIELDS, ROW, SHARD, SPAN
 from resumable.streams.rows.views import NO_ROWS, Part, Rows, select
 from resumable.streams.shards.chunks import OtherData, bytes_in, read_piece
-from resumable.streams.shards.shard import Chunk, Request, Shard
+from resumable.streams.shards.shard import UNCHECKED, Chunk, Request, Shard
 from resumable.support import diagnostics
 from resumable.support.failures import locate
 
 LEAST_ROWS_AT_ONCE = 64
-_NO_CHUNK = Chunk([], 0)
+_NO_CHUNK = Chunk([], 0, UNCHECKED)
 
 
 @dataclass
@@ -160,6 +160,8 @@ class PieceStream(Stream):
         if self._shard.seekable:
             start, stop = self._piece.start, self._piece.stop or self._shard.count()
             return (row - start) / max(1, stop - start)
+        if self._shard.most_rows:
+            return row / self._shard.most_rows
         if not self._chunk.span:
             return self.fraction
         before, through = self._chunk.span
@@ -234,7 +236,10 @@ class PieceStream(Stream):
         return numbers if chunk.present is None else numbers[chunk.present[numbers - chunk.row]]
 
     def _origin_rows(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
-        return numbers + self._shard.first_row if chunk.origin_rows is None else chunk.origin_rows[numbers - chunk.row]
+        return cast(
+            np.ndarray,
+            numbers + self._shard.first_row if chunk.origin_rows is None else chunk.origin_rows[numbers - chunk.row],
+        )
 
     def _origins(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
         index = numbers - chunk.row

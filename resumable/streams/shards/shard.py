@@ -18,13 +18,15 @@ from resumable.storage.retry import Retrier
 from resumable.streams.rows.sampling import Sampler
 from resumable.streams.rows.views import Data
 
+UNCHECKED = 0
+
 
 class Chunk(NamedTuple):
     """Raw rows that are read together. Its bounds must not depend on where the reading began."""
 
     data: Data
     row: int  # the number of its first
-    digest: int = 0  # see `state.fingerprints`
+    digest: int  # of its raw data, so that a resume notices a rewritten file; `UNCHECKED` if something else does
     offset: int = 0  # the byte at which it starts, where a shard can go straight there
     origin_rows: np.ndarray | None = None  # each row's ROW, where they are not simply counted
     origin_shards: np.ndarray | None = None  # each row's SHARD, where that is another than the one being read
@@ -52,6 +54,7 @@ class Shard:
     file: tuple[str, str] | None = None  # its path, and what else tells it apart; None if no change can match it
     reading = ""  # a digest of the options that decide which rows it gives
     rows: int | None = None  # where it is known without I/O
+    most_rows: int | None = None  # where a `take` limits a shard that is not counted; only for progress
     location: Location | None = None  # if it is one file, whose size tells how much work it is
     on_hub: HubFile | None = None
     recorded_name: str | None = None  # its name under the run's order rules, where that is another
@@ -137,6 +140,7 @@ class Clipped(Shard):
         self.is_generated = shard.is_generated
         self.first_row = shard.first_row + start
         self.maybe_endless = shard.maybe_endless and stop is None
+        self.most_rows = None if stop is None else stop - start
         self.rows = None if shard.rows is None else self.count()
 
     def identity(self) -> Any:

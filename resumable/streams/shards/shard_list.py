@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 from resumable.errors import require
 from resumable.order import assignment, rotation
@@ -210,7 +210,9 @@ class ShardList:
     def _order(self, size: int, context: Context, salt: Key = ()) -> list[int]:
         if not self.shuffle:
             return list(range(size))
-        return permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal", *salt)).tolist()
+        return cast(
+            list[int], permutation(size, (self.shuffle.seed, context.epoch, *context.path, "deal", *salt)).tolist()
+        )
 
     def _assign(self, context: Context) -> Sequence[Sequence[Piece]]:
         if (dealing := _dealing(context)) and dealing.lanes == context.lanes:

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from resumable.errors import require
-from resumable.formats.saved_rows import decode_window
 from resumable.order.steps import BadRow
 from resumable.order.windows import window_order
 from resumable.state import codec
@@ -15,6 +14,7 @@ from resumable.streams.holding.reader import BlockReader
 from resumable.streams.rows import snapshot
 from resumable.streams.rows.checks import Check, FirstChunks, found_other_rows
 from resumable.streams.rows.views import NO_ROWS, RowDecoder, Rows
+from resumable.streams.shuffling.saved_rows import decode_window
 
 LEAST_READS_A_WINDOW = 16
 FRACTION_STEPS = 10_000

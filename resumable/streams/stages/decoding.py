@@ -12,7 +12,7 @@ from resumable.streams.rows.views import Part, RowDecoder, Rows
 
 
 @dataclass
-class Decoded(PassingOn):
+class Decoded(PassingOn, is_stateless=True):
     decoder: RowDecoder
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:

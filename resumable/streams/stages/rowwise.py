@@ -22,7 +22,7 @@ from resumable.streams.stages.dropping import take_kept
 
 
 @dataclass
-class RowByRow(PassingOn):
+class RowByRow(PassingOn, is_stateless=True):
     """The plan of one `map` or `filter`."""
 
     function: Callable[[Any], Any]

@@ -23,7 +23,7 @@ ROWS_A_THREAD = 2  # that are under way at once
 
 
 @dataclass
-class Threaded(PassingOn):
+class Threaded(PassingOn, is_stateless=True):
     function: Callable[[Any], Any]
     threads: int
     number: int  # as in `RowByRow`

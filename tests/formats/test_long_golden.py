@@ -49,7 +49,9 @@ CONSTANTS = [
     ("parquet", "READ_BYTES", 5 << 20, "parquet_bytes"),
     ("tars", "CHUNK_ROWS", 65, "tar_rows"),
     ("tars", "CHUNK_BYTES", 1 << 21, "tar_bytes"),
-    ("shards", "CHUNK_BYTES", 1 << 21, "remote_tokens"),
+    ("tokens.shards", "CHUNK_BYTES", 1 << 21, "remote_tokens"),
+    ("webdataset.shards", "CHUNK_ROWS", 65, "webdataset_rows"),
+    ("webdataset.shards", "CHUNK_BYTES", 1 << 21, "webdataset_bytes"),
     ("reader", "SAMPLES", 31, "chunks"),
     ("reader", "SAMPLE_BYTES", 1 << 12, "chunks"),
     ("fingerprints", "DIGEST_BITS", 29, "table_chunks"),
@@ -72,7 +74,12 @@ CONSTANTS = [
     ("stream", "PICKS_BETWEEN_DROPS", 100, "left_source"),
     ("skipped_rows", "LARGEST_FOUND_SKIP", 300, "found_skip"),
 ]
-OWN_COPIES = ("generated", "lane", "tars")  # another module has a constant of the same name and value
+OWN_COPIES = (
+    "generated",
+    "lane",
+    "tars",
+    "webdataset.shards",
+)  # another module has a constant of the same name and value
 REORDERED_IN = {
     3: {
         *("weights", "tokens", "other_weights", "inner_weights", "added_source", "dropped_source", "returned_source"),

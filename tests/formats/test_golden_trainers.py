@@ -1,4 +1,4 @@
-"""Released checkpoints of the trainers resume as their uninterrupted runs went on. Mend the code, not the files."""
+"""Released checkpoints of the trainers resume as their uninterrupted runs went on. If not, fix the code."""
 
 import json
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_a_released_checkpoint_resumes(version, name, tmp_path):
     checkpoint = checkpoint_of(version, name)
     expected = json.loads(checkpoint.with_suffix(".json").read_text())

@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def decode_window(saved: bytes, context: Context) -> tuple[Any, ...]:
 def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, groups: list[Any] | None) -> Rows:
     """Origins have gained columns since format 2."""
     origins = np.pad(origins, ((0, 0), (0, COLUMNS - origins.shape[1])))
-    return snapshot.BUILDERS["_rows_with_origins"](data, index, origins, groups)
+    return cast(Rows, snapshot.BUILDERS["_rows_with_origins"](data, index, origins, groups))
 
 
 def _record(name: str, *values: Any) -> Any:
@@ -53,7 +53,7 @@ def _record(name: str, *values: Any) -> Any:
 class _Format1Cursors(CursorMigration):
     def with_held(self, cursor: Any, held: Any) -> Cursor:
         fields = self.held_window(held) if isinstance(held, dict) else (held[0], self._read(held[1]))
-        return read_cursor(cursor).replace(held=fields)
+        return cast(Cursor, read_cursor(cursor).replace(held=fields))
 
     def held_window(self, held: dict[str, Any]) -> tuple[Any, ...]:
         return held["window"], self._read(held["next_from"]), held["ahead"], held["bad"], self._read(held["inner"])

@@ -13,12 +13,12 @@ from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallba
 from resumable import Pipeline, ResumableDataLoader, ResumableDataset, ResumableError, pack
 from resumable.__main__ import main
 from resumable.transformers import ResumableTrainer, ResumableTrainerMixin
-from tests.stacks.test_model_inputs import inputs_of, stock_model
-from tests.stacks.test_trainer_options import IS_NEW, TABLE
 from tests.support import causal, llama
 from tests.support.causal import on
 from tests.support.data import flat
 from tests.support.torch_programs import ByEpoch
+from tests.transformers.test_model_inputs import inputs_of, stock_model
+from tests.transformers.test_trainer_options import IS_NEW, TABLE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -117,7 +117,7 @@ def test_a_stock_checkpoint_is_adopted_only_at_an_epochs_end(sized, tmp_path):
             transformers.Trainer(causal.model(), settings, train_dataset=data).train()
         ours, _ = train(tmp_path, **options)
         within = tmp_path / "steps" / "checkpoint-6"
-        with pytest.raises(ResumableError, match=r'lies within epoch 1.*on_change="restart"'):
+        with pytest.raises(ResumableError, match=r'middle of epoch 1.*on_change="restart"'):
             train(tmp_path, checkpoint=within, **options)
         with warnings.catch_warnings(record=True, action="always") as caught:
             again, _ = train(tmp_path, ResumableDataset(COUNTED, on_change="restart"), within, **options)

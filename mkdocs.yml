@@ -1,5 +1,5 @@
 site_name: resumable
-site_description: Resume a streamed training job as the same run
+site_description: A resumable PyTorch dataloader with exact mid-epoch checkpoints under DDP
 strict: true
 hooks: [docs/site.py]
 exclude_docs: |
@@ -55,6 +55,10 @@ nav:
       - guides/stacks/torchtitan.md
       - guides/stacks/deepspeed.md
       - Your own trainer: guides/stacks/own-trainer.md
+  - Your own data:
+      - guides/samplers.md
+      - guides/iterable-datasets.md
+      - guides/webdataset.md
   - Build a recipe:
       - guides/pretraining.md
       - guides/annealing.md
@@ -69,6 +73,7 @@ nav:
       - guides/checking.md
   - Run a job:
       - guides/adopting.md
+      - guides/slurm.md
       - guides/resizing.md
       - guides/changing-data.md
       - guides/steering.md
@@ -79,6 +84,7 @@ nav:
       - guides/slow-loader.md
   - Reference:
       - reference/api.md
+      - reference/what-resumes.md
       - reference/guarantees.md
       - reference/sources.md
       - reference/mixtures.md

@@ -18,6 +18,7 @@ from resumable.loader import ResumableDataLoader, can_take_over, change_dataset,
 from resumable.order.dealing import Division
 from resumable.runtime.control import StackRules
 from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.torch_control import TorchControl
 from resumable.sources import is_stream
 
 
@@ -68,7 +69,12 @@ class TrainLoaders:
             change_dataset(resumable, shuffled_for_lightning)
         else:
             lightning.add_worker_seeding(resumable)
-        control_of(resumable).choose_seed()  # now, so that the time of the first checkpoint does not matter
+        # Now, so that the time of the first checkpoint does not matter.
+        control = control_of(resumable)
+        if isinstance(control, TorchControl):
+            control.agree_on_seeds()
+        else:
+            control.choose_seed()
         return resumable
 
     def _stand_in(self, loader: ResumableDataLoader) -> LengthOnly:

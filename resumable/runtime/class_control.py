@@ -24,6 +24,7 @@ from resumable.support import diagnostics
 
 class ClassControl(TorchControl):
     _lanes_of_workers: ClassLanes | None = None  # those for which the running workers have set up their datasets
+    _has_advised = False
 
     @property
     def classes(self) -> list[Iterated]:
@@ -118,7 +119,6 @@ class ClassControl(TorchControl):
         saved = position.layout.value.class_lanes
         fresh = self._fresh_lanes(settings.worker_options["persistent_workers"])
         lanes = saved if saved and position.cursors else fresh
-        is_first_pass = not position.layout.value.rank_seeds
         position, _ = self._agreed({"lanes": lanes.lanes, "last_step": settings.last_step}, None)
         if lanes.ranks != fresh.ranks:
             raise StateMismatchError(
@@ -131,7 +131,8 @@ class ClassControl(TorchControl):
         if self._lanes_of_workers != lanes:
             self._stop_lanes()
             self._lanes_of_workers = lanes
-        if is_first_pass and (advice := self.replay_advice()):
+        if not self._has_advised and (advice := self.replay_advice()):
+            self._has_advised = True
             diagnostics.log(advice)
         self._log_resume(position)
         sets_epochs = position.layout.value.sets_epochs or self.runtime.starts_with_set_epoch

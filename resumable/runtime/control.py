@@ -369,6 +369,12 @@ class LoaderControl(LoaderPosition):
             position = position.with_layout(seed=seeds[0], rank_seeds=seeds if len(set(seeds)) > 1 else seeds[:1])
         return position, [message for _, message in by_rank]
 
+    def agree_on_seeds(self) -> None:
+        """Record every rank's seed now, so that a state from before the first pass has them. Every rank calls it."""
+        self.choose_seed()
+        with self.moving:
+            self._amend(self._agreed({}, None)[0])
+
     def _worker_options(self) -> dict[str, Any]:
         """With a generator that is seeded from the position, so that a resumed worker repeats no random values."""
         assert self._settings

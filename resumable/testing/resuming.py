@@ -4,11 +4,15 @@ import io
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 import torch
 
+from resumable.loader import ResumableDataLoader, control_of
+from resumable.runtime.torch_control import TorchControl
+from resumable.streams.rows.randomness import seeded
 from resumable.support.arguments import require_count
 from resumable.testing.comparing import Summary, first_difference, summarise
 from resumable.testing.coverage import assert_gives_source
@@ -76,14 +80,23 @@ def _summaries(batches: Iterator[Any], limit: int) -> list[Summary]:
     return [summarise(batch) for batch in islice(batches, limit)]
 
 
+def _with_fixed_seed(make_loader: Callable[[], Any]) -> Any:
+    """A loader over a sampler or a class takes its seed from torch's RNG, which a new job would seed anew."""
+    loader = make_loader()
+    if isinstance(loader, ResumableDataLoader) and isinstance(control_of(loader), TorchControl):
+        with seeded((0, "check")):
+            control_of(loader).choose_seed()
+    return loader
+
+
 class ResumeCheck:
     """Keeps the digests of an uninterrupted run. Its methods raise an AssertionError if another run differs."""
 
     def __init__(self, make_loader: Callable[[], Any], max_steps: int | None) -> None:
-        self._make = make_loader
+        self._make = partial(_with_fixed_seed, make_loader)
         self._next_epochs: list[tuple[list[Summary], str]] = []
         self._limit = max_steps or LONGEST_UNLIMITED_EPOCH
-        loader = make_loader()
+        loader = self._make()
         first = _summaries(iter(loader), self._limit)
         self.ends = len(first) < self._limit
         if not first:

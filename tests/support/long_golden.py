@@ -476,7 +476,7 @@ NEW_IN_5 = {
     "class": run(unwrapped(lambda _: Shuffling())),
     "webdataset_rows": run(tar_pipeline(300, 1)),
     "webdataset_bytes": run(tar_pipeline(100, 30_000), steps=7),
-    "dealt": run(lambda _: over(list(range(1000)), lanes=3, shuffle_buffer=1)),
+    "dealt": run(lambda _: over(list(range(1000)), lanes=3, shuffle_buffer=1, seed=0)),
 }
 RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3, 4: BOUNDARIES | CHANGES | NEW_IN_3 | NEW_IN_4}
 RUNS[5] = RUNS[4] | NEW_IN_5

@@ -144,7 +144,7 @@ def test_messages_name_the_remedy():
     with pytest.raises(ResumableError, match="Swap the two"):
         pack(loader_over(range(3)).dataset, 4)
     with pytest.raises(ResumableError, match="shuffle_buffer="):
-        loader_over(data.numbers(3), shuffle=True)
+        loader_over(data.numbers(8), shuffle=True)
     state = advanced(loader_over(data.numbers(40).shuffle(seed=0, buffer_size=4)), 1).state_dict()
     with pytest.raises(StateMismatchError) as refusal:
         resumed(loader_over(data.numbers(40).shuffle(seed=0, buffer_size=5)), state)

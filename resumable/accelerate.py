@@ -96,7 +96,8 @@ def _data_seed(accelerator: Any) -> int:
 def split_batches(accelerator: Any, loader: ResumableDataLoader) -> None:
     """With `split_batches=True`, the loader's batch size is that of all ranks together."""
     control = control_of(loader)
-    ranks, whole = control.group.world_size, control.asked_batch_size
+    ranks = control.group.world_size
+    whole = control.asked_batch_size
     if not accelerator.split_batches or ranks == 1:
         return
     if not whole or whole % ranks:
@@ -145,7 +146,8 @@ class PreparedLoader:
                 "With tensor or context parallelism, some ranks need the same batches. Give the ResumableDataset the "
                 "data-parallel ranks as group=."
             )
-        self.loader, self._accelerator = loader, accelerator
+        self.loader = loader
+        self._accelerator = accelerator
         self.end_of_dataloader = False
         self.rows_given = 0  # in this pass, by all ranks
         if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_rows:
@@ -187,7 +189,8 @@ class PreparedLoader:
         control = control_of(self.loader)
         self._before_pass()
         batches = iter(self.loader)
-        self.end_of_dataloader, self.rows_given = False, 0
+        self.end_of_dataloader = False
+        self.rows_given = 0
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch in self._taken_from(batches):
@@ -271,7 +274,8 @@ class _SavedLoader(PreparedLoader):
 
     def _still_held(self) -> "_AccumulationStart | None":
         """Releases the batches unless their gradients await an optimizer step."""
-        accelerator, held = self._accelerator, self._held
+        accelerator = self._accelerator
+        held = self._held
         is_waiting = held and not accelerator.sync_gradients and accelerator.step != held.step
         if held and not (is_waiting and self._control.acknowledgements.oldest):
             self._held = None

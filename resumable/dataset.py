@@ -105,7 +105,8 @@ class ResumableDataset(IterableDataset[Any]):
         if sharded_by is not None:
             require_choice("sharded_by", sharded_by, "ranks", "workers", "both", "none")
         max_bad_rows = require_count("max_bad_rows", max_bad_rows, 0)
-        rank, world_size = optional_count("rank", rank, 0), optional_count("world_size", world_size, 1)
+        rank = optional_count("rank", rank, 0)
+        world_size = optional_count("world_size", world_size, 1)
         require_choice("snapshot", snapshot, "positions", "rows")
         require_choice("on_change", on_change, "refuse", "continue", "restart")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
@@ -198,7 +199,8 @@ class ResumableDataset(IterableDataset[Any]):
         """Make the next pass go on from what `state_dict` returned, on the same rank and worker."""
         if stock := stock_state(state_dict):
             return self.set_epoch(self._runtime.positions.adopt(stock).epoch)
-        runtime, state = self._runtime, parse_state(state_dict)
+        runtime = self._runtime
+        state = parse_state(state_dict)
         if state.lane is None:
             raise StateMismatchError("This is the state of a whole job. Load it into a ResumableDataLoader.")
         position = accept(runtime, state)
@@ -210,7 +212,9 @@ class ResumableDataset(IterableDataset[Any]):
                     "Use ResumableDataLoader, or build the dataset as it was."
                 )
             position = runtime.positions.apply_change(position, 1)
-        self._loaded, self._run, self._reading = state._replace(position=position), position, None
+        self._loaded = state._replace(position=position)
+        self._run = position
+        self._reading = None
         runtime.has_unread_state = True
         runtime.choices.note_loaded_order(order_id(position.layout.value))
         runtime.choices.set_loaded_epoch(position.epoch)
@@ -229,7 +233,8 @@ class ResumableDataset(IterableDataset[Any]):
         self._runtime.follow_source_epoch(self._run)
         self._runtime.has_unread_state = False
         self._runtime.choices.note_reader(is_elsewhere=get_worker_info() is not None)
-        start, self._loaded = self._start(), None
+        start = self._start()
+        self._loaded = None
         if self._runtime.choices.count or self._runtime.starts_with_set_epoch:  # a persistent worker missed the call
             announce_epoch(self._runtime.builds.fresh.source.datasets, start.position.epoch)
         is_scheduled = any(recipe.later for recipe in start.position.layout.value.recipes.values())
@@ -248,7 +253,8 @@ class ResumableDataset(IterableDataset[Any]):
         return {**vars(self), "_reading": None, "_arguments": None}
 
     def _rows(self, reading: DirectPass) -> Iterator[Any]:
-        runtime, start = self._runtime, reading.state()
+        runtime = self._runtime
+        start = reading.state()
         runtime.choices.note_pass_began()
         try:
             with closing(reading.lane.single_rows(reading.report)) as rows:
@@ -274,7 +280,8 @@ class ResumableDataset(IterableDataset[Any]):
         raise no_process_group()
 
     def _own_lane(self) -> tuple[int, int]:
-        group, worker = self._runtime.group(), get_worker_info()
+        group = self._runtime.group()
+        worker = get_worker_info()
         index, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         return group.rank + group.world_size * index, group.world_size * workers
 

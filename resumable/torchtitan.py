@@ -121,7 +121,8 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
             raise OptionError("The source must give documents, since this loader packs them. Leave out your pack().")
         collate = partial(_joined, rows, config.pad)
         self.loader = ResumableDataLoader(dataset, rows, collate_fn=collate, **_options(config, _LOADER_OPTIONS))
-        self.max_num_documents, self._is_infinite = config.max_num_documents, config.infinite and config.repeat
+        self.max_num_documents = config.max_num_documents
+        self._is_infinite = config.infinite and config.repeat
         context = DatasetBuildContext(
             tokenizer=tokenizer,
             max_context_length=max_context_length,

@@ -66,7 +66,8 @@ def apply(
         return position._replace(layout=WrittenLayout(layout._replace(balances=saved.balances)))
 
     old_lanes = lane_views(saved, position.cursors)
-    stops, figures = _stops(saved, old_lanes), epoch_figures(saved, old_lanes)
+    stops = _stops(saved, old_lanes)
+    figures = epoch_figures(saved, old_lanes)
     balances = balances_after(saved, current, old_lanes, lanes)
     if (member := comparison.was_alone) is not None:
         stops = {member: stops[""], repeats_of(member): stops[repeats_of("")]}
@@ -206,7 +207,8 @@ def _refuse_repeats(rows: int, verifies: bool) -> None:
 
 
 def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceLayout, lanes: int) -> Remaining:
-    node, old = old_pass.node, old_pass.carried.old
+    node = old_pass.node
+    old = old_pass.carried.old
     contexts = [context for _, context in old_pass.lanes]
     readers = [
         Reader(node.segment_context(old, context, remnant), reach)

@@ -15,7 +15,8 @@ def balances_after(saved: Layout, current: Layout, old_lanes: Sequence[LaneView]
     # A mixture inside a source keeps its count in its lane's cursors, through any change.
     balances = {key: each for key, each in (saved.balances or {}).items() if key not in (saved.mixtures or {})}
     for key, old in (saved.mixtures or {}).items():
-        new, before = (current.mixtures or {}).get(key), (saved.balances or {}).get(key, Balance())
+        new = (current.mixtures or {}).get(key)
+        before = (saved.balances or {}).get(key, Balance())
         balances[key] = Balance(reached.get(key, 0))
         if not new or not old.recipe.staggered:
             continue
@@ -38,7 +39,8 @@ def _owed(
     if not key and lane.cursor.switches:  # its weights may have changed among the rows that a packer holds
         return {}
     at = MixtureCursor.expect(lane.stops.get(key, LaneStop()).at) or MixtureCursor({})
-    recipe, stretch = mixture.recipe, at.stretch or first_stretch(mixture.recipe, balance, number)
+    recipe = mixture.recipe
+    stretch = at.stretch or first_stretch(mixture.recipe, balance, number)
     shares, _ = shares_in(stretch, recipe, balance.position + stretch.start * lanes, lanes)
     turns = amounts(lane.stops, key, mixture)
     for name, member in at.members.items() if not mixture.by else ():

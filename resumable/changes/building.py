@@ -103,7 +103,8 @@ def shard_lists(node: Changeable) -> list[Sharded]:
 def source_layout(node: Changeable, depth: int) -> SourceLayout:
     """The layout at an epoch's start, for the source with its first `depth` stages."""
     inner = cast(Sharded, node.inner).with_stages(()) if node.in_pieces else node.inner
-    top, lists = Staged(inner, list(node.stages[node.in_pieces : depth])), shard_lists(node)
+    top = Staged(inner, list(node.stages[node.in_pieces : depth]))
+    lists = shard_lists(node)
     stages = (
         StageLayout(digest(stage.settings())[:6], stage.batch_rows == 1, stage.keeps_count)
         for stage in node.stages[:depth]
@@ -166,7 +167,8 @@ class _Divider:
     def _member(self, name: str, mixture: MixtureLayout, repeats: bool) -> Self:
         # What a member has given of its repeats, or of a block of tokens, cannot be divided among inner sources.
         divides = not mixture.repeats(name) and not mixture.by
-        key, cap = step_into(self.key, name), mixture.recipe.cap(name)
+        key = step_into(self.key, name)
+        cap = mixture.recipe.cap(name)
         return replace(self, key=key, repeats=repeats, max_passes=cap, is_outermost=False, divides_mixtures=divides)
 
     def _source(self, plan: Plan) -> Changeable:
@@ -176,7 +178,8 @@ class _Divider:
             for number, node in enumerate(nodes_of(inner, kind)):
                 node.number = number  # type: ignore[attr-defined]
         source = Changeable(inner, self.key, [*leading, *stages], len(leading), self.repeats, len(self.names.passes))
-        source.max_passes, source.is_outermost = self.max_passes, self.is_outermost
+        source.max_passes = self.max_passes
+        source.is_outermost = self.is_outermost
         source.excludes_rows = self.exclusions.bears_on(source_name(self.key))
         self.names.passes.append(source.pass_key)
         return source

@@ -151,10 +151,14 @@ class _SourceStream(Stream):
     """Numbers the source's rows for the streams above, and drops those that are excluded, also by an edited filter."""
 
     def __init__(self, plan: Changeable, layout: SourceLayout, context: Context, at: SourceCursor) -> None:
-        self._plan, self._layout, self._context = plan, layout, context
+        self._plan = plan
+        self._layout = layout
+        self._context = context
         self._remnants = plan.remnants(layout, context)
         require(at.segment <= len(self._remnants), "a lane's segment")
-        self._segment, self._taken, self._handed = at.segment, at.taken, at.handed or {}
+        self._segment = at.segment
+        self._taken = at.taken
+        self._handed = at.handed or {}
         self._drops_rows = plan.excludes_rows or any(remnant.verdicts for remnant in self._remnants)
         self._open(at.at)
 
@@ -177,7 +181,8 @@ class _SourceStream(Stream):
             self._handed = self._handed | self.inner.hand_over()
             self._open(None)
             rows = Rows.join([rows, restored(self.inner).take(count - len(rows), bad_rows)])
-        first, self._taken = self._taken, self._taken + len(rows)
+        first = self._taken
+        self._taken = self._taken + len(rows)
         if self._plan.is_outermost and not self._drops_rows:
             return rows
         rows = rows.with_column(LABEL, np.arange(first, self._taken))

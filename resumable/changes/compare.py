@@ -69,7 +69,8 @@ def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
     if member is not None:
         _require_same_indices(saved.settings, current.settings, member)
     changes = [] if member is None else [f"the source is now {name_of(member)} of a mixture"]
-    sources, dropped = saved.sources or {}, saved.dropped or {}
+    sources = saved.sources or {}
+    dropped = saved.dropped or {}
     if member is not None:
         sources = {member: sources[""]._replace(lone_seed=saved.settings.seed)}
     changes += _mixture_changes(saved._replace(sources=sources), current)
@@ -146,7 +147,8 @@ def _mixture_changes(saved: Layout, current: Layout) -> Iterator[str]:
 def _carry(old: SourceLayout, new: SourceLayout, node: Changeable, changes: list[str]) -> Carried:
     lists = shard_lists(node)
     matches = [files.match(table, shards) for table, shards in zip(old.tables, lists, strict=True)]
-    added, removed = sum(each.added for each in matches), tuple(each.removed for each in matches)
+    added = sum(each.added for each in matches)
+    removed = tuple(each.removed for each in matches)
     name = name_of(node.key)
     if old.excluded != new.excluded:
         raise cannot_continue(

@@ -69,7 +69,8 @@ def overlap(tables: Sequence[FileTable], lists: Sequence[ShardList]) -> bool:
 
 def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]:
     """By the place of each file that the table knows, its number there."""
-    ids, width = file_tables.ids_in(old), file_tables.id_width(old)
+    ids = file_tables.ids_in(old)
+    width = file_tables.id_width(old)
     number_of = {each: number for number, each in enumerate(ids)}
     numbers = _numbers_under_old_root(files, number_of, old.root, width)
     # A file that returns has the id that it had when it left, which may be a shorter one.

@@ -69,7 +69,8 @@ def _with_returning_sources(position: Position, current: Layout, source: Source,
 
 class _LayoutReader:
     def __init__(self, saved: Layout, current: Layout, plan: Plan) -> None:
-        self._saved, self._current = saved, current
+        self._saved = saved
+        self._current = current
         self._nodes = {node.key: node for node in changeables(plan)}
         self.sources: dict[str, SourceLayout] = {}
         self.mixtures: dict[str, MixtureLayout] = {}

@@ -41,7 +41,8 @@ class Layers:
     def skip(self, given: Given) -> None:
         """Also leave out these of its next rows."""
         if not self._ends_in_skip:
-            self.at, self.depths = SkipCursor(Given(), self.at), (*self.depths, self.depth)
+            self.at = SkipCursor(Given(), self.at)
+            self.depths = (*self.depths, self.depth)
         at = SkipCursor.expect(self.at) or SkipCursor(Given())
         self.at = SkipCursor(combine(at.given, given), at.at)
 
@@ -54,7 +55,9 @@ class Layers:
         while self.depth > kept:
             if self._ends_in_skip:
                 at = SkipCursor.expect(self.at) or SkipCursor(Given())
-                self.at, self.depths, given = at.at, self.depths[:-1], combine(at.given, given)
+                self.at = at.at
+                self.depths = self.depths[:-1]
+                given = combine(at.given, given)
                 continue
             if repeats and not self.depths and not repetition and (repetition := SequenceCursor.expect(self.at)):
                 self.at = repetition.at
@@ -66,7 +69,8 @@ class Layers:
             self.at, used = self.at.without_stages(not self.depths and not start) if self.at else (None, 0)
             if used is None or (given != Given() and not one_for_one):
                 raise StagesInUseError
-            self.depth, given = start, combine(Given(used), given)
+            self.depth = start
+            given = combine(Given(used), given)
         if repetition:
             self.at = repetition.replace(at=self.at)
         return given

@@ -56,7 +56,8 @@ class RemnantRows(AfterChange):
     is_share = False
 
     def files(self, number: int) -> Files:
-        files, remnant = super().files(number), self.remnant
+        files = super().files(number)
+        remnant = self.remnant
         absent = remnant.absent[number] if remnant.absent else ()
         return files._replace(
             size=remnant.counts[number],

@@ -44,14 +44,19 @@ def replay(
     """
     if stop.done:
         return Replayed([], [])
-    old, at = carried.old, SourceCursor.expect(stop.at) or SourceCursor()
+    old = carried.old
+    at = SourceCursor.expect(stop.at) or SourceCursor()
     verdicts = verdicts | verdicts_in(stop.at)
     is_untouched = stages == old.stages and not any(carried.removed) and not carried.reorders
     remnants: list[Remnant] = []
     segments: list[tuple[Remnant | None, Reach | None]] = []
-    repeated, given, cursor, handed = 0, stop.given, at.at, at.handed or {}
+    repeated = 0
+    given = stop.given
+    cursor = at.at
+    handed = at.handed or {}
     for remnant in [*node.remnants(old, context), None][at.segment :]:
-        layers, cursor = Layers.of(remnant, cursor, len(old.stages)), None
+        layers = Layers.of(remnant, cursor, len(old.stages))
+        cursor = None
         if given == Given() and remnant and is_untouched and not (verdicts and layers.at is not remnant.at):
             remnants.append(remnant._replace(at=layers.at, handed=(remnant.handed or {}) | handed or None))
             handed = {}
@@ -109,7 +114,8 @@ def _survey(
     node: Changeable, layers: Layers, context: Context, carried: Carried, before: Remnant | None, misses_removed: bool
 ) -> tuple[Remnant, Reach, Given, dict[str, Cursor]]:
     """Restore one segment, and see how far that reads. Also returns what is given of, and handed to, the next one."""
-    context, reach = _for_survey(context, carried, misses_removed), Reach()
+    context = _for_survey(context, carried, misses_removed)
+    reach = Reach()
     reading = context.reading
     with context.services.resources:
         stream = restored(node.open_segment(layers, context))

@@ -33,7 +33,9 @@ class SkipStream(Stream):
 
     def __init__(self, opener: Opener, context: Context, at: SkipCursor) -> None:
         require(max([at.given.leading, *(row for row, _ in at.given.partly)]) < MOST_GIVEN, "the rows already given")
-        self._given, self._start, self._context = at.given, at.at, context
+        self._given = at.given
+        self._start = at.at
+        self._context = context
         self.inner = opener(context, at.at)
         if at.at is None and context.reading.handed:  # what was handed over is kept nowhere else from here on
             self._start = self.inner.cursor()
@@ -57,7 +59,8 @@ class SkipStream(Stream):
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         if not self._rest:
             return self.inner.take(count, bad_rows)
-        rows, self._rest = self._rest[:count], self._rest[count:]
+        rows = self._rest[:count]
+        self._rest = self._rest[count:]
         self._taken += len(rows)
         return rows if len(rows) == count else Rows.join([rows, self.inner.take(count - len(rows), bad_rows)])
 

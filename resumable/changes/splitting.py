@@ -15,7 +15,8 @@ def prepared(shards: ShardList, context: Context, pieces: Iterable[Piece], lanes
     pieces = sorted(pieces, key=lambda piece: (piece.shard, piece.first_byte, piece.start, piece.part))
     if shards.counted:
         return _joined_ranges(pieces)
-    pieces, present = _joined_parts(pieces), set(shards.present)
+    pieces = _joined_parts(pieces)
+    present = set(shards.present)
     live = [piece for piece in pieces if piece.shard in present]
     split: list[Piece] = []
     for place, piece in enumerate(live):
@@ -50,7 +51,8 @@ def _split_piece(shards: ShardList, context: Context, piece: Piece, wanted: int,
     `needed`.
     """
     by_bytes = shards.splits_by_bytes(context)
-    parts, multiple = wanted if shards.seekable or by_bytes else needed, shards.multiple(context, not shards.seekable)
+    parts = wanted if shards.seekable or by_bytes else needed
+    multiple = shards.multiple(context, not shards.seekable)
     if parts == 1 or piece.turn:
         return [piece]
     if piece == Piece(piece.shard):

@@ -48,7 +48,8 @@ def _beneath_one(plan: Wrapping, unread: Unread, whole: Context, readers: Sequen
 def _in_members(plan: Mixed, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
     for name in plan.plans:
         first, repeats = plan.passes(name, whole)
-        in_first, in_repeats = [], []
+        in_first = []
+        in_repeats = []
         for context, reach in readers:
             own, again = plan.passes(name, context)
             if again and reach and first.context.reading.address in reach.exhausted:
@@ -93,12 +94,14 @@ def _in_parts(plan: Sequential, unread: Unread, whole: Context, readers: Sequenc
 @collect_unread.register
 def _in_shards(plan: Sharded, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
     address = whole.reading.address
-    old, new = plan.view(whole.reading), plan.view(unread.reading)
+    old = plan.view(whole.reading)
+    new = plan.view(unread.reading)
     pieces: list[Piece] = []
     for context, reach in readers:
         pieces += reach.left[address] if reach else plan.view(context.reading).pieces_of(context)[0]
     # No lane had the pieces of absent files, which wait for those to return.
-    absent, listed = set(old.table.removed), whole.reading.pieces_to_assign()
+    absent = set(old.table.removed)
+    listed = whole.reading.pieces_to_assign()
     if listed is None:
         pieces += map(old.whole, absent)
     else:

@@ -115,12 +115,14 @@ def _steps_past_first_blocks(loader: ResumableDataLoader) -> int:
 
 
 def _measured(loader: ResumableDataLoader, steps: int) -> Report:
-    control, began = control_of(loader), perf_counter()
+    control = control_of(loader)
+    began = perf_counter()
     batches = iter(loader)
     first = next(batches, None)
     if not control.last:
         raise ResumableError("The loader gives no batch. Check the files, the filters, and drop_last.")
-    first_at, rows = perf_counter(), 0
+    first_at = perf_counter()
+    rows = 0
     state = loader.state_dict()
     for _ in islice(batches, steps - 1):
         rows += sum(control.last.rows)
@@ -133,7 +135,8 @@ def _measured(loader: ResumableDataLoader, steps: int) -> Report:
     for profile in profiles:
         stages.add(profile)
     del stages["waiting"]
-    slowest, saved = max(stages, key=stages.__getitem__), io.BytesIO()
+    slowest = max(stages, key=stages.__getitem__)
+    saved = io.BytesIO()
     torch.save(state, saved)
     return {
         "columns": columns_of(first),

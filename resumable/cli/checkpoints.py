@@ -105,7 +105,8 @@ def _read_distributed(folder: Path) -> Any:
 
 
 def _search(contents: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    waiting, seen = [("", contents)], set()
+    waiting = [("", contents)]
+    seen = set()
     while waiting:
         where, value = waiting.pop()
         if not isinstance(value, dict | list | tuple) or id(value) in seen:

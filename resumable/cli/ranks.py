@@ -31,7 +31,8 @@ class _Ended(NamedTuple):
 def results_of_ranks(work: Work, recipe: LoaderFunction, ranks: int) -> Iterator[Any]:
     """All that `work` yields on any rank, as it comes. The first failure ends the job, and is raised here."""
     processes = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    started, running = [], {}
+    started = []
+    running = {}
     with tempfile.TemporaryDirectory() as folder:
         try:
             for rank in range(ranks):

@@ -56,7 +56,8 @@ def show(
     recipe: str, ranks: int, step: int, epoch: int | None, checkpoint: Path | None, tokenizer: str | None, as_json: bool
 ) -> int:
     states = [state for _, state in find_states(checkpoint)] if checkpoint else []
-    found, request = LoaderFunction(recipe), ShowRequest(epoch, step, states, tokenizer and _load_tokenizer(tokenizer))
+    found = LoaderFunction(recipe)
+    request = ShowRequest(epoch, step, states, tokenizer and _load_tokenizer(tokenizer))
     batches = sorted(results_of_ranks(partial(_show_on_rank, request), found, ranks), key=lambda each: each["rank"])
     lines = (printable(line) for batch in batches for line in _lines(batch))
     print(json.dumps(batches, indent=2) if as_json else "\n".join(lines))
@@ -105,14 +106,17 @@ def _state_for(loader: ResumableDataLoader, states: list[State]) -> State:
 
 def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
     """Move to this step, or to its epoch's last if that comes first."""
-    control, collate = control_of(loader), loader.collate_fn
+    control = control_of(loader)
+    collate = loader.collate_fn
     # What an epoch gave of each source decides where a mixture's next epoch starts.
     if epoch > loader.epoch and not control.position.layout.value.recipes:
         loader.set_epoch(epoch)
-    loader.collate_fn, reported_at = no_batch, monotonic()
+    loader.collate_fn = no_batch
+    reported_at = monotonic()
     with control.runtime.builds.replaced(unmapped):
         while (loader.epoch, loader.step) < (epoch, step):
-            batches, is_last_epoch = iter(loader), loader.epoch == epoch
+            batches = iter(loader)
+            is_last_epoch = loader.epoch == epoch
             while not is_last_epoch or (loader.step < step and batches.has_next()):
                 if next(batches, None) is None:
                     break

@@ -37,7 +37,8 @@ def documents_in(row: dict[str, Any], tokenizer: Any) -> list[list[Span]]:
 
 def has_own_labels(row: dict[str, Any]) -> bool:
     """Whether `labels` is another text than the input, as for an encoder-decoder model."""
-    tokens, labels = row.get("input_ids"), row.get("labels")
+    tokens = row.get("input_ids")
+    labels = row.get("labels")
     if not isinstance(tokens, list) or not isinstance(labels, list) or not all(type(label) is int for label in labels):
         return False
     pairs = zip(tokens, labels, strict=False)

@@ -87,7 +87,8 @@ def shortened(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {shortened(each)}" for name, each in value.items()) + "}"
     if isinstance(value, list) and len(value) > LONGEST_LIST:
-        first, last = shortened(value[: LONGEST_LIST - 4]), shortened(value[-4:])
+        first = shortened(value[: LONGEST_LIST - 4])
+        last = shortened(value[-4:])
         return f"{first[:-1]}, ..., {last[1:]} ({len(value):,} values)"
     if isinstance(value, list):
         return f"[{', '.join(map(shortened, value))}]"

@@ -24,7 +24,8 @@ from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
 
 SAMPLED_ROWS = 16_384  # of one source
-SAMPLED_ROWS_IN_ALL, LEAST_SAMPLED_ROWS = 131_072, 512
+SAMPLED_ROWS_IN_ALL = 131_072
+LEAST_SAMPLED_ROWS = 512
 
 
 class Estimator:
@@ -47,7 +48,8 @@ class Estimator:
 
     @of.register
     def _of_source(self, plan: Changeable, context: Context) -> Expected:
-        key, layout = plan.key, (context.reading.layout.sources or {})[plan.key]
+        key = plan.key
+        layout = (context.reading.layout.sources or {})[plan.key]
         if key not in self._known:
             expected = self.of(plan.body(layout, len(plan.stages)), plan.segment_context(layout, context))
             stand_in = Counted(expected.rows) if expected.exact else None
@@ -77,7 +79,8 @@ class Estimator:
     def _of_sequence(self, plan: Sequential, context: Context) -> Expected:
         if plan.parts is None:
             raise NoLengthError("This data repeats without end, so an epoch has no length. Give the run's in steps.")
-        portions, is_exact = [Portion(np.zeros(context.lanes), lambda: NO_ROWS)], True
+        portions = [Portion(np.zeros(context.lanes), lambda: NO_ROWS)]
+        is_exact = True
         known: dict[int, Expected] = {}
         for number in range(plan.parts):
             part, inside = plan.part(number, context)
@@ -112,7 +115,8 @@ class Estimator:
         members = [self.of(*first) for first in firsts]
         first_pass = np.column_stack([self._amounts(plan, each, context) for each in members])
         position = context.reading.balance(plan.number).position
-        mixture, weights = plan.layout, context.reading.layout.live_weights
+        mixture = plan.layout
+        weights = context.reading.layout.live_weights
         if weights and context.reading.is_outermost:
             mixture = mixture._replace(recipe=mixture.recipe.steered(weights))
         flow = Flow(mixture, first_pass, position, extends=context.consumer.ending == "job")

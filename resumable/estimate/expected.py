@@ -61,7 +61,8 @@ class _SampledStream(Stream):
     rest: Rows
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        rows, self.rest = self.rest[:count], self.rest[count:]
+        rows = self.rest[:count]
+        self.rest = self.rest[count:]
         return rows.without_unused_parts()
 
     def cursor(self, by_value: bool = False) -> None:

@@ -9,8 +9,10 @@ import numpy as np
 from resumable.state.layout import MixtureLayout
 
 # These keep the work about the same for any number of points and of members.
-RAMP_STEPS, LEAST_RAMP_STEPS = 256, 8  # for all of a schedule's ramps, and for each one
-FINEST_STEP, COARSEST_STEP = 1e-4, 1e-2  # of the amount so far; what runs out within such a step is taken together
+RAMP_STEPS = 256
+LEAST_RAMP_STEPS = 8  # for all of a schedule's ramps, and for each one
+FINEST_STEP = 1e-4
+COARSEST_STEP = 1e-2  # of the amount so far; what runs out within such a step is taken together
 MEMBERS_AT_FINEST_STEP = 10
 
 
@@ -18,7 +20,9 @@ class Flow:
     """Runs a mixture to its end. Its arrays are by lane and member, in rows or in cost."""
 
     def __init__(self, mixture: MixtureLayout, first_pass: np.ndarray, position: float, extends: bool) -> None:
-        self._mixture, self._first_pass, self._position = mixture, first_pass, position
+        self._mixture = mixture
+        self._first_pass = first_pass
+        self._position = position
         recipe = mixture.recipe
         names = self._names = recipe.names
         caps = list(map(recipe.cap, names))
@@ -40,7 +44,8 @@ class Flow:
             self._run(drains=True)
 
     def _run(self, drains: bool) -> None:
-        lanes, recipe = len(self.given), self._mixture.recipe
+        lanes = len(self.given)
+        recipe = self._mixture.recipe
         while not (drains and (self._is_exhausted().all(axis=0) & self._enders).any()):
             position = self._position + self._clock * lanes
             weights, end = recipe.stretch(position, lanes, self._ramp_steps)

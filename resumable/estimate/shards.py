@@ -73,10 +73,12 @@ def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
 
 def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np.ndarray:
     """The raw rows of each lane's pieces, less those that are excluded."""
-    rows, exclusions = np.zeros(context.lanes), context.services.exclusions
+    rows = np.zeros(context.lanes)
+    exclusions = context.services.exclusions
     for lane in range(context.lanes):
         for piece in shards.pieces_of(context._replace(lane=lane))[0]:
-            entry, size = shards.entries[piece.shard], sizes[piece.shard]
+            entry = shards.entries[piece.shard]
+            size = sizes[piece.shard]
             own = size / piece.parts
             if shards.seekable:
                 piece = entry.shard.resolve(piece)

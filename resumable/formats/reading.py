@@ -40,13 +40,16 @@ def parse_state(saved: object, by_key: bool = False) -> State:
             f"1 to {FORMAT_VERSION}. If it is newer, upgrade resumable."
         )
     try:
-        lines, buffers = _checked_lines(saved, by_key), [tuple(lane) for lane in saved["buffers"]]
+        lines = _checked_lines(saved, by_key)
+        buffers = [tuple(lane) for lane in saved["buffers"]]
         if saved["format_version"] == 1:
             lines = format1.migrate(lines, buffers)
         if saved["format_version"] <= 2:
             lines = format2.migrate(lines)
         # Formats 4 and 5 only add fields that have a default.
-        layout, head, cursors = codec.read(Layout, lines[0]), codec.read(Head, lines[1]), tuple(lines[2:])
+        layout = codec.read(Layout, lines[0])
+        head = codec.read(Head, lines[1])
+        cursors = tuple(lines[2:])
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError, zlib.error) as error:
         raise damaged(repr(error)) from error
     hosted = head.lanes if head.lane is None else 1
@@ -64,7 +67,8 @@ def parse_state(saved: object, by_key: bool = False) -> State:
 
 
 def _checked_lines(saved: Mapping[str, Any], by_key: bool) -> list[str]:
-    text, checksum = saved[KEY], saved["checksum"]
+    text = saved[KEY]
+    checksum = saved["checksum"]
     if saved["format_version"] >= FIRST_WITH_INNER_CHECKSUM and (by_key or checksum == zlib.crc32(text.encode())):
         text, _, last_line = text.rpartition("\n")
         checksum = int(last_line)

@@ -53,7 +53,8 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
             *(each for each in trainer.callbacks if not isinstance(each, ResumeCallback)),
         ]
         lightning = self._lightning = Internals(trainer, self._overrides)
-        self._preemption, self._alone = Preemption(lightning), False
+        self._preemption = Preemption(lightning)
+        self._alone = False
         self._group = self._preemption.data_group()
         self._evaluation = Evaluation(lightning, self._group)
         if stage == "fit":
@@ -85,7 +86,8 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if not self._fit or trainer.state.fn != "fit" or self._fit.is_running:  # a finder loads its own
             return
-        start, saved = self._fit.start, checkpoint.get(KEY)
+        start = self._fit.start
+        saved = checkpoint.get(KEY)
         if saved or checkpoint["global_step"]:
             self._lightning.check_counters(checkpoint)
         start.note_checkpoint(checkpoint, TrainerProgress.parse(saved) if saved else None)
@@ -134,7 +136,8 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         """Each rank's state. None stands for a rank that does not save, or that an error has stopped at another
         point.
         """
-        job, place = self._preemption.job, (point.progress.total_batches, point.progress.begun)
+        job = self._preemption.job
+        place = (point.progress.total_batches, point.progress.begun)
         own = place, plain(point.rank)
         if gather:
             every = self._preemption.gather(own, "the other ranks to save the checkpoint")

@@ -23,7 +23,8 @@ class FromTheStart:
     """An evaluation loader: every pass gives the same batches."""
 
     def __init__(self, loader: ResumableDataLoader, predicts: bool) -> None:
-        self.loader, self._predicts = loader, predicts
+        self.loader = loader
+        self._predicts = predicts
         # Predictions are not reduced, so their ranks need not take as many steps.
         self.last_step = "uneven" if predicts and not has_chosen_last_step(loader) else loader.last_step
         self.fetched: deque[Step | None] = deque()  # those that Lightning has taken and not yet run
@@ -39,9 +40,11 @@ class FromTheStart:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        loader, control = self.loader, control_of(self.loader)
+        loader = self.loader
+        control = control_of(self.loader)
         control.set_epoch(0)
-        own, loader.last_step = loader.last_step, self.last_step
+        own = loader.last_step
+        loader.last_step = self.last_step
         try:
             batches = iter(loader)
         finally:
@@ -64,7 +67,8 @@ class FromTheStart:
 
 class Evaluation:
     def __init__(self, lightning: Internals, group: DataParallelGroup) -> None:
-        self._lightning, self._group = lightning, group
+        self._lightning = lightning
+        self._group = group
         self._stand_ins: list[FromTheStart] = []
         self.is_even = False  # whether all ranks are known to take as many steps
         for loop in _LOOPS:
@@ -113,7 +117,8 @@ class Evaluation:
         results = self._lightning.active_results
         if len(ours) == len(sources) and all(each.is_padding for each in ours):
             metrics = ModuleMetrics(self._lightning.trainer.lightning_module)
-            sums, states = logs.sums_in(results), metrics.states()
+            sums = logs.sums_in(results)
+            states = metrics.states()
             step()
             logs.take_back_step(results, sums)
             metrics.take_back_step(states)

@@ -19,7 +19,8 @@ class _Feed:
     """One train loader, which may or may not be ours."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.spent = loader, False
+        self.loader = loader
+        self.spent = False
         self.ours = isinstance(loader, ResumableDataLoader)
         # As in torch, each pass over a dataset that is not wrapped starts at its beginning.
         self.is_unwrapped = self.ours and not is_wrapped(loader)
@@ -52,7 +53,8 @@ class _Feed:
         return self._peeked is not _NOTHING
 
     def next(self) -> Any:
-        batch, self._peeked = next(self._batches) if self.ours else self._peeked, _NOTHING
+        batch = next(self._batches) if self.ours else self._peeked
+        self._peeked = _NOTHING
         self._before_peek = None
         return batch
 
@@ -75,7 +77,8 @@ class _Feed:
         The same data goes on, and other data starts at its beginning. An endless stream would then repeat its rows, so
         `on_change` decides.
         """
-        runtime, position = self.control.runtime, parse_state(state).position
+        runtime = self.control.runtime
+        position = parse_state(state).position
         goes_on = is_limited and position.cursors and self.control.maybe_endless
         if runtime.positions.fits(position) or (goes_on and runtime.positions.shares_rows_with(position)):
             self.load(state, strict=True)
@@ -103,7 +106,9 @@ class _Feed:
             self.control.set_epoch(epoch + 1)
         elif state := self.foreign_state():
             self._left_pass = state[0]
-        self._batches, self._peeked, self._before_peek = None, _NOTHING, None
+        self._batches = None
+        self._peeked = _NOTHING
+        self._before_peek = None
 
     def drain(self) -> None:
         """Read to the end, so that bad rows after the last batch are counted."""
@@ -115,7 +120,8 @@ class Fetcher(FetcherBase, Iterator[Any]):
     """Combines the train loaders as Lightning's CombinedLoader does."""
 
     def __init__(self, before: Callable[[], None], after: Callable[[], None]) -> None:
-        self._before, self._after = before, after
+        self._before = before
+        self._after = after
         self._feeds: list[_Feed] = []
         self.nest: Callable[[list[Any]], Any] = list
         self.mode = "max_size_cycle"

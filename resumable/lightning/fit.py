@@ -33,14 +33,17 @@ class FitLoopAdapter:
     """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is ours."""
 
     def __init__(self, lightning: Internals, ranks: Preemption, group: DataParallelGroup) -> None:
-        self._lightning, self._trainer, self._ranks = lightning, lightning.trainer, ranks
+        self._lightning = lightning
+        self._trainer = lightning.trainer
+        self._ranks = ranks
         self.now = TrainerProgress()  # its counters are filled in by `_live`
         self.has_begun = self.is_running = self._stepped = self._resuming = False
         self._before_batch: Point | None = None  # while batches await an optimizer step
         self._held: RankState | None = None  # while the loop is in something that a resume begins anew
         self._unrestored: RankState | None = None
         self._validated: dict[int, RankState] = {}  # see `RankState`
-        self.hooks, self._recorder = Hooks(lightning), RankRecorder(lightning)
+        self.hooks = Hooks(lightning)
+        self._recorder = RankRecorder(lightning)
         self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), group)
         self.start = FitStart(lightning, self.loaders, self._recorder, self.hooks, group.rank)
         for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch", "log_epoch"):
@@ -58,7 +61,8 @@ class FitLoopAdapter:
 
     def point(self) -> Point:
         """The latest point that agrees with the weights."""
-        lightning, live = self._lightning, self._live()
+        lightning = self._lightning
+        live = self._live()
         if self._before_batch and not self._has_stepped():
             progress, spent, rank = self._before_batch
         else:
@@ -87,7 +91,8 @@ class FitLoopAdapter:
 
     def _live(self, with_statistics: bool = False) -> Point:
         assert self.fetcher
-        lightning, step = self._lightning, self._trainer.global_step
+        lightning = self._lightning
+        step = self._trainer.global_step
         if self._before_batch and self._stepped and self._trainer.lightning_module.automatic_optimization:
             step = self._before_batch[0].global_step + 1  # an interrupt may precede Lightning's own count
         progress = replace(
@@ -122,8 +127,10 @@ class FitLoopAdapter:
         if self.hooks.is_searching():
             return self._search(original)
         self.now, self._unrestored = self.start.set_up()
-        self._resuming, self.hooks.stopped_by = self.now.begun and bool(self.fetcher), self.now.stopped_by
-        self._before_batch, self._held = None, self._unrestored
+        self._resuming = self.now.begun and bool(self.fetcher)
+        self.hooks.stopped_by = self.now.stopped_by
+        self._before_batch = None
+        self._held = self._unrestored
         if not self.now.begun:
             self._begin_data()
             self._stop_if_decided()
@@ -151,10 +158,14 @@ class FitLoopAdapter:
 
     def _search(self, original: Original) -> None:
         """Run a finder's trial, and then put the data and our own counters back where they were."""
-        fetcher, kept = self.loaders.set_up(), dict(vars(self))
+        fetcher = self.loaders.set_up()
+        kept = dict(vars(self))
         positions = [control.position for control in fetcher.controls] if fetcher else []
-        self.now, self._resuming, self._unrestored = TrainerProgress(self._lightning.epoch), False, None
-        self._before_batch, self._validated = None, {}
+        self.now = TrainerProgress(self._lightning.epoch)
+        self._resuming = False
+        self._unrestored = None
+        self._before_batch = None
+        self._validated = {}
         self._lightning.forget_restart()
         try:
             self._with_step_hooks(original)
@@ -167,7 +178,8 @@ class FitLoopAdapter:
     def _restore_rank(self) -> None:
         if state := self._unrestored:
             self._recorder.restore(state)
-            self._unrestored, self._validated = None, state["validated"]
+            self._unrestored = None
+            self._validated = state["validated"]
 
     def _stop_if_decided(self) -> None:
         if self.hooks.stopped_by and self._lightning.total_batches >= self.now.validated_at:
@@ -210,14 +222,16 @@ class FitLoopAdapter:
         if overrides_epoch_start(owner) and name not in self.now.started_hooks:
             with self._recorder.setup.watching(name):
                 call()
-        self.now, self._held = replace(self.now, started_hooks=[*self.now.started_hooks, name]), None
+        self.now = replace(self.now, started_hooks=[*self.now.started_hooks, name])
+        self._held = None
         self._held = self._rank_state()
         return None
 
     def _reset_batches(self, original: Original) -> None:
         if not self._resuming:
             original()
-            self.now, self._held = replace(self.now, begun=True, started_hooks=[]), None
+            self.now = replace(self.now, begun=True, started_hooks=[])
+            self._held = None
             return
         self._resuming = False
         if self.now.last and self.fetcher:
@@ -243,7 +257,8 @@ class FitLoopAdapter:
 
     def _before_draw(self) -> None:
         if not self._before_batch or self._has_stepped():
-            self._before_batch, self._stepped = None, False
+            self._before_batch = None
+            self._stepped = False
             assert self.fetcher
             self.fetcher.hold_positions()
             self._before_batch = self._live(with_statistics=True)
@@ -331,14 +346,16 @@ class FitLoopAdapter:
 
     def _end_hook(self, name: str, owner: Any, call: Callable[[], None]) -> None:
         """Run each hook once. A checkpoint that a hook saves counts that hook as run, unless it raises."""
-        before, state = self.now, self._rank_state()
+        before = self.now
+        state = self._rank_state()
         if name in before.ended_hooks and owner is not self._trainer.progress_bar_callback:
             return
         self.now = replace(before, ended_hooks=[*before.ended_hooks, name])
         try:
             call()
         except BaseException:
-            self.now, self._held = before, state
+            self.now = before
+            self._held = state
             raise
 
     def _log_epoch(self, original: Original) -> None:

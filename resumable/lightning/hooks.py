@@ -14,7 +14,8 @@ _STOPPING_ARGUMENTS = ("min_delta", "patience", "stopping_threshold", "divergenc
 
 class Hooks:
     def __init__(self, lightning: Internals) -> None:
-        self._lightning, self._trainer = lightning, lightning.trainer
+        self._lightning = lightning
+        self._trainer = lightning.trainer
         self.running: list[Any] = []  # the owners whose hooks are being called
         self.stopped_by = ""  # the `EarlyStopping` that has ended the run
         self._stoppers: dict[int, str] = {}  # by id
@@ -56,7 +57,8 @@ class Hooks:
 
     @contextmanager
     def calling(self, owner: Any) -> Iterator[None]:
-        trainer, was_stopping = self._trainer, self._trainer.should_stop
+        trainer = self._trainer
+        was_stopping = self._trainer.should_stop
         self.running.append(owner)
         try:
             yield
@@ -82,7 +84,8 @@ class Hooks:
         If a later callback saves a checkpoint, the remaining ones are called first.
         """
         self.end_round()
-        self._round, self._has_logged = _Round(self._trainer, hook, args, self.calling), False
+        self._round = _Round(self._trainer, hook, args, self.calling)
+        self._has_logged = False
 
     def end_round(self) -> None:
         if self._round:
@@ -109,8 +112,12 @@ class _Round:
     def __init__(
         self, trainer: Any, hook: str, args: tuple[Any, ...], calling: Callable[[Any], AbstractContextManager[None]]
     ) -> None:
-        self._trainer, self.hook, self._args, self._calling = trainer, hook, args, calling
-        self._overrides, self._waiting = Overrides(), list(trainer.callbacks[1:])
+        self._trainer = trainer
+        self.hook = hook
+        self._args = args
+        self._calling = calling
+        self._overrides = Overrides()
+        self._waiting = list(trainer.callbacks[1:])
         self._is_finished = False
         for callback in self._waiting:
             self._overrides.wrap(callback, hook, partial(self._call, callback))

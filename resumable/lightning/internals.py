@@ -56,8 +56,10 @@ class Internals:
     """Reads and sets one Trainer's private state."""
 
     def __init__(self, trainer: Any, overrides: Overrides) -> None:
-        self.trainer, self.overrides = trainer, overrides
-        self._fit, self._package = trainer.fit_loop, type(trainer.fit_loop).__module__.rpartition(".loops")[0]
+        self.trainer = trainer
+        self.overrides = overrides
+        self._fit = trainer.fit_loop
+        self._package = type(trainer.fit_loop).__module__.rpartition(".loops")[0]
         for path in ATTRIBUTES:
             try:
                 _follow(trainer, path)
@@ -175,7 +177,8 @@ class Internals:
 
     def resume_logging(self, logged_last: str | None) -> None:
         """Tell the logger that the epoch has begun. It resets a hook's sums in what it takes for the first batch."""
-        connector, begun = self.trainer._logger_connector, self._fit.epoch_progress.current.started > self.epoch
+        connector = self.trainer._logger_connector
+        begun = self._fit.epoch_progress.current.started > self.epoch
         connector._current_fx = logged_last
         connector._first_loop_iter = self.batches == 1 if begun and self.batches else None
 
@@ -300,7 +303,8 @@ class Internals:
         self._fit._combined_loader = None
 
     def take_loader_states(self) -> list[Any]:
-        states, self._fit._combined_loader_states_to_load = self._fit._combined_loader_states_to_load, []
+        states = self._fit._combined_loader_states_to_load
+        self._fit._combined_loader_states_to_load = []
         return cast(list[Any], states)
 
     def adopt(self, loaders: Callable[[Iterable[Any]], list[Any]], fetcher: Any) -> tuple[Any, str]:

@@ -24,7 +24,8 @@ def stepping_batches(
     """The value of `Trainer.estimated_stepping_batches`. `limit` is the most batches that an epoch may have."""
     if trainer.max_epochs == -1 or all(map(_length, loaders)):
         return stock()
-    epochs, combined = max(1, trainer.max_epochs), min if mode == "min_size" else max
+    epochs = max(1, trainer.max_epochs)
+    combined = min if mode == "min_size" else max
     try:
         by_loader = [_batches_by_epoch(loader, min(epochs, EPOCHS_COUNTED), limit) for loader in loaders]
     except ResumableError:

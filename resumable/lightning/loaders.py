@@ -28,7 +28,8 @@ class LengthOnly:
     """Shows Lightning a train loader's length, but no batch to fetch before the position is restored."""
 
     def __init__(self, loader: ResumableDataLoader, needs_length: bool) -> None:
-        self.loader, self._needs_length = loader, needs_length
+        self.loader = loader
+        self._needs_length = needs_length
 
     def __len__(self) -> int:
         return self._length

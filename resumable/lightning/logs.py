@@ -35,7 +35,8 @@ def sums_in(results: Any) -> Sums:
             options = {name: getattr(meta, name) for name in _OPTIONS}
             options |= {"reduce_fx": meta.reduce_fx.__name__, "sync_dist": meta.sync.should}
             options["rank_zero_only"] = meta.sync.rank_zero_only
-            value, count = entry.value if entry.is_tensor else None, getattr(entry, "cumulated_batch_size", None)
+            value = entry.value if entry.is_tensor else None
+            count = getattr(entry, "cumulated_batch_size", None)
             sums[key] = Sum(
                 hook=meta.fx,
                 name=meta.name,
@@ -53,7 +54,8 @@ def merged_sums(by_rank: Sequence[Sums], ranks: int) -> Sums:
     merged: Sums = {}
     for key, first in by_rank[0].items():
         every = [sums[key] for sums in by_rank if key in sums]
-        reduction, merged[key] = first["options"]["reduce_fx"], first.copy()
+        reduction = first["options"]["reduce_fx"]
+        merged[key] = first.copy()
         if values := [each["value"] for each in every if each["value"] is not None]:
             stacked = torch.stack(values)
             extremes = {"max": stacked.max(), "min": stacked.min()}
@@ -65,7 +67,8 @@ def merged_sums(by_rank: Sequence[Sums], ranks: int) -> Sums:
 
 
 def restore_sums(results: Any, sums: Sums, trainer: Any, overrides: Overrides) -> None:
-    library, module = import_module(type(results).__module__), trainer.lightning_module
+    library = import_module(type(results).__module__)
+    module = trainer.lightning_module
     modules = dict(module.named_modules())
     restored: dict[str, Any] = {}
 
@@ -87,8 +90,10 @@ def restore_sums(results: Any, sums: Sums, trainer: Any, overrides: Overrides) -
         if value is None:
             continue  # the module no longer has that metric
         entry = library._ResultMetric(metadata(saved["hook"], saved["name"], saved["options"]), is_tensor)
-        entry.value, entry._update_count = value, 1
-        entry._forward_cache, entry._computed = saved["of_step"], saved["of_epoch"]
+        entry.value = value
+        entry._update_count = 1
+        entry._forward_cache = saved["of_step"]
+        entry._computed = saved["of_epoch"]
         if saved["count"] is not None:
             entry.cumulated_batch_size = saved["count"]
         results[key] = restored[key] = entry.to(trainer.strategy.root_device)
@@ -106,9 +111,11 @@ def take_back_step(results: Any, before: Sums) -> None:
         if not entry.is_tensor or not entry.meta.on_epoch or entry.has_reset:
             continue
         if key in before:
-            value, count = before[key]["value"], before[key]["count"]
+            value = before[key]["value"]
+            count = before[key]["count"]
         elif entry.meta.sync.should and not entry.meta.sync.rank_zero_only:
-            value, count = entry._defaults["value"].to(entry.value), torch.zeros_like(entry.value)
+            value = entry._defaults["value"].to(entry.value)
+            count = torch.zeros_like(entry.value)
         else:
             continue  # this rank's own figure would be of no rows
         entry.value = value

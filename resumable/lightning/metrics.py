@@ -100,7 +100,8 @@ class ModuleMetrics:
         """One new rank's part of all that the old ranks had collected."""
         merged: MetricStates = {}
         for name, first in by_rank[0].items():
-            metric, every = self._metrics.get(name), [states[name] for states in by_rank if name in states]
+            metric = self._metrics.get(name)
+            every = [states[name] for states in by_rank if name in states]
             if metric is not None and first["values"].keys() == metric.metric_state.keys():
                 values = {
                     key: _share(metric, key, [each["values"][key] for each in every], rank, ranks)

@@ -9,7 +9,9 @@ KEY = "resumable"
 FORMAT_VERSION = 3  # the loaders' states inside have versions of their own
 
 # What Lightning does for a batch after its optimizer step, in order.
-STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH = "step", "epoch", "after_batch"
+STEP_SCHEDULERS = "step"
+EPOCH_SCHEDULERS = "epoch"
+AFTER_BATCH = "after_batch"
 
 
 @dataclass

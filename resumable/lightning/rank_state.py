@@ -31,7 +31,8 @@ class RankRecorder:
     """Takes and restores this rank's state. Taking it is quick, since that happens before each optimizer step."""
 
     def __init__(self, lightning: Internals) -> None:
-        self._lightning, self._trainer = lightning, lightning.trainer
+        self._lightning = lightning
+        self._trainer = lightning.trainer
         self.setup = EpochSetup(lightning)
         self.look_at_module()
 
@@ -59,7 +60,8 @@ class RankRecorder:
 
         The list has None for a rank that the checkpoint lacks.
         """
-        rank, ranks = self._trainer.global_rank, self._trainer.world_size
+        rank = self._trainer.global_rank
+        ranks = self._trainer.world_size
         first = next(filter(None, by_rank))
         if len(by_rank) == ranks and (own := by_rank[rank]):
             return cast(RankState, own)

@@ -39,8 +39,11 @@ class FitStart:
         self, lightning: Internals, loaders: TrainLoaders, recorder: RankRecorder, hooks: Hooks, data_rank: int
     ) -> None:
         self._hooks = hooks
-        self._lightning, self._trainer = lightning, lightning.trainer
-        self._loaders, self._recorder, self._data_rank = loaders, recorder, data_rank
+        self._lightning = lightning
+        self._trainer = lightning.trainer
+        self._loaders = loaders
+        self._recorder = recorder
+        self._data_rank = data_rank
         self._announcer = Announcer()
         self.progress: TrainerProgress | None = None
         self.is_from_checkpoint = True  # else from an earlier `fit` of the same Trainer, which may have had other data
@@ -63,7 +66,8 @@ class FitStart:
         return found
 
     def _afresh(self) -> TrainerProgress:
-        lightning, stock = self._lightning, self.stock
+        lightning = self._lightning
+        stock = self.stock
         fetcher = self._loaders.set_up()
         if stock and stock.batches and not fetcher:
             self._announcer.warn(
@@ -92,7 +96,8 @@ class FitStart:
         return progress
 
     def _resume(self, progress: TrainerProgress) -> tuple[TrainerProgress, RankState | None]:
-        lightning, every = self._lightning, self._trainer.reload_dataloaders_every_n_epochs
+        lightning = self._lightning
+        every = self._trainer.reload_dataloaders_every_n_epochs
         reloads = bool(every) and not progress.begun and progress.epoch - progress.loaded_in_epoch >= every
         self._set_counters(progress)
         own = self._own_state(progress.ranks) if any(progress.ranks) else None

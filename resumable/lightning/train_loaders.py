@@ -108,7 +108,8 @@ class TrainLoaders:
         return self._steps[key]
 
     def _set_up(self, original: Callable[[], None]) -> None:
-        before, self._found_ours = self.fetcher, False
+        before = self.fetcher
+        self._found_ours = False
         original()
         if before and self._lightning.fetcher is before:
             return
@@ -125,7 +126,8 @@ class TrainLoaders:
             lambda loaders: fetcher.hold([each.loader if isinstance(each, LengthOnly) else each for each in loaders]),
             fetcher,
         )
-        self.length, limit = self._lightning.length, self._lightning.trainer.limit_train_batches
+        self.length = self._lightning.length
+        limit = self._lightning.trainer.limit_train_batches
         fetcher.limit = limit if isinstance(limit, int) else math.inf if limit == 1.0 else self.length
         if not any(map(is_wrapped, fetcher.loaders)):  # as in stock, an epoch ends at the loaders' length
             fetcher.limit = min(fetcher.limit, self.length)
@@ -134,7 +136,8 @@ class TrainLoaders:
                 f"A {stateless[0]} without a state is among the train loaders, so a resume would start its epoch "
                 "again. Use a DataLoader that does not override __iter__, or add state_dict and load_state_dict."
             )
-        states, self._saved_states = self._saved_states, []
+        states = self._saved_states
+        self._saved_states = []
         if {} in states:  # an empty entry leaves that loader's state to Lightning
             for loader, state in zip(fetcher.loaders, states, strict=False):
                 if state and not isinstance(loader, ResumableDataLoader):

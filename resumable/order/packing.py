@@ -26,7 +26,8 @@ def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
         if (place := bisect_left(free, (size, 0))) < len(free):
             left, row = free.pop(place)
         else:
-            left, row = length, len(rows)
+            left = length
+            row = len(rows)
             rows.append([])
         rows[row].append(document)
         if left > size:
@@ -45,7 +46,8 @@ def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Spa
     """Pack the leading documents, leaving the last few for the next pool if that saves a nearly empty row.
 
     Returns their number, and the rows."""
-    count, rows = len(lengths), best_fit(lengths, length)
+    count = len(lengths)
+    rows = best_fit(lengths, length)
     for _ in range(POOL_TRIMS):
         excess = min((sum(stop - start for _, start, stop in row) for row in rows), default=length)
         if sum(lengths[:count]) >= FULL_ENOUGH * len(rows) * length:
@@ -54,7 +56,8 @@ def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Spa
         while excess > 0 and kept > 1:
             kept -= 1
             excess -= lengths[kept]
-        count, rows = kept, best_fit(lengths[:kept], length)
+        count = kept
+        rows = best_fit(lengths[:kept], length)
     return count, rows
 
 
@@ -62,7 +65,9 @@ def length_batches(lengths: Sequence[float], max_tokens: float) -> list[np.ndarr
     """Groups of rows of similar length, whose count times longest row is within the budget."""
     order = np.argsort(-np.asarray(lengths, np.float64), kind="stable")
     starts: list[int] = []
-    longest, real, count = 0.0, 0.0, 0
+    longest = 0.0
+    real = 0.0
+    count = 0
     for place, row in enumerate(order.tolist()):
         padded = (count + 1) * longest
         if not count or padded > max_tokens or real + lengths[row] < LEAST_REAL_SHARE * padded or not lengths[row]:
@@ -70,7 +75,9 @@ def length_batches(lengths: Sequence[float], max_tokens: float) -> list[np.ndarr
                 order = order[:place]
                 break
             starts.append(place)
-            longest, real, count = lengths[row], 0.0, 0
+            longest = lengths[row]
+            real = 0.0
+            count = 0
         real += lengths[row]
         count += 1
     return [np.sort(batch) for batch in np.split(order, starts[1:])] if starts else []

@@ -11,7 +11,9 @@ def next_picks(weights: Sequence[int], picked: Sequence[int], count: int) -> lis
     This is the quota method of apportionment: after every pick, each source is less than one row from
     its exact share. Of the sources that are not ahead, it takes the one whose next row is due first.
     """
-    counts, total, whole = list(picked), sum(picked), sum(weights)
+    counts = list(picked)
+    total = sum(picked)
+    whole = sum(weights)
     sources = list(enumerate(weights))
     picks = []
     for _ in range(count):

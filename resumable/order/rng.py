@@ -43,7 +43,8 @@ def permute(positions: np.ndarray, size: int, key: Key) -> np.ndarray:
             mixed = (right ^ round_key) * _ODD_MULTIPLIER
             mixed = (mixed ^ mixed >> _HALF_WORD) * _ODD_MULTIPLIER
             mixed = left + ((mixed >> _HALF_WORD) * side >> _HALF_WORD)
-            left, right = right, np.minimum(mixed, mixed - side)  # modulo `side`, as a negative one wraps around
+            left = right
+            right = np.minimum(mixed, mixed - side)  # modulo `side`, as a negative one wraps around
         values[outside] = left * side + right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)

@@ -20,9 +20,11 @@ def rotated(piece: Piece, turn: int) -> Piece:
     """The tail, followed by the head. `turn` counts rows if the piece is read in strides, and else `TURN_STEPS`."""
     if not turn:
         return piece
-    tail, head = piece._replace(turn=turn), piece._replace(turn=turn, is_head=True)
+    tail = piece._replace(turn=turn)
+    head = piece._replace(turn=turn, is_head=True)
     if piece.stop is not None:
-        tail, head = half_of(tail), half_of(head)
+        tail = half_of(tail)
+        head = half_of(head)
     return tail._replace(then=head)
 
 

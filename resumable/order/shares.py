@@ -40,7 +40,8 @@ class ShareTree:
         self._phases = [(place + offset_in_step) / lanes for place in places]
         self._weights: list[float] = []
         self._given: list[float] = []
-        self._left_shares, self._offsets = [0.0] * size, [0.0] * size
+        self._left_shares = [0.0] * size
+        self._offsets = [0.0] * size
         self._costs: list[float] = [1.0] * (2 * size)  # of the row that each node would give next
         self._sources = [*[0] * size, *range(size)]  # the source that would give it
 
@@ -78,14 +79,18 @@ class ShareTree:
         return sums
 
     def _decide(self, node: int) -> None:
-        left, right = 2 * node, 2 * node + 1
-        left_cost, right_cost = self._costs[left], self._costs[right]
+        left = 2 * node
+        right = 2 * node + 1
+        left_cost = self._costs[left]
+        right_cost = self._costs[right]
         if not self._weights[left] or not self._weights[right]:
             goes_left = not self._weights[right]
         elif not left_cost or not right_cost:  # a row that costs nothing need not wait
             goes_left = not left_cost
         else:
-            share, given, phase = self._left_shares[node], self._given[node], self._phases[node]
+            share = self._left_shares[node]
+            given = self._given[node]
+            phase = self._phases[node]
             owed = share * given - self._given[left] + self._offsets[node]
             # The costlier row decides. Counting what is owed at the end of its slot makes lanes start such rows in
             # waves, of which each is the right share of the lanes.

@@ -111,7 +111,8 @@ class Acknowledgements:
             start = bisect_left(self._done, (epoch, first - 1), key=lambda each: (each.epoch, each.last))
             stop = bisect_right(self._done, (epoch, last + 1), key=lambda each: (each.epoch, each.first))
             joined = [steps, *self._done[start:stop]]
-            first, last = min(each.first for each in joined), max(each.last for each in joined)
+            first = min(each.first for each in joined)
+            last = max(each.last for each in joined)
             self._done[start:stop] = [DoneSteps(epoch, first, last)]
 
     def done_after(self, epoch: int, step: int) -> int:

@@ -12,7 +12,9 @@ class Batches(Iterator[Any]):
     """One pass of a loader. Dropping it stops the workers, as when a loop breaks."""
 
     def __init__(self, control: LoaderControl, pins: bool) -> None:
-        self._control, self._pins, self._pass = control, pins, control.open_pass
+        self._control = control
+        self._pins = pins
+        self._pass = control.open_pass
         self._ended = False
 
     @property

@@ -135,7 +135,8 @@ class LoaderControl(LoaderPosition):
         self, batching: Batching, last_step: LastStep, epoch: int | None = None
     ) -> tuple[PipelineSpec, Position, StepShape]:
         """The first arguments of the functions in `runtime.estimate`. None is the current epoch."""
-        positions, lanes = self.runtime.positions, self.chosen_lanes or self.state(self.position).lanes
+        positions = self.runtime.positions
+        lanes = self.chosen_lanes or self.state(self.position).lanes
         start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
         start = self.with_dealing(start, lanes)
         return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
@@ -180,7 +181,8 @@ class LoaderControl(LoaderPosition):
         if self._may_idle():
             note_iterating(digest(self.runtime.settings))
         self._go_on_at(position)
-        self._settings, self._pid = settings, os.getpid()
+        self._settings = settings
+        self._pid = os.getpid()
         self._is_resuming = self._loaded is not None
         self._begin_pass(settings)
         self._loaded = None
@@ -268,7 +270,8 @@ class LoaderControl(LoaderPosition):
     def _next_waiting_step(self) -> Step | None:
         if not self._advance(EpochPass.has_next):  # it makes any skip, which would change the ticket
             return self._advance(EpochPass.next_step)
-        ticket, step = self.acknowledgements.hold(self._position), None
+        ticket = self.acknowledgements.hold(self._position)
+        step = None
         try:
             step = self._advance(EpochPass.next_step)
         finally:
@@ -306,7 +309,8 @@ class LoaderControl(LoaderPosition):
     def _stop_lanes(self) -> None:
         # A forked worker may collect its copy of a loader, and must not stop the parent's lanes.
         if self._running and self.is_in_own_process:
-            running, self._running = self._running, None
+            running = self._running
+            self._running = None
             running.close()
 
     def _begin_pass(self, settings: PassSettings) -> None:
@@ -466,7 +470,8 @@ class LoaderControl(LoaderPosition):
 
 
 def _resume_line(state: State, world_size: int) -> str:
-    position, shards = state.position, progress_of(state)["shards"]
+    position = state.position
+    shards = progress_of(state)["shards"]
     return (
         f"Resuming at epoch {position.epoch}, step {position.step}, with {position.rows} rows done: "
         f"{position.layout.value.shards} shards over {state.lanes} lanes on {world_size} ranks "

@@ -26,12 +26,15 @@ from resumable.support.scopes import reads_for_all_ranks
 
 class DatasetRuntime:
     def __init__(self, arguments: DatasetArguments) -> None:
-        self.snapshot, self.on_change, self.verifies = arguments.snapshot, arguments.on_change, arguments.verify
+        self.snapshot = arguments.snapshot
+        self.on_change = arguments.on_change
+        self.verifies = arguments.verify
         self.has_unread_state = False  # whether a state was loaded into the dataset itself, and no pass has begun
         self.announcer = diagnostics.Announcer()
         self.builds = Builds(arguments)
         self.positions = Positions(self.builds, self.on_change, self.announcer)
-        self._group, self._stated = arguments.group, arguments.stated_ranks or self.builds.fresh.source.stated_ranks
+        self._group = arguments.group
+        self._stated = arguments.stated_ranks or self.builds.fresh.source.stated_ranks
         self._job_at_pickling = DataParallelGroup()
         self._refusal_at_pickling: str | None = None
         self.choices = SharedChoices(tuple(each.unset for each in self.builds.fresh.source.epochs))

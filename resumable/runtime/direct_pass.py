@@ -12,7 +12,9 @@ class DirectPass:
 
     def __init__(self, spec: PipelineSpec, start: State) -> None:
         self.pid = os.getpid()
-        self._start, self._position, self._limit = start, start.position, spec.max_bad_rows
+        self._start = start
+        self._position = start.position
+        self._limit = spec.max_bad_rows
         position = start.position
         (cursor,), (buffers,) = position.cursors or ("",), position.buffers or ((),)
         context = spec.context(position.layout.value, position.epoch, start.lane or 0, start.lanes, "warn")

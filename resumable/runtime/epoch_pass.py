@@ -64,8 +64,14 @@ class EpochPass:
     ) -> None:
         self._reads_a_round_ahead = reads_a_round_ahead
         self._seconds = seconds
-        self.position, self._lanes, self._spec, self._start_lanes = position, lanes, spec, start_lanes
-        self._group, self._channel, self._last_step, self._announcer = group, channel, last_step, announcer
+        self.position = position
+        self._lanes = lanes
+        self._spec = spec
+        self._start_lanes = start_lanes
+        self._group = group
+        self._channel = channel
+        self._last_step = last_step
+        self._announcer = announcer
         self._pending: Callable[[], Round] | None = None
         self._first_round = True
         self._deltas = CursorDeltas()
@@ -88,7 +94,8 @@ class EpochPass:
 
     def has_next(self) -> bool:
         """Whether the job has another step, or an error to raise in its place. It gives out nothing."""
-        sequencer, size = self._sequencer, self._group.world_size
+        sequencer = self._sequencer
+        size = self._group.world_size
         while self._fill() and self.position.to_skip:
             skipped = self._step(min(size, self.position.to_skip))
             self.position = self.position._replace(to_skip=self.position.to_skip - len(skipped))
@@ -104,7 +111,8 @@ class EpochPass:
     def _start(self, starts: list[LaneStart], extended: bool) -> None:
         rank, size, _ = self._group
         own = [start for start in starts if not self._channel or rank_of(start.lane, size) == rank]
-        layout, epoch = self.position.layout.value, self.position.epoch
+        layout = self.position.layout.value
+        epoch = self.position.epoch
         self._may_extend = self._may_extend and not extended
         task = Task(layout, epoch, self._lanes, "extended" if extended else "job", own)
         self._rounds = self._start_lanes(
@@ -124,14 +132,16 @@ class EpochPass:
         return True
 
     def _fill(self) -> int:
-        sequencer, channel = self._sequencer, self._channel
+        sequencer = self._sequencer
+        channel = self._channel
         while sequencer.batches < self._group.world_size and (not sequencer.ended or self._extend()):
             batches, notices, _, requests, _ = (
                 (self._pending or self._start_exchange(channel))() if channel else self._own_round()
             )
             self.agreed_weight_requests = requests
             if self._first_round:
-                batches, self._first_round = self._checked(batches), False
+                batches = self._checked(batches)
+                self._first_round = False
             if self._rounds_to_compare:
                 self._rounds_to_compare -= 1
                 self._require_sharding(batches)
@@ -177,7 +187,8 @@ class EpochPass:
             return Round([LaneBatch(self._group.rank, 0, "", failure=Failure(error))], [])
 
     def _start_exchange(self, channel: Channel) -> Callable[[], Round]:
-        rank, own = self._group.rank, self._own_round()
+        rank = self._group.rank
+        own = self._own_round()
         own = own._replace(weight_requests=self.weight_requests)
         report = own._replace(batches=[batch.report() for batch in own.batches], seconds=None)
         what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
@@ -191,7 +202,8 @@ class EpochPass:
 
     def _step(self, count: int) -> list[LaneBatch]:
         """Move past the next so many batches. An error leaves the position before them."""
-        batches, position = self._sequencer.pop(count), self.position
+        batches = self._sequencer.pop(count)
+        position = self.position
         for batch in batches:
             for bad_row in batch.bad_rows:
                 position = admit(bad_row, position, self._spec.max_bad_rows, self._announcer.warn)

@@ -69,12 +69,15 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
     estimator = Estimator(len(layout.sources or {}), most_footers)
     with _sampling(spec, start, shape) as (sampling, context):
         first = epoch = _epoch(estimator, sampling, context, start, shape)
-        passes, left, epochs = Counter[str](), first.steps if steps is None else steps, 0
+        passes = Counter[str]()
+        left = first.steps if steps is None else steps
+        epochs = 0
         is_scheduled = any(recipe.later for recipe in layout.recipes.values())
         while epoch.steps and left > epoch.steps:
             alike = 1 if is_scheduled and epochs < MOST_SCHEDULED_EPOCHS else (left - 1) // epoch.steps
             passes.update({name: alike * own[-1] for name, own in epoch.passes.items()})
-            left, epochs = left - alike * epoch.steps, epochs + alike
+            left = left - alike * epoch.steps
+            epochs = epochs + alike
             if is_scheduled and epochs <= MOST_SCHEDULED_EPOCHS:
                 context = _after(context, epoch.amount)
                 epoch = _epoch(estimator, sampling, context, None, shape)
@@ -127,7 +130,8 @@ def _epoch(
 ) -> EpochEstimate:
     expected = estimator.of(spec.plan, context)
     passes = expected.passes or {LONE_SOURCE: PASS_POINTS}
-    size, group = shape.batching.size or 1, shape.group
+    size = shape.batching.size or 1
+    group = shape.group
     rows = np.round(expected.rows).astype(np.int64)
     batches = rows // size if shape.batching.drop_last else -(-rows // size)
     shares = expected.shares or {LONE_SOURCE: 1.0}
@@ -145,7 +149,8 @@ def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[in
     batching = replace(shape.batching, collate=default_collate if shape.batching.size else default_convert)
     start_lanes = partial(LaneGroup, spec, batching)
     epoch = EpochPass(start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds())
-    steps, given = sum(1 for _ in iter(epoch.next_step, None)), Counter[str]()
+    steps = sum(1 for _ in iter(epoch.next_step, None))
+    given = Counter[str]()
     for text in epoch.position.cursors:
         mixture = MixtureCursor.expect(read_lane(text).at) or MixtureCursor({})
         given.update({name: member.rows for name, member in mixture.members.items()})

@@ -97,7 +97,8 @@ class LaneGroup:
         """The profile since the last call, or None if that was just now. It costs more than a quick round."""
         if self._live and perf_counter() - self._popped_at < SECONDS_BETWEEN_PROFILES:
             return None
-        self._popped_at, seconds = perf_counter(), Seconds()
+        self._popped_at = perf_counter()
+        seconds = Seconds()
         for lane in self._lanes.values():
             seconds.add(lane.profile.pop_seconds())
         return dict(seconds)

@@ -10,7 +10,8 @@ from resumable.streams.lane import rows_of_lane
 
 def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) -> int:
     """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
-    position, ranks = control.position, control.group.world_size
+    position = control.position
+    ranks = control.group.world_size
     lanes = max(control.chosen_lanes or 0, len(position.cursors))
     if not position.layout.value.is_undisturbed or control.runtime.positions.needs_change(position, lanes):
         rows = (control.runtime.positions.spec_at(position).plan.count(0, 1) or 0) - position.rows
@@ -22,7 +23,8 @@ def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) ->
 def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
     """This rank's steps in an epoch, after each lane has given so many rows."""
     batches = []
-    spec, lanes = control.runtime.positions.spec_at(control.position), control.state(control.position).lanes
+    spec = control.runtime.positions.spec_at(control.position)
+    lanes = control.state(control.position).lanes
     position = control.position if given else control.start_of(control.position.epoch)
     layout = control.with_dealing(position, lanes).layout.value
     for lane in range(lanes):

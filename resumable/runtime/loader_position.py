@@ -38,7 +38,8 @@ class LoaderPosition:
         self.batch_size = self.asked_batch_size = batch_size  # a stack may divide it among the ranks
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
         self.acknowledgements = Acknowledgements()
-        self.chosen_lanes, self._workers = lanes, workers
+        self.chosen_lanes = lanes
+        self._workers = workers
         self._position = runtime.positions.start_of(0)
         self._loaded: Position | None = None  # until the next pass
         self._loaded_lanes: int | None = None
@@ -193,7 +194,8 @@ class LoaderPosition:
         position = self._accepted(state, may_lack_rows)
         self._require_same_steps(position, state.lanes)
         with self.moving:
-            self._loaded, self._loaded_lanes = position, state.lanes
+            self._loaded = position
+            self._loaded_lanes = state.lanes
             self._weight_requests.clear()
             self._fetching_thread = None
             self.move_to(position)
@@ -252,7 +254,8 @@ class LoaderPosition:
     def _go_on_at(self, position: Position) -> None:
         self.end_pass()
         self.runtime.follow_source_epoch(position)
-        self._position, self._choices_seen = position, self.runtime.choices.count
+        self._position = position
+        self._choices_seen = self.runtime.choices.count
 
     def _amend(self, position: Position) -> None:
         """Move within the epoch. The move also holds if `set_epoch` then names a loaded state's epoch."""
@@ -276,7 +279,8 @@ class LoaderPosition:
 
     def _make_due_weight_change(self) -> None:
         with self.acknowledgements.lock:
-            change, layout = self.acknowledgements.pop_due_change(self._position), self._position.layout.value
+            change = self.acknowledgements.pop_due_change(self._position)
+            layout = self._position.layout.value
             if change and change.weights != layout.live_weights:
                 layout = layout._replace(live_weights=change.weights)
                 self._position = self._position._replace(layout=WrittenLayout(layout))

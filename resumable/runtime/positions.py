@@ -26,7 +26,9 @@ class Positions:
     """Works out positions, and keeps none of its own. So a dataset and all its loaders can share it."""
 
     def __init__(self, builds: Builds, on_change: OnChange, announcer: diagnostics.Announcer) -> None:
-        self._builds, self._on_change, self._announcer = builds, on_change, announcer
+        self._builds = builds
+        self._on_change = on_change
+        self._announcer = announcer
         self._written = WrittenLayout(builds.fresh.layout)
         self._sizes: dict[str, list[tuple[int, ...]]] | None = None
 
@@ -83,7 +85,8 @@ class Positions:
 
     def _list_sizes(self) -> dict[str, list[tuple[int, ...]]]:
         spec = self._builds.fresh.spec
-        retrier, nodes = Retrier(spec.retry_timeout, logs=True), building.changeables(spec.plan)
+        retrier = Retrier(spec.retry_timeout, logs=True)
+        nodes = building.changeables(spec.plan)
         return self._sizes or {
             node.key: [leaf.size_classes(retrier) for leaf in building.shard_lists(node)] for node in nodes
         }
@@ -139,7 +142,8 @@ class Positions:
         self, position: Position, lanes: int, share: Share = run_here, found: Sequence[str] = ()
     ) -> Position:
         """The same point under the dataset as it is now. `found` are the changes that only reading has shown."""
-        build, comparison = self._builds.for_run(position.layout.value), self.compare(position.layout.value)
+        build = self._builds.for_run(position.layout.value)
+        comparison = self.compare(position.layout.value)
         comparison.changes.extend(found)
         doing = "reading the old lanes' buffers, to carry them over the change"
         with self._announcer.collecting(), diagnostics.telling_if_slow(doing):

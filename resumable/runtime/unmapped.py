@@ -57,7 +57,9 @@ class _Idle:
     drops_short_batch = is_filter = uses_rng = False
 
     def __init__(self, stage: Stage) -> None:
-        self.name, self.block_rows, self._settings = stage.name, stage.block_rows, stage.settings()
+        self.name = stage.name
+        self.block_rows = stage.block_rows
+        self._settings = stage.settings()
 
     def settings(self) -> list[Any]:
         return self._settings

@@ -44,7 +44,8 @@ class CustomShards(SourceSpec):
         )
         for entry in entries:
             entry.shard.samplers = (sampler,)
-        shuffle, seed = options.shuffle(), options.seed_or(0)
+        shuffle = options.shuffle()
+        seed = options.seed_or(0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Shuffled(plan, shuffle.buffer, seed) if shuffle else plan
         settings = shuffle_settings(seed, shuffle, Contents(len(labels), "shards", digest(labels)))

@@ -35,12 +35,15 @@ def is_map_style(source: Any) -> bool:
 
 
 def adapt(dataset: Any, options: Options) -> Source:
-    size, seed, shuffled = len(dataset), options.seed_or(0), bool(options.shuffle_buffer)
+    size = len(dataset)
+    seed = options.seed_or(0)
+    shuffled = bool(options.shuffle_buffer)
     contents = Contents(size, "rows")
     if type(dataset) in _CONTAINERS and size:
         rows = [dataset[row] for row in (0, size // 2, size - 1)]
         contents = Contents(size, "rows", f"{rows_digest(rows, options.rules.sampled_text):x}")
-    shard, decoder = Indices(size, seed if shuffled else None, str(contents)), ByIndex(dataset)
+    shard = Indices(size, seed if shuffled else None, str(contents))
+    decoder = ByIndex(dataset)
     if size and not contents.digest:
         shard.samplers = (_SpreadRows(decoder, size),)
     settings = Settings(seed, contents, shuffle=shuffled, samples=stored_samples(dataset))

@@ -59,7 +59,8 @@ class Writer:
     def write(self, value: Any) -> tuple[str, Buffers]:
         """The text, and the saved rows that it refers to by number and checksum."""
         text = self._text_of(value)
-        buffers, self._buffers = tuple(self._buffers), []
+        buffers = tuple(self._buffers)
+        self._buffers = []
         return text, buffers
 
     def _text_of(self, value: Any) -> str:
@@ -206,7 +207,8 @@ _SIMPLE_READERS: dict[Any, _Reader] = {
 def _reader(kind: Any) -> _Reader:
     if kind in _SIMPLE_READERS:
         return _SIMPLE_READERS[kind]
-    origin, inside = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    inside = typing.get_args(kind)
     if origin is Annotated:  # an integer that is no count
         return lambda value, _: checked(value, inside[0])
     if origin is Literal:

@@ -142,7 +142,8 @@ class SavedRows:
         self.later: SavedRows | None = None
 
     def keep(self, rows: bytes) -> None:
-        self.rows, self.checksum = rows, zlib.crc32(rows)
+        self.rows = rows
+        self.checksum = zlib.crc32(rows)
 
     def next(self) -> "SavedRows":
         self.later = self.later or SavedRows()

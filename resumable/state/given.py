@@ -51,7 +51,8 @@ def combine(first: Given, then: Given) -> Given:
 
     The tokens of a partly given row count from its own start in both.
     """
-    before, after = flags(first), flags(then)
+    before = flags(first)
+    after = flags(then)
     whole = np.pad(before, (0, len(after)))
     left = np.flatnonzero(~whole)
     whole[left[: len(after)][after]] = True

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import xxhash
 
-NAME_BYTES, BLOB_BYTES = 5, 3
+NAME_BYTES = 5
+BLOB_BYTES = 3
 
 
 def packed(blobs: Mapping[str, str]) -> bytes:

@@ -86,9 +86,11 @@ class Progress(EpochProgress):
 
 
 def progress_of(state: State) -> Progress:
-    position, layout = state.position, state.position.layout.value
+    position = state.position
+    layout = state.position.layout.value
     lanes = lane_views(layout, position.cursors or ("",) * (state.lanes if state.lane is None else 1))
-    now, last = _so_far(position, lanes), layout.last_epoch
+    now = _so_far(position, lanes)
+    last = layout.last_epoch
     # Between two epochs nothing has been given, and the figures that a loop asks for are those that it has just made.
     is_between = not position.cursors and last and last.epoch + 1 == position.epoch
     shards = {name: sum(lane.tally.shards[name] for lane in lanes) for name in _SHARD_STATES}
@@ -116,7 +118,8 @@ def carried_over(position: Position, layout: Layout) -> Layout:
     if not position.cursors:
         return layout._replace(last_epoch=old.last_epoch, totals=old.totals, partial_passes=old.partial_passes)
     finished = _so_far(position, lanes)
-    totals, partial_passes = _run_totals(old, finished.figures), _partial_passes(old, finished.figures, lanes)
+    totals = _run_totals(old, finished.figures)
+    partial_passes = _partial_passes(old, finished.figures, lanes)
     return layout._replace(last_epoch=finished, totals=totals, partial_passes=partial_passes or None)
 
 
@@ -191,7 +194,8 @@ def _source_report(layout: Layout, source: SourceFigures) -> SourceProgress:
 
 
 def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> EpochProgress:
-    members, mixture = _by_member(layout, epoch.figures.sources), (layout.mixtures or {}).get("")
+    members = _by_member(layout, epoch.figures.sources)
+    mixture = (layout.mixtures or {}).get("")
     counted = {name: each.tokens if mixture and mixture.by else each.rows for name, each in members.items()}
     whole = sum(counted.values()) or 1
     sources: dict[str, SourceProgress] = {}

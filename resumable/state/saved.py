@@ -65,7 +65,8 @@ class Position(NamedTuple):
     def after(self, batches: Sequence[LaneBatch], lanes: int) -> "Position":
         """The position after a step made of these."""
         layout, epoch, step, rows, _, to_skip, bad_rows, bad_places, *_ = self
-        cursors, buffers = list(self.cursors or ("",) * lanes), list(self.buffers or ((),) * lanes)
+        cursors = list(self.cursors or ("",) * lanes)
+        buffers = list(self.buffers or ((),) * lanes)
         for batch in batches:
             cursors[batch.lane] = batch.cursor
             if batch.buffers is not None:

@@ -55,7 +55,8 @@ class Lease:
     """Keeps an entry from being evicted."""
 
     def __init__(self, entry: Path, operation: int) -> None:
-        self.entry, self.path = entry, entry / "data"
+        self.entry = entry
+        self.path = entry / "data"
         self.over_size = False
         self._descriptor = os.open(entry / "lease", os.O_RDWR | os.O_CREAT, 0o666)
         try:

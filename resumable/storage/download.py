@@ -39,7 +39,8 @@ class Download:
     """One request. The store's thread adds parts, and the reader's takes them."""
 
     def __init__(self, start: int, stop: int) -> None:
-        self.start, self.stop = start, stop
+        self.start = start
+        self.stop = stop
         self.cancelled = False
         self._arrived: queue.SimpleQueue[BodyPart | Future[Any]] = queue.SimpleQueue()
         self._request: Future[Any] = Future()
@@ -63,7 +64,8 @@ class Download:
             # The last part waits for the body's end, where the client checks it.
             if streams and given + SMALLEST_PART <= received < self.stop - self.start:
                 self._arrived.put(BodyPart(b"".join(arrived), answer, True))
-                arrived, given = [], received
+                arrived = []
+                given = received
         if given and received != size:
             raise ConnectionError("the answer ended early")
         self._arrived.put(BodyPart(b"".join(arrived), answer, self._is_as_asked(received, answer)))

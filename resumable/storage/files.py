@@ -16,7 +16,8 @@ from resumable.storage.remote import Identity, RemoteFile, UnknownSizeError
 from resumable.storage.retry import Retrier, is_transient
 from resumable.storage.stores import file_system
 
-MOST_SIZES_ASKED, SIZES_AT_ONCE = 256, 32
+MOST_SIZES_ASKED = 256
+SIZES_AT_ONCE = 32
 LOCAL_BUFFER = 1 << 16
 
 

@@ -60,8 +60,11 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         self._downloads: deque[Download] = deque()
         self._parts: deque[bytes] = deque()
         self._held_start = self._held_stop = self._asked_stop = 0
-        self._last_start, self._last = 0, b""  # the part in which the last read ended
-        self._url, self.retrier, self._identity = url, retrier, identity or Identity()
+        self._last_start = 0
+        self._last = b""  # the part in which the last read ended
+        self._url = url
+        self.retrier = retrier
+        self._identity = identity or Identity()
         self._stored = retrier.call(partial(stored_file, url, options, retrier))
         self._block = FIRST_BLOCK
         self.size = FIRST_BLOCK  # until the store has answered
@@ -157,7 +160,8 @@ class RemoteFile(Seeking, io.BufferedIOBase):
 
     def _useful_bytes(self, part: BodyPart, download: Download) -> bytes:
         """Of an answer that is not the range that was asked for. The rest of that range is asked for again."""
-        data, (_, start, stop, _) = part.data, part.answer
+        data = part.data
+        (_, start, stop, _) = part.answer
         download.cancel()
         if len(data) == self.size and not start:  # the whole file: a short one, or the server ignores `Range`
             self._start_over(0)
@@ -174,15 +178,18 @@ class RemoteFile(Seeking, io.BufferedIOBase):
             self._downloads.pop().cancel()
         self._parts.clear()
         self._held_start = self._held_stop = self._asked_stop = start
-        self._last_start, self._last = start, b""
+        self._last_start = start
+        self._last = b""
 
     def _joined(self, start: int, stop: int) -> bytes:
-        views, first = [], self._held_start
+        views = []
+        first = self._held_start
         for part in self._parts:
             if first >= stop:
                 break
             if first + len(part) > start:
                 views.append(memoryview(part)[max(0, start - first) : stop - first])
-                self._last_start, self._last = first, part
+                self._last_start = first
+                self._last = part
             first += len(part)
         return b"".join(views)

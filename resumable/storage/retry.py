@@ -70,14 +70,17 @@ def _response(error: Any) -> tuple[int, Any] | None:
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         metadata = response.get("ResponseMetadata", {})
-        status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+        status = metadata.get("HTTPStatusCode")
+        headers = metadata.get("HTTPHeaders")
     elif type(error) is OSError and str(error).startswith("Forbidden"):  # gcsfs
-        status, headers = 403, None
+        status = 403
+        headers = None
     elif hasattr(response, "status_code"):
         status, headers = response.status_code, response.headers  # type: ignore[union-attr]
     else:
         code = getattr(error, "code", None) if "http" in type(error).__name__.lower() else None  # gcsfs
-        status, headers = getattr(error, "status", code), getattr(error, "headers", None)
+        status = getattr(error, "status", code)
+        headers = getattr(error, "headers", None)
     return (status, headers or {}) if isinstance(status, int) and 300 <= status < 600 else None
 
 
@@ -141,19 +144,23 @@ class AccessRefusedError(PermissionError):
 
 def _of_store(error: Exception, url: str) -> Exception:
     """What the user is shown of a store's failure. Its client may have called a refusal a missing file."""
-    notes, status = getattr(error, "__notes__", []), status_of(error)
+    notes = getattr(error, "__notes__", [])
+    status = status_of(error)
     if is_refusal(error) and not isinstance(error, AccessRefusedError):
         error = AccessRefusedError(
             f"The store answered {status} for {url}. Check the credentials, and whether a signed URL has expired."
         )
-        error.__notes__, error.__suppress_context__ = notes, True
+        error.__notes__ = notes
+        error.__suppress_context__ = True
     elif status == 404 and not isinstance(error, FileNotFoundError):
         error = FileNotFoundError(f"The store has no {url}.")
         error.__suppress_context__ = True
-    was_transient, shown = is_transient(error), scrubbed(error)
+    was_transient = is_transient(error)
+    shown = scrubbed(error)
     if was_transient and not is_transient(shown):  # it must not pass for a bad row
         shown = ConnectionError(*shown.args)
-        shown.__notes__, shown.__suppress_context__ = notes, True
+        shown.__notes__ = notes
+        shown.__suppress_context__ = True
     return shown
 
 
@@ -166,7 +173,8 @@ class Retrier:
     """
 
     def __init__(self, timeout: float = RETRY_TIMEOUT, logs: bool = False) -> None:
-        self.timeout, self._logs = timeout, logs
+        self.timeout = timeout
+        self._logs = logs
         self.refusal_timeout = min(timeout, REFUSAL_TIMEOUT)
         self.stopped = threading.Event()
         self._awaited: set[str] = set()
@@ -195,7 +203,8 @@ class Retrier:
 
         `url` is what it reads, if that is known. `attempts` says how often to try after any other failure.
         """
-        host, began = host_of(url), time.monotonic()
+        host = host_of(url)
+        began = time.monotonic()
         try:
             result = work()
         except Exception as first:

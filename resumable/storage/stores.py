@@ -49,7 +49,10 @@ class StoredFile:
     """A file in any store that fsspec knows. Its answers name no version, so it asks for that after each."""
 
     def __init__(self, system: Any, path: str, url: str, retrier: Retrier) -> None:
-        self._system, self._path, self._url, self._retrier = system, path, url, retrier
+        self._system = system
+        self._path = path
+        self._url = url
+        self._retrier = retrier
         self._longest_wait = min(LONGEST_FIRST_WAIT, max(1.0, retrier.timeout / 8))
 
     @property
@@ -85,7 +88,8 @@ class StoredFile:
         return part
 
     def _read(self, start: int, stop: int) -> tuple[bytes, Answer]:
-        data, (size, version) = self._system.cat_file(self._path, start=start, end=stop), self.describe()
+        data = self._system.cat_file(self._path, start=start, end=stop)
+        (size, version) = self.describe()
         return data, Answer(version, file_size=size)
 
     async def _get(self, download: Download, start: int, stop: int) -> None:
@@ -162,7 +166,8 @@ class _HttpFile(StoredFile):
         async with await self._request(0, 1) as response:
             if response.status != 416:
                 self._system._raise_not_found_for_status(response, self._path)
-            size, version = _size_in(response.status, response.headers), _version_in(response.headers)
+            size = _size_in(response.status, response.headers)
+            version = _version_in(response.headers)
             if response.content_length == 1:
                 await response.read()  # so that the connection is kept
         if size is None:
@@ -225,7 +230,8 @@ class _HubFile(StoredFile):
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         headers = {**build_hf_headers(token=self._system.token), **_range_headers(start, stop)}
-        url, timeout = self._system.url(self._path), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        url = self._system.url(self._path)
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         response = get_session().get(url, headers=headers, timeout=timeout)
         if response.status_code == 416:
             return b"", Answer(file_size=None if start else 0)

@@ -87,11 +87,15 @@ class Lane:
     """Runs one lane of a plan from a cursor, and gives its batches or its single rows."""
 
     def __init__(self, plan: Plan, context: Context, cursor: str, buffers: tuple[bytes, ...]) -> None:
-        self._plan, self._context = plan, context
+        self._plan = plan
+        self._context = context
         start = read_lane(cursor, buffers)
         require(start.into <= ROWS_AT_ONCE, "a lane's rows past its cursor")
-        self.rows, self._at, self._into = start.rows, start.at, start.into
-        self._through, self.listed = start.through, start.listed
+        self.rows = start.rows
+        self._at = start.at
+        self._into = start.into
+        self._through = start.through
+        self.listed = start.listed
         self._saved_samples = start.samples
         self._last = start.last
         self._last_fields = start.last_fields
@@ -122,7 +126,9 @@ class Lane:
 
     def batches(self, batching: Batching) -> Generator[LaneBatch, None, None]:
         """Each batch, and then one with no rows."""
-        size, lane, services = batching.size or 1, self._context.lane, self._context.services
+        size = batching.size or 1
+        lane = self._context.lane
+        services = self._context.services
         sent: tuple[bytes, ...] | None = None
         services.timeout = batching.timeout
         services.worker_init_fn = batching.worker_init_fn
@@ -130,12 +136,16 @@ class Lane:
             stream = self._restored()
             while True:
                 bad_rows: list[BadRow] = []
-                count, batch, origins = 0, None, None
+                count = 0
+                batch = None
+                origins = None
                 if stream and not self._done:
                     count, batch, origins = self._batch(stream, batching, bad_rows)
                     self._done = count < size
                     listed = listed_rows(origins.groups) if origins else 0
-                    self.rows, self.listed, count = self.rows + count, self.listed + listed, listed or count
+                    self.rows = self.rows + count
+                    self.listed = self.listed + listed
+                    count = listed or count
                     self._at = stream.cursor()
                     self._forget_passed_switches()
                     services.retrier.warn()
@@ -176,17 +186,22 @@ class Lane:
                         report(bad_rows.pop(0))
                     if not decoded:
                         self._last_fields = fields[self._into]
-                        self._last, self._into = marks[self._into], self._into + 1
+                        self._last = marks[self._into]
+                        self._into = self._into + 1
                     for row in decoded:
                         self._last_fields = fields[self._into]
-                        self._last, self._into = marks[self._into], self._into + 1
+                        self._last = marks[self._into]
+                        self._into = self._into + 1
                         self._through = int(rows.origins[self._into - 1, LABEL]) + 1 if services.exclusions else 0
                         self.rows += 1
                         yield row
                 for bad_row in bad_rows:
                     report(bad_row)
                 services.retrier.warn()
-                self._at, self._into, self._last, self._done = stream.cursor(), 0, 0, len(rows) < ROWS_AT_ONCE
+                self._at = stream.cursor()
+                self._into = 0
+                self._last = 0
+                self._done = len(rows) < ROWS_AT_ONCE
 
     def _rows_as_asked(self, stream: Stream, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
         """Single rows with none taken ahead, so that a resume loads no row twice."""
@@ -197,7 +212,8 @@ class Lane:
             for bad_row in bad_rows:
                 report(bad_row)
             self._context.services.retrier.warn()
-            self._at, self._done = stream.cursor(), not len(rows)
+            self._at = stream.cursor()
+            self._done = not len(rows)
             self.rows += len(decoded)
             yield from decoded
 
@@ -246,7 +262,8 @@ class Lane:
         while len(decoded) < size and len(rows := stream.take(size - len(decoded), bad_rows)):
             refills += 1
             more, rows = self._decode(rows, bad_rows, refills)
-            decoded, kept = decoded + more, Rows.join([kept, rows])
+            decoded = decoded + more
+            kept = Rows.join([kept, rows])
         if len(decoded) < least:
             return 0, None, None
         key = None if stock else (self._context.seed, *self._context.key("collate", self.rows))
@@ -263,7 +280,8 @@ class Lane:
 
     def _decode(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> tuple[list[Any], Rows]:
         """The decoded values, and the rows that they belong to. Bad rows are left out of both."""
-        context, key = self._context, None
+        context = self._context
+        key = None
         if rows.uses_rng:
             key = (context.seed, *context.key("finish", self.rows, self._into, attempt))
         with self.profile.of("decoding"):

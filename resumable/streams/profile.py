@@ -33,7 +33,8 @@ class Profile:
 
     def pop_seconds(self) -> dict[str, float]:
         """What was counted since the last call."""
-        seconds, self._seconds = self._seconds, defaultdict(float)
+        seconds = self._seconds
+        self._seconds = defaultdict(float)
         return dict(seconds)
 
 

@@ -99,7 +99,8 @@ class Collector(logging.Handler):
     def __enter__(self) -> None:
         self._outer = warnings.showwarning, _datasets_logger.handlers, _datasets_logger.propagate
         warnings.showwarning = self._keep_warning
-        _datasets_logger.handlers, _datasets_logger.propagate = [self], False
+        _datasets_logger.handlers = [self]
+        _datasets_logger.propagate = False
 
     def __exit__(self, *_: object) -> None:
         warnings.showwarning, _datasets_logger.handlers, _datasets_logger.propagate = self._outer
@@ -108,7 +109,8 @@ class Collector(logging.Handler):
         self.keep(Notice(record.getMessage(), record.name, level=record.levelno))
 
     def drain(self) -> list[Notice]:
-        new, self._new = self._new, []
+        new = self._new
+        self._new = []
         return new
 
     def _keep_warning(

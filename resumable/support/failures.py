@@ -47,7 +47,8 @@ def scrubbed(error: Exception) -> Exception:
         link = link.__cause__ or link.__context__
     if not _leaks(error):
         return error
-    error.__cause__, error.__suppress_context__ = None, True
+    error.__cause__ = None
+    error.__suppress_context__ = True
     return _with_text(error, without_secrets(str(error))) if _leaks(error) else error
 
 

@@ -19,7 +19,8 @@ class Record:
     text: str | None = None  # kept by the codec
 
     def __init_subclass__(cls, tag: str = "", writes_tag: bool = True) -> None:
-        cls.tag, cls.writes_tag = tag, writes_tag
+        cls.tag = tag
+        cls.writes_tag = writes_tag
         if tag in TAGGED and TAGGED[tag].__qualname__ != cls.__qualname__:
             raise TypeError(f"The tag {tag!r} already names {TAGGED[tag].__name__} in saved states. Choose another.")
         if tag:

@@ -40,7 +40,8 @@ def default_store() -> Any:
 
 
 def swap_worker_info(info: Any) -> Any:
-    before, worker._worker_info = worker._worker_info, info
+    before = worker._worker_info
+    worker._worker_info = info
     return before
 
 

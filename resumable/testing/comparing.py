@@ -75,20 +75,18 @@ def _digest(value: Any) -> bytes:
     kind: object
     if isinstance(value, torch.Tensor):
         flat = value.detach().cpu().to_dense().reshape(-1).clone(memory_format=torch.contiguous_format)
-        kind, data = (
-            (value.dtype, value.shape),
-            flat.view(torch.uint8).numpy().tobytes() if len(flat) else b"",
-        )
+        kind = (value.dtype, value.shape)
+        data = flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
     elif (members := _members(value)) is not None:
-        kind, data = [key for key, _ in members], b"".join(_digest(member) for _, member in members)
+        kind = [key for key, _ in members]
+        data = b"".join(_digest(member) for _, member in members)
     elif hasattr(value, "__array_interface__"):  # arrays, their scalars, and PIL images
         array = np.asarray(value)
-        kind, data = (array.dtype, array.shape, getattr(value, "mode", None)), array.tobytes()
+        kind = (array.dtype, array.shape, getattr(value, "mode", None))
+        data = array.tobytes()
     else:
-        kind, data = (
-            None,
-            repr(value).encode("utf-8", "backslashreplace") if _is_scalar(value) else pickle.dumps(value),
-        )
+        kind = None
+        data = repr(value).encode("utf-8", "backslashreplace") if _is_scalar(value) else pickle.dumps(value)
     return xxhash.xxh3_64_digest(f"{type(value).__name__} {kind}".encode() + data)
 
 

@@ -23,15 +23,18 @@ def assert_gives_source(loader: Any, source: Any, max_steps: int | None) -> None
     batches = list(islice(loader, max_steps))
     ranks: list[Any] = [(len(batches), [Leaf(*row) for batch in batches for row in batch])]
     if len(members) > 1:
-        own, ranks = ranks[0], [None] * dist.get_world_size()
+        own = ranks[0]
+        ranks = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, own)
         ranks = [ranks[member] for member in members]
     if any(steps == max_steps for steps, _ in ranks):
         raise AssertionError(f"source= compares a whole epoch, and it has not ended after max_steps={max_steps}.")
-    found, expected = [row for _, rows in ranks for row in rows], list(map(row_digest, _rows_of(source)))
+    found = [row for _, rows in ranks for row in rows]
+    expected = list(map(row_digest, _rows_of(source)))
     sketches = {row.digest: row.sketch for row in (*found, *expected)}
     counts = [Counter(row.digest for row in rows) for rows in (expected, found)]
-    lost, extra = counts[0] - counts[1], counts[1] - counts[0]
+    lost = counts[0] - counts[1]
+    extra = counts[1] - counts[0]
     if lost or extra:
         raise AssertionError(
             f"An epoch gives {len(found)} rows and the source {len(expected)}: {lost.total()} rows lost, and "

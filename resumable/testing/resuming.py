@@ -111,13 +111,15 @@ class ResumeCheck:
 
     def resume(self, cuts: list[int]) -> None:
         """Run once, and go on in a fresh loader at each of these steps."""
-        loader, given = self._make(), 0
+        loader = self._make()
+        given = 0
         for cut in cuts:
             batches = iter(loader)
             found = _summaries(batches, cut - given)
             where = f"resumed at step {given}" if given else "not resumed at all"
             self._compare(self.expected.first[given:cut], found, given, where, resumed=bool(given))
-            loader, given = self._resumed(loader), cut
+            loader = self._resumed(loader)
+            given = cut
             del batches
         where = f"resumed at step {' and then at step '.join(map(str, cuts))}"
         rest = self.expected.first[given:]
@@ -162,8 +164,10 @@ class ResumeCheck:
     ) -> None:
         for step, (wanted, got) in enumerate(zip_longest(expected, found), offset):
             if difference := first_difference(wanted, got):
-                wanted_rows, rows = _rows(expected), _rows(found)
-                lost, extra = (wanted_rows - rows).total(), rows - wanted_rows
+                wanted_rows = _rows(expected)
+                rows = _rows(found)
+                lost = (wanted_rows - rows).total()
+                extra = rows - wanted_rows
                 known = wanted_rows + _rows(earlier)
                 repeated = sum(count for row, count in extra.items() if row in known)
                 changed = extra.total() - repeated

@@ -28,7 +28,8 @@ class Bounds:
     def asked_for(cls, model: Any, collator: Any) -> Self:
         """The forms that the model's signature names, and those that the collator's options ask for."""
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside a PEFT model
-        parameters, config = inspect.signature(model.forward).parameters, getattr(model, "config", None)
+        parameters = inspect.signature(model.forward).parameters
+        config = getattr(model, "config", None)
         takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         wanted = set(FLASH_FORMS if getattr(collator, "return_flash_attn_kwargs", False) else ())
         wanted |= {"seq_idx"} if getattr(collator, "return_seq_idx", False) else set()

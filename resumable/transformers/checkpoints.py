@@ -49,7 +49,8 @@ class Start(NamedTuple):
     def stock_epoch(self, saves_by_epoch: bool) -> tuple[int, bool]:
         """For a checkpoint without our state: the epoch to start, and whether some of its data has been trained on."""
         assert self.trainer_state
-        state, step = self.trainer_state, self.global_step
+        state = self.trainer_state
+        step = self.global_step
         epoch = state["epoch"] or 0
         if state.get("num_train_epochs") != sys.maxsize:
             return int(epoch), bool(epoch % 1)
@@ -68,10 +69,12 @@ def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: RunPr
 
 def load(folder: Path) -> Start:
     trainer_state = json.loads((folder / TRAINER_STATE).read_text())
-    mark, path = (trainer_state.get("stateful_callbacks") or {}).get(KEY), folder / TRAINER_FILE
+    mark = (trainer_state.get("stateful_callbacks") or {}).get(KEY)
+    path = folder / TRAINER_FILE
     if not mark and not path.exists():
         return Start(folder, None, trainer_state)
-    state, figures = read(path, "the position of the data"), dict(mark["attributes"] if mark else {})
+    state = read(path, "the position of the data")
+    figures = dict(mark["attributes"] if mark else {})
     if mark and (not isinstance(state, dict) or state.get("checksum") != figures.pop("checksum")):
         raise _damaged(path, "the position of the data", "damaged (it belongs to another checkpoint)")
     return Start(folder, state, trainer_state, RunProgress(**figures))

@@ -49,7 +49,8 @@ class LoadingMixin(_Base):  # type: ignore[misc]
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self.gather_function = partial(self._gather_evaluated, dataloader)
         # Each rank's loss must be of its own batch alone, since batches may differ in size or only pad a step.
-        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
+        averages = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False
         try:
             with hiding_source_ids(self.model, dataloader.loader):
                 return super().evaluation_loop(dataloader, *args, **kwargs)._replace(num_samples=dataloader.rows_given)

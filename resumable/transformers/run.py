@@ -46,7 +46,10 @@ class BatchUse(NamedTuple):
 
 class Run(TrainerCallback):  # type: ignore[misc]
     def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, use: BatchUse) -> None:
-        self.loader, self._control, self._args, self._repeats = loader, control_of(loader), args, use.repeats
+        self.loader = loader
+        self._control = control_of(loader)
+        self._args = args
+        self._repeats = use.repeats
         # The Trainer fetches a whole accumulation before it trains on any of it, so the seeding moves to `seed_step`.
         self._seeds_steps = loader.seed_steps
         loader.seed_steps = False
@@ -54,7 +57,10 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._batches: Batches | None = None
         self._batch: Any = None  # while it has repeats left
         self._repeats_done = self._repeats_trained = start.figures.repeats_done % use.repeats
-        self._fetched, self._at_end, self._is_short, self._goes_on = 0, False, False, False
+        self._fetched = 0
+        self._at_end = False
+        self._is_short = False
+        self._goes_on = False
         self._saves_at_epoch_end = self._is_epoch_over = self.is_preempted = False
         self._accumulation: int = args.gradient_accumulation_steps
         self._steps_a_batch = use.repeats * use.turns
@@ -62,7 +68,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._length = self._left = self._estimated = 0
         self._trained_step = self._control.position.step
         try:
-            self._length, self._left = len(loader), steps_left(loader)
+            self._length = len(loader)
+            self._left = steps_left(loader)
         except TypeError:
             if self._needs_steps_ahead():
                 self._estimated = start.figures.estimated_steps or max(
@@ -81,12 +88,14 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """The epoch's batches. They stop short of its end, to which `on_step_end` moves the position."""
         if not self._batches or not self._goes_on:
             self._batches = self._begin_epoch()
-        self._fetched, self._is_epoch_over = 0, False
+        self._fetched = 0
+        self._is_epoch_over = False
         while self._has_next() and self.loader.epoch < (self._epochs or math.inf):
             if self._batch is None:
                 self._control.hold()
                 self._batch = next(self._batches)
-            batch, self._repeats_done = self._batch, (self._repeats_done + 1) % self._repeats
+            batch = self._batch
+            self._repeats_done = (self._repeats_done + 1) % self._repeats
             self._batch = batch if self._repeats_done else None
             self._keys.append(self._control.step_key())
             yield batch
@@ -100,7 +109,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         if self._is_epoch_over:
             return is_last or not self.is_preempted  # else the epoch goes on in the next job
         if control.should_save and (is_last or control.should_epoch_stop):
-            control.should_save, self._saves_at_epoch_end = False, True
+            control.should_save = False
+            self._saves_at_epoch_end = True
         return True
 
     def note_fetched(self, count: int, control: Any) -> None:
@@ -137,10 +147,13 @@ class Run(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         args.gradient_accumulation_steps = self._accumulation
-        epoch, step = self.loader.epoch, self.loader.step
+        epoch = self.loader.epoch
+        step = self.loader.step
         if self._at_end and self._batches:
             next(self._batches, None)  # it moves to the next epoch
-            state.epoch, control.should_epoch_stop, self._left = epoch + 1.0, True, self._length
+            state.epoch = epoch + 1.0
+            control.should_epoch_stop = True
+            self._left = self._length
             if epoch + 1 >= (self._epochs or math.inf):
                 control.should_training_stop = True
                 control.should_save = control.should_save or args.save_strategy == "steps"
@@ -157,7 +170,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._keys.clear()
         self._is_epoch_over = True
-        control.should_save, self._saves_at_epoch_end = control.should_save or self._saves_at_epoch_end, False
+        control.should_save = control.should_save or self._saves_at_epoch_end
+        self._saves_at_epoch_end = False
         # The Trainer ends an epoch itself after `max_steps`, which may be too low if it is an estimate.
         self._goes_on = not self._at_end and self._fetched >= self.max_steps * self._accumulation
         if not self._at_end and not self._goes_on and not control.should_training_stop:  # a callback has ended it
@@ -170,7 +184,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
         batches = iter(self.loader)
         if self.loader.step and not batches.has_next():  # a change has left nothing of this epoch
             next(batches, None)
-            batches, self._left = iter(self.loader), self._length
+            batches = iter(self.loader)
+            self._left = self._length
             self._note_trained()
         return batches
 
@@ -180,7 +195,8 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def _note_trained(self) -> None:
         """Release the batches of an optimizer step. One that has repeats left still waits."""
         self._control.release(keep_last=self._batch is not None)
-        self._trained_step, self._repeats_trained = self._control.position.step, self._repeats_done
+        self._trained_step = self._control.position.step
+        self._repeats_trained = self._repeats_done
 
     def _updates(self, steps: int) -> int:
         return -(-steps * self._steps_a_batch // self._accumulation)

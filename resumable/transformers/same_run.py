@@ -17,16 +17,20 @@ class LossSums(TrainerCallback):  # type: ignore[misc]
     """Saves and restores the Trainer's sums of the loss: since the last logging step, and over the whole run."""
 
     def __init__(self, trainer: Any, start: Start) -> None:
-        self._trainer, self._saved = trainer, start.figures
+        self._trainer = trainer
+        self._saved = start.figures
         self._first_step = start.figures.first_step if start.figures.losses else start.global_step
         self._sum: torch.Tensor | None = None
-        losses, job = start.figures.losses or (0.0,), whole_job()
+        losses = start.figures.losses or (0.0,)
+        job = whole_job()
         self._unadded = losses[job.rank] if len(losses) == job.world_size else sum(losses) / len(losses)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        trainer, saved = self._trainer, self._saved
+        trainer = self._trainer
+        saved = self._saved
         if saved.losses:
-            trainer._globalstep_last_logged, trainer._total_loss_scalar = saved.logged_step, saved.logged_loss
+            trainer._globalstep_last_logged = saved.logged_step
+            trainer._total_loss_scalar = saved.logged_loss
             trainer._initial_global_step = saved.first_step
         if hasattr(trainer, "_tr_loss"):  # transformers 4 shows its sum only at the end of a step
             self.follow(trainer._tr_loss)
@@ -54,13 +58,16 @@ class JitCheckpointing(TrainerCallback):  # type: ignore[misc]
     """For `enable_jit_checkpoint`. The stock callback would save within a step, and on each rank alone."""
 
     def __init__(self, stock: Any, run: Run, accelerator: Any) -> None:
-        self._stock, self._run, self._accelerator = stock, run, accelerator
+        self._stock = stock
+        self._run = run
+        self._accelerator = accelerator
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         manager = self._stock.jit_manager
         requested = torch.tensor([int(manager.is_checkpoint_requested)], device=args.device)
         if self._accelerator.gather(requested).any():
-            manager.is_checkpoint_requested, self._run.is_preempted = False, True
+            manager.is_checkpoint_requested = False
+            self._run.is_preempted = True
             control.should_save = control.should_training_stop = True
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:

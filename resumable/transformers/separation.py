@@ -26,7 +26,8 @@ class Separation:
     """Gives each batch its bounds. It asks the model at the first one, when the trainer has made that ready to run."""
 
     def __init__(self, trainer: Any, collator: Collator) -> None:
-        self._trainer, self._collator = trainer, collator
+        self._trainer = trainer
+        self._collator = collator
 
     def __call__(self, batch: Any) -> Any:
         return self._bounds(batch)
@@ -133,7 +134,8 @@ def _splits_rows(accelerator: Any, model: Any) -> bool:
 @contextmanager
 def _for_a_trial(trainer: Any) -> Iterator[Any]:
     """The model without dropout. The RNG states are kept, and nothing is compiled for the trial's shape."""
-    model, device = trainer.model_wrapped, trainer.args.device
+    model = trainer.model_wrapped
+    device = trainer.args.device
     model = model.module if isinstance(model, DataParallel | DistributedDataParallel) else model
     modes = {module: module.training for module in model.modules()}
     model.eval()

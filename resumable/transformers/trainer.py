@@ -64,7 +64,8 @@ class ResumableTrainerMixin(LoadingMixin):
         self._is_trl = any(kind.__module__.partition(".")[0] == "trl" for kind in type(self).__mro__)
         self._run: Run | None = None
         self._start: tuple[Start, int] | None = None  # with the user's `max_steps`, while `train` runs
-        self._undo_run, self._unprepared = ExitStack(), []
+        self._undo_run = ExitStack()
+        self._unprepared = []
         if any(isinstance(each, ResumableDataset) for each in (*args, kwargs.get("train_dataset"))):
             self._refuse_own_sampler()
         datasets = {name: self._stand_in(value) for name, value in kwargs.items() if name.endswith("_dataset")}
@@ -92,7 +93,8 @@ class ResumableTrainerMixin(LoadingMixin):
             )
             return super().train(resume_from_checkpoint, *args, **kwargs)
         before = {name: getattr(self.args, name) for name in _SET_DURING_A_RUN}
-        self._start, self.args.ignore_data_skip = (start, self.args.max_steps), True
+        self._start = (start, self.args.max_steps)
+        self.args.ignore_data_skip = True
         self.args.eval_on_start = self.args.eval_on_start and not start.state  # the run has had that evaluation
         try:
             # On the object, since a subclass may override the method.
@@ -217,7 +219,8 @@ class ResumableTrainerMixin(LoadingMixin):
 
     def _load(self, loader: ResumableDataLoader) -> None:
         assert self._start
-        start, control = self._start[0], control_of(loader)
+        start = self._start[0]
+        control = control_of(loader)
         control.attach_to_trainer()
         if start.state:
             loader.load_state_dict(start.state)

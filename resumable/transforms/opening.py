@@ -60,7 +60,8 @@ def open_tokens(
         ...     [row["input_ids"].tolist() for row in open_tokens(file.name, 3, dtype="uint16").head()]
         [[0, 1, 2], [3, 4, 5]]
     """
-    length, seed = require_count("length", length, 1), optional_count("seed", seed, 0)
+    length = require_count("length", length, 1)
+    seed = optional_count("seed", seed, 0)
     return Pipeline(token_files(paths, length, dtype, bool(shuffle), seed))
 
 

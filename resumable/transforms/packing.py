@@ -84,7 +84,8 @@ def pack(
         require_column("Each of keep", name)
         if name in ("input_ids", "labels", "position_ids"):
             raise OptionError(f"keep cannot name {name!r}, which pack makes itself. Copy it to another name in a map.")
-    eos, pad = optional_count("eos", eos, 0), require_count("pad", pad, -100)
+    eos = optional_count("eos", eos, 0)
+    pad = require_count("pad", pad, -100)
     plan = partial(Packed, column=column, length=length, method=method, eos=eos, pad=pad, keep=keep, overlong=overlong)
     plan = partial(plan, separate=bool(separate), source_ids=bool(source_ids))
     return regrouped(source, plan, f"pack({length}, method={method!r})")

@@ -143,7 +143,8 @@ class Pipeline(SourceSpec):
             >>> Pipeline(range(100)).head(2)
             [0, 1]
         """
-        n, options = require_count("n", n, 0), Options()
+        n = require_count("n", n, 0)
+        options = Options()
         source = self.adapt(options)
         plan, names, exclusions, layout = build(source, options.rules, ())
         spec = PipelineSpec(plan, names, source.seed, 0, False, options.retry_timeout, exclusions)

@@ -42,7 +42,8 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
     """
 
     def get_train_dataloader(self) -> Any:
-        args, dataset = self.args, undivided(self._shuffled(self.train_dataset))
+        args = self.args
+        dataset = undivided(self._shuffled(self.train_dataset))
         if self.accelerator.split_batches:
             raise OptionError("GRPO divides each generation among the ranks itself. Leave out split_batches=True.")
         if runtime_of(dataset).gives_batches:
@@ -52,7 +53,8 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         first = self.accelerator.process_index * own
         collator = self._get_collator_with_removed_columns(self.data_collator, description="Training")
         collator = partial(_own_part, collator, prompts, self.num_generations, range(first, first + own))
-        last_step, start = self._train_options["last_step"], self._start[0] if self._start else Start()
+        last_step = self._train_options["last_step"]
+        start = self._start[0] if self._start else Start()
         drops = last_step == "drop" or (last_step is None and start.rules.follows_trainer_options)
         loader = self._loader(
             dataset, prompts, collator, drop_last=drops or args.dataloader_drop_last, **self._train_options
@@ -60,7 +62,8 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         control_of(loader).advises_on_lanes = False
         if not self._start:
             return loader
-        self._step, self._buffered_inputs = start.figures.repeats_done, None
+        self._step = start.figures.repeats_done
+        self._buffered_inputs = None
         self._load(loader)
         run = self._begin_run(loader, repeats=self.num_iterations * args.steps_per_generation)
         return TrainBatches(run, lambda batch: batch)
@@ -77,7 +80,8 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         if own["step"] % (self.num_iterations * self.args.steps_per_generation) == self._step:
             self._step = own["step"]
         if own.get("generation") == self._generation_shape():
-            path, device = self._completions_file(folder), self.args.device
+            path = self._completions_file(folder)
+            device = self.args.device
             self._buffered_inputs = checkpoints.read(path, "the completions in use", device)
 
     def _completions_file(self, folder: Path) -> Path:

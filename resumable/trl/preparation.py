@@ -36,7 +36,8 @@ def prepared(
     sample: PreparedSample, prepare: Callable[[PreparedSample], Any], packing: Packing | None = None
 ) -> ResumableDataset:
     """The dataset that `sample` stands for, with the stages that `prepare` adds to a sample of each of its sources."""
-    dataset, first = sample.stands_for, _with_lists(next(iter(sample)))
+    dataset = sample.stands_for
+    first = _with_lists(next(iter(sample)))
     source = arguments_of(dataset).source
     rows = {_kind_of(row): row for row in map(_with_lists, first_rows(dataset, source))} or {_kind_of(first): first}
     by_kind = {kind: _stages(row, prepare) for kind, row in rows.items()}
@@ -59,7 +60,8 @@ class _Prepared(SourceSpec):
     packing: Packing | None
 
     def adapt(self, options: Options) -> Source:
-        pipeline, is_by_source = Pipeline(self.source), options.rules.prepares_each_source
+        pipeline = Pipeline(self.source)
+        is_by_source = options.rules.prepares_each_source
         if is_by_source:
             pipeline = pipeline.map(self.preparation).filter(_is_kept)
         else:

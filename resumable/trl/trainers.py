@@ -99,11 +99,13 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]
         if not _has_single_rows(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, packing, *others)
         own = copy.copy(args)
-        own.shuffle_dataset, own.max_length = False, None if packing else args.max_length
+        own.shuffle_dataset = False
+        own.max_length = None if packing else args.max_length
 
         def prepare(sample: Any) -> Any:
             """As the constructor would for a dataset that begins with this sample."""
-            row, before = next(iter(sample)), self.completion_only_loss
+            row = next(iter(sample))
+            before = self.completion_only_loss
             if args.assistant_only_loss and not is_conversational(row) and not is_conversational_from_value(row):
                 raise OptionError(
                     f"assistant_only_loss=True needs conversations, and a source has rows of {sorted(row)}. Turn those "

@@ -33,7 +33,8 @@ class Channel:
     """
 
     def __init__(self, group: DataParallelGroup, timeout: float, purpose: str) -> None:
-        self.group, self._timeout = group, timeout
+        self.group = group
+        self._timeout = timeout
         self._pid = os.getpid()
         self._frame = _SMALLEST_FRAME
         self._gloo: Any = None
@@ -82,7 +83,8 @@ class Channel:
         if self._finish_last:  # it decides the size of this frame, so no member may leave it out
             self._finish_last()
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        data, frame = _LENGTH.pack(len(data)) + data, self._frame
+        data = _LENGTH.pack(len(data)) + data
+        frame = self._frame
         with self._waiting_for(what):
             work, frames = self._all_gather(data[:frame], frame)
 

@@ -14,7 +14,8 @@ from resumable.order.rng import digest
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.support.torch_internals import default_store
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.001, 0.1  # seconds between two looks at the store
+FIRST_PAUSE = 0.001
+LONGEST_PAUSE = 0.1  # seconds between two looks at the store
 
 
 def meet(group: DataParallelGroup, purpose: str, timeout: float) -> tuple[Any, list[int]]:
@@ -22,7 +23,9 @@ def meet(group: DataParallelGroup, purpose: str, timeout: float) -> tuple[Any, l
     store = dist.PrefixStore(f"resumable/{purpose}/{digest(group.members)}", default_store())
     token = secrets.token_hex(8)
     store.set(f"token/{group.rank}", token)
-    deadline, pause, meeting = time.monotonic() + timeout, FIRST_PAUSE, None
+    deadline = time.monotonic() + timeout
+    pause = FIRST_PAUSE
+    meeting = None
     ranks = range(group.world_size)
     while not (meeting and store.check([f"{meeting}/agreed"])):
         if time.monotonic() > deadline:

@@ -74,14 +74,18 @@ class BatchMessage:
     """
 
     def __init__(self, label: Label, shared: torch.Tensor | None, bounds: list[int], large: list[torch.Tensor]) -> None:
-        self.label, self.shared, self._bounds, self._large = label, shared, bounds, large
+        self.label = label
+        self.shared = shared
+        self._bounds = bounds
+        self._large = large
         self.size = bounds[-1] + sum(map(len, large))
         self._contents: list[Any] | None = None
 
     def open(self) -> list[Any]:
         if self._contents is None:
             self.shared = _arrived[self.label] = _arrived[self.label] if self.shared is None else self.shared
-            shared, large = self.shared.numpy().data, (each.numpy() for each in self._large)
+            shared = self.shared.numpy().data
+            large = (each.numpy() for each in self._large)
             self._contents = [pickle.loads(shared[start:stop], buffers=large) for start, stop in pairwise(self._bounds)]
             shared[_FULL] = False
         return self._contents
@@ -122,7 +126,9 @@ class MessageWriter:
 
 class _SharedWriter:
     def __init__(self, shared: torch.Tensor) -> None:
-        self.shared, self._memory, self.end = shared, shared.numpy().data, _FULL + 1
+        self.shared = shared
+        self._memory = shared.numpy().data
+        self.end = _FULL + 1
         self.large: list[torch.Tensor] = []
         self._shared: dict[int, torch.Tensor] = {}
 
@@ -135,9 +141,11 @@ class _SharedWriter:
 
     def write(self, data: Any) -> None:
         data = pickle.PickleBuffer(data).raw()
-        start, self.end = self.end, self.end + len(data)
+        start = self.end
+        self.end = self.end + len(data)
         if self.end > len(self._memory):
-            before, self.shared = self._memory, shared_bytes(max(self.end + _SMALLEST_BUFFER, 2 * len(self._memory)))
+            before = self._memory
+            self.shared = shared_bytes(max(self.end + _SMALLEST_BUFFER, 2 * len(self._memory)))
             self._memory = self.shared.numpy().data
             self._memory[:start] = before[:start]
         self._memory[start : self.end] = data

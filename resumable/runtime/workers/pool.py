@@ -40,7 +40,9 @@ REPLY_SECONDS = 0.02
 
 class _Worker(Dataset[Reply]):
     def __init__(self, spec: PipelineSpec, batching: Batching, options: Mapping[str, Any]) -> None:
-        self._spec, self._batching, self._prefetch_factor = spec, batching, options["prefetch_factor"] or 2
+        self._spec = spec
+        self._batching = batching
+        self._prefetch_factor = options["prefetch_factor"] or 2
         self._user_init: Callable[[int], None] | None = options["worker_init_fn"]
         if spec.datasets and all(map(is_stream, spec.datasets)):  # each lane calls it, for its own copy
             self._user_init = None
@@ -64,7 +66,9 @@ class _Worker(Dataset[Reply]):
             self._made, self._budget = 0, PrefetchBudget(self._prefetch_factor)
             self._writer = MessageWriter()  # the last pass may have left messages unopened
         assert self._lanes
-        made, budget, message = self._made, self._budget, None
+        made = self._made
+        budget = self._budget
+        message = None
         self._lanes.set_queue_rounds(budget.rounds)
         until = min(request.taken + allowed(budget.rounds, request.taken), made + budget.rounds_a_reply)
         if made < until and not self._lanes.finished:

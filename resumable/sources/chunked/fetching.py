@@ -43,13 +43,16 @@ class _ChunkedStream(Stream):
     """A second stream from the same cursor runs ahead, and shows which chunks are needed until when."""
 
     def __init__(self, plan: Chunked, context: Context, at: ChunksCursor, reader: ChunkReader) -> None:
-        self._plan, self._reader, self._look = plan, reader, plan.look
+        self._plan = plan
+        self._reader = reader
+        self._look = plan.look
         self.inner = plan.inner.open(context, at.at)
         services = replace(context.services, saves_rows=False, rows_at_once=ROWS_READ_AHEAD_AT_ONCE)
         self._lookahead = plan.inner.open(context._replace(services=services, reading=context.reading.lenient()), at.at)
         self._taken = self._looked_at = self._next_release = 0
         self._needed_until: dict[int, int] = {}
-        self._digests, self._openings = at.digests, reader.openings
+        self._digests = at.digests
+        self._openings = reader.openings
 
     def restore(self) -> None:
         restored(self._lookahead)

@@ -21,7 +21,8 @@ ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1
 MOST_OPEN = 128  # for a lane; each takes up to three file descriptors
 # Part of the state format: a chunk's digest covers so many evenly spread samples of so many bytes.
-SAMPLES, SAMPLE_BYTES = 32, 1 << 13
+SAMPLES = 32
+SAMPLE_BYTES = 1 << 13
 
 Read = Callable[[int, int], Any]  # from a chunk's number and a row's number in it
 
@@ -77,7 +78,9 @@ class _Open(NamedTuple):
 
 class ChunkReader(RowDecoder):
     def __init__(self, chunk_format: ChunkFormat, cache: Cache, retrier: Retrier) -> None:
-        self._format, self._cache, self._retrier = chunk_format, cache, retrier
+        self._format = chunk_format
+        self._cache = cache
+        self._retrier = retrier
         self.uses_rng = chunk_format.uses_rng
         self._item = chunk_format.items(self._read)
         self._open: dict[int, _Open] = {}

@@ -18,7 +18,9 @@ class References(Shard):
     seekable = True
 
     def __init__(self, number: int, chunk: ChunkFile) -> None:
-        self.name, self.first_row, self.rows = chunk.name, chunk.start, chunk.stop - chunk.start
+        self.name = chunk.name
+        self.first_row = chunk.start
+        self.rows = chunk.stop - chunk.start
         self.file = chunk.name, ""
         self.first = (number << ROW_BITS) + chunk.start
 
@@ -32,7 +34,10 @@ class ChunkSample:
     """So many rows from all over some chunks: one at random from each of as many equal stretches."""
 
     def __init__(self, chunks: Sequence[References], size: int, seed: int, fixed: bool) -> None:
-        self.chunks, self.size, self._seed, self._fixed = chunks, size, seed, fixed
+        self.chunks = chunks
+        self.size = size
+        self._seed = seed
+        self._fixed = fixed
         self._starts = np.cumsum([0, *(chunk.count() for chunk in chunks)])
         self._firsts = np.array([chunk.first for chunk in chunks])
         self.numbers = np.zeros(0, int)  # of the chunks, in the dataset's `ShardNames`
@@ -44,13 +49,15 @@ class ChunkSample:
         return [_Sampled(self, start, stop) for start, stop in pairwise(bounds)]
 
     def rows(self, start: int, stop: int, epoch: int | str) -> Chunk:
-        total, key = int(self._starts[-1]), (self._seed, 0 if self._fixed else epoch, self.chunks[0].first, "sample")
+        total = int(self._starts[-1])
+        key = (self._seed, 0 if self._fixed else epoch, self.chunks[0].first, "sample")
         first, rest = divmod(start * total + entropy(key) % self.size, self.size)
         bounds = first + (np.arange(stop - start + 1) * total + rest) // self.size
         rows = bounds[:-1] + permute(np.arange(start, stop), 1 << 48, key) % np.diff(bounds)
         chunks = np.searchsorted(self._starts, rows, side="right") - 1
         references = self._firsts[chunks] + rows - self._starts[chunks]
-        rows, shards = references % (1 << ROW_BITS), self.numbers[chunks]
+        rows = references % (1 << ROW_BITS)
+        shards = self.numbers[chunks]
         return Chunk(references.tolist(), 0, UNCHECKED, origin_rows=rows, origin_shards=shards)
 
 
@@ -58,7 +65,10 @@ class _Sampled(Shard):
     seekable = True
 
     def __init__(self, sample: ChunkSample, start: int, stop: int) -> None:
-        self._sample, self._start, self.rows, self.name = sample, start, stop - start, f"sample from {start}"
+        self._sample = sample
+        self._start = start
+        self.rows = stop - start
+        self.name = f"sample from {start}"
 
     def identity(self) -> object:
         return self._start, self.rows, [] if self._start else [(each.name, each.rows) for each in self._sample.chunks]

@@ -66,7 +66,8 @@ def chunked_source(
     typical = -(-total // max(1, len(chunks)))
     # A larger window would only hold more chunks in the cache at once.
     own_buffer = min(LARGEST_DEFAULT_BUFFER, typical * (options.open_shards or USUAL_OPEN_SHARDS))
-    shuffle, seed = options.shuffle(own_buffer if shuffled else 0, own_seed or 0), options.seed_or(own_seed or 0)
+    shuffle = options.shuffle(own_buffer if shuffled else 0, own_seed or 0)
+    seed = options.seed_or(own_seed or 0)
     derived = options.shuffle_buffer is None
     shards = [References(number, chunk) for number, chunk in zip(numbers, chunks, strict=True)]
     sharded = partial(Sharded, shuffle=shuffle, widens=False, derives_buffer=derived)  # an open chunk takes cache room

@@ -60,7 +60,8 @@ def _holds_number_lists(column: pa.ChunkedArray) -> bool:
 def _spans(bounds: list[np.ndarray]) -> np.ndarray:
     """Each row's piece, start and stop, from the offsets of each piece."""
     pieces = np.repeat(np.arange(len(bounds)), [len(each) - 1 for each in bounds])
-    starts, stops = np.concatenate([each[:-1] for each in bounds]), np.concatenate([each[1:] for each in bounds])
+    starts = np.concatenate([each[:-1] for each in bounds])
+    stops = np.concatenate([each[1:] for each in bounds])
     return np.column_stack([pieces, starts, stops])
 
 
@@ -119,7 +120,8 @@ class _Strings(Column):
 
 class _Numbers(Column):
     def __init__(self, values: np.ndarray, format: str) -> None:
-        self._values, self._format = values, format
+        self._values = values
+        self._format = format
 
     def rows(self, index: np.ndarray) -> list[Any]:
         values = self._pick(index)
@@ -139,7 +141,8 @@ class _NumberLists(Column):
         self._format = format
         chunks = list(filter(len, column.chunks))
         values = [chunk.flatten().to_numpy() for chunk in chunks]
-        self._pieces, self._dtype = [each.data for each in values], values[0].dtype
+        self._pieces = [each.data for each in values]
+        self._dtype = values[0].dtype
         self._spans = _spans([np.append(0, chunk.value_lengths().to_numpy().cumsum()) for chunk in chunks])
         lengths = self._spans[:, 2] - self._spans[:, 1]
         self._even = bool(lengths[0] and (lengths == lengths[0]).all())

@@ -93,7 +93,8 @@ class _Above:
 
 class _Compiler:
     def __init__(self, dataset: Any, options: Options) -> None:
-        self._dataset, self._options = dataset, options
+        self._dataset = dataset
+        self._options = options
         self.identities: list[Any] = []
         self.shards: list[Shard] = []
         self.stages: list[Any] = []
@@ -214,7 +215,8 @@ class _Compiler:
             if not (_in_source_order(plan, below) and plan.seekable):
                 remedy = "Number the rows first, on Parquet or Arrow data, before any filter or shuffle."
                 return self._whole_stream(node, above, "with_indices", remedy)
-            entries, index = [], 0
+            entries = []
+            index = 0
             for shard, stages, _ in plan.entries:
                 entries.append(Entry(shard, (*stages, stage.counting_from(index - shard.first_row))))
                 index += shard.count()

@@ -26,18 +26,22 @@ def is_plain_csv(builder: Any) -> bool:
 
 class CsvShard(SequentialShard):
     def read(self, request: Request) -> Iterator[Chunk]:
-        config, offset = self.builder.config, request.offset
+        config = self.builder.config
+        offset = request.offset
         has_header = config.header == 0 or config.names is None
         header = b""
         if offset and has_header:
             self.fetch_only(0, SMALLEST_BLOCK)
             header = self.contents_from(0).readline()
         lines = _Lines(header, self.contents_from(offset), offset, config.encoding_errors or "strict")
-        row, lines.due = request.row if offset else 0, config.chunksize
+        row = request.row if offset else 0
+        lines.due = config.chunksize
         for table in self.tables(lines):
             span = self.span_of(offset, lines.offset, request.piece) if lines.offset else None
             yield Chunk(table, row, table_digest(table, self.stored_size), offset, span=span)
-            row, offset, lines.due = row + len(table), lines.offset, config.chunksize
+            row = row + len(table)
+            offset = lines.offset
+            lines.due = config.chunksize
 
 
 class _Lines(io.TextIOBase):
@@ -47,7 +51,9 @@ class _Lines(io.TextIOBase):
     """
 
     def __init__(self, header: bytes, file: IO[bytes], offset: int, errors: str) -> None:
-        self._header, self._lines, self._errors = header, iter(file.readline, b""), errors
+        self._header = header
+        self._lines = iter(file.readline, b"")
+        self._errors = errors
         self._offset: int | None = offset
         self.due = 0
 
@@ -60,9 +66,11 @@ class _Lines(io.TextIOBase):
 
     def read(self, size: int | None = -1) -> str:
         lines = list(islice(self._lines, min(max(1, self.due), LINES_AT_ONCE)))
-        data, self.due = b"".join(lines), self.due - len(lines)
+        data = b"".join(lines)
+        self.due = self.due - len(lines)
         if self._offset is not None:
             # A lone carriage return ends a row too, and then a line may hold rows of the next chunk.
             self._offset = self._offset + len(data) if data.count(b"\r") == data.count(b"\r\n") else None
-        header, self._header = self._header, b""
+        header = self._header
+        self._header = b""
         return (header + data).decode("utf-8", self._errors)

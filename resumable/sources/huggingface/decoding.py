@@ -22,8 +22,10 @@ class _Shell:
     _distributed = _shuffling = _starting_state_dict = None
 
     def __init__(self, feed: Feed, features: Features | None, formatting: Any, tokens: Any, rows: int) -> None:
-        self._ex_iterable, self.features = feed, features
-        self._formatting, self._token_per_repo_id = formatting, tokens
+        self._ex_iterable = feed
+        self.features = features
+        self._formatting = formatting
+        self._token_per_repo_id = tokens
         # Tensor formats choose a dtype by the batch, so those must see one row at a time, as in the source.
         self._rows_at_once = 1 if formatting else rows
 
@@ -37,7 +39,10 @@ class Formatting(RowDecoder):
     keeps_values = True
 
     def __init__(self, traits: NodeTraits, features: Features | None, formatting: Any, tokens: Any) -> None:
-        self._traits, self._features, self._formatting, self._tokens = traits, features, formatting, tokens
+        self._traits = traits
+        self._features = features
+        self._formatting = formatting
+        self._tokens = tokens
         self._format = "python" if is_python_format(formatting) else formatting.format_type
         self._schema = features.arrow_schema if features else None
         self._decoded = {name for name, feature in (features or {}).items() if require_decoding(feature)}

@@ -46,7 +46,8 @@ def object_starts(data: bytes, line_starts: np.ndarray, rows: int | None) -> np.
 def rest_of_object(data: bytes, file: IO[bytes]) -> bytes:
     """The lines that complete the last object of these whole lines, which is usually none."""
     begun = data[_last_certain_start(data) :]
-    lines, size = [begun], 0
+    lines = [begun]
+    size = 0
     while size < LONGEST_OBJECT and _is_cut(lines) and (line := file.readline()):
         lines.append(line)
         size += len(line)
@@ -78,14 +79,17 @@ def first_object_line(file: IO[bytes], first_byte: int) -> int:
     """Move to the first line that starts at or after this byte and outside any object, and return its place."""
     file.seek(start := max(0, first_byte - LOOK_BACK))
     before = file.read(first_byte - 1 - start) + file.readline()
-    place, last = start + len(before), before.rstrip()[-1:]
+    place = start + len(before)
+    last = before.rstrip()[-1:]
     while line := file.readline():
         blank = 0
         while line.isspace():
-            blank, line = blank + len(line), file.readline()
+            blank = blank + len(line)
+            line = file.readline()
         if last not in (b"{", b"[", b",", b":") and line.lstrip()[:1] not in (b"}", b"]", b",", b":"):
             break
-        place, last = place + blank + len(line), line.rstrip()[-1:]
+        place = place + blank + len(line)
+        last = line.rstrip()[-1:]
     file.seek(place)
     return place
 

@@ -70,7 +70,8 @@ def _earlier_lone_names(leaf: Node, path: str | None) -> tuple[str, ...]:
 
 def _file_shard(plain: LeafShard, index: int, path: str, listed: Any, commits: Commits) -> Shard:
     """The kind of shard that reads this file best."""
-    url, builder = str(names.plain(listed)), plain.builder
+    url = str(names.plain(listed))
+    builder = plain.builder
     arguments = (plain.leaf, builder, index, plain.name, path)
     location = _location(url, builder)
     location = location and location.pinned(commits)

@@ -31,7 +31,8 @@ LONGEST_PROBED_LINE = 1 << 26
 
 
 def is_line_format(builder: Any) -> bool:
-    config, kind = builder.config, type(builder).__name__
+    config = builder.config
+    kind = type(builder).__name__
     if kind not in ("Json", "Text") or codecs.lookup(config.encoding).name != "utf-8":
         return False
     if kind == "Text":
@@ -90,9 +91,11 @@ class LineShard(SequentialShard):
         return [piece._replace(stop_byte=first), *rest]
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        piece, size = request.piece, self.builder.config.chunksize
+        piece = request.piece
+        size = self.builder.config.chunksize
         self._by_object = request.rules.parses_json_by_object
-        split, row = piece.stop_byte is not None, request.row if request.offset else 0
+        split = piece.stop_byte is not None
+        row = request.row if request.offset else 0
         seeks = (request.offset or piece.first_byte) and not self.location.compression
         if self._is_json and seeks:
             self.fetch_only(0, PROBED_BYTES + SMALLEST_BLOCK)
@@ -218,7 +221,8 @@ class LineShard(SequentialShard):
         if self._is_json and data.isspace():
             return pa.table({})
         # The builder takes only a path. One in memory needs no room on a disk, and a killed run leaves nothing behind.
-        path, memory = f"memory://resumable-{uuid.uuid4().hex}", fsspec.filesystem("memory")
+        path = f"memory://resumable-{uuid.uuid4().hex}"
+        memory = fsspec.filesystem("memory")
         memory.pipe_file(path, data)
         try:
             tables = list(self.tables(path))
@@ -228,7 +232,8 @@ class LineShard(SequentialShard):
 
     def _from_builders_chunks(self, first: int, stop: int) -> pa.Table | None:
         """The rows between two bytes, as the builder gives them from the whole file. None unless each can be found."""
-        tables, place = [], self._builders_chunk_at(first)
+        tables = []
+        place = self._builders_chunk_at(first)
         while (start := self._builders_bounds[place]) < stop:
             end = self._builders_bounds[self._builders_chunk_at(start) + 1]
             if self._last_parsed[0] != start:
@@ -258,7 +263,8 @@ class LineShard(SequentialShard):
         return [0]
 
     def other_spellings(self, rows: np.ndarray) -> np.ndarray:
-        found, first = [], 0
+        found = []
+        first = 0
         for offset, data in self._byte_chunks(0, Piece(0), SMALL_CHUNK):
             offsets = ~(offset + self._row_starts(data))
             numbers = np.arange(first, first + len(offsets))

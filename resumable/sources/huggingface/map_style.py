@@ -41,7 +41,8 @@ class _Gathered(Indices):
         self._dataset = dataset
 
     def rows_at(self, indices: np.ndarray) -> pa.Table:
-        table, mapping = self._dataset._data, self._dataset._indices
+        table = self._dataset._data
+        mapping = self._dataset._indices
         runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1) if self._seed is None else []
         if not 0 < len(runs) * LEAST_SLICED_ROWS <= len(indices):
             return query_table(table, indices.tolist(), mapping).combine_chunks()
@@ -76,7 +77,8 @@ def adapt_map_style(dataset: Dataset, options: Options) -> Source:
         settings = Settings(seed, contents, shuffle=bool(options.shuffle_buffer), samples=samples)
         return Source(Decoded(Sharded([Entry(shard)]), decoder), seed, 1, settings, datasets=datasets)
     whole = (TableShard if plain else _Indices)(dataset, "dataset")
-    shuffle, seed = options.shuffle(), options.seed_or(0)
+    shuffle = options.shuffle()
+    seed = options.seed_or(0)
     parts = min(RANGES if shuffle else 1, len(dataset))
     bounds = [cut(len(dataset), part, parts) for part in range(parts)] + [len(dataset)]
     plan: Plan = Sharded([Entry(Clipped(whole, *bounds[part : part + 2])) for part in range(parts)], shuffle)

@@ -79,7 +79,8 @@ class Feed(hf._BaseExamplesIterable):  # type: ignore[misc]
 
     def __init__(self, runs: Sequence[Data], traits: NodeTraits) -> None:
         super().__init__()
-        self._runs, self._traits = runs, traits
+        self._runs = runs
+        self._traits = traits
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         for data in self._runs:

@@ -54,7 +54,8 @@ class ParquetShard(FileShard):
         return self._count or 0
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        wanted, row = [], 0
+        wanted = []
+        row = 0
         for group in self._groups():
             rows = self._metadata.row_group(group).num_rows
             if rows and request.row < row + rows and (request.piece.stop is None or row < request.piece.stop):
@@ -88,7 +89,8 @@ class ParquetShard(FileShard):
 
     def _bytes_of(self, group: int) -> tuple[int, int, int]:
         """Where the wanted columns of a row group start and stop, and how many bytes they take."""
-        info, names = self._metadata.row_group(group), self.builder.config.columns
+        info = self._metadata.row_group(group)
+        names = self.builder.config.columns
         columns = [info.column(number) for number in range(info.num_columns)]
         columns = [each for each in columns if not names or each.path_in_schema.split(".")[0] in names] or columns
         starts = [min(each.dictionary_page_offset or each.data_page_offset, each.data_page_offset) for each in columns]
@@ -96,7 +98,8 @@ class ParquetShard(FileShard):
         return min(starts), max(map(sum, zip(starts, sizes, strict=True))), sum(sizes)
 
     def _tables(self, group: int) -> Iterator[pa.Table]:
-        info, columns = self._metadata.row_group(group), self.builder.config.columns
+        info = self._metadata.row_group(group)
+        columns = self.builder.config.columns
         if info.total_byte_size <= READ_BYTES and info.num_rows <= TABLE_ROWS:
             # Unlike `iter_batches`, this keeps no buffers while the other shards are read.
             yield self._reader.read_row_group(group, columns, use_threads=False)

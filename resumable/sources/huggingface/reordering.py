@@ -31,7 +31,8 @@ def blocks_reordering(node: Node) -> bool:
 
 def in_original_order(node: Node, generators: Sequence[np.random.Generator]) -> Node:
     """A copy of the graph as it was before those shuffles."""
-    name, node = kind(node), copy.copy(node)
+    name = kind(node)
+    node = copy.copy(node)
     if name in LEAVES:
         order = original_order(node.num_shards, generators)
         lists = {key: values for key, values in node.kwargs.items() if isinstance(values, list) and len(values) > 1}

@@ -20,7 +20,8 @@ class PreparedSample(IterableDataset):  # type: ignore[misc]
 
     def __init__(self, rows: list[Any], stages: tuple[NotedStage, ...] = ()) -> None:
         super().__init__(ExamplesIterable(lambda: enumerate(rows), {}))
-        self._rows, self.stages = rows, stages
+        self._rows = rows
+        self.stages = stages
 
     def __len__(self) -> int:
         return 1
@@ -42,7 +43,8 @@ class _Updating:
     """A function as `datasets` maps it: its columns are added to the row's."""
 
     def __init__(self, function: "partial[Any]", removed: Iterable[str]) -> None:
-        self._function, self._removed = function, set(removed)
+        self._function = function
+        self._removed = set(removed)
         self.__name__ = getattr(function.func, "__name__", "map")
 
     def __call__(self, row: Mapping[str, Any]) -> dict[str, Any]:

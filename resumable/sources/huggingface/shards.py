@@ -45,11 +45,16 @@ class LeafShard(Shard):
     stored_size = 0  # it goes into every digest, so that a file that has grown or shrunk is noticed
 
     def __init__(self, leaf: Node, builder: Any, index: int, name: str, path: str | None, described: str = "") -> None:
-        self.leaf, self.builder, self._index, self._path = leaf, builder, index, path
-        self.name, self._described = name, described  # its own arguments in words, unless it is one file
+        self.leaf = leaf
+        self.builder = builder
+        self._index = index
+        self._path = path
+        self.name = name
+        self._described = described  # its own arguments in words, unless it is one file
         self.url = path if path and "://" in path else ""
         self.maybe_endless = self.is_generated = is_generator(builder)
-        self.may_vary, self.has_files = not leaf.iter_arrow, not is_generator(builder)
+        self.may_vary = not leaf.iter_arrow
+        self.has_files = not is_generator(builder)
         self.reads_ahead = bool(self.url) and not self.may_vary and self.runs_no_user_code
         if self.maybe_endless:
             self.file = path or "", described
@@ -98,7 +103,8 @@ class FileShard(LeafShard):
     stored: IO[bytes]
 
     def at(self, location: Location) -> Self:
-        self.location, self.on_hub = location, location.on_hub
+        self.location = location
+        self.on_hub = location.on_hub
         return self
 
     def opened(self, retrier: Retrier) -> AbstractContextManager[Shard]:
@@ -169,7 +175,9 @@ class TableShard(Shard):
     has_files = False
 
     def __init__(self, dataset: Dataset, name: str) -> None:
-        self._dataset, self.name, self.rows = dataset, name, len(dataset)
+        self._dataset = dataset
+        self.name = name
+        self.rows = len(dataset)
 
     @property
     def dataset(self) -> Dataset:

@@ -75,14 +75,18 @@ def findable(node: Node, as_tables: bool) -> Skip | None:
     """None unless this is a `skip` that needs its rows found, and whose rows can be."""
     rows = 0
     while kind(node) == "SkipExamples":
-        rows, node = rows + max(0, node.n), node.ex_iterable
-    skip, stages = Skip(rows, node, None, False, 0), 0
+        rows = rows + max(0, node.n)
+        node = node.ex_iterable
+    skip = Skip(rows, node, None, False, 0)
+    stages = 0
     while kind(node) not in LEAVES:
         if kind(node) in STAGES and keeps_rows_apart(node):
-            as_tables, stages = reads_tables(node, as_tables), stages + 1
+            as_tables = reads_tables(node, as_tables)
+            stages = stages + 1
             node = split_stage(node)[1]
         elif kind(node) == SHUFFLE and not skip.shuffle:
-            skip, node = skip._replace(shuffle=node, as_tables=as_tables, later_stages=stages), node.ex_iterable
+            skip = skip._replace(shuffle=node, as_tables=as_tables, later_stages=stages)
+            node = node.ex_iterable
         elif kind(node) in PASSED_OVER:
             node = node.ex_iterable
         else:
@@ -122,7 +126,8 @@ class _RowNumbers:
     """Rows that say only which raw row they stand for. A shard is read only where that cannot be told otherwise."""
 
     def __init__(self, shards: Sequence[_FilteredShard], retrier: Retrier) -> None:
-        self.shards, self._retrier = shards, retrier
+        self.shards = shards
+        self._retrier = retrier
         self.open_files = ExitStack()
 
     def rows(self, shards: Sequence[int]) -> Iterator[dict[str, int]]:
@@ -146,10 +151,12 @@ class _RowNumbers:
 
     def _numbers(self, filtered: _FilteredShard) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The rows that reach the shuffle, and for each whether it also reaches the `skip`."""
-        shard, stages = filtered.shard, [*filtered.before, *filtered.after]
+        shard = filtered.shard
+        stages = [*filtered.before, *filtered.after]
         while stages and not stages[-1].is_filter:
             stages.pop()
-        before, after = stages[: len(filtered.before)], stages[len(filtered.before) :]
+        before = stages[: len(filtered.before)]
+        after = stages[len(filtered.before) :]
         if shard.seekable and not stages:
             with shard.opened(self._retrier) as opened:
                 size = opened.count()

@@ -111,7 +111,8 @@ class NodeStage:
         keys = None if self.never_adds_rows or len(rows) == 1 else _key_column(runs)
         node: Node = Feed(runs, self._traits)
         for template in self._chain:
-            below, node = node, nodes.stateless_copy(template)
+            below = node
+            node = nodes.stateless_copy(template)
             node.ex_iterable = below
         if self._first_index is not None:
             node.function = _reindexed(node.function, (rows.origins[:, ROW] + self._first_index).tolist())

@@ -30,7 +30,8 @@ class TarShard(SequentialShard):
             members = _Members(archive, self.stored_size)
             examples = self.leaf.generate_examples_fn(**{**self.arguments(), "tar_iterators": [members]})
             rows: list[Any] = []
-            row, offset = request.row if request.offset else 0, request.offset
+            row = request.row if request.offset else 0
+            offset = request.offset
             before = request.offset / max(1, self.stored_size)
             for _, example in examples:
                 rows.append(example)
@@ -46,7 +47,8 @@ class _Members:
     """The builder gives an example when it meets the next one's first member, which is then at `offset`."""
 
     def __init__(self, archive: tarfile.TarFile, seed: int) -> None:
-        self._archive, self._hasher = archive, xxhash.xxh3_64(seed=seed)
+        self._archive = archive
+        self._hasher = xxhash.xxh3_64(seed=seed)
         self.offset = self.bytes = 0
 
     def __iter__(self) -> Iterator[tuple[str, io.BytesIO]]:
@@ -59,6 +61,7 @@ class _Members:
                 self.bytes += len(data)
 
     def take_digest(self) -> int:
-        digest, self.bytes = short(self._hasher), 0
+        digest = short(self._hasher)
+        self.bytes = 0
         self._hasher.reset()
         return digest

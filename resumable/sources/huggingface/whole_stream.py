@@ -43,12 +43,15 @@ class WholeStream(Shard):
         files: Sequence[Shard],
         retrier: Retrier,
     ) -> None:
-        self._identity, self._mapped = identity, nodes.contains(node, "MappedExamples")
+        self._identity = identity
+        self._mapped = nodes.contains(node, "MappedExamples")
         self._locations = [file.location for file in files[:MOST_FILES_STAMPED] if file.location]
         self._retry_timeout = retrier.timeout
         self.samplers = tuple(dict.fromkeys(sampler for file in files for sampler in file.samplers))
         self.is_generated = bool(self.samplers) and not self._mapped and not as_tables
-        self._node, self._as_tables, self.maybe_endless = node, as_tables, maybe_endless
+        self._node = node
+        self._as_tables = as_tables
+        self.maybe_endless = maybe_endless
         self.most_rows = node.n if kind(node) == "TakeExamples" else None
         self.caveat = (
             f"Because of {cause}, the pipeline up to there runs as one stream. That is exact but slow: every "

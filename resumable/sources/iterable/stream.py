@@ -142,7 +142,8 @@ class ClassStream(Stream):
         self._first_rows += rows
         if len(self._first_rows) < 2:
             return 0
-        first, self._first_rows = self._first_rows, None
+        first = self._first_rows
+        self._first_rows = None
         return digest_if_distinct(first)
 
     def _anchor(self, dataset: Any, rngs: str = "") -> Anchor | None:

@@ -59,8 +59,10 @@ def _role_under_another_loader(context: Context, sharded_by: ShardedBy) -> Role:
     worker_id, rank = divmod(context.lane, ranks)
     part, parts = (0, 1) if shards_by_rank(sharded_by) else (rank, ranks)
     if not shards_by_worker(sharded_by):
-        part, parts = part * workers + worker_id, parts * workers
-        worker_id, workers = 0, 1
+        part = part * workers + worker_id
+        parts = parts * workers
+        worker_id = 0
+        workers = 1
     seed = entropy((context.seed, context.epoch)) >> 65
     return Role(worker_id, workers if info else 0, seed, not shards_by_rank(sharded_by), False, False, part, parts)
 

@@ -119,7 +119,8 @@ class LitdataChunks:
             return read
         dataset = copy.copy(self._dataset)
         dataset.cache = _CacheStandIn(self._index, read)
-        intervals, chunks = self._index.intervals, self.chunks
+        intervals = self._index.intervals
+        chunks = self.chunks
 
         def item(chunk: int, row: int) -> Any:
             size = chunks[chunk].stop - chunks[chunk].start
@@ -132,7 +133,8 @@ class LitdataChunks:
 
     def _downloader(self) -> Any:
         if os.getpid() not in self._downloaders:
-            dataset, options = self._dataset, dict(self._dataset.storage_options or {})
+            dataset = self._dataset
+            options = dict(self._dataset.storage_options or {})
             if self._remote.startswith("s3://"):  # its own default is a thousand attempts; the user's config stays
                 limits = {"connect_timeout": DOWNLOAD_TIMEOUT, "read_timeout": DOWNLOAD_TIMEOUT}
                 options.setdefault("config", Config(retries={"total_max_attempts": 1}, **limits))
@@ -147,7 +149,8 @@ class _CacheStandIn:
     """All that `StreamingDataset.__getitem__` asks of its cache."""
 
     def __init__(self, index: Any, read: Read) -> None:
-        self._intervals, self._read = index.intervals, read
+        self._intervals = index.intervals
+        self._read = read
         self._get_chunk_index_from_index = index._get_chunk_index_from_index
 
     def __getitem__(self, index: Any) -> Any:

@@ -118,7 +118,8 @@ def _combined(dataset: Any, options: Options) -> Source:
         math.isclose(size / sum(lengths), each) for size, each in zip(lengths, dataset._weights, strict=True)
     )
     recounts = dataset._iterate_over_all and (by_length or not follows or not hasattr(dataset, "_weight_mode"))
-    members, weights = {}, {}
+    members = {}
+    weights = {}
     for place, (name, member, weight) in enumerate(zip(names, dataset._datasets, dataset._weights, strict=True)):
         source = adapt(member, options)
         assert source

@@ -28,7 +28,8 @@ class _Owning:
     """Hands a serializer a copy. Views of the mapped file would crash a change in place, and confuse collation."""
 
     def __init__(self, serializer: Any, copy_as: type) -> None:
-        self._serializer, self._copy_as = serializer, copy_as
+        self._serializer = serializer
+        self._copy_as = copy_as
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_serializer":
@@ -52,7 +53,9 @@ def random_access(loader: Any, load: Load, path: str) -> Load:
     if litdata.__version__ not in TESTED_RELEASES:
         return lambda row: detached(load(row))  # it may give the same object again
     loader._ensure_chunk_mmap(path, 0, make_current=True)
-    view, offsets, header = loader._mmap_view, loader._offsets, loader._framed_meta.get(0)
+    view = loader._mmap_view
+    offsets = loader._offsets
+    header = loader._framed_meta.get(0)
     is_mds = loader._config.get("format") == "mds"
     decode = partial(loader.mds_deserialize, chunk_index=0) if is_mds else loader.deserialize
     waiting: dict[int, Any] = {}

@@ -83,7 +83,8 @@ def _streams(dataset: Any, options: Options, overrides: bool) -> Source:
     # Without `local=`, Mosaic takes a folder that every user may read.
     own_cache = next((each.local for each in copied if each.local != each._get_temporary_directory()), None)
     cache = cache_for(shards, options, own_cache, dataset.cache_limit)
-    members, weights = {}, {}
+    members = {}
+    weights = {}
     for place, stream in enumerate(dataset.streams):
         if rows := int(stream.choose):
             size = EpochSize(rows, fixed=dataset.sampling_method == "fixed")

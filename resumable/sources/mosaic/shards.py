@@ -91,7 +91,8 @@ class Downloaders:
 
 class MosaicShards:
     def __init__(self, shards: Sequence[Any], folders: Sequence[Folder], subclassed: Any) -> None:
-        self._shards, self._folders = shards, folders
+        self._shards = shards
+        self._folders = folders
         self._downloaders = Downloaders()
         self._files = []
         self._checked: set[tuple[int, str]] = set()  # local shards, with their versions
@@ -123,7 +124,9 @@ class MosaicShards:
             self.chunks.append(ChunkFile(raw.basename, 0, shard.samples, raw.bytes, origin, in_place, folder.attempts))
 
     def version(self, chunk: int) -> str:
-        origin, folder, file = self.chunks[chunk].origin, self._folders[chunk], self._files[chunk]
+        origin = self.chunks[chunk].origin
+        folder = self._folders[chunk]
+        file = self._files[chunk]
         if os.path.exists(origin):
             stored = local_version(origin)
         elif origin.startswith("s3://"):
@@ -164,7 +167,8 @@ class MosaicShards:
     def _check(self, chunk: int, data: bytes) -> None:
         from streaming.base.hashing import get_hash
 
-        file, algorithm = self._files[chunk], self._algorithm(chunk)
+        file = self._files[chunk]
+        algorithm = self._algorithm(chunk)
         if len(data) != file.bytes:
             raise OSError(f"it has {len(data)} bytes, and the index says {file.bytes}")
         if algorithm and get_hash(algorithm, data) != file.hashes[algorithm]:

@@ -52,10 +52,8 @@ class DocumentFiles(SourceSpec):
         files = self.files if options.rules.reads_whole_indexes else [each.without_extras() for each in self.files]
         has_labels = any(file.loss_mask for file in files)
         entries = [Entry(_DocumentShard(file, label, has_labels)) for file, label in zip(files, labels, strict=True)]
-        shuffle, seed = (
-            options.shuffle(DOCUMENT_BUFFER if self.shuffle else 0, self.seed or 0),
-            options.seed_or(self.seed or 0),
-        )
+        shuffle = options.shuffle(DOCUMENT_BUFFER if self.shuffle else 0, self.seed or 0)
+        seed = options.seed_or(self.seed or 0)
         plan: Plan = Sharded(entries, shuffle)
         plan = Decoded(Shuffled(plan, shuffle.buffer, seed) if shuffle else plan, _DocumentRows())
         described = [(label, file.digest, file.documents) for label, file in zip(labels, self.files, strict=True)]
@@ -86,14 +84,19 @@ class _DocumentShard(Shard):
     _bounds: Callable[[int, int], np.ndarray]
 
     def __init__(self, file: TokenFile, name: str, has_labels: bool) -> None:
-        self._tokens, self.name, self.rows = file, name, (file.documents or 0) + file.loose_sequences
+        self._tokens = file
+        self.name = name
+        self.rows = (file.documents or 0) + file.loose_sequences
         self.file = file.location.url, str(file.digest)
-        self.url, self.on_hub = file.location.url if file.location.remote else "", file.location.on_hub
-        self.reads_ahead, self._has_labels = file.location.remote, has_labels
+        self.url = file.location.url if file.location.remote else ""
+        self.on_hub = file.location.on_hub
+        self.reads_ahead = file.location.remote
+        self._has_labels = has_labels
 
     @contextmanager
     def opened(self, retrier: Retrier) -> Iterator[Shard]:
-        shard, file = copy.copy(self), self._tokens
+        shard = copy.copy(self)
+        file = self._tokens
         with file.opened(retrier) as shard._opened, document_bounds(file.stored_url, retrier) as shard._bounds:
             yield shard
 
@@ -109,7 +112,8 @@ class _DocumentShard(Shard):
                     yield self._chunk(first + start, bounds[start : stop + 1])
 
     def _chunk(self, row: int, bounds: np.ndarray) -> Chunk:
-        span, offsets = (int(bounds[0]), int(bounds[-1] - bounds[0])), bounds - bounds[0]
+        span = (int(bounds[0]), int(bounds[-1] - bounds[0]))
+        offsets = bounds - bounds[0]
         data = self._opened.read(*span)
         columns = {"input_ids": np.frombuffer(data, self._tokens.dtype)}
         if self._has_labels:

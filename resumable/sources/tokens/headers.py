@@ -40,7 +40,8 @@ _OTHER_FORMATS = {
 
 def inspect_file(location: Location, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
     """Raises if the file's first bytes, the files beside it and `dtype` do not agree."""
-    url, stored_url = location.url, location.on_hub.url if location.on_hub else location.url
+    url = location.url
+    stored_url = location.on_hub.url if location.on_hub else location.url
     file, size = location.open(retrier, limit=HEAD_BYTES)
     with file:
         head = file.read(HEAD_BYTES)

@@ -36,7 +36,9 @@ class Sidecar:
     """A file beside the tokens."""
 
     def __init__(self, url: str, file: IO[bytes], size: int) -> None:
-        self.url, self._file, self.size = url, file, size
+        self.url = url
+        self._file = file
+        self.size = size
 
     def read(self, start: int, size: int) -> bytes:
         self._file.seek(start)
@@ -68,7 +70,8 @@ def _opened_if_there(own: str, url: str, retrier: Retrier) -> tuple[IO[bytes], i
     A store that forbids listing answers 403 for it. If the token file can still be read, that is no passing refusal.
     """
     impatient = retrier.another()
-    impatient.refusal_timeout, impatient.stopped = 0, retrier.stopped
+    impatient.refusal_timeout = 0
+    impatient.stopped = retrier.stopped
     for is_last in (False, True):
         try:
             return Location(own).open(impatient, limit=0)
@@ -135,7 +138,8 @@ class _MegatronIndex:
         listed = max(0, min(stop + 1, self.bounds) - start)
         loose = self._covered + np.arange(start + listed, stop + 1) - self.documents
         sequences = np.append(self._index.numbers(self._documents + 8 * start, listed, "<i8"), loose)
-        first, last = int(sequences[0]), int(sequences[-1])
+        first = int(sequences[0])
+        last = int(sequences[-1])
         if not 0 <= first <= last <= self._sequences or (np.diff(sequences) < 0).any():
             return np.array([-1])
         pointers = self._index.numbers(self._pointers + 8 * first, min(last + 1, self._sequences) - first, "<i8")

@@ -33,7 +33,8 @@ class MappedRows(TokenRows):
     """Reads rows from pairs of a file's number and a row's number in it."""
 
     def __init__(self, files: Sequence[TokenFile], length: int) -> None:
-        self._files, self._length = files, length
+        self._files = files
+        self._length = length
         self._one_dtype = len({file.dtype for file in files}) == 1
         self._mapped = lru_cache(MOST_MAPPED)(lambda number: mapped_tokens(files[number]).data)
 
@@ -44,7 +45,8 @@ class MappedRows(TokenRows):
         return self  # all lanes share its mappings
 
     def views(self, pairs: np.ndarray) -> list[memoryview]:
-        mapped, length = self._mapped, self._length
+        mapped = self._mapped
+        length = self._length
         files, numbers = pairs.T.tolist()
         return [mapped(file)[row * length : (row + 1) * length] for file, row in zip(files, numbers, strict=True)]
 
@@ -74,7 +76,9 @@ class _Places(Shard):
 
     def __init__(self, entries: Sequence[Entry], wanted: Sequence[bool], seed: int | None, rows: MappedRows) -> None:
         self._starts = np.cumsum([0, *(entry.shard.count() for entry in entries)])
-        self.rows, self._seed, self._mapped = int(self._starts[-1]), seed, rows
+        self.rows = int(self._starts[-1])
+        self._seed = seed
+        self._mapped = rows
         self._wanted = np.array(wanted, bool)
         self._files = np.array([getattr(entry.shard, "number", 0) for entry in entries])
         self._numbers = np.array([entry.number for entry in entries])
@@ -86,7 +90,8 @@ class _Places(Shard):
                 places = permute(places, self.count(), (self._seed, *request.key[:-1], self.order))
             files = np.searchsorted(self._starts, places, side="right") - 1
             rows = places - self._starts[files]
-            pairs, shards = np.column_stack([self._files[files], rows]), self._numbers[files]
+            pairs = np.column_stack([self._files[files], rows])
+            shards = self._numbers[files]
             digest = self._digest(pairs) if request.rules.digests_cover_more and self._wanted.all() else 0
             yield Chunk(pairs, start, digest, origin_rows=rows, origin_shards=shards, present=self._wanted[files])
 
@@ -110,7 +115,8 @@ class MappedFiles(Sharded):
         return ["token files", self.seed, cast(TokenShard, self.entries[0].shard).length]
 
     def regrouped(self, before: FileTable, after: FileTable) -> FileTable:
-        groups, absent = _groups(before, before.files), set(after.removed)
+        groups = _groups(before, before.files)
+        absent = set(after.removed)
         was_absent = set(before.removed)
         for number, files in enumerate(_members(groups)):
             moved = tuple(file for file in files if (file in absent) != (file in was_absent))
@@ -123,7 +129,8 @@ class MappedFiles(Sharded):
         return after if after == before else after._replace(groups=tuple(groups))
 
     def reorders(self, before: FileTable, after: FileTable) -> bool:
-        absent, was_absent = set(after.removed), set(before.removed)
+        absent = set(after.removed)
+        was_absent = set(before.removed)
         if absent - was_absent:
             return True
         # Absent files that have no group of their own change the rows of another when they return.
@@ -131,9 +138,11 @@ class MappedFiles(Sharded):
         return any(0 < len(was_absent.intersection(files)) < len(files) for files in groups if was_absent != absent)
 
     def _reordered(self, files: Files) -> ShardList:
-        entries, absent = super()._reordered(files).entries, set(files.absent)
+        entries = super()._reordered(files).entries
+        absent = set(files.absent)
         table = files.table if files.groups is None else files.table._replace(groups=files.table.groups[: files.groups])
-        groups, idle = _groups(table, files.size), []
+        groups = _groups(table, files.size)
+        idle = []
         shards: list[_Places] = []
         for number, (group, members) in enumerate(zip(groups, _members(groups), strict=True)):
             wanted = set(members) - absent

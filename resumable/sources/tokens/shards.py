@@ -23,10 +23,16 @@ class TokenShard(Shard):
     _opened: OpenTokens
 
     def __init__(self, file: TokenFile, name: str, length: int, number: int, has_labels: bool = False) -> None:
-        self.tokens, self.name, self.length, self.number = file, name, length, number
-        self.file, self.rows = (file.location.url, str(file.digest)), file.tokens // length
-        self.url, self.on_hub = file.location.url if file.location.remote else "", file.location.on_hub
-        self.reads_ahead, self._has_labels = file.location.remote, has_labels
+        self.tokens = file
+        self.name = name
+        self.length = length
+        self.number = number
+        self.file = (file.location.url, str(file.digest))
+        self.rows = file.tokens // length
+        self.url = file.location.url if file.location.remote else ""
+        self.on_hub = file.location.on_hub
+        self.reads_ahead = file.location.remote
+        self._has_labels = has_labels
 
     @contextmanager
     def opened(self, retrier: Retrier) -> Iterator[Shard]:

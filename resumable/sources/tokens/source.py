@@ -56,7 +56,8 @@ class TokenFiles(SourceSpec):
         shards = [
             TokenShard(file, labels[number], self.length, number, has_labels) for number, file in enumerate(self.files)
         ]
-        entries, seed = list(map(Entry, shards)), options.seed_or(self.seed or 0)
+        entries = list(map(Entry, shards))
+        seed = options.seed_or(self.seed or 0)
         shuffle = options.shuffle(max(1, REMOTE_BUFFER_TOKENS // self.length) if self.shuffle else 0, self.seed or 0)
         described = [(label, file.dtype.str, file.digest) for label, file in zip(labels, self.files, strict=True)]
         contents = Contents(len(shards), "files", digest(described))

@@ -124,15 +124,20 @@ class BlockStream(Stream):
     def __init__(
         self, stages: Sequence[Stage], depth: int, opener: Opener, context: Context, cursor: Cursor | None
     ) -> None:
-        self._stages, self._context = stages, context.inside(depth)
+        self._stages = stages
+        self._context = context.inside(depth)
         self._size = min(stage.block_rows for stage in stages)
         # Whether each result comes from one input row, in their order.
         self._by_input = all(stage.never_adds_rows and stage.batch_rows == 1 for stage in stages)
         at = cursor if isinstance(cursor, BlockCursor) else BlockCursor(start=cursor)
         require((at.used or 0) <= self._size, "a block's input")
         require(at.taken <= self._size or not self._by_input, "the rows taken from a block")
-        self._number, self._start, self._check = at.number, at.start, at.check
-        self._taken, self._used, self._mark = at.taken, at.used, at.mark
+        self._number = at.number
+        self._start = at.start
+        self._check = at.check
+        self._taken = at.taken
+        self._used = at.used
+        self._mark = at.mark
         self._rest: Rows
         self._rest, inner_cursor = at.held or (NO_ROWS, at.start)
         self._reader = BlockReader(self._context)
@@ -159,7 +164,8 @@ class BlockStream(Stream):
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
         while count and (len(self._rest) or self._load(bad_rows)):
-            rows, self._rest = self._rest[:count], self._rest[count:]
+            rows = self._rest[:count]
+            self._rest = self._rest[count:]
             taken.append(rows)
             self._reader.pass_on(self._verdicts)
             count -= len(rows)
@@ -180,11 +186,14 @@ class BlockStream(Stream):
         return BlockCursor(self._number, self._start, self._taken, self._used, self._check, self._mark, held)
 
     def _finish_block(self) -> None:
-        self._number, self._taken, self._used = self._number + 1, 0, 0
+        self._number = self._number + 1
+        self._taken = 0
+        self._used = 0
 
     def _load(self, bad_rows: list[BadRow]) -> bool:
         raw, rows = self._run_block(bad_rows)
-        self._rest, self._last_input = rows[self._taken :], -1
+        self._rest = rows[self._taken :]
+        self._last_input = -1
         return self._has_input(raw)
 
     def _has_input(self, raw: Rows) -> bool:
@@ -193,9 +202,11 @@ class BlockStream(Stream):
 
     def _run_block(self, bad_rows: list[BadRow], saved: Check | None = None) -> tuple[Rows, Rows]:
         """The next block's rows, and what the stages make of them."""
-        context, first = self._context, self._stages[0]
+        context = self._context
+        first = self._stages[0]
         block = self._reader.read(self.inner, self._size, bad_rows)
-        self._start, self._verdicts = block.start, dict(block.verdicts)
+        self._start = block.start
+        self._verdicts = dict(block.verdicts)
         rows = raw = block.rows
         if first.drops_short_batch:
             rows = rows[: len(rows) - len(rows) % first.batch_rows]
@@ -212,7 +223,8 @@ class BlockStream(Stream):
         return raw, rows
 
     def _run_stage(self, number: int, rows: Rows, bad_rows: list[BadRow]) -> Rows:
-        context, stage = self._context, self._stages[number]
+        context = self._context
+        stage = self._stages[number]
         key = (context.seed, *context.key(self._number, number)) if stage.uses_rng else None
         with context.services.profile.of(stage.name):
             made = context.services.bad_rows.run(stage, rows, key, bad_rows)[0] or NO_ROWS

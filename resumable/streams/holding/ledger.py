@@ -12,8 +12,10 @@ from resumable.support.records import Record
 
 # The lines of a ledger's table, which has a column for each document in the pool.
 _SOURCE, _NUMBER, _TRIM, _COST, _LENGTH, _CUT = range(6)
-_PER_TOKEN, _AT_ONCE = 6, 7  # what `SourceUse.tokens` gains: by each token that is given, and when it is begun
-_BEGUN, _GIVEN = 8, 9  # 0 or 1; its tokens so far
+_PER_TOKEN = 6
+_AT_ONCE = 7  # what `SourceUse.tokens` gains: by each token that is given, and when it is begun
+_BEGUN = 8
+_GIVEN = 9  # 0 or 1; its tokens so far
 _MARK = 10
 _LINES = 11
 
@@ -68,7 +70,8 @@ class Ledger:
         self._table = np.concatenate([self._table, new], axis=1)
 
     def give(self, documents: Sequence[int], tokens: Sequence[float] | None) -> None:
-        table, places = self._table, np.array(documents, int)
+        table = self._table
+        places = np.array(documents, int)
         table[_BEGUN][places] = 1
         table[_GIVEN][places] = table[_LENGTH][places] if tokens is None else tokens
         self._stale.update(table[_SOURCE][places].tolist())
@@ -86,7 +89,8 @@ class Ledger:
 
     def drop(self, count: int) -> None:
         """Forget the first `count` documents, since the cursor's `start` has moved past them."""
-        table, self._table = self._table[:, :count], self._table[:, count:]
+        table = self._table[:, :count]
+        self._table = self._table[:, count:]
         self._stale.update(table[_SOURCE].tolist())
         beyond = table[_GIVEN] * table[_PER_TOKEN] + table[_BEGUN] * table[_AT_ONCE] - table[_COST]
         for source, tokens in zip(*(each[beyond != 0].tolist() for each in (table[_SOURCE], beyond)), strict=True):
@@ -111,7 +115,9 @@ def _use(key: str, table: np.ndarray, added: float) -> SourceUse:
     if not len(begun):
         return SourceUse(key, 0, 0, Given(), True, 0, added)
     table = table[:, : begun[-1] + 1]
-    numbers, is_begun, given = table[_NUMBER], table[_BEGUN], table[_GIVEN]
+    numbers = table[_NUMBER]
+    is_begun = table[_BEGUN]
+    given = table[_GIVEN]
     (waiting,) = ((given != table[_LENGTH]) | (is_begun == 0)).nonzero()
     tokens = _plain(given.dot(table[_PER_TOKEN]) + is_begun.dot(table[_AT_ONCE]))
     cost = _plain(is_begun.dot(table[_COST]))
@@ -123,7 +129,8 @@ def _given(waiting: np.ndarray, stop: int) -> Given:
     """All rows before `stop` but these documents. One that never reached the pool was dropped, and counts as given."""
     if not waiting.shape[1]:
         return Given(stop)
-    first, bits = int(waiting[_NUMBER, 0]), b""
+    first = int(waiting[_NUMBER, 0])
+    bits = b""
     if first + 1 < stop:
         whole = np.ones(stop - first, bool)
         whole[waiting[_NUMBER].astype(np.int64) - first] = False

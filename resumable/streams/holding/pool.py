@@ -104,14 +104,21 @@ class PoolStream(Stream):
 
     def __init__(self, plan: Pooling, context: Context, at: PoolCursor) -> None:
         require(at.loaded <= MOST_BLOCKS and at.finished <= at.loaded * BLOCK_DOCUMENTS, "a packer's position")
-        self.plan, self.context, self.opened_at = plan, context, at
+        self.plan = plan
+        self.context = context
+        self.opened_at = at
         self._blocks = BlockReader(context)
         self._verdicts: list[Verdicts] = []  # behind each block
         self.inner = plan.inner.open(self._blocks.inner_context(context), at.start)
-        self.finished, self.given = at.finished, at.given
-        self.rows, self.documents, self.lengths = NO_ROWS, list[Any](), list[float]()
+        self.finished = at.finished
+        self.given = at.given
+        self.rows = NO_ROWS
+        self.documents = list[Any]()
+        self.lengths = list[float]()
         self._ledger = Ledger(context.services.names.passes if plan.is_outermost else None, at.use)
-        self._number, self._ended, self._is_restored = at.block, False, not at.loaded
+        self._number = at.block
+        self._ended = False
+        self._is_restored = not at.loaded
         self._starts: list[Cursor | None] = []
         self._sizes: list[int] = []
         self._check: Check | None = None
@@ -140,7 +147,8 @@ class PoolStream(Stream):
             return
         while len(self._starts) < self.opened_at.loaded and self.load([]):  # their bad rows were reported before
             pass
-        self.finished, self._is_restored = min(self.finished, len(self.lengths)), True
+        self.finished = min(self.finished, len(self.lengths))
+        self._is_restored = True
         self._ledger.finish(0, self.finished)
         checks.verify(self.opened_at.check, self._current_check(), self.rows.origins, self._first_chunks, self.context)
 
@@ -161,7 +169,8 @@ class PoolStream(Stream):
         self._starts.append(start)
         self._verdicts.append(verdicts)
         self._sizes.append(len(rows))
-        self.rows, self._check = Rows.join([self.rows, block.rows]), None
+        self.rows = Rows.join([self.rows, block.rows])
+        self._check = None
         self.documents += block.documents
         self.lengths += lengths
         self._ledger.add(rows.origins, lengths, block.sizes, block.cuts)
@@ -172,7 +181,9 @@ class PoolStream(Stream):
 
         The pool has `least_tokens`. It also has the `wanted` number of documents, unless those are very long.
         """
-        end, tokens, wanted = self.finished, 0.0, wanted or POOL_DOCUMENTS
+        end = self.finished
+        tokens = 0.0
+        wanted = wanted or POOL_DOCUMENTS
         while tokens < least_tokens or (end - self.finished < wanted and tokens < MOST_POOL_TOKENS):
             if end == len(self.lengths) and not self.load(bad_rows):
                 return self.lengths[self.finished : end], True
@@ -199,7 +210,9 @@ class PoolStream(Stream):
         if dropped:
             self.finished -= dropped
             del self.documents[:dropped], self.lengths[:dropped]
-            self.rows, self._check, self._first_chunks = self.rows[dropped:].without_unused_parts(), None, {}
+            self.rows = self.rows[dropped:].without_unused_parts()
+            self._check = None
+            self._first_chunks = {}
             self._ledger.drop(dropped)
         return dropped
 

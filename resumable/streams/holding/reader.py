@@ -51,7 +51,8 @@ class BlockReader:
 
     def verified(self, inner: Stream, block: HeldBlock, saved: Check | None, shape: object = None) -> Check:
         """The check for the cursor. Raises if the cursor that is being restored has another."""
-        first_chunks, origins = inner.pop_first_chunks(), block.rows.origins
+        first_chunks = inner.pop_first_chunks()
+        origins = block.rows.origins
         check = checks.check_of(origins, first_chunks, shape, block.verdicts)
         checks.verify(saved, check, origins, first_chunks, self._context)
         return check

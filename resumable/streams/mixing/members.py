@@ -72,11 +72,16 @@ class Member(Stream):
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, may_be_cut: bool = False) -> None:
         self._may_be_cut = may_be_cut
         require(at.skip <= MOST_SKIPPED, "the rows that a mixture has used")
-        self._first, self._repeats = first, repeats
-        self.picks, self.rows, self.exhausted = at.picks, at.rows, at.exhausted
+        self._first = first
+        self._repeats = repeats
+        self.picks = at.picks
+        self.rows = at.rows
+        self.exhausted = at.exhausted
         self.empty = at.exhausted and (at.has_left or not repeats)
         # Its position, while that is not the stream's own.
-        self._start, self._skip, self._through = at.at, at.skip, at.through
+        self._start = at.at
+        self._skip = at.skip
+        self._through = at.through
         self._first_pass_rows = at.first_pass_rows
         self._finished: list[Stream] = []
         self._is_overdrawn = False  # whether the stream stands past that position
@@ -109,7 +114,9 @@ class Member(Stream):
             return NO_ROWS, None
         if self._may_be_cut:
             self._start = self.inner.cursor()
-        rows, ran_out, repeats_start = self.inner.take(count, bad_rows), None, None
+        rows = self.inner.take(count, bad_rows)
+        ran_out = None
+        repeats_start = None
         if len(rows) < count and not self.exhausted:
             ran_out = len(rows)
             if self._run_out():
@@ -127,11 +134,15 @@ class Member(Stream):
         self.rows -= len(rows) - kept
         if not self._may_be_cut or ends_mixture or (kept == len(rows) and not fell_short):
             return
-        self.empty, self._skip, self._is_overdrawn = False, kept, True
+        self.empty = False
+        self._skip = kept
+        self._is_overdrawn = True
         if ran_out is not None and self._repeats and picks > ran_out:
-            self._start, self._skip = repeats_start, kept - ran_out
+            self._start = repeats_start
+            self._skip = kept - ran_out
         elif ran_out is not None:
-            self.exhausted, self._first_pass_rows = False, 0
+            self.exhausted = False
+            self._first_pass_rows = 0
         self._through = int(rows.origins[kept - 1, LABEL]) + 1 if self._skip else 0
         if self._start and self._start.has_members:  # a count of rows cannot be divided among those
             self._go_back()
@@ -188,9 +199,14 @@ class MeasuredMember(Member):
         self._reader = BlockReader(first.context)
         self._check: Check | None = None
         super().__init__(first, repeats, at)
-        self._cost, self._frees_rests, self._saved = cost, frees_rests, at
-        self._given, self._idle_since, self._kept = at.cost, at.idle_since, 0
-        self._block, self._costs = NO_ROWS, list[float]()
+        self._cost = cost
+        self._frees_rests = frees_rests
+        self._saved = at
+        self._given = at.cost
+        self._idle_since = at.idle_since
+        self._kept = 0
+        self._block = NO_ROWS
+        self._costs = list[float]()
         self._picked: list[Rows] = []
         self._handed = 0  # rows of the block that `picked` has returned
 
@@ -215,11 +231,13 @@ class MeasuredMember(Member):
     def look_ahead(self, bad_rows: list[BadRow]) -> bool:
         """Read the next block. Returns whether the first pass has run out just now."""
         self._picked.append(self._block[self._handed :])
-        self._start, self._skip = self.inner.cursor(), 0
+        self._start = self.inner.cursor()
+        self._skip = 0
         self._load(bad_rows)
         if self._costs and not self._has_only_empty_rows():
             return False
-        self._block, self._costs = NO_ROWS, []
+        self._block = NO_ROWS
+        self._costs = []
         ran_out = not self.exhausted
         self.empty = not (ran_out and self._run_out())
         return ran_out
@@ -234,7 +252,8 @@ class MeasuredMember(Member):
 
     def picked(self) -> Rows:
         """The rows picked since the last call."""
-        picked, self._picked = [*self._picked, self._block[self._handed : self._skip]], []
+        picked = [*self._picked, self._block[self._handed : self._skip]]
+        self._picked = []
         self._handed = self._skip
         return Rows.join(picked)
 
@@ -262,7 +281,9 @@ class MeasuredMember(Member):
             self._costs[row] = 0
         self._block = rows.with_column(COST, np.array(self._costs) * COST_STEPS)
         check = checks.check_of(rows.origins, {}, None, block.verdicts)
-        self._handed, self._kept, self._check = 0, check.kept, check if check.verdicts else None
+        self._handed = 0
+        self._kept = check.kept
+        self._check = check if check.verdicts else None
 
     def _has_only_empty_rows(self) -> bool:
         """Whether it has been repeated so often at no cost that the mixture would wait for it for ever."""

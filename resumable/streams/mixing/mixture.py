@@ -46,7 +46,8 @@ class Mixed(Plan):
 
     @cached_property
     def _traits(self) -> Traits:
-        members, beneath = {name: plan.traits for name, plan in self.plans.items()}, super().traits
+        members = {name: plan.traits for name, plan in self.plans.items()}
+        beneath = super().traits
         is_endless = all(members[name].maybe_endless for name in self.enders) if self.enders else beneath.maybe_endless
         return beneath._replace(
             maybe_endless=is_endless,
@@ -84,7 +85,8 @@ class Mixed(Plan):
         first = Pass(self.plans[name], context.nested() if name not in self.enders or ends_alone else context)
         if not self.layout.repeats(name):
             return first, None
-        again, cap = first.context.repeated(1)._replace(reading=context.reading.for_repeats()), self.recipe.cap(name)
+        again = first.context.repeated(1)._replace(reading=context.reading.for_repeats())
+        cap = self.recipe.cap(name)
         return first, Pass(self.repeats[name] if self.repeats else Repeated(first.plan, cap and cap - 1), again)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:

@@ -124,11 +124,13 @@ class SequenceCursor(Cursor, tag="q"):
 
 class _SequenceStream(Stream):
     def __init__(self, plan: Sequential, context: Context, at: SequenceCursor | None) -> None:
-        self._plan, self._context = plan, context
+        self._plan = plan
+        self._context = context
         self._first, self._stop, known_empty = context.reading.parts(plan.parts)
         at = at or SequenceCursor(self._first)
         require(self._stop is None or at.part < self._stop or at.part == self._first, "the part of a sequence")
-        self._part, self._empty = at.part, at.empty_parts
+        self._part = at.part
+        self._empty = at.empty_parts
         self._patience = math.inf if known_empty is None else plan.patience(context.lanes) + known_empty
         self._stream = self._open(at.at) if self._stop is None or at.part < self._stop else None
         self._finished: list[Stream] = []
@@ -147,7 +149,8 @@ class _SequenceStream(Stream):
                 break
             if self._context.services.purpose == "survey":
                 self._finished.append(self._stream)
-            self._part, self._empty = self._part + 1, self._empty + 1
+            self._part = self._part + 1
+            self._empty = self._empty + 1
             self._stream = restored(self._open(None))
         return Rows.join(taken)
 

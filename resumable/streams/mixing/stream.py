@@ -84,11 +84,15 @@ class MixtureCursor(Cursor, tag="m"):
 
 class MixtureStream(Stream):
     def __init__(self, plan: "Mixed", context: Context, at: MixtureCursor | None) -> None:
-        self._plan, self._context, reading = plan, context, context.reading
+        self._plan = plan
+        self._context = context
+        reading = context.reading
         self._recipe = recipe = reading.recipe(plan.number)
         self._key = reading.mixture_key(plan.number) if reading.source and recipe.later else ""
         at = at or MixtureCursor.expect(reading.handed_to("mixture")) or MixtureCursor({})
-        self._names, self._earlier, ending = recipe.names, at.earlier, context.consumer.ending
+        self._names = recipe.names
+        self._earlier = at.earlier
+        ending = context.consumer.ending
         require(set(at.members) <= set(self._names) == set(plan.plans), "a mixture's source")
         self._reports = bool(plan.enders) and ending in ("job", "extended")
         self._drains = reading.drains(self._reports and ending == "extended")
@@ -133,7 +137,8 @@ class MixtureStream(Stream):
                 self._exhausted[name] = keys
         self._moved = set(range(len(self._members))) if by_value else set()
         exhausted = tuple(key for name in sorted(self._exhausted) for key in self._exhausted[name])
-        stretch, outlasts_first = self._turns.stretch, bool(self._context.reading.source) and not self._plan.enders
+        stretch = self._turns.stretch
+        outlasts_first = bool(self._context.reading.source) and not self._plan.enders
         return MixtureCursor(
             dict(self._cursors), self._ended, exhausted, stretch, outlasts_first, self._key, self._earlier
         )
@@ -150,7 +155,8 @@ class MixtureStream(Stream):
             reach.may_go_on.add(self._context.reading.address)
 
     def _member(self, name: str, at: MemberCursor) -> Member:
-        plan, (first, repeats) = self._plan, self._plan.passes(name, self._context)
+        plan = self._plan
+        (first, repeats) = self._plan.passes(name, self._context)
         if self._drains and plan.extends(name, self._context.rules):
             at = at.replace(exhausted=False)  # the inner mixture goes on past its end too
         return (
@@ -225,7 +231,9 @@ class MixtureStream(Stream):
         sources, starts = np.unique(picks[by_source], return_index=True)
         places = dict(zip(sources.tolist(), np.split(by_source, starts[1:]), strict=True))
         self._moved.update(places)
-        drawn, ran_out_at, end = {}, {}, len(picks)
+        drawn = {}
+        ran_out_at = {}
+        end = len(picks)
         for source, own in places.items():
             was_empty = self._members[source].empty
             drawn[source], given = self._members[source].draw(len(own), bad_rows)
@@ -234,7 +242,8 @@ class MixtureStream(Stream):
             if not was_empty:
                 self._log_if_it_left(source)
         if ends := [place for source, place in ran_out_at.items() if self._ends_with(source)]:
-            self._ended, end = True, min(ends) if self._plan.enders else max(ends)
+            self._ended = True
+            end = min(ends) if self._plan.enders else max(ends)
             for source, own in places.items():
                 self._members[source].keep_only(int(np.count_nonzero(own < end)), ends_mixture=end in own)
         place_of_row = np.concatenate([places[source][: len(rows)] for source, rows in drawn.items()])
@@ -242,10 +251,12 @@ class MixtureStream(Stream):
         return Rows.join(list(drawn.values()))[order]
 
     def _draw_by_cost(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        members, turns = cast(list[MeasuredMember], self._members), self._turns
+        members = cast(list[MeasuredMember], self._members)
+        turns = self._turns
         picks: list[int] = []
         while len(picks) < count and not self._ended:
-            stretch, source = turns.stretch, turns.next_member()
+            stretch = turns.stretch
+            source = turns.next_member()
             if source is None or (stretch is not turns.stretch and self._all_are_whole()):
                 self._ended = True
                 break

@@ -37,7 +37,8 @@ class Turns:
     stretch: Stretch | None = None
 
     def __init__(self, recipe: Recipe, members: Sequence[Member]) -> None:
-        self._members, self._names = members, recipe.names
+        self._members = members
+        self._names = recipe.names
         self._weights = [recipe.weights[name] for name in self._names]
 
     def of_rows(self, count: int) -> list[int]:
@@ -74,7 +75,9 @@ class StaggeredTurns(Turns):
         self, recipe: Recipe, members: Sequence[Member], context: Context, balance: Balance, stretch: Stretch | None
     ) -> None:
         super().__init__(recipe, members)
-        self._recipe, self._balance, self._lanes = recipe, balance, context.lanes
+        self._recipe = recipe
+        self._balance = balance
+        self._lanes = context.lanes
         self._is_share = context.reading.is_share
         draw = context.reading.key if context.reading.source else (balance.phases,)
         key = (context.seed, context.epoch, *draw, *context.path, *context.repetitions, "phases")
@@ -92,7 +95,8 @@ class StaggeredTurns(Turns):
             self._turn(self._given)
         if len(self._active) < 2:
             return self._active * int(min(count, self._end - self._given))
-        tree, sources = self._tree, []
+        tree = self._tree
+        sources = []
         for _ in range(int(min(count, self._end - self._given))):
             sources.append(source := tree.next_source)
             tree.update(source, 1, 1)

@@ -92,7 +92,8 @@ class _BucketStream(PoolStream):
         return cursor
 
     def _keyed(self, rows: Rows) -> dict[int, _Keyed]:
-        values, places = decoded_singly(rows), rows.origins[:, LABEL].tolist()
+        values = decoded_singly(rows)
+        places = rows.origins[:, LABEL].tolist()
         with self.context.services.profile.of(self._name):
             return {
                 place: _Keyed(_comparable(self.plan.key(row)), row) for place, row in zip(places, values, strict=True)
@@ -119,7 +120,8 @@ class _BucketStream(PoolStream):
         return len(waiting)
 
     def _pop(self, key: Hashable) -> list[int]:
-        waiting, size = self._buckets.pop(key), self.plan.batch_size
+        waiting = self._buckets.pop(key)
+        size = self.plan.batch_size
         if len(waiting) > size:  # the user's keys have changed since the state was saved
             self._buckets = dict(sorted([*self._buckets.items(), (key, waiting[size:])], key=lambda each: each[1][0]))
         return waiting[:size]

@@ -101,11 +101,14 @@ class DocumentReader:
     """
 
     def __init__(self, context: Context, shape: DocumentShape, at: PoolCursor) -> None:
-        self._policy, self._shape, self._column = context.services.bad_rows, shape, shape.column
+        self._policy = context.services.bad_rows
+        self._shape = shape
+        self._column = shape.column
         self._dropped = DroppedColumns(context, {shape.column, *NOT_CARRIED, *shape.keep}, not at.block)
         self._not_read = {shape.column, *NOT_CARRIED, *shape.keep} - ({MASK} if context.rules.packs_by_mask else set())
         self._with_nulls: set[str] = set()
-        self.columns, self.types = at.columns, at.types
+        self.columns = at.columns
+        self.types = at.types
         require(self.types is None or len(self.types) == len(self.columns or ()), "the types of the packed columns")
 
     def __call__(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
@@ -128,8 +131,10 @@ class DocumentReader:
     def _block(self, rows: Rows, arrays: dict[int, _Arrays]) -> Block:
         _, length, has_eos, keep, overlong = self._shape
         documents: list[Document | None] = [None] * len(rows)
-        origins, trims = groups_of(rows.origins[:, :3].tolist(), rows.groups), rows.origins[:, TRIM].tolist()
-        counts, never_split = [0] * len(rows), overlong != "split"
+        origins = groups_of(rows.origins[:, :3].tolist(), rows.groups)
+        trims = rows.origins[:, TRIM].tolist()
+        counts = [0] * len(rows)
+        never_split = overlong != "split"
         for place, (tokens, others, kept) in arrays.items():
             stays_whole = never_split or (any(value is not None for value in kept) if keep else False)
             counts[place] = len(tokens)
@@ -142,7 +147,8 @@ class DocumentReader:
         return Block(rows, documents, lengths.tolist(), counts, (whole - lengths).tolist())
 
     def _arrays(self, rows: Rows) -> dict[int, _Arrays]:
-        keep, places = self._shape.keep, rows.origins[:, LABEL].tolist()
+        keep = self._shape.keep
+        places = rows.origins[:, LABEL].tolist()
         columns = {} if keep else stored_lists(rows)
         if (stored := columns.get(self._column)) and stored[0].dtype.kind in "iu":  # a column needs only one check
             found: list[_Arrays] = [(tokens, {}, ()) for tokens in stored]
@@ -155,7 +161,8 @@ class DocumentReader:
         return dict(zip(places, found, strict=True))
 
     def _arrays_in(self, row: Any) -> _Arrays:
-        tokens, others = _tokens(row, self._column), {}
+        tokens = _tokens(row, self._column)
+        others = {}
         for name in row.keys() - self._not_read if len(row) > 1 else ():
             self._dropped.note(name, row[name])
             if (array := _as_array(row[name])) is not None:
@@ -175,7 +182,8 @@ class DocumentReader:
 
     def _choose_columns(self, arrays: list[_Arrays], has_documents: bool) -> None:
         """A column counts as one with a value for each token if it is that in at least half the rows that have it."""
-        present, matching = Counter[str](), Counter[str]()
+        present = Counter[str]()
+        matching = Counter[str]()
         for tokens, others, _ in arrays:
             for name, array in others.items():
                 present[name] += 1

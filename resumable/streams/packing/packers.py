@@ -60,7 +60,8 @@ class _Matrices:
     """Packed rows: one matrix for each column of tokens, and each row's values of the columns that are kept."""
 
     def __init__(self, columns: dict[str, np.ndarray], kept: dict[str, list[list[Any]]]) -> None:
-        self.columns, self.kept = columns, kept
+        self.columns = columns
+        self.kept = kept
 
     def __len__(self) -> int:
         return len(self.columns["input_ids"])
@@ -92,27 +93,37 @@ class _PackingStream(PoolStream):
         self._reader = DocumentReader(context, shape, at)
         self._positions = np.arange(plan.length)
         self._source_index = cache(partial(_source_index, context.services.names, context.reading.layout.source_names))
-        self._eos, self._padding = np.array([plan.eos or 0]), np.full(plan.length, plan.pad)
+        self._eos = np.array([plan.eos or 0])
+        self._padding = np.full(plan.length, plan.pad)
 
     def read_block(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
         return self._reader(rows, key, bad_rows)
 
     def cursor(self, by_value: bool = False) -> PoolCursor:
         cursor = super().cursor()
-        cursor.columns, cursor.types = self._reader.columns, self._reader.types or None
+        cursor.columns = self._reader.columns
+        cursor.types = self._reader.types or None
         return cursor
 
     def _write(self, rows: Sequence[Sequence[Span]]) -> Rows:
         if not rows:
             return NO_ROWS
-        plan, documents = self.plan, self.documents
+        plan = self.plan
+        documents = self.documents
         pieces: list[np.ndarray] = []  # all the tokens, in the order in which they are written
-        counts, placed, paddings, firsts, groups = [], [], [], [], []
+        counts = []
+        placed = []
+        paddings = []
+        firsts = []
+        groups = []
         for row, spans in enumerate(rows):
-            at, origins = 0, []
+            at = 0
+            origins = []
             for number, start, stop in spans:
-                document, size = documents[number], stop - start
-                tokens, first = document.tokens, document.first
+                document = documents[number]
+                size = stop - start
+                tokens = document.tokens
+                first = document.first
                 if first or start or stop < len(tokens):
                     tokens = tokens[first + start : first + stop]
                 pieces.append(tokens)
@@ -186,7 +197,10 @@ class _SplitStream(_PackingStream):
 
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
         rows: list[list[Span]] = []
-        lengths, document, given, free = self.lengths, self.finished, self.given, 0
+        lengths = self.lengths
+        document = self.finished
+        given = self.given
+        free = 0
         while (free or len(rows) < count) and (document < len(lengths) or self.load(bad_rows)):
             left = int(lengths[document]) - given
             if 0 < free < left and self.documents[document].stays_whole:
@@ -198,11 +212,14 @@ class _SplitStream(_PackingStream):
                     free = self.plan.length
                 size = left if left < free else free
                 rows[-1].append((document, given, given + size))
-                given, free, left = given + size, free - size, left - size
+                given = given + size
+                free = free - size
+                left = left - size
                 if len(rows[-1]) == self.plan.most_documents:
                     free = 0
             if left <= 0:
-                document, given = document + 1, 0
+                document = document + 1
+                given = 0
         self.given = given
         written = self._write(rows)
         self.finish(document - self.finished)

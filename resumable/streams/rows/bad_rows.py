@@ -38,7 +38,8 @@ class BadRowPolicy:
 
     def __init__(self, limit: int, names: ShardNames, retrier: Retrier) -> None:
         self.limit = self._left = limit
-        self._names, self._retrier = names, retrier
+        self._names = names
+        self._retrier = retrier
 
     def another(self, retrier: Retrier) -> "BadRowPolicy":
         return BadRowPolicy(self.limit, self._names, retrier)
@@ -67,7 +68,8 @@ class BadRowPolicy:
             for position, error in found:
                 self.skip(rows[position : position + 1], error, bad_rows)
             others = np.delete(np.arange(len(rows)), [position for position, _ in found])
-            rows, kept = rows[others], others if kept is None else kept[others]
+            rows = rows[others]
+            kept = others if kept is None else kept[others]
         return None, kept
 
     def skip(self, row: Rows, error: Exception, bad_rows: list[BadRow]) -> None:

@@ -50,7 +50,8 @@ def _measure(cost: Cost, counts_text: bool, context: Context, rows: Rows) -> tup
         values = values_of(rows, cost)
         costs = [_column_cost(value_in(row, cost), cost, counts_text, context) for row in values]
     else:
-        values, name = decoded_singly(rows), name_of_function(cost)
+        values = decoded_singly(rows)
+        name = name_of_function(cost)
         with context.services.profile.of(name):
             costs = [_checked_number(cost(row), f"{name} returned") for row in values]
     # Rows that cost little to decode again stay as they are stored, which takes less memory.

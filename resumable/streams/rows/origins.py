@@ -134,7 +134,8 @@ class ShardNames:
     def _names(self) -> list[tuple[str | None, str]]:
         """The names, with a suffix for any that a source has twice. They are made late, since few jobs ask."""
         if len(self._distinct) < len(self._listed):
-            uses, names = Counter[tuple[str | None, str]](), []
+            uses = Counter[tuple[str | None, str]]()
+            names = []
             for source, name in self._listed:
                 uses[source, name] += 1
                 names.append((source, name if uses[source, name] == 1 else f"{name} ({uses[source, name]})"))
@@ -149,7 +150,8 @@ class ShardNames:
 
     def path_of(self, shard: int) -> str:
         """Its whole path or URL, or else its name."""
-        name, path = self._listed[shard][1], self._paths[shard]
+        name = self._listed[shard][1]
+        path = self._paths[shard]
         return path[: path.rindex(name) + len(name)] if name in path else name
 
     def describe_shard(self, shard: int) -> str:

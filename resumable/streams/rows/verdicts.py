@@ -91,7 +91,8 @@ class EarlierVerdicts:
 
         A row that it drops only now keeps its place as an excluded one, so that the rows around it stay in order.
         """
-        inputs, labels = rows.origins[:, LABEL], kept.origins[:, LABEL]
+        inputs = rows.origins[:, LABEL]
+        labels = kept.origins[:, LABEL]
         if kept.groups is not None or (kept.origins[:, SPAN] > 1).any() or (labels[1:] <= labels[:-1]).any():
             return kept, None
         is_dropped = ~np.isin(inputs, labels, kind="table")

@@ -58,7 +58,10 @@ class Rows:
     def __init__(
         self, parts: Sequence[Part], index: np.ndarray, origins: np.ndarray, groups: np.ndarray | None = None
     ) -> None:
-        self.parts, self.index, self.origins, self.groups = parts, index, origins, groups
+        self.parts = parts
+        self.index = index
+        self.origins = origins
+        self.groups = groups
 
     @classmethod
     def of(cls, data: Sequence[Data], origins: np.ndarray, groups: np.ndarray | None = None) -> "Rows":
@@ -73,7 +76,8 @@ class Rows:
             return many[0] if many else NO_ROWS
         parts: list[Part] = []
         indices = []
-        size, groups = 0, None
+        size = 0
+        groups = None
         for rows in many:
             if parts and rows.parts[0] is parts[-1]:  # more rows of the same chunk
                 size -= len(parts.pop().data)
@@ -120,7 +124,9 @@ class Rows:
 
     def without_unused_parts(self) -> "Rows":
         """The same rows, no longer keeping alive the data of those that were sliced off."""
-        parts, index, size = [], np.empty(len(self), np.int64), 0
+        parts = []
+        index = np.empty(len(self), np.int64)
+        size = 0
         for part, positions, own in self.by_part():
             parts.append(part)
             index[positions] = own + size
@@ -135,7 +141,8 @@ class Rows:
         is_large = sum(table.get_total_buffer_size() for table in tables) > LARGEST_TABLE // 4
         for part, positions, index in self.by_part():
             data = select(part.data, index)
-            schema, size = _schema_of(data), data.nbytes if is_large and isinstance(data, pa.Table) else 0
+            schema = _schema_of(data)
+            size = data.nbytes if is_large and isinstance(data, pa.Table) else 0
             fitting = (group for group in groups if group.schema == schema and group.size + size <= LARGEST_TABLE)
             if not (group := next(fitting, None)):
                 groups.append(group := _SameSchema(schema))
@@ -154,7 +161,8 @@ class Rows:
             return [select(self.parts[0].data, self.index)]
         rows = self.compact()
         starts, owners = rows._owners()
-        runs, done = [], 0
+        runs = []
+        done = 0
         for owner, run in groupby(owners.tolist()):
             size = len(list(run))
             runs.append(select(rows.parts[owner].data, rows.index[done : done + size] - starts[owner]))
@@ -255,7 +263,8 @@ class _SameSchema:
 def select(data: Data, index: np.ndarray) -> Data:
     if isinstance(data, np.ndarray):
         return data[index]
-    first, size = int(index[0]), len(index)
+    first = int(index[0])
+    size = len(index)
     if index[-1] - first == size - 1 and (size < 3 or (index[1:] > index[:-1]).all()):
         return data[first : first + size]
     return [data[row] for row in index.tolist()] if isinstance(data, list) else data.take(index)

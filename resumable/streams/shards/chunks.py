@@ -31,11 +31,13 @@ class LastChunk(Protocol):
 def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk, None, None]:
     """After a failure that passes, the shard is read again from the last chunk."""
     chunks: Iterator[Chunk] | None = None
-    wanted, stop = request.row, request.piece.stop
+    wanted = request.row
+    stop = request.piece.stop
 
     def next_chunk() -> Chunk | None:
         nonlocal chunks
-        reading, chunks = chunks or shard.read(request), None
+        reading = chunks or shard.read(request)
+        chunks = None
         found = next((chunk for chunk in reading if len(chunk.data) and chunk.row + len(chunk.data) > wanted), None)
         chunks = reading
         return found

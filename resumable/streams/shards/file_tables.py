@@ -12,7 +12,8 @@ from resumable.state.layout import FileTable
 from resumable.streams.shards.shard import Shard
 
 # With these, a new file is taken for a removed one less than once in a million changes that add a million files.
-SHORT_ID_BYTES, LONG_ID_BYTES = 6, 8
+SHORT_ID_BYTES = 6
+LONG_ID_BYTES = 8
 MOST_SHORT_IDS = 256
 
 File = tuple[str, str]
@@ -40,7 +41,8 @@ def files_of(shards: Sequence[Shard]) -> list[File] | None:
 def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
     """An id for each file, from its path below `root`. A file that is listed twice gets two."""
     listed: dict[File, int] = {}
-    ids, start = [], len(root)
+    ids = []
+    start = len(root)
     for file in files:
         before = listed[file] = listed.get(file, -1) + 1
         name = f"{file[0][start:]}\n{file[1]}\n{before}"

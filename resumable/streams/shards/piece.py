@@ -52,13 +52,17 @@ class PieceStream(Stream):
     """The raw rows of one piece. Its cursor names the chunk of the last row taken, which a resume checks first."""
 
     def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
-        self._shard, self._number, self._piece, self._key = shard, number, piece, key
+        self._shard = shard
+        self._number = number
+        self._piece = piece
+        self._key = key
         self.fraction = percent / 100  # of the piece, for progress bars; it stays 0 where the size is unknown
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
         self._chunk = _NO_CHUNK  # the one in hand
         self._part = Part(_NO_CHUNK.data)  # one for all its rows, so that no refill can divide a batch
-        self._rest, self._rest_rows = NO_ROWS, np.arange(0)  # its next rows, with their origins, and their numbers
+        self._rest = NO_ROWS
+        self._rest_rows = np.arange(0)  # its next rows, with their origins, and their numbers
         self._later_rows = range(0)  # the numbers of those after that
         self._rows_at_once = LEAST_ROWS_AT_ONCE
         self._read_to = piece.start
@@ -67,8 +71,10 @@ class PieceStream(Stream):
         self._ahead: ReadAhead[tuple[Piece, Chunk]] | None = None
 
     def open(self, context: Context, cursor: Cursor | None) -> "PieceStream":
-        shard, services = self._shard, context.services
-        self._context, self._resumes = context, cursor is not None
+        shard = self._shard
+        services = context.services
+        self._context = context
+        self._resumes = cursor is not None
         # The stages of an absent file do not run, so their cursors are passed over.
         own = PieceCursor.expect(cursor) if shard.available else PieceCursor.find(cursor)
         self._at = at = own or PieceCursor.expect(self._piece.resume)
@@ -98,7 +104,8 @@ class PieceStream(Stream):
         return []
 
     def pop_first_chunks(self) -> FirstChunks:
-        popped, self._first_chunk = self._first_chunk, {}
+        popped = self._first_chunk
+        self._first_chunk = {}
         return popped
 
     def restore(self) -> None:
@@ -116,7 +123,8 @@ class PieceStream(Stream):
             if not len(self._rest):
                 self._refill(count)
             if len(self._rest):
-                rows, self._rest = self._rest[:count], self._rest[count:]
+                rows = self._rest[:count]
+                self._rest = self._rest[count:]
                 self._at = self._cursor_at(int(self._rest_rows[len(rows) - 1]) + 1)
                 self._rest_rows = self._rest_rows[count:]
                 taken.append(rows)
@@ -136,7 +144,8 @@ class PieceStream(Stream):
 
     def divide(self) -> tuple[Piece, list[Piece]]:
         """The piece up to the last row taken, and what is left of it."""
-        piece, at = self._piece, self._at
+        piece = self._piece
+        at = self._at
         if not at:
             return Piece(piece.shard, stop=0), [piece]
         return piece._replace(stop=at.row), [piece._replace(start=at.row, resume=at)]
@@ -158,7 +167,8 @@ class PieceStream(Stream):
 
     def _fraction_at(self, row: int) -> float:
         if self._shard.seekable:
-            start, stop = self._piece.start, self._piece.stop or self._shard.count()
+            start = self._piece.start
+            stop = self._piece.stop or self._shard.count()
             return (row - start) / max(1, stop - start)
         if self._shard.most_rows:
             return row / self._shard.most_rows
@@ -178,17 +188,20 @@ class PieceStream(Stream):
             self._shard.read(Request())
         found = self._chunks and self._next_chunk(self._chunks)
         if not found:
-            self._ended, self._chunks = True, None
+            self._ended = True
+            self._chunks = None
             return False
         self._piece, chunk = found
         if not self._at and self._chunk is _NO_CHUNK and not self._shard.may_vary:
             name = checks.short_hash(self._key, self._piece.start, self._piece.first_byte)
             self._first_chunk = {name: (chunk.digest, self._number)}
         is_first = self._chunk is _NO_CHUNK
-        self._chunk, self._part = chunk, Part(chunk.data)
+        self._chunk = chunk
+        self._part = Part(chunk.data)
         if is_first and self._at and self._at.fields and chunk.row < self._at.row <= chunk.row + len(chunk.data):
             self._require_saved_row(self._at)
-        piece, end = self._piece, chunk.row + len(chunk.data)
+        piece = self._piece
+        end = chunk.row + len(chunk.data)
         stop = end if piece.stop is None else min(end, piece.stop)
         self._later_rows = range(max(chunk.row, piece.start, self._read_to), stop)
         self._read_to = end
@@ -196,9 +209,11 @@ class PieceStream(Stream):
 
     def _refill(self, count: int) -> None:
         """Make the origins of the chunk's next rows. They can take more room than the rows, so it starts with few."""
-        chunk, size = self._chunk, max(count, self._rows_at_once)
+        chunk = self._chunk
+        size = max(count, self._rows_at_once)
         self._rows_at_once = 2 * min(size, len(chunk.data))
-        numbers, self._later_rows = self._later_rows[:size], self._later_rows[size:]
+        numbers = self._later_rows[:size]
+        self._later_rows = self._later_rows[size:]
         self._rest_rows = self._own_rows(chunk, np.arange(numbers.start, numbers.stop))
         self._rest = Rows([self._part], self._rest_rows - chunk.row, self._origins(chunk, self._rest_rows))
 

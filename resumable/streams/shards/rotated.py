@@ -27,13 +27,16 @@ class RotatedStream(Stream):
 
     def __init__(self, piece: Piece, stream_of: Callable[[Piece], PieceStream], percent: int) -> None:
         assert piece.then
-        self._tail, self._head, self._stream_of = piece._replace(then=None), piece.then, stream_of
+        self._tail = piece._replace(then=None)
+        self._head = piece.then
+        self._stream_of = stream_of
         self._first_chunks: FirstChunks = {}
         self.fraction = percent / 100
 
     def open(self, context: Context, cursor: Cursor | None) -> "RotatedStream":
         at = RotatedCursor.find(cursor) or RotatedCursor()
-        self._context, self._tail_rows = context, at.tail_rows
+        self._context = context
+        self._tail_rows = at.tail_rows
         self.inner = self._stream_of(self._tail if at.tail_rows is None else self._head).open(context, at.at)
         self.stamp = self.inner.stamp
         return self
@@ -43,7 +46,8 @@ class RotatedStream(Stream):
         return self._tail_rows is not None and self.inner.fetched
 
     def pop_first_chunks(self) -> FirstChunks:
-        popped, self._first_chunks = self._first_chunks, {}
+        popped = self._first_chunks
+        self._first_chunks = {}
         return popped | super().pop_first_chunks()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
@@ -53,7 +57,8 @@ class RotatedStream(Stream):
             self._first_chunks |= self.inner.pop_first_chunks()
             self.inner = self._stream_of(self._head).open(self._context, None)
             rows = Rows.join([rows, self.inner.take(count - len(rows), bad_rows)])
-        share, done = self._tail_share(), self.inner.fraction
+        share = self._tail_share()
+        done = self.inner.fraction
         self.fraction = share * done if self._tail_rows is None else share + (1 - share) * done
         return rows
 
@@ -74,7 +79,8 @@ class RotatedStream(Stream):
         return self._tail._replace(then=read), left
 
     def _tail_share(self) -> float:
-        tail, head = self._tail, self._head
+        tail = self._tail
+        head = self._head
         if tail.turn:
             return 0.5 if tail.split == "strides" else 1 - tail.turn / TURN_STEPS
         rows = [max(0, (half.stop or 0) - half.start) for half in (tail, head)]

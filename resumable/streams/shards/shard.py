@@ -133,10 +133,17 @@ class Clipped(Shard):
     """Rows `start` to `stop` of another shard."""
 
     def __init__(self, shard: Shard, start: int, stop: int | None = None) -> None:
-        self.shard, self._start, self._stop = shard, start, stop
-        self.name, self.seekable, self.may_vary = shard.name, shard.seekable, shard.may_vary
-        self.url, self.reads_ahead, self.reading = shard.url, shard.reads_ahead, shard.reading
-        self.samplers, self.has_files = shard.samplers, shard.has_files
+        self.shard = shard
+        self._start = start
+        self._stop = stop
+        self.name = shard.name
+        self.seekable = shard.seekable
+        self.may_vary = shard.may_vary
+        self.url = shard.url
+        self.reads_ahead = shard.reads_ahead
+        self.reading = shard.reading
+        self.samplers = shard.samplers
+        self.has_files = shard.has_files
         self.is_generated = shard.is_generated
         self.first_row = shard.first_row + start
         self.maybe_endless = shard.maybe_endless and stop is None
@@ -164,7 +171,8 @@ class Clipped(Shard):
     def read(self, request: Request) -> Iterator[Chunk]:
         row = self._start + request.row
         for chunk in self.shard.read(request._replace(row=row, piece=Piece(0, stop=self._stop))):
-            first, end = max(chunk.row, self._start), chunk.row + len(chunk.data)
+            first = max(chunk.row, self._start)
+            end = chunk.row + len(chunk.data)
             last = end if self._stop is None else min(end, self._stop)
             if first < last:
                 offset = chunk.offset if first == chunk.row else 0
@@ -184,7 +192,8 @@ class AbsentShard(Shard):
     available = False
 
     def __init__(self, rows: int | None, seekable: bool, missed: bool) -> None:
-        self.rows, self.seekable = rows, seekable
+        self.rows = rows
+        self.seekable = seekable
         self._missed = self.runs_stages = missed
 
     def count(self) -> int:

@@ -116,7 +116,8 @@ class ShardList:
 
     def view(self, reading: ReadingList) -> "ShardList":
         """This list with its entries in the order of the layout's table, where that is another."""
-        files, buffer = reading.files(self.number), reading.buffer()
+        files = reading.files(self.number)
+        buffer = reading.buffer()
         for known in self._views:
             if known.files.table is files.table and (known.files[1:], known.buffer) == (files[1:], buffer):
                 return known.shards
@@ -132,7 +133,8 @@ class ShardList:
             return self
         places = file_tables.places_in(table, [entry.shard for entry in self.entries])[: files.size]
         stages = self.entries[0].stages if self.entries else ()
-        absent, missed = set(files.absent), set(files.missed)
+        absent = set(files.absent)
+        missed = set(files.missed)
         entries = []
         for number, place in enumerate(places):
             if place is None or number in absent:
@@ -171,7 +173,8 @@ class ShardList:
 
     def rotated(self, piece: Piece, pieces: int, place: int, context: Context) -> Piece:
         """One of a lane's so many pieces, as this epoch reads it: see `order.rotation`."""
-        shuffle, reading = self.shuffle, context.reading
+        shuffle = self.shuffle
+        reading = context.reading
         is_assigned = reading.own_pieces() is None and reading.pieces_to_assign() is None
         if not (shuffle and context.epoch and context.rules.rotates_pieces and is_assigned):
             return piece
@@ -184,7 +187,8 @@ class ShardList:
             turn = rotation.turn_in(context.epoch, (shuffle.seed, piece.shard, "turn"))
             return rotation.rotated(own, turn) if turn else piece
         # Such a shard has to be read up to the place. So only the first ones move, as far as partial passes have come.
-        width, passes = shuffle.width(pieces, 0, seekable=False), reading.partial_passes()
+        width = shuffle.width(pieces, 0, seekable=False)
+        passes = reading.partial_passes()
         turn = max(passes.rows, passes.epochs * shuffle.buffer) * piece.parts // width if place < width else 0
         if self.has_endless_shard:
             turn %= rotation.MOST_GENERATED_ROWS_PASSED
@@ -220,14 +224,17 @@ class ShardList:
             return [[Piece(0, start, stop)] if start < stop else [] for start, stop in bounds]
         if self.counted:
             return self._assign_ranges([self.whole(shard) for shard in self.present], self.total, context)
-        lanes, classes, by_bytes = context.lanes, self.table.sizes, self.splits_by_bytes(context)
+        lanes = context.lanes
+        classes = self.table.sizes
+        by_bytes = self.splits_by_bytes(context)
         order = [self.present[place] for place in self._order(len(self.present), context)]
         assigned = assignment.assign_in_order(order, lanes, self.seekable)
         if classes and context.rules.assigns_by_size and assignment.is_uneven(assigned, classes):
             assigned = assignment.assign_by_size(order, classes, lanes, self.seekable or by_bytes)
         if sum(map(len, assigned)) == len(order):  # no shard is split
             return assigned
-        split, multiple = self._split(context), self.multiple(context, strides=not self.seekable)
+        split = self._split(context)
+        multiple = self.multiple(context, strides=not self.seekable)
         return [
             [piece if piece.parts == 1 else piece._replace(split=split, multiple=multiple) for piece in pieces]
             for pieces in assigned

@@ -94,13 +94,17 @@ class _OpenPieces(Stream):
     """Takes a run of rows from each open piece in turn. A window holds about one run of each."""
 
     def __init__(self, shards: ShardList, context: Context, at: ShardsCursor | None) -> None:
-        self._shards, self._context = shards, context
+        self._shards = shards
+        self._context = context
         self._pieces, self._startable = shards.pieces_of(context)
         at = at or ShardsCursor(len(self._pieces))
         require(at.started <= len(self._pieces) == at.pieces, "the number of a lane's pieces")
         require(len({each.place for each in at.open if each.place < at.started}) == len(at.open), "an open piece")
-        self._opened_at, self._started = at, at.started
-        self._current, self._in_run, self._full_runs = at.current, at.in_run, at.full_runs
+        self._opened_at = at
+        self._started = at.started
+        self._current = at.current
+        self._in_run = at.in_run
+        self._full_runs = at.full_runs
         self._open = [self._start(each) for each in at.open]
         self._upcoming: deque[_Open] = deque()  # started early, so that their threads fetch ahead
         self._first_chunks: FirstChunks = {}  # of pieces that have ended
@@ -113,14 +117,16 @@ class _OpenPieces(Stream):
         return [each.stream for each in self._open]
 
     def pop_first_chunks(self) -> FirstChunks:
-        popped, self._first_chunks = self._first_chunks, {}
+        popped = self._first_chunks
+        self._first_chunks = {}
         return popped | super().pop_first_chunks()
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         taken = []
         while count and self._open:
             if self._current >= len(self._open):
-                self._current, self._full_runs = 0, True
+                self._current = 0
+                self._full_runs = True
             run = self._run_length()
             wanted = min(count, run - self._in_run)
             current = self._open[self._current]
@@ -136,10 +142,12 @@ class _OpenPieces(Stream):
                 del self._open[self._current]
                 self._in_run = 0
             elif self._in_run == run:
-                self._current, self._in_run = self._current + 1, 0
+                self._current = self._current + 1
+                self._in_run = 0
             # It widens only at the end of a piece or a run, so that the order depends on no size of a `take`.
             if self._may_widen() and (ended or not self._in_run) and (size := current.raw.shard_rows(ended)):
-                self._current, self._in_run = self._current + bool(self._in_run), 0
+                self._current = self._current + bool(self._in_run)
+                self._in_run = 0
                 self._widen(size)
             if current.raw.fetched:
                 self._start_upcoming()
@@ -155,7 +163,8 @@ class _OpenPieces(Stream):
         )
 
     def report(self, reach: Reach) -> None:
-        address, first = self._context.reading.address, self._opened_at
+        address = self._context.reading.address
+        first = self._opened_at
         # A mixture may have opened this address before, at an earlier cursor.
         earlier = reach.read[address].places if address in reach.read else ()
         places = [*earlier, *(each.place for each in first.open), *range(first.started, self._started)]
@@ -181,7 +190,8 @@ class _OpenPieces(Stream):
 
     def _widen(self, shard_rows: int) -> None:
         """Open the pieces that suit shards of this size. It is 0 until one shard's size is known."""
-        shuffle, self._shard_rows = self._shards.shuffle, shard_rows
+        shuffle = self._shards.shuffle
+        self._shard_rows = shard_rows
         width = shuffle.width(len(self._pieces), shard_rows, self._shards.seekable) if shuffle else 1
         self._run = max(1, shuffle.buffer // max(1, width)) if shuffle else 1 << 62
         while len(self._open) < width and self._started < self._startable:
@@ -201,7 +211,8 @@ class _OpenPieces(Stream):
         return self._shards.rotated(self._pieces[place], len(self._pieces), place, self._context)
 
     def _start(self, at: OpenPiece) -> _Open:
-        context, piece = self._context, self._piece_at(at.place)
+        context = self._context
+        piece = self._piece_at(at.place)
         shard, stages, number = self._shards.entries[piece.shard]
         if at.size_stamp and context.services.reads and shard.size_stamp() not in (0, at.size_stamp):
             raise DataChangedError(context.services.names.describe_shard(number))

@@ -72,10 +72,14 @@ class HeldWindow(NamedTuple):
 
 class _WindowStream(Stream):
     def __init__(self, plan: Shuffled, context: Context, at: WindowCursor) -> None:
-        self._plan, self._context = plan, context
+        self._plan = plan
+        self._context = context
         self._size = context.reading.buffer() if plan.derives_size else plan.size
         require(at.given <= self._size, "the rows given from a window")
-        self._number, self._given, self._start, self._check = at.number, at.given, at.start, at.check
+        self._number = at.number
+        self._given = at.given
+        self._start = at.start
+        self._check = at.check
         saves_rows = context.services.saves_rows and not context.consumer.in_window
         self._saved = (at.saved or SavedRows()) if saves_rows else None
         self._error: Exception | None = None
@@ -132,7 +136,9 @@ class _WindowStream(Stream):
         return Rows.join(taken)
 
     def cursor(self, by_value: bool = False) -> Cursor:
-        number, given, window = self._number, self._given, self._window
+        number = self._number
+        given = self._given
+        window = self._window
         size = None if window is None else len(window)
         if size == 0:
             return WindowCursor(number, 0, self.inner.cursor(by_value))  # an extended mixture goes on from here
@@ -156,7 +162,8 @@ class _WindowStream(Stream):
     def _hold(self, held: HeldWindow) -> None:
         inside = self._reader.inner_context(self._plan.inner_context(self._context))
         self.inner = self._plan.inner.open(inside, held.inner)
-        self._window, self._next_start = held.window or None, held.next_start
+        self._window = held.window or None
+        self._next_start = held.next_start
         self._measure_span()
         self._ahead: list[Rows] = [held.ahead]
         self._ahead_bad = [BadRow(*bad) for bad in held.bad_rows]
@@ -184,8 +191,11 @@ class _WindowStream(Stream):
         if self._window is not None:
             if not len(self._window):
                 return False
-            self._number, self._given, self._start = self._number + 1, 0, self._next_start
-            self._saved, self._check = self._saved and self._saved.next(), None
+            self._number = self._number + 1
+            self._given = 0
+            self._start = self._next_start
+            self._saved = self._saved and self._saved.next()
+            self._check = None
             if self._saved and self._saved.rows:
                 self._hold(HeldWindow(*decode_window(self._saved.rows, self._context)))
                 restored(self.inner)
@@ -196,7 +206,10 @@ class _WindowStream(Stream):
         if not self._given:  # else they were reported when the window was first read
             bad_rows += self._ahead_bad
         rows = Rows.join(self._ahead)
-        self._ahead, self._ahead_bad, self._missing, self._owed = [], [], self._size, 0.0
+        self._ahead = []
+        self._ahead_bad = []
+        self._missing = self._size
+        self._owed = 0.0
         self._next_start = self.inner.cursor()
         self._measure_span()
         block = self._reader.block_of(self._start, rows)

@@ -22,7 +22,8 @@ class Decoded(PassingOn, is_stateless=True):
 
 class _DecodedStream(Stream):
     def __init__(self, inner: Stream, decoder: RowDecoder) -> None:
-        self.inner, self._decoder = inner, decoder
+        self.inner = inner
+        self._decoder = decoder
         self._stored: Sequence[Part] = ()
         self._decoded: Sequence[Part] = ()
 

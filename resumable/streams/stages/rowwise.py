@@ -55,7 +55,9 @@ class RowCursor(Cursor, tag="r"):
 
 class _RowStream(Stream):
     def __init__(self, plan: RowByRow, context: Context, at: RowCursor) -> None:
-        self._plan, self._context, self._seen = plan, context, at.seen
+        self._plan = plan
+        self._context = context
+        self._seen = at.seen
         self._name = name_of_function(plan.function)
         self._key = (context.seed, *context.key("row", plan.number))
         self.inner = plan.inner.open(context, at.at)
@@ -67,8 +69,10 @@ class _RowStream(Stream):
         return RowCursor(self._seen, self.inner.cursor(by_value))
 
     def _take(self, bad_rows: list[BadRow], count: int) -> tuple[Rows, int]:
-        services, rows = self._context.services, self.inner.take(count, bad_rows)
-        places, values = [], []
+        services = self._context.services
+        rows = self.inner.take(count, bad_rows)
+        places = []
+        values = []
         with seeded(self._key):
             for place, row in each_decoded(rows, self._context, partial(self._row_key, "decode"), bad_rows):
                 try:
@@ -105,7 +109,8 @@ def each_decoded(
     rows: Rows, context: Context, key_of: Callable[[int], Key], bad_rows: list[BadRow]
 ) -> Iterator[tuple[int, Any]]:
     """The place and value of each row that can be decoded. A row that may draw is decoded alone, under its own key."""
-    policy, profile = context.services.bad_rows, context.services.profile
+    policy = context.services.bad_rows
+    profile = context.services.profile
     alone = rows.uses_rng
     for start in range(len(rows)) if alone else range(min(1, len(rows))):
         some = rows[start : start + 1] if alone else rows

@@ -90,12 +90,15 @@ class StatefulCursor(Cursor, tag="u"):
 
 class _StatefulStream(Stream):
     def __init__(self, plan: Stateful, context: Context, at: StatefulCursor | None) -> None:
-        self._plan, self._context, self._role = plan, context, f"stateful {plan.number}"
+        self._plan = plan
+        self._context = context
+        self._role = f"stateful {plan.number}"
         self._name = name_of_function(plan.make_stage)
         self._at = at or StatefulCursor.expect(context.reading.handed_to(self._role)) or StatefulCursor(StageState())
         self._state = self._at.state  # after the block in hand
         self._stage: StatefulStage | None = None
-        self._rest, self._input_ended = NO_ROWS, False
+        self._rest = NO_ROWS
+        self._input_ended = False
         self._reader = BlockReader(context)
         self.inner = plan.inner.open(self._reader.inner_context(context), self._at.start)
 
@@ -125,20 +128,23 @@ class _StatefulStream(Stream):
             reach.unfinished.add(self._context.reading.name(self._role))
 
     def _give(self, count: int) -> Rows:
-        rows, self._rest = self._rest[:count], self._rest[count:]
+        rows = self._rest[:count]
+        self._rest = self._rest[count:]
         at = self._at
         self._at = at.replace(taken=at.taken + len(rows)) if len(self._rest) else at.replace(number=at.number + 1)
         return rows
 
     def _run_block(self, bad_rows: list[BadRow], saved: StatefulCursor | None = None) -> None:
-        context, number = self._context, self._at.number
+        context = self._context
+        number = self._at.number
         block = self._reader.read(self.inner, STATEFUL_BLOCK_ROWS, bad_rows)
         rows = block.rows
         self._input_ended = len(rows) < STATEFUL_BLOCK_ROWS
         key = (context.seed, *context.key(self._role, number))
         wanted = rows[np.flatnonzero(rows.origins[:, EXCLUDED] == 0)]
         inputs = list(each_decoded(wanted, context, lambda place: (*key, place), bad_rows))
-        before, values = self._state, [row for _, row in inputs]
+        before = self._state
+        values = [row for _, row in inputs]
         # A run tries its stage's state once, at its start, while the remedy is cheap.
         is_trial = number == 1 and context.lane == 0 and self._stage is not None and context.rules.refuses_doubtful_rows
         copies = list(map(detached, values if saved else values[:TRIAL_ROWS] if is_trial else ()))
@@ -163,7 +169,8 @@ class _StatefulStream(Stream):
         """
         if not self._context.verifies:
             return
-        stage, digests = self._plan.make_stage(), set()
+        stage = self._plan.make_stage()
+        digests = set()
         for _ in range(2):
             self._load(stage, state)
             results: list[Any] = []
@@ -185,7 +192,8 @@ class _StatefulStream(Stream):
         self, rows: Rows, inputs: list[tuple[int, Any]], bad_rows: list[BadRow]
     ) -> tuple[Rows, list[list[Any]]]:
         """Call the stage on one block, and take its state after that. Also returns the results for each input."""
-        stage, state = self._current_stage(), self._state
+        stage = self._current_stage()
+        state = self._state
         results: list[list[Any]] = []
         for place, row in inputs:
             try:
@@ -200,7 +208,8 @@ class _StatefulStream(Stream):
         )
         is_flushed = state.is_flushed and not len(rows)
         if self._input_ended and not is_flushed and not self._context.reading.goes_on(self._role):
-            made, is_flushed = Rows.join([made, self._flushed(stage, last_origin)]), True
+            made = Rows.join([made, self._flushed(stage, last_origin)])
+            is_flushed = True
         self._state = StageState(self._encoded(stage), last_origin, is_flushed)
         return made, results
 

@@ -51,9 +51,11 @@ class _Call(NamedTuple):
 
 class _ThreadedStream(Stream):
     def __init__(self, plan: Threaded, context: Context, at: RowCursor) -> None:
-        self._plan, self._context = plan, context
+        self._plan = plan
+        self._context = context
         self._name = name_of_function(plan.function)
-        self._at, self._seen = at, at.seen
+        self._at = at
+        self._seen = at.seen
         self._calls: deque[_Call] = deque()
         self.inner = plan.inner.open(context, at.at)
 
@@ -98,7 +100,8 @@ class _ThreadedStream(Stream):
                 calls.append(_Call(NO_ROWS, None, self._at, bad_rows, error))
 
     def _start_call(self, bad_rows: list[BadRow]) -> _Call:
-        context, row = self._context, self.inner.take(1, bad_rows)
+        context = self._context
+        row = self.inner.take(1, bad_rows)
         key = (context.seed, *context.key("row", self._plan.number, "decode", self._seen))
         results = [
             self._threads().submit(partial(self._call, value))

@@ -1,5 +1,6 @@
 """Every private name of Lightning that we use, but for those of its logged results: see `logs`."""
 
+import signal
 import time
 import traceback
 import warnings
@@ -332,4 +333,9 @@ class Internals:
 
     def stop_for_sigterm(self) -> None:
         self.trainer._signal_connector.received_sigterm = True
-        raise self.public("utilities.exceptions", "SIGTERMException")
+        exception = self.public("utilities.exceptions", "SIGTERMException")()
+        if type(self.trainer.strategy.launcher).__name__ != "_MultiProcessingLauncher":
+            raise exception
+        # In a spawned rank, Lightning calls no `on_exception`. After exit code 0, the parent would wait forever.
+        self.public("trainer.call", "_interrupt")(self.trainer, exception)
+        raise SystemExit(128 + signal.SIGTERM)

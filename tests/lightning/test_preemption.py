@@ -4,6 +4,7 @@ import signal
 import datasets
 import lightning.pytorch as pl
 import pytest
+import torch
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, RichProgressBar, TQDMProgressBar
@@ -187,3 +188,18 @@ def test_the_progress_bar_deadlocks_without_us(tmp_path):
     loader = DataLoader([{"id": number} for number in range(16)], 4)
     with pytest.raises(TimeoutError):
         run_ranks(2, run_with_bar(TQDMProgressBar, tmp_path, False, train_dataloaders=loader), limit=8)
+
+
+def test_a_sigterm_under_a_launcher_of_processes_saves_and_ends_the_parent(tmp_path):
+    def fault(model, place):
+        if (model.global_rank, model.global_step, place) == (1, 2, "step"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def work(_):
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"):
+            del os.environ[name]
+        with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
+            fit(model=Model(fault=fault), strategy="ddp_fork", devices=2, callbacks=[OnExceptionCheckpoint(tmp_path)])
+
+    run_ranks(1, work, limit=40, join=False)
+    assert torch.load(tmp_path / "on_exception.ckpt")["resumable"]["global_step"] == 3

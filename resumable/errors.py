@@ -7,7 +7,7 @@ class ResumableError(RuntimeError):
     """The base of every error that this library raises on its own account."""
 
     def __init__(self, *args: object) -> None:
-        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in args))
+        super().__init__(*(without_secrets(argument) if isinstance(argument, str) else argument for argument in args))
 
 
 class StateMismatchError(ResumableError):

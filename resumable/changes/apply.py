@@ -145,7 +145,7 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
     if isinstance(plan, Changeable):
         yield plan, context
     elif isinstance(plan, Mixed):
-        for each in filter(None, (each for name in plan.plans for each in plan.passes(name, context))):
+        for each in filter(None, (one_pass for name in plan.plans for one_pass in plan.passes(name, context))):
             yield from _sources_in(*each)
     else:
         for child in plan.children():
@@ -155,7 +155,7 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
 def _resized(figures: SourceFigures, carried: Carried) -> SourceFigures:
     """The same figures, with the source's estimated size scaled to its new number of files."""
     before, after = (
-        sum(each.files - len(each.removed) for each in tables) for tables in (carried.old.tables, carried.tables)
+        sum(table.files - len(table.removed) for table in tables) for tables in (carried.old.tables, carried.tables)
     )
     return figures._replace(size=figures.size * after / max(1, before))
 
@@ -192,7 +192,7 @@ def _replay_all(
         for stop, context in lanes
     ]
     in_order = iter(share(jobs))
-    return [list(islice(in_order, len(each.lanes))) for each in passes]
+    return [list(islice(in_order, len(one_pass.lanes))) for one_pass in passes]
 
 
 def _refuse_repeats(rows: int, verifies: bool) -> None:
@@ -220,7 +220,7 @@ def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceL
     collect_unread(node.body(old, len(node.stages)), unread, whole, readers)
     remnants = tuple(remnant for result in replayed for remnant in result.remnants)
     if node.repeats and layout.max_passes:  # it may be lower than it was
-        remnants = tuple(each for each in remnants if each.parts.get("", (0, 0))[0] < layout.max_passes - 1)
+        remnants = tuple(remnant for remnant in remnants if remnant.parts.get("", (0, 0))[0] < layout.max_passes - 1)
     return Remaining(unread.pieces, unread.first_parts, remnants)
 
 

@@ -13,7 +13,7 @@ DIGITS = 3
 def balances_after(saved: Layout, current: Layout, old_lanes: Sequence[LaneView], lanes: int) -> dict[str, Balance]:
     reached = positions(saved, old_lanes)
     # A mixture inside a source keeps its count in its lane's cursors, through any change.
-    balances = {key: each for key, each in (saved.balances or {}).items() if key not in (saved.mixtures or {})}
+    balances = {key: balance for key, balance in (saved.balances or {}).items() if key not in (saved.mixtures or {})}
     for key, old in (saved.mixtures or {}).items():
         new = (current.mixtures or {}).get(key)
         before = (saved.balances or {}).get(key, Balance())
@@ -26,7 +26,7 @@ def balances_after(saved: Layout, current: Layout, old_lanes: Sequence[LaneView]
         else:
             # The lanes get other phases. A balance from under the old ones would make many of them act at once.
             shared = {
-                name: round(sum(each.get(name, 0) for each in owed) / lanes, 2 * DIGITS) for name in new.recipe.names
+                name: round(sum(task.get(name, 0) for task in owed) / lanes, 2 * DIGITS) for name in new.recipe.names
             }
             balances[key] = Balance(reached.get(key, 0), (shared,), saved.generation + 1)
     return balances

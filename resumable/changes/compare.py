@@ -25,7 +25,7 @@ def difference(saved: Layout, current: Layout) -> str:
     if found := differences(described(saved), described(current), "in the state", "here"):
         return found
     shapes = [
-        {key: (each.structure, each.stages) for key, each in (layout.sources or {}).items()}
+        {key: (source.structure, source.stages) for key, source in (layout.sources or {}).items()}
         for layout in (saved, current)
     ]
     return "" if shapes[0] == shapes[1] else "the way in which its shards are read differs"
@@ -147,8 +147,8 @@ def _mixture_changes(saved: Layout, current: Layout) -> Iterator[str]:
 def _carry(old: SourceLayout, new: SourceLayout, node: Changeable, changes: list[str]) -> Carried:
     lists = shard_lists(node)
     matches = [files.match(table, shards) for table, shards in zip(old.tables, lists, strict=True)]
-    added = sum(each.added for each in matches)
-    removed = tuple(each.removed for each in matches)
+    added = sum(match.added for match in matches)
+    removed = tuple(match.removed for match in matches)
     name = name_of(node.key)
     if old.excluded != new.excluded:
         raise cannot_continue(

@@ -41,7 +41,7 @@ def match(old: FileTable, shards: ShardList) -> Matched:
             )
     # The name of an absent file is not known, so its id cannot be lengthened. Zeros stand for the unknown bytes.
     width = len(ids[0]) if ids else file_tables.id_width(old)
-    old_ids = [each.ljust(width, b"\0") for each in file_tables.ids_in(old)]
+    old_ids = [file_id.ljust(width, b"\0") for file_id in file_tables.ids_in(old)]
     for place, number in numbers.items():
         old_ids[number] = ids[place]
     before = old._replace(ids=b"".join(old_ids), root=file_tables.root_hash(root))
@@ -71,7 +71,7 @@ def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]
     """By the place of each file that the table knows, its number there."""
     ids = file_tables.ids_in(old)
     width = file_tables.id_width(old)
-    number_of = {each: number for number, each in enumerate(ids)}
+    number_of = {file_id: number for number, file_id in enumerate(ids)}
     numbers = _numbers_under_old_root(files, number_of, old.root, width)
     # A file that returns has the id that it had when it left, which may be a shorter one.
     away = {ids[number].rstrip(b"\0"): number for number in set(old.removed) - set(numbers.values())}

@@ -43,7 +43,7 @@ class UnreadPieces(AfterChange):
 
     def last_listed_part(self) -> int:
         prefix = f"{self.address}/"
-        steps = (each[len(prefix) :].partition("/")[0] for each in self.remaining.pieces if each.startswith(prefix))
+        steps = (piece[len(prefix) :].partition("/")[0] for piece in self.remaining.pieces if piece.startswith(prefix))
         return max((int(step) for step in steps if step.isdigit()), default=0)
 
 

@@ -37,10 +37,10 @@ def _joined_ranges(pieces: list[Piece]) -> list[Piece]:
 
 def _joined_parts(pieces: list[Piece]) -> list[Piece]:
     """The same pieces, with the parts of a shard joined again if no lane has begun any."""
-    unread = [each for each in pieces if each == Piece(each.shard, 0, None, *each[3:7])]
+    unread = [piece for piece in pieces if piece == Piece(piece.shard, 0, None, *piece[3:7])]
     whole = {
         shard
-        for (shard, parts), count in Counter((each.shard, each.parts) for each in unread).items()
+        for (shard, parts), count in Counter((piece.shard, piece.parts) for piece in unread).items()
         if count == parts
     }
     return list(dict.fromkeys(Piece(piece.shard) if piece.shard in whole else piece for piece in pieces))

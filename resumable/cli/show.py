@@ -101,7 +101,9 @@ def _state_for(loader: ResumableDataLoader, states: list[State]) -> State:
     of_jobs = [state for state in states if state.lane is None]
     if not of_jobs:
         raise OptionError("The checkpoint holds the state of one lane. show needs that of a ResumableDataLoader.")
-    return next((each for each in of_jobs if control_of(loader).runtime.positions.fits(each.position)), of_jobs[0])
+    return next(
+        (of_job for of_job in of_jobs if control_of(loader).runtime.positions.fits(of_job.position)), of_jobs[0]
+    )
 
 
 def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
@@ -157,7 +159,7 @@ def _lines(batch: ShownBatch) -> Iterator[str]:
     padding = ", which only fills the last step" if batch["is_padding"] else ""
     yield f"rank {batch['rank']}, epoch {batch['epoch']}, step {batch['step']}{padding}"
     for number, row in enumerate(batch["rows"]):
-        named = [_origin_in_words(Origin(**each)) for each in row["origins"][:MOST_ORIGINS_SHOWN]]
+        named = [_origin_in_words(Origin(**cell)) for cell in row["origins"][:MOST_ORIGINS_SHOWN]]
         others = len(row["origins"]) - len(named)
         yield f"  row {number}, from {'; '.join(named)}" + (f"; and {others:,} more" if others else "")
         yield from _row_lines(row)

@@ -22,9 +22,9 @@ def columns_of(batch: Any) -> dict[str, str]:
 def fields_of(value: Any) -> dict[str, Any]:
     """A batch's or a row's columns. Anything but a mapping, or a list of tensors, has only one."""
     if isinstance(value, Mapping):
-        return {str(name): each for name, each in value.items()}
-    if isinstance(value, list | tuple) and any(isinstance(each, _ARRAYS) for each in value[:LONGEST_LIST]):
-        return {str(place): each for place, each in enumerate(value)}
+        return {str(name): item for name, item in value.items()}
+    if isinstance(value, list | tuple) and any(isinstance(item, _ARRAYS) for item in value[:LONGEST_LIST]):
+        return {str(place): item for place, item in enumerate(value)}
     return {"value": value}
 
 
@@ -59,7 +59,7 @@ def _split(value: Any, count: int) -> list[Any] | None:
     if not isinstance(value, list | tuple):
         return None
     # The default collation turns rows that are sequences into a list of columns.
-    columns = [_split(each, count) if isinstance(each, (*_ARRAYS, tuple)) else None for each in value]
+    columns = [_split(item, count) if isinstance(item, (*_ARRAYS, tuple)) else None for item in value]
     if columns and None not in columns:
         return [list(row) for row in zip(*filter(None, columns), strict=True)]
     return list(value) if len(value) == count else None
@@ -70,7 +70,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, (*_ARRAYS, np.generic)):
         return plain(value.tolist()) if value.ndim < 2 else f"<{_kind(value)}>"
     if isinstance(value, Mapping):
-        return {str(name): plain(each) for name, each in value.items()}
+        return {str(name): plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(plain, value))
     if isinstance(value, str):

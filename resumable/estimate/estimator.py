@@ -88,7 +88,7 @@ class Estimator:
                 part, inside._replace(repetitions=context.repetitions)
             )
             turned = inside.assignment - context.assignment
-            portions += (each._replace(rows=np.roll(each.rows, -turned)) for each in expected.portions)
+            portions += (portion._replace(rows=np.roll(portion.rows, -turned)) for portion in expected.portions)
             is_exact = is_exact and expected.exact
         return Expected(_merged(portions), is_exact)
 
@@ -113,7 +113,7 @@ class Estimator:
     def _of_mixture(self, plan: Mixed, context: Context) -> Expected:
         firsts = [plan.passes(name, context)[0] for name in plan.plans]
         members = [self.of(*first) for first in firsts]
-        first_pass = np.column_stack([self._amounts(plan, each, context) for each in members])
+        first_pass = np.column_stack([self._amounts(plan, member, context) for member in members])
         position = context.reading.balance(plan.number).position
         mixture = plan.layout
         weights = context.reading.layout.live_weights

@@ -71,6 +71,6 @@ class CursorMigration:
         window = ["w", old["window"], old["given"], self.cursor(old["from"])]
         if "saved" in old:
             numbers = old["saved"]
-            references = [[each, zlib.crc32(self._buffers[each])] for each in numbers] if self._buffers else []
+            references = [[number, zlib.crc32(self._buffers[number])] for number in numbers] if self._buffers else []
             window += [None, references or [[0, 0]] * bool(numbers)]
         return self.with_held(window, old["held"]) if "held" in old else window

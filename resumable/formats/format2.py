@@ -113,7 +113,7 @@ def _stated_mixtures(flat: dict[str, Any], suffix: str, key: str) -> Iterator[tu
 
 
 def _recipes(weights: dict[str, Any]) -> dict[str, Any]:
-    return {number: [each] for number, each in weights.items()}
+    return {number: [weight] for number, weight in weights.items()}
 
 
 def _source(record: Any) -> list[Any]:
@@ -133,7 +133,7 @@ def _remaining(record: Any) -> list[Any] | None:
     if record is None:
         return None
     pieces, first_parts, remnants = _filled(record, [None, None, []])
-    return [pieces, first_parts, [[*each[:7], _recipes(each[7]), *each[8:]] for each in remnants]]
+    return [pieces, first_parts, [[*remnant[:7], _recipes(remnant[7]), *remnant[8:]] for remnant in remnants]]
 
 
 def _dropped(record: Any) -> list[Any]:

@@ -109,11 +109,11 @@ def layout_in_order(layout_of: Callable[[int], Layout], order: int) -> Layout:
 def _unstaggered(layout: Layout) -> Layout:
     """The same layout for a run whose lanes all mix their sources alike."""
     mixtures = {
-        key: each._replace(recipe=each.recipe._replace(staggered=False))
-        for key, each in (layout.mixtures or {}).items()
+        key: mixture._replace(recipe=mixture.recipe._replace(staggered=False))
+        for key, mixture in (layout.mixtures or {}).items()
     }
     sources = dict(layout.sources or {})
     for key, source in sources.items():
-        recipes = {number: each._replace(staggered=False) for number, each in (source.recipes or {}).items()}
+        recipes = {number: recipe._replace(staggered=False) for number, recipe in (source.recipes or {}).items()}
         sources[key] = source._replace(recipes=recipes or None)
     return layout._replace(sources=sources, mixtures=mixtures or None, staggers=False)

@@ -50,7 +50,7 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         # First, so that its progress is up to date when another callback saves.
         trainer.callbacks = [
             self,
-            *(each for each in trainer.callbacks if not isinstance(each, ResumeCallback)),
+            *(callback for callback in trainer.callbacks if not isinstance(callback, ResumeCallback)),
         ]
         lightning = self._lightning = Internals(trainer, self._overrides)
         self._preemption = Preemption(lightning)
@@ -147,7 +147,7 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
 
 
 def _data_metrics(loaders: list[Any]) -> dict[str, float]:
-    ours = {number: each for number, each in enumerate(loaders) if isinstance(each, ResumableDataLoader)}
+    ours = {number: loader for number, loader in enumerate(loaders) if isinstance(loader, ResumableDataLoader)}
     return {
         f"{name}/dataloader_idx_{number}" if len(ours) > 1 else name: value
         for number, loader in ours.items()

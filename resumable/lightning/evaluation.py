@@ -91,7 +91,9 @@ class Evaluation:
 
         loaders = map_loaders(stand_in, request())
         every = loaders if isinstance(loaders, list) else [loaders]
-        self.is_even = all(isinstance(each, FromTheStart) and each.last_step != "uneven" for each in every)
+        self.is_even = all(
+            isinstance(rank_state, FromTheStart) and rank_state.last_step != "uneven" for rank_state in every
+        )
         return loaders
 
     def _reset(self, original: Callable[[], None]) -> None:
@@ -108,14 +110,14 @@ class Evaluation:
         sources = (
             combined.flattened[place : place + 1] if combined_mode(combined) == "sequential" else combined.flattened
         )
-        ours = [each for each in sources if isinstance(each, FromTheStart) and each.fetched]
+        ours = [source for source in sources if isinstance(source, FromTheStart) and source.fetched]
         for stand_in in ours:  # Lightning may have fetched the next batch already
             control_of(stand_in.loader).last = stand_in.fetched.popleft()
         step = partial(original, batch, batch_idx, place, *more)
         if not ours or loop == "predict":
             return step()
         results = self._lightning.active_results
-        if len(ours) == len(sources) and all(each.is_padding for each in ours):
+        if len(ours) == len(sources) and all(loader.is_padding for loader in ours):
             metrics = ModuleMetrics(self._lightning.trainer.lightning_module)
             sums = logs.sums_in(results)
             states = metrics.states()

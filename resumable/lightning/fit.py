@@ -148,7 +148,9 @@ class FitLoopAdapter:
 
     def _with_step_hooks(self, run: Callable[[], None]) -> None:
         # DeepSpeed's optimizers have no such hook. Lightning's own count then shows the step.
-        optimizers = [each for each in self._trainer.optimizers if hasattr(each, "register_step_post_hook")]
+        optimizers = [
+            optimizer for optimizer in self._trainer.optimizers if hasattr(optimizer, "register_step_post_hook")
+        ]
         hooks = [optimizer.register_step_post_hook(self._on_step) for optimizer in optimizers]
         try:
             run()
@@ -263,7 +265,9 @@ class FitLoopAdapter:
             self.fetcher.hold_positions()
             self._before_batch = self._live(with_statistics=True)
             self._validated = {
-                batches: each for batches, each in self._validated.items() if batches > self._lightning.total_batches
+                batches: rank_state
+                for batches, rank_state in self._validated.items()
+                if batches > self._lightning.total_batches
             }
 
     def _after_draw(self) -> None:

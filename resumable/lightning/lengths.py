@@ -15,7 +15,7 @@ SAFE_MARGIN = 1.5  # an estimate that is so far above a limit shows that the lim
 def needs_length(trainer: Any) -> bool:
     """Whether some setting is a fraction of an epoch."""
     fractions = trainer.limit_train_batches, getattr(trainer, "val_check_interval", None)
-    return any(isinstance(each, float) and 0 < each < 1 for each in fractions)
+    return any(isinstance(fraction, float) and 0 < fraction < 1 for fraction in fractions)
 
 
 def stepping_batches(

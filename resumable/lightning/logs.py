@@ -56,12 +56,12 @@ def merged_sums(by_rank: Sequence[Sums], ranks: int) -> Sums:
         every = [sums[key] for sums in by_rank if key in sums]
         reduction = first["options"]["reduce_fx"]
         merged[key] = first.copy()
-        if values := [each["value"] for each in every if each["value"] is not None]:
+        if values := [rank_state["value"] for rank_state in every if rank_state["value"] is not None]:
             stacked = torch.stack(values)
             extremes = {"max": stacked.max(), "min": stacked.min()}
             sharers = ranks if len(every) == len(by_rank) else 1  # else only rank 0 logs it
             merged[key]["value"] = extremes.get(reduction, stacked.sum() / sharers)
-            if counts := [each["count"] for each in every if each["count"] is not None]:
+            if counts := [rank_state["count"] for rank_state in every if rank_state["count"] is not None]:
                 merged[key]["count"] = torch.stack([count.to(stacked.dtype) for count in counts]).sum() / sharers
     return merged
 

@@ -90,7 +90,7 @@ class ModuleMetrics:
             metric._computed = None
             for key, value in metric.metric_state.items() if metric.update_count or unregistered else ():
                 if isinstance(value, list):
-                    added = (each for each in value[len(earlier[key]) :] if isinstance(each, torch.Tensor))
+                    added = (item for item in value[len(earlier[key]) :] if isinstance(item, torch.Tensor))
                     empty = [torch.atleast_1d(item)[:0] for item in added] if metric._reductions[key] else []  # type: ignore[no-untyped-call]
                     setattr(metric, key, [*earlier[key], *empty])
                 else:
@@ -104,7 +104,7 @@ class ModuleMetrics:
             every = [states[name] for states in by_rank if name in states]
             if metric is not None and first["values"].keys() == metric.metric_state.keys():
                 values = {
-                    key: _share(metric, key, [each["values"][key] for each in every], rank, ranks)
+                    key: _share(metric, key, [rank_state["values"][key] for rank_state in every], rank, ranks)
                     for key in first["values"]
                 }
                 merged[name] = {**first, "values": values}
@@ -116,7 +116,7 @@ class ModuleMetrics:
 def _share(metric: Metric, key: str, values: list[Any], rank: int, ranks: int) -> Any:
     reduction = getattr(metric._reductions[key], "__name__", "")
     if isinstance(values[0], list):
-        items = [item for each in values for item in each]
+        items = [item for value in values for item in value]
         if reduction != "dim_zero_cat" or not items:
             return items[rank::ranks]
         return [torch.cat(list(map(torch.atleast_1d, items))).tensor_split(ranks)[rank]]

@@ -26,5 +26,5 @@ class ResumableDataModuleMixin:
     @trainer.setter
     def trainer(self, trainer: Any) -> None:
         vars(self)["trainer"] = trainer
-        if trainer is not None and not any(isinstance(each, ResumeCallback) for each in trainer.callbacks):
+        if trainer is not None and not any(isinstance(callback, ResumeCallback) for callback in trainer.callbacks):
             trainer.callbacks.insert(0, ResumeCallback())

@@ -26,8 +26,8 @@ class Overrides:
 
     def undo(self, only: Any = None) -> None:
         """For all owners, or for the methods of one."""
-        undone = [each for each in self._made if only is None or each[0] is only]
-        self._made = [each for each in self._made if only is not None and each[0] is not only]
+        undone = [override for override in self._made if only is None or override[0] is only]
+        self._made = [override for override in self._made if only is not None and override[0] is not only]
         for owner, name, before in reversed(undone):
             vars(owner).pop(name, None)
             if before is not None:

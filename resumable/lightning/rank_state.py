@@ -67,9 +67,9 @@ class RankRecorder:
             return cast(RankState, own)
         made: RankState = {**first, "generators": {}, "validated": {}}
         if len(by_rank) != ranks:
-            every = [each or first for each in by_rank]
-            made["sums"] = merged_sums([each["sums"] for each in every], ranks)
-            made["metrics"] = self._metrics.merged([each["metrics"] for each in every], rank, ranks)
+            every = [rank_state or first for rank_state in by_rank]
+            made["sums"] = merged_sums([rank_state["sums"] for rank_state in every], ranks)
+            made["metrics"] = self._metrics.merged([rank_state["metrics"] for rank_state in every], rank, ranks)
         if rank:
             made["sums"] = {key: each for key, each in made["sums"].items() if not each["options"]["rank_zero_only"]}
         return made

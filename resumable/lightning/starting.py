@@ -144,7 +144,9 @@ class FitStart:
 
     def _has_same_loaders(self, progress: TrainerProgress, fetcher: Fetcher | None, strict: bool) -> bool:
         loaders = fetcher.loaders if fetcher else []
-        if [isinstance(each, ResumableDataLoader) for each in loaders] == [bool(each) for each in progress.loaders]:
+        if [isinstance(loader, ResumableDataLoader) for loader in loaders] == [
+            bool(loader) for loader in progress.loaders
+        ]:
             return True
         if strict and fetcher and _restarts(fetcher):
             self._announcer.warn('The train loaders differ, so their data starts afresh (on_change="restart").')

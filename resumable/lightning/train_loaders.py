@@ -123,7 +123,9 @@ class TrainLoaders:
     def _adopt(self) -> Fetcher:
         fetcher = self._make_fetcher()
         fetcher.nest, fetcher.mode = self._lightning.adopt(
-            lambda loaders: fetcher.hold([each.loader if isinstance(each, LengthOnly) else each for each in loaders]),
+            lambda loaders: fetcher.hold(
+                [loader.loader if isinstance(loader, LengthOnly) else loader for loader in loaders]
+            ),
             fetcher,
         )
         self.length = self._lightning.length
@@ -131,7 +133,7 @@ class TrainLoaders:
         fetcher.limit = limit if isinstance(limit, int) else math.inf if limit == 1.0 else self.length
         if not any(map(is_wrapped, fetcher.loaders)):  # as in stock, an epoch ends at the loaders' length
             fetcher.limit = min(fetcher.limit, self.length)
-        if stateless := [type(each).__name__ for each in fetcher.loaders if not hasattr(each, "load_state_dict")]:
+        if stateless := [type(loader).__name__ for loader in fetcher.loaders if not hasattr(loader, "load_state_dict")]:
             raise UnsupportedSourceError(
                 f"A {stateless[0]} without a state is among the train loaders, so a resume would start its epoch "
                 "again. Use a DataLoader that does not override __iter__, or add state_dict and load_state_dict."

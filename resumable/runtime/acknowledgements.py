@@ -121,7 +121,7 @@ class Acknowledgements:
             place = bisect_right(self._done, (epoch, step), key=lambda each: (each.epoch, each.last))
             if place == len(self._done) or self._done[place][:2] > (epoch, step + 1):
                 return 0
-            changes = (each.step for each in self._changes_to_make if each.epoch == epoch and each.step > step)
+            changes = (change.step for change in self._changes_to_make if change.epoch == epoch and change.step > step)
             return min(self._done[place].last, next(changes, self._done[place].last)) - step
 
     def last_done(self) -> Ticket:
@@ -152,8 +152,8 @@ class Acknowledgements:
     def ahead_of(self, epoch: int, step: int, skipped_to: int) -> Ahead:
         """What a state at this step must note of later ones. The position itself skips up to step `skipped_to`."""
         with self.lock:
-            done = (each for each in self._done if (each.epoch, each.last) > (epoch, skipped_to))
-            made = (each for each in self._changes_made if each[:2] > (epoch, step))
+            done = (steps for steps in self._done if (steps.epoch, steps.last) > (epoch, skipped_to))
+            made = (change for change in self._changes_made if change[:2] > (epoch, step))
             return Ahead(tuple(done), (*made, *self._changes_to_make))
 
     @staticmethod

@@ -37,7 +37,7 @@ class DatasetRuntime:
         self._stated = arguments.stated_ranks or self.builds.fresh.source.stated_ranks
         self._job_at_pickling = DataParallelGroup()
         self._refusal_at_pickling: str | None = None
-        self.choices = SharedChoices(tuple(each.unset for each in self.builds.fresh.source.epochs))
+        self.choices = SharedChoices(tuple(epoch.unset for epoch in self.builds.fresh.source.epochs))
         self.starts_with_set_epoch = False  # whether its lanes must get `set_epoch`, whatever the script calls
         self._source_epochs: tuple[int, ...] = ()  # as this process saw them last; a worker's copies may stay behind
 

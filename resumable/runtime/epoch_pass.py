@@ -158,9 +158,11 @@ class EpochPass:
         """The first round, or only its refusals. A pass over other data must give no batch, whichever lane finds
         out.
         """
-        refused = [each for each in first_round if each.failure and isinstance(each.failure.error, StateMismatchError)]
+        refused = [
+            batch for batch in first_round if batch.failure and isinstance(batch.failure.error, StateMismatchError)
+        ]
         if not refused and self._spec.verifies and self._spec.names.samplers:
-            cursors = {each.lane: read_lane(each.cursor) for each in sorted(first_round, key=attrgetter("lane"))}
+            cursors = {batch.lane: read_lane(batch.cursor) for batch in sorted(first_round, key=attrgetter("lane"))}
             by_lane = {lane: cursor.samples for lane, cursor in cursors.items() if cursor.samples}
             require_same_everywhere(by_lane)
             for samples in by_lane.values():

@@ -55,8 +55,8 @@ class Round(NamedTuple):
         for part in parts:
             seconds.add(part.seconds)
         requests = min(part.weight_requests for part in parts)
-        batches = [each for part in parts for each in part.batches]
-        return cls(batches, [each for part in parts for each in part.notices], dict(seconds) or None, requests)
+        batches = [batch for part in parts for batch in part.batches]
+        return cls(batches, [notice for part in parts for notice in part.notices], dict(seconds) or None, requests)
 
 
 class LaneGroup:

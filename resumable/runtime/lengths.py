@@ -16,7 +16,7 @@ def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) ->
     if not position.layout.value.is_undisturbed or control.runtime.positions.needs_change(position, lanes):
         rows = (control.runtime.positions.spec_at(position).plan.count(0, 1) or 0) - position.rows
         return max(0, rows) // ((control.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
-    given = [read_lane(each).rows for each in position.cursors]
+    given = [read_lane(cursor).rows for cursor in position.cursors]
     return max(0, epoch_steps(control, drop_last, last_step, given) - position.to_skip // ranks)
 
 

@@ -73,13 +73,13 @@ class Positions:
         if not any(map(any, by_source.values())):
             return position
         sources = {
-            key: each._replace(
+            key: source._replace(
                 tables=tuple(
                     table._replace(sizes=sizes or table.sizes)
-                    for table, sizes in zip(each.tables, by_source[key], strict=True)
+                    for table, sizes in zip(source.tables, by_source[key], strict=True)
                 )
             )
-            for key, each in (self.layout_for(layout).sources or {}).items()
+            for key, source in (self.layout_for(layout).sources or {}).items()
         }
         return position._replace(layout=WrittenLayout(layout._replace(sources=sources)))
 
@@ -164,7 +164,7 @@ class Positions:
             carried = self.compare(self.completed(position, continues=True).layout.value).carried.values()
         except StateMismatchError:
             return False
-        tables = (pair for each in carried for pair in zip(each.old.tables, each.tables, strict=True))
+        tables = (pair for item in carried for pair in zip(item.old.tables, item.tables, strict=True))
         return any(len(after.removed) < before.files for before, after in tables)
 
     def compare(self, saved: Layout) -> Comparison:

@@ -94,7 +94,7 @@ def _mixture(plan: Mixed) -> Plan:
     if plan.by:
         return plan
     firsts = {name: _unmapped(each) for name, each in plan.plans.items()}
-    repeats = plan.repeats and {name: _unmapped(each) for name, each in plan.repeats.items()}
+    repeats = plan.repeats and {name: _unmapped(repeat) for name, repeat in plan.repeats.items()}
     return replace(plan, plans=firsts, repeats=repeats)
 
 

@@ -111,7 +111,7 @@ def mixed_source(
     members = {name: members[name] for name in recipe.names}
     settings = Settings(
         seed,
-        members={name: each.settings for name, each in members.items()},
+        members={name: member.settings for name, member in members.items()},
         until=until,
         by=cost_name(by) if by else None,
     )

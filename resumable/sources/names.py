@@ -53,9 +53,9 @@ def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Shorten
     if type(value) is int:
         text = str(value)
     elif isinstance(value, _SEQUENCES):
-        text = f"[{', '.join([describe(each, plain, shorten) for each in value])}]"
+        text = f"[{', '.join([describe(item, plain, shorten) for item in value])}]"
     elif isinstance(value, dict):
-        text = _joined_pairs([(str(key), describe(each, plain, shorten)) for key, each in value.items()])
+        text = _joined_pairs([(str(key), describe(item, plain, shorten)) for key, item in value.items()])
     elif path := location(value):
         text = shorten(path)
     elif value is None or isinstance(value, str | int | float | range | np.generic):

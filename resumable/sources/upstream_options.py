@@ -13,7 +13,9 @@ from resumable.errors import UnsupportedSourceError
 def unknown_arguments(function: Any, known: Collection[str]) -> dict[str, Any]:
     """A function's arguments that are not among the known ones, with their defaults."""
     parameters = inspect.signature(function).parameters.values()
-    named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    named = (
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    )
     return {each.name: each.default for each in named if each.name not in known and each.name != "self"}
 
 

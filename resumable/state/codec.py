@@ -35,7 +35,7 @@ def _defaults(kind: Any) -> dict[str, Any]:
     """Of the fields that are written, by their names."""
     if issubclass(kind, tuple):
         return {name: kind._field_defaults.get(name, dataclasses.MISSING) for name in kind._fields}
-    return {each.name: each.default for each in dataclasses.fields(kind) if each.metadata != UNWRITTEN}
+    return {field.name: field.default for field in dataclasses.fields(kind) if field.metadata != UNWRITTEN}
 
 
 def _has_tag(kind: Any) -> bool:
@@ -218,10 +218,10 @@ def _reader(kind: Any) -> _Reader:
         return lambda value, buffers: None if value is None else present(value, buffers)
     if origin is dict:
         member = _reader(inside[1])
-        return lambda value, buffers: {key: member(each, buffers) for key, each in checked(value, dict).items()}
+        return lambda value, buffers: {key: member(item, buffers) for key, item in checked(value, dict).items()}
     if origin is tuple and inside[-1] is ...:
         member = _reader(inside[0])
-        return lambda value, buffers: tuple(member(each, buffers) for each in checked(value, list))
+        return lambda value, buffers: tuple(member(item, buffers) for item in checked(value, list))
     if origin is tuple:
         return lambda value, buffers: tuple(
             _reader(part)(each, buffers) for part, each in zip(inside, checked(value, list), strict=True)

@@ -108,7 +108,9 @@ def positions(layout: Layout, lanes: Sequence[LaneView]) -> dict[str, float]:
     """What the whole job has given of each mixture in the whole run."""
     reached = {key: balance.position for key, balance in (layout.balances or {}).items()}
     for lane in lanes:
-        given = {key: sum(amounts(lane.stops, key, each).values()) for key, each in (layout.mixtures or {}).items()}
+        given = {
+            key: sum(amounts(lane.stops, key, mixture).values()) for key, mixture in (layout.mixtures or {}).items()
+        }
         for key, amount in (given | lane.tally.scheduled).items():
             reached[key] = reached.get(key, 0) + amount
     return reached

@@ -81,9 +81,9 @@ def _sample(value: Any, text: Callable[[str | bytes], Any], depth: int = 3) -> A
     if isinstance(value, int | float):
         return value
     if isinstance(value, dict) and depth:
-        return [_sample(each, text, depth - 1) for each in list(value.values())[:SAMPLED_VALUES]]
+        return [_sample(item, text, depth - 1) for item in list(value.values())[:SAMPLED_VALUES]]
     if isinstance(value, list | tuple) and depth:
-        return len(value), [_sample(each, text, depth - 1) for each in value[:SAMPLED_VALUES]]
+        return len(value), [_sample(item, text, depth - 1) for item in value[:SAMPLED_VALUES]]
     if hasattr(value, "reshape") and hasattr(value, "tolist"):  # an array or a tensor
         return _sample(value.reshape(-1)[:SAMPLED_VALUES].tolist(), text, 1)
     return None

@@ -273,7 +273,9 @@ class Layout(NamedTuple):
     def has_mixture_of(self, other: "Layout") -> bool:
         """Whether the script gives both the same outermost mixture, so that the same `live_weights` suit both."""
         mixtures = [(layout.mixtures or {}).get("") for layout in (self, other)]
-        own, theirs = (each and each._replace(recipe=each.recipe._replace(staggered=True)) for each in mixtures)
+        own, theirs = (
+            mixture and mixture._replace(recipe=mixture.recipe._replace(staggered=True)) for mixture in mixtures
+        )
         return own == theirs
 
     @property

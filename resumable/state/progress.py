@@ -105,7 +105,7 @@ def progress_of(state: State) -> Progress:
         "lanes": [_lane_report(lane) for lane in lanes],
         "changes": [{"epoch": epoch, "step": step, "changed": text} for epoch, step, text in layout.changes],
         "last_epoch": _epoch_report(layout, last) if last else None,
-        "totals": {name: _source_report(layout, each) for name, each in totals.items()},
+        "totals": {name: _source_report(layout, total) for name, total in totals.items()},
     }
 
 
@@ -153,7 +153,7 @@ def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceFigures]) ->
     if not (mixture := (layout.mixtures or {}).get(key)):
         return sources.get(key, SourceFigures()).passes
     passes = {name: _fraction(layout, step_into(key, name), sources) for name in mixture.recipe.names}
-    endings = [each for name, each in passes.items() if mixture.recipe.cap(name) is None]
+    endings = [one_pass for name, one_pass in passes.items() if mixture.recipe.cap(name) is None]
     if mixture.until == "first" and endings:
         return max(endings)
     if mixture.until == "all" and endings:
@@ -175,7 +175,7 @@ def _run_totals(layout: Layout, figures: Figures) -> dict[str, SourceFigures]:
 def _by_member(layout: Layout, sources: Mapping[str, SourceFigures]) -> dict[str, SourceFigures]:
     """By the name of each member of the outermost mixture. It is empty until one has given anything."""
     mixture = (layout.mixtures or {}).get("")
-    if not mixture or not any(each.rows or each.tokens for each in sources.values()):
+    if not mixture or not any(source.rows or source.tokens for source in sources.values()):
         return {}
     members = dict.fromkeys(mixture.recipe.weights, SourceFigures())
     for key, own in sources.items():
@@ -196,7 +196,7 @@ def _source_report(layout: Layout, source: SourceFigures) -> SourceProgress:
 def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> EpochProgress:
     members = _by_member(layout, epoch.figures.sources)
     mixture = (layout.mixtures or {}).get("")
-    counted = {name: each.tokens if mixture and mixture.by else each.rows for name, each in members.items()}
+    counted = {name: member.tokens if mixture and mixture.by else member.rows for name, member in members.items()}
     whole = sum(counted.values()) or 1
     sources: dict[str, SourceProgress] = {}
     for name, member in members.items():

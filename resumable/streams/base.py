@@ -120,11 +120,11 @@ class Plan:
     def traits(self) -> Traits:
         beneath = [child.traits for child in self.children()]
         return Traits(
-            maybe_endless=any(each.maybe_endless for each in beneath),
-            gives_packed_rows=any(each.gives_packed_rows for each in beneath),
-            merges_rows=any(each.merges_rows for each in beneath),
+            maybe_endless=any(traits.maybe_endless for traits in beneath),
+            gives_packed_rows=any(traits.gives_packed_rows for traits in beneath),
+            merges_rows=any(traits.merges_rows for traits in beneath),
             iterates_a_class=any(traits.iterates_a_class for traits in beneath),
-            lane_state=next((each.lane_state for each in beneath if each.lane_state), None),
+            lane_state=next((traits.lane_state for traits in beneath if traits.lane_state), None),
         )
 
 

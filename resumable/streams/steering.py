@@ -21,20 +21,23 @@ class Steering:
     def follow(self, weights: Weights | None) -> None:
         """Use these weights from the mixture's next row."""
         if weights and not self.has_ended and not (self.switches and self.switches[-1].weights == weights):
-            self.switches = (*(each for each in self.switches if each.rows < self.rows), Switch(self.rows, weights))
+            self.switches = (
+                *(switch for switch in self.switches if switch.rows < self.rows),
+                Switch(self.rows, weights),
+            )
 
     def in_force(self) -> Weights | None:
         """The weights under which the mixture gave its latest row."""
-        return next((each.weights for each in reversed(self.switches) if each.rows < self.rows), None)
+        return next((switch.weights for switch in reversed(self.switches) if switch.rows < self.rows), None)
 
     def due(self) -> Weights | None:
         """The weights that begin with the mixture's next row, if any do."""
-        return next((each.weights for each in self.switches if each.rows == self.rows), None)
+        return next((switch.weights for switch in self.switches if switch.rows == self.rows), None)
 
     def rows_to_next_switch(self) -> float:
-        return next((each.rows - self.rows for each in self.switches if each.rows > self.rows), math.inf)
+        return next((switch.rows - self.rows for switch in self.switches if switch.rows > self.rows), math.inf)
 
     def forget_before(self, rows: int) -> None:
         """Drop the switches that no resume needs, since none will open the mixture before this row."""
-        passed = sum(each.rows < rows for each in self.switches)
+        passed = sum(switch.rows < rows for switch in self.switches)
         self.switches = self.switches[max(0, passed - 1) :]

@@ -65,7 +65,9 @@ def require_weights(weights: Mapping[str, float]) -> dict[str, float]:
     """A weight may also be a tensor or an array of one number, such as a loss."""
     if not isinstance(weights, Mapping):
         raise OptionError(f'Weights must be given by name, as in {{"web": 9, "math": 1}}, not as {weights!r}.')
-    numbers = {name: each.item() if getattr(each, "ndim", None) == 0 else each for name, each in weights.items()}  # type: ignore[attr-defined]
+    numbers = {
+        name: weight.item() if getattr(weight, "ndim", None) == 0 else weight for name, weight in weights.items()
+    }  # type: ignore[attr-defined]
     for name, weight in numbers.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise OptionError(f"The weight of {name!r} must be a number of at least 0, not {weight!r}.")

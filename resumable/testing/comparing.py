@@ -103,8 +103,10 @@ def _row_digests(batch: Any) -> list[bytes]:
     if isinstance(batch, list) and batch and all(isinstance(row, Mapping) for row in batch):
         return [_digest(row) for row in batch]
     columns = [value for path, value in _leaves(batch, "") if not path.startswith("type(")]
-    sizes = {len(each) if isinstance(each, list | tuple) or getattr(each, "ndim", None) else None for each in columns}
+    sizes = {
+        len(column) if isinstance(column, list | tuple) or getattr(column, "ndim", None) else None for column in columns
+    }
     if len(sizes) != 1 or None in sizes:
         return [_digest(batch)]
-    plain = [each.tolist() if getattr(each, "ndim", 0) == 1 else each for each in columns]
+    plain = [column.tolist() if getattr(column, "ndim", 0) == 1 else column for column in columns]
     return [_digest(row) for row in zip(*plain, strict=True)]

@@ -30,7 +30,7 @@ class Bounds:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside a PEFT model
         parameters = inspect.signature(model.forward).parameters
         config = getattr(model, "config", None)
-        takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         wanted = set(FLASH_FORMS if getattr(collator, "return_flash_attn_kwargs", False) else ())
         wanted |= {"seq_idx"} if getattr(collator, "return_seq_idx", False) else set()
         wanted |= USUAL_FORMS if hasattr(collator, "padding_free") else set()
@@ -56,7 +56,9 @@ class Bounds:
             return batch
         batch, shape = dict(batch), batch["position_ids"].shape
         if self.flattens and "attention_mask" not in batch:
-            batch |= {name: each.reshape(1, -1) for name, each in batch.items() if getattr(each, "shape", 0) == shape}
+            batch |= {
+                name: column.reshape(1, -1) for name, column in batch.items() if getattr(column, "shape", 0) == shape
+            }
         if forms := self.forms | (FORMS & batch.keys()):  # a collator may have taken each row for one document
             batch |= {name: value for name, value in _all_forms(batch["position_ids"]).items() if name in forms}
         if "position_ids" not in self.parameters and not self.takes_any_keyword:

@@ -100,7 +100,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
     def _collation(self, dataset: ResumableDataset, description: str) -> tuple[Collator, Finish]:
         without_unused_columns = self._get_collator_with_removed_columns(list, description=description)
         if packers := _packers(dataset):
-            separates = any(each.separate for each in packers)
+            separates = any(packer.separate for packer in packers)
             collator = PackedCollator(self.data_collator, without_unused_columns, separates)
             masking = replace(collator, label_masks=trl_options.label_masks(dataset, self.args))
             return masking, Separation(self, collator) if separates else _unchanged
@@ -138,7 +138,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
 @contextmanager
 def hiding_source_ids(model: Any, loader: ResumableDataLoader) -> Iterator[None]:
     """`compute_loss` gets that column among its inputs. The model gets it only if its `forward` names it."""
-    has_them = any(each.source_ids for each in _packers(wrapped_dataset(loader)))
+    has_them = any(packer.source_ids for packer in _packers(wrapped_dataset(loader)))
     if not has_them or SOURCE_IDS in inspect.signature(model.forward).parameters:
         yield
         return

@@ -93,5 +93,7 @@ def restore_callbacks(callbacks: list[Any], start: Start) -> None:
 
 
 def has_stopped_early(callbacks: list[Any]) -> bool:
-    stoppers = (each for each in callbacks if isinstance(each, EarlyStoppingCallback))
-    return any(each.early_stopping_patience_counter >= max(1, each.early_stopping_patience) for each in stoppers)
+    stoppers = (callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback))
+    return any(
+        stopper.early_stopping_patience_counter >= max(1, stopper.early_stopping_patience) for stopper in stoppers
+    )

@@ -23,7 +23,7 @@ class _Sized(IterableDataset[Any]):
 
 def stand_in(dataset: Any, for_trl: bool) -> Any:
     if type(dataset) is dict:
-        return {name: stand_in(each, for_trl) for name, each in dataset.items()}
+        return {name: stand_in(member, for_trl) for name, member in dataset.items()}
     if not isinstance(dataset, ResumableDataset):
         return dataset
     if not for_trl:
@@ -35,10 +35,10 @@ def stand_in(dataset: Any, for_trl: bool) -> Any:
 
 def first_row(dataset: ResumableDataset) -> list[Any]:
     """A list of the dataset's first row. It is empty if there is none."""
-    return [each for row in islice(dataset, 1) for each in (row[:1] if isinstance(row, list) else [row])]
+    return [cell for row in islice(dataset, 1) for cell in (row[:1] if isinstance(row, list) else [row])]
 
 
 def real(dataset: Any) -> Any:
     if type(dataset) is dict:
-        return {name: real(each) for name, each in dataset.items()}
+        return {name: real(member) for name, member in dataset.items()}
     return dataset if (found := getattr(dataset, "stands_for", None)) is None else found

@@ -69,7 +69,9 @@ class ResumableTrainerMixin(LoadingMixin):
         if any(isinstance(each, ResumableDataset) for each in (*args, kwargs.get("train_dataset"))):
             self._refuse_own_sampler()
         datasets = {name: self._stand_in(value) for name, value in kwargs.items() if name.endswith("_dataset")}
-        args = tuple(self._stand_in(each) if isinstance(each, ResumableDataset) else each for each in args)
+        args = tuple(
+            self._stand_in(argument) if isinstance(argument, ResumableDataset) else argument for argument in args
+        )
         super().__init__(*args, **{**kwargs, **datasets})
         self.train_dataset, self.eval_dataset = map(stand_ins.real, (self.train_dataset, self.eval_dataset))  # type: ignore[has-type]
 
@@ -211,7 +213,9 @@ class ResumableTrainerMixin(LoadingMixin):
         if stand_ins.real(dataset) is dataset:
             return super()._prepare_dataset(dataset, *args, **kwargs)
         self._unprepared.append(stand_ins.real(dataset))
-        trl_options.check_prepared(dataset, next((each for each in args if hasattr(each, "output_dir")), None))
+        trl_options.check_prepared(
+            dataset, next((argument for argument in args if hasattr(argument, "output_dir")), None)
+        )
         return dataset
 
     def _stand_in(self, dataset: Any) -> Any:
@@ -255,7 +259,7 @@ class ResumableTrainerMixin(LoadingMixin):
     def _add_callbacks(self, run: Run) -> None:
         callbacks = self.callback_handler.callbacks
         ours: list[Any] = [run, self._loss_sums]
-        for stock in [each for each in callbacks if getattr(each, "jit_manager", None)]:
+        for stock in [callback for callback in callbacks if getattr(callback, "jit_manager", None)]:
             callbacks.remove(stock)
             self._undo_run.callback(callbacks.append, stock)
             ours.append(JitCheckpointing(stock, run, self.accelerator))

@@ -18,7 +18,9 @@ def first_rows(dataset: ResumableDataset, source: Any) -> Iterator[Mapping[str, 
     arguments = arguments_of(dataset)
     unshuffled = replace(arguments.options, shuffle_buffer=0)
     for name, alone in each_alone(source):
-        exclude = [each._replace(source=None) for each in arguments.exclude if name is None or each.source == name]
+        exclude = [
+            origin._replace(source=None) for origin in arguments.exclude if name is None or origin.source == name
+        ]
         with diagnostics.Collector():  # the run itself gives any warnings
             rows = first_row(undivided(dataset, source=alone, options=unshuffled, exclude=exclude))
         yield from rows
@@ -85,7 +87,7 @@ class WithinLength:
 def trl_sums(trainer: Any) -> dict[str, Any]:
     """What TRL collects between two logging steps. It has gathered all ranks' figures."""
     metrics = getattr(trainer, "_metrics", {}).get("train", {})
-    lists = {name: [float(each) for each in values] for name, values in metrics.items()}
+    lists = {name: [float(value) for value in values] for name, values in metrics.items()}
     return {"metrics": lists, "tokens": int(getattr(trainer, "_total_train_tokens", 0))}
 
 

@@ -62,11 +62,11 @@ class Mixture(SourceSpec):
         weights = self.weights if isinstance(self.weights, Mapping) else {}
         options = {"until": self.until, "by": by, "max_passes": self.max_passes}
         text = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
-        branches = {f"{name} ({weights[name]:g})" if weights else name: each for name, each in self.members.items()}
+        branches = {f"{name} ({weights[name]:g})" if weights else name: member for name, member in self.members.items()}
         return f"mix({text})" if weights else f"mix(Schedule, {text})", branches
 
     def with_leaves(self, change: Callable[[Any], Any]) -> "Mixture":
-        return replace(self, members={name: with_leaves(each, change) for name, each in self.members.items()})
+        return replace(self, members={name: with_leaves(member, change) for name, member in self.members.items()})
 
     def each_alone(self) -> Iterator[tuple[str | None, Any]]:
         for name in self._recipe().names:
@@ -76,7 +76,7 @@ class Mixture(SourceSpec):
     def _recipe(self) -> Recipe:
         schedule = self.weights if isinstance(self.weights, Schedule) else Schedule({0: self.weights})
         (_, first), *later = (
-            (at, scaled(dict.fromkeys(self.members, 0) | each)) for at, each in schedule.points.items()
+            (at, scaled(dict.fromkeys(self.members, 0) | point)) for at, point in schedule.points.items()
         )
         recipe = Recipe(first, True, tuple(later), schedule.interpolate and bool(later))
         caps = {name: self.max_passes[name] for name in recipe.names if self.max_passes and name in self.max_passes}
@@ -113,7 +113,7 @@ def mix(
     for source in sources.values():
         require_unwrapped(source)
     weights = dict.fromkeys(sources, 1) if weights is None else weights
-    named = {name for each in weights.points.values() for name in each} if isinstance(weights, Schedule) else weights
+    named = {name for point in weights.points.values() for name in point} if isinstance(weights, Schedule) else weights
     if not isinstance(weights, Mapping | Schedule) or set(named) != set(sources):
         raise OptionError(f"weights must name exactly the sources {sorted(sources)}, not {weights!r}.")
     if isinstance(weights, Mapping):

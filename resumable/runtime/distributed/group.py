@@ -66,7 +66,7 @@ def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
     if len(set(map(len, holders))) > 1:
         raise OptionError(f"Each of the {world_size} data ranks needs as many processes, unlike in {data_ranks}.")
     place = holders[rank].index(job.rank)
-    return DataParallelGroup(rank, world_size, tuple(each[place] for each in holders))
+    return DataParallelGroup(rank, world_size, tuple(holder[place] for holder in holders))
 
 
 def stated_group(rank: int, world_size: int, default: DataParallelGroup) -> DataParallelGroup:

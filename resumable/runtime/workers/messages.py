@@ -85,7 +85,7 @@ class BatchMessage:
         if self._contents is None:
             self.shared = _arrived[self.label] = _arrived[self.label] if self.shared is None else self.shared
             shared = self.shared.numpy().data
-            large = (each.numpy() for each in self._large)
+            large = (tensor.numpy() for tensor in self._large)
             self._contents = [pickle.loads(shared[start:stop], buffers=large) for start, stop in pairwise(self._bounds)]
             shared[_FULL] = False
         return self._contents

@@ -73,7 +73,9 @@ class _ChunkedStream(Stream):
     def cursor(self, by_value: bool = False) -> Cursor:
         if self._openings != self._reader.openings:
             digests = {
-                self._key(chunk): each for chunk, each in self._reader.digests.items() if chunk in self._needed_until
+                self._key(chunk): digest
+                for chunk, digest in self._reader.digests.items()
+                if chunk in self._needed_until
             }
             self._digests, self._openings = checks.packed_digests(digests), self._reader.openings
         return ChunksCursor(self.inner.cursor(by_value), self._digests)
@@ -91,7 +93,7 @@ class _ChunkedStream(Stream):
 
     def _look_ahead(self, count: int) -> None:
         references = chain.from_iterable(self._lookahead.take(count, []).runs())
-        seen = {each >> ROW_BITS: place for place, each in enumerate(references, self._looked_at + 1)}
+        seen = {reference >> ROW_BITS: place for place, reference in enumerate(references, self._looked_at + 1)}
         for chunk in seen:
             self._reader.expect(chunk)
         self._needed_until |= seen

@@ -71,7 +71,11 @@ class _Sampled(Shard):
         self.name = f"sample from {start}"
 
     def identity(self) -> object:
-        return self._start, self.rows, [] if self._start else [(each.name, each.rows) for each in self._sample.chunks]
+        return (
+            self._start,
+            self.rows,
+            [] if self._start else [(chunk.name, chunk.rows) for chunk in self._sample.chunks],
+        )
 
     def register(self, number_of: Callable[[Shard], int]) -> int:
         if not self._start:

@@ -59,9 +59,9 @@ def _holds_number_lists(column: pa.ChunkedArray) -> bool:
 
 def _spans(bounds: list[np.ndarray]) -> np.ndarray:
     """Each row's piece, start and stop, from the offsets of each piece."""
-    pieces = np.repeat(np.arange(len(bounds)), [len(each) - 1 for each in bounds])
-    starts = np.concatenate([each[:-1] for each in bounds])
-    stops = np.concatenate([each[1:] for each in bounds])
+    pieces = np.repeat(np.arange(len(bounds)), [len(bound) - 1 for bound in bounds])
+    starts = np.concatenate([bound[:-1] for bound in bounds])
+    stops = np.concatenate([bound[1:] for bound in bounds])
     return np.column_stack([pieces, starts, stops])
 
 
@@ -96,7 +96,7 @@ class _Strings(Column):
 
     def __init__(self, column: pa.ChunkedArray, format: str) -> None:
         self._format = format
-        _, views, *self._data = pa.concat_arrays([_as_views(each) for each in column.chunks if len(each)]).buffers()
+        _, views, *self._data = pa.concat_arrays([_as_views(chunk) for chunk in column.chunks if len(chunk)]).buffers()
         self._views = np.frombuffer(views, _VIEW, len(column))
         self._make_room(0)
 
@@ -141,7 +141,7 @@ class _NumberLists(Column):
         self._format = format
         chunks = list(filter(len, column.chunks))
         values = [chunk.flatten().to_numpy() for chunk in chunks]
-        self._pieces = [each.data for each in values]
+        self._pieces = [value.data for value in values]
         self._dtype = values[0].dtype
         self._spans = _spans([np.append(0, chunk.value_lengths().to_numpy().cumsum()) for chunk in chunks])
         lengths = self._spans[:, 2] - self._spans[:, 1]

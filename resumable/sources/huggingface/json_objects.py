@@ -97,7 +97,7 @@ def first_object_line(file: IO[bytes], first_byte: int) -> int:
 def shape_of(value: Any) -> Hashable:
     """Equal for values from which pyarrow infers the same types."""
     if isinstance(value, dict):
-        return tuple((name, shape_of(each)) for name, each in value.items())
+        return tuple((name, shape_of(item)) for name, item in value.items())
     if isinstance(value, list):
         return frozenset(map(shape_of, value))
     return "date" if isinstance(value, str) and _DATE.match(value) else type(value).__name__

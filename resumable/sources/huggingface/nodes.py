@@ -40,7 +40,7 @@ def is_empty_interleave(node: Node) -> bool:
 
 
 def contains(node: Node, *kinds: str) -> bool:
-    return any(kind(each) in kinds for each in walk(node))
+    return any(kind(inner) in kinds for inner in walk(node))
 
 
 def stateless_copy(node: Node) -> Node:

@@ -92,9 +92,11 @@ class ParquetShard(FileShard):
         info = self._metadata.row_group(group)
         names = self.builder.config.columns
         columns = [info.column(number) for number in range(info.num_columns)]
-        columns = [each for each in columns if not names or each.path_in_schema.split(".")[0] in names] or columns
-        starts = [min(each.dictionary_page_offset or each.data_page_offset, each.data_page_offset) for each in columns]
-        sizes = [each.total_compressed_size for each in columns]
+        columns = [column for column in columns if not names or column.path_in_schema.split(".")[0] in names] or columns
+        starts = [
+            min(column.dictionary_page_offset or column.data_page_offset, column.data_page_offset) for column in columns
+        ]
+        sizes = [column.total_compressed_size for column in columns]
         return min(starts), max(map(sum, zip(starts, sizes, strict=True))), sum(sizes)
 
     def _tables(self, group: int) -> Iterator[pa.Table]:

@@ -49,9 +49,9 @@ def in_original_order(node: Node, generators: Sequence[np.random.Generator]) -> 
 def require_whole_numbering(concatenation: Node) -> None:
     """A shuffle cuts a concatenation's members into their shards, each of which numbers its rows from 0."""
     numbering = [
-        id(each.function)
-        for each in nodes.walk(concatenation)
-        if getattr(getattr(each, "function", None), "func", None) is hf.add_column_fn
+        id(inner.function)
+        for inner in nodes.walk(concatenation)
+        if getattr(getattr(inner, "function", None), "func", None) is hf.add_column_fn
     ]
     if len(set(numbering)) < len(numbering):
         raise UnsupportedSourceError(

@@ -169,7 +169,7 @@ class NodeStage:
 def _values(runs: list[Data]) -> Iterator[str]:
     for data in runs:
         rows = data if isinstance(data, list) else data.to_pylist()
-        yield from (repr([each.tolist() if hasattr(each, "tolist") else each for each in row.values()]) for row in rows)
+        yield from (repr([cell.tolist() if hasattr(cell, "tolist") else cell for cell in row.values()]) for row in rows)
 
 
 def _function_name(node: Node) -> str:

@@ -49,7 +49,7 @@ class DocumentFiles(SourceSpec):
 
     def adapt(self, options: Options) -> Source:
         labels = relative([file.location.url for file in self.files])
-        files = self.files if options.rules.reads_whole_indexes else [each.without_extras() for each in self.files]
+        files = self.files if options.rules.reads_whole_indexes else [file.without_extras() for file in self.files]
         has_labels = any(file.loss_mask for file in files)
         entries = [Entry(_DocumentShard(file, label, has_labels)) for file, label in zip(files, labels, strict=True)]
         shuffle = options.shuffle(DOCUMENT_BUFFER if self.shuffle else 0, self.seed or 0)
@@ -118,7 +118,7 @@ class _DocumentShard(Shard):
         columns = {"input_ids": np.frombuffer(data, self._tokens.dtype)}
         if self._has_labels:
             columns["labels"] = np.where(self._opened.read_mask(*span), columns["input_ids"], np.int64(IGNORED_LABEL))
-        table = pa.table({name: pa.LargeListArray.from_arrays(offsets, each) for name, each in columns.items()})
+        table = pa.table({name: pa.LargeListArray.from_arrays(offsets, column) for name, column in columns.items()})
         return Chunk(table, row, bytes_digest(data, bytes_digest(offsets)))
 
 
@@ -128,6 +128,6 @@ class _DocumentRows(RowDecoder):
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         table = select(data, index)
         columns = [
-            [torch.from_numpy(each.values.to_numpy().astype(np.int64)) for each in column] for column in table.columns
+            [torch.from_numpy(chunk.values.to_numpy().astype(np.int64)) for chunk in column] for column in table.columns
         ]
         return [dict(zip(table.column_names, row, strict=True)) for row in zip(*columns, strict=True)]

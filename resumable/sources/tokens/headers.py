@@ -64,17 +64,21 @@ def inspect_file(location: Location, dtype: np.dtype[Any] | None, retrier: Retri
             f"{url} has {size:,} bytes, which does not fit tokens of type {own}. Check dtype=, or copy it again."
         )
     sample = np.frombuffer(head[offset:], own, max(0, len(head) - offset) // own.itemsize)
-    index = next((each for each in statements if each.documents is not None), Stated(url, None, None))
+    index = next((statement for statement in statements if statement.documents is not None), Stated(url, None, None))
     extras = index.loose_sequences, index.doubt, None if header else loss_mask_beside(stored_url, tokens, retrier)
     doubt = None if statements else _doubt(sample)
     return TokenFile(location, own, offset, tokens, bytes_digest(head, size), doubt, index.documents, *extras)
 
 
 def _type_of_tokens(url: str, size: int, statements: list[Stated], dtype: np.dtype[Any] | None) -> np.dtype[Any]:
-    stated = next((each for each in statements if each.dtype is not None), None)
+    stated = next((statement for statement in statements if statement.dtype is not None), None)
     own = stated.dtype if stated else dtype
     if own is None:
-        widths = [size / each.tokens if each.tokens else 2 for each in statements if each.tokens or not size]
+        widths = [
+            size / statement.tokens if statement.tokens else 2
+            for statement in statements
+            if statement.tokens or not size
+        ]
         own = np.dtype(f"<u{widths[0]:.0f}") if widths and widths[0] in (2, 4) else None
     if own is None:
         raise OptionError(f'{url} has no header that gives the type of its tokens. Pass it, as in dtype="uint16".')

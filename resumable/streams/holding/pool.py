@@ -226,7 +226,7 @@ class PoolStream(Stream):
 
     def _current_check(self) -> Check:
         if not self._check:
-            verdicts = {block: places for each in self._verdicts for block, places in each.items()}
+            verdicts = {block: places for verdicts in self._verdicts for block, places in verdicts.items()}
             self._check = checks.check_of(self.rows.origins, self._first_chunks, self.lengths, verdicts)
         return self._check
 

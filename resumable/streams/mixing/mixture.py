@@ -52,10 +52,10 @@ class Mixed(Plan):
         return beneath._replace(
             maybe_endless=is_endless,
             lane_state="a Schedule beneath another stage or mixture" if self.recipe.later else beneath.lane_state,
-            gives_lists=all(each.gives_lists for each in members.values()),
+            gives_lists=all(member.gives_lists for member in members.values()),
             ends_with_first_source=bool(self.enders),
             is_bare_mixture=bool(self.enders),
-            loads_late=not self.by and any(each.loads_late for each in members.values()),
+            loads_late=not self.by and any(member.loads_late for member in members.values()),
         )
 
     def extends(self, name: str, rules: Rules) -> bool:

@@ -180,7 +180,7 @@ class MixtureStream(Stream):
 
     def _all_are_whole(self) -> bool:
         """Whether until="all" is met. A member whose weight stays 0 from here on is not waited for."""
-        waits = (not each.exhausted and self._turns.is_awaited(source) for source, each in enumerate(self._members))
+        waits = (not member.exhausted and self._turns.is_awaited(source) for source, member in enumerate(self._members))
         return self._plan.until != "first" and not self._drains and not any(waits)
 
     def _ends_with(self, source: int) -> bool:

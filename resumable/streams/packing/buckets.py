@@ -62,7 +62,7 @@ class _BucketStream(PoolStream):
         documents = [keyed.get(place) for place in range(len(rows))]
         # Only the waiting rows are held, so that those which were given take no memory.
         places = Rows.of([range(len(rows))], rows.origins, rows.groups)
-        return Block(places, documents, [int(each is not None) for each in documents])
+        return Block(places, documents, [int(document is not None) for document in documents])
 
     def restore(self) -> None:
         super().restore()
@@ -77,7 +77,9 @@ class _BucketStream(PoolStream):
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
         made: list[Rows] = []
         while len(made) < count and (documents := self._next_list(bad_rows)):
-            made.append(list_row([self.documents[each].row for each in documents], self.rows[np.array(documents)]))
+            made.append(
+                list_row([self.documents[document].row for document in documents], self.rows[np.array(documents)])
+            )
             self._release(documents)
             self._finish_leading()
         self._finish_leading()
@@ -87,7 +89,7 @@ class _BucketStream(PoolStream):
         cursor = super().cursor()
         if self._buckets:
             listed = np.ones(self.given, bool)
-            listed[[each - self.finished for waiting in self._buckets.values() for each in waiting]] = False
+            listed[[item - self.finished for waiting in self._buckets.values() for item in waiting]] = False
             cursor.listed = given_from(listed, {})
         return cursor
 
@@ -136,7 +138,7 @@ class _BucketStream(PoolStream):
         count = next(iter(self._buckets.values()))[0] - self.finished if self._buckets else self.given
         self.given -= count
         if dropped := self.finish(count):
-            self._buckets = {key: [each - dropped for each in waiting] for key, waiting in self._buckets.items()}
+            self._buckets = {key: [item - dropped for item in waiting] for key, waiting in self._buckets.items()}
 
 
 def _comparable(key: Any) -> Hashable:

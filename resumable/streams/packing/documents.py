@@ -115,7 +115,7 @@ class DocumentReader:
         numbered = rows.with_column(LABEL, np.arange(len(rows)))
         found, _ = self._policy.run(self._arrays, numbered, key if rows.uses_rng else None, bad_rows)
         arrays = {place: each for place, each in (found or {}).items() if len(each[0])}
-        with_others = [each for each in arrays.values() if each[1]]
+        with_others = [array for array in arrays.values() if array[1]]
         self._choose_columns(with_others, has_documents=bool(arrays))
         if self.columns or any("labels" in others for _, others, _ in with_others):
             checked, _ = self._policy.run(

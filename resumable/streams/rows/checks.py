@@ -72,7 +72,7 @@ def packed_digests(digests: dict[int, int]) -> bytes:
 def differs(packed: bytes, key: int, digest: int) -> bool:
     """Whether the packed digests hold another one under this key."""
     entries = (packed[start : start + _ID_BYTES + 2] for start in range(0, len(packed), _ID_BYTES + 2))
-    return any(int.from_bytes(each[:-2]) == key and int.from_bytes(each[-2:]) != digest & 0xFFFF for each in entries)
+    return any(int.from_bytes(entry[:-2]) == key and int.from_bytes(entry[-2:]) != digest & 0xFFFF for entry in entries)
 
 
 def holds(packed: bytes, key: int) -> bool:

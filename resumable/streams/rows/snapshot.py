@@ -78,7 +78,7 @@ def decode(saved: bytes, more_builders: Mapping[str, Callable[..., Any]]) -> Any
 
 
 def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, groups: list[Any] | None) -> Rows:
-    return Rows([Part(each) for each in data], index, origins, None if groups is None else object_array(groups))
+    return Rows([Part(part) for part in data], index, origins, None if groups is None else object_array(groups))
 
 
 def _record(tag: str, *values: Any) -> Any:
@@ -146,7 +146,7 @@ class _Encoder(pickle.Pickler):
             groups = None if rows.groups is None else rows.groups.tolist()
             return _rows_with_origins, (self.latest, rows.index, rows.origins, groups)
         if isinstance(value, Record):
-            return _record, (value.tag, *(getattr(value, each.name) for each in fields(cast(Any, value))))
+            return _record, (value.tag, *(getattr(value, field.name) for field in fields(cast(Any, value))))
         if kind is pa.Table:
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, value.schema) as writer:

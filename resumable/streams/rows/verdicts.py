@@ -75,7 +75,7 @@ def unpacked(data: bytes) -> Verdicts:
 
 def verdicts_in(cursor: Cursor | None) -> Verdicts:
     """All that a cursor and those inside it have noted."""
-    checks = (each.check for each in (cursor.walk() if cursor else ()) if each.check)
+    checks = (inner.check for inner in (cursor.walk() if cursor else ()) if inner.check)
     return {block: places for check in checks for block, places in unpacked(check.verdicts).items()}
 
 

@@ -65,7 +65,7 @@ class Rows:
 
     @classmethod
     def of(cls, data: Sequence[Data], origins: np.ndarray, groups: np.ndarray | None = None) -> "Rows":
-        return cls([Part(each) for each in data if len(each)], np.arange(len(origins)), origins, groups)
+        return cls([Part(part) for part in data if len(part)], np.arange(len(origins)), origins, groups)
 
     @classmethod
     def join(cls, many: Sequence["Rows"]) -> "Rows":
@@ -150,7 +150,7 @@ class Rows:
             group.positions.append(positions)
             group.data.append(data)
         index = np.empty(len(self), np.int64)
-        index[np.concatenate([each for group in groups for each in group.positions])] = np.arange(len(self))
+        index[np.concatenate([position for group in groups for position in group.positions])] = np.arange(len(self))
         return Rows([Part(group.joined(decoder)) for group in groups], index, self.origins, self.groups)
 
     def runs(self) -> list[Data]:
@@ -249,7 +249,7 @@ class _SameSchema:
 
     def joined(self, decoder: RowDecoder | None) -> Data:
         if self.schema is None:
-            return [row for each in self.data for row in each]
+            return [row for part in self.data for row in part]
         if isinstance(self.schema, str):
             return np.concatenate(self.data)
         table = pa.concat_tables(self.data)
@@ -274,7 +274,7 @@ def detached(value: Any) -> Any:
     """A copy that stays as it is when the user's code fills the same list, dict or array again."""
     kind = type(value)
     if kind is dict:
-        return {name: each if type(each) in _IMMUTABLE else detached(each) for name, each in value.items()}
+        return {name: item if type(item) in _IMMUTABLE else detached(item) for name, item in value.items()}
     if kind is list or kind is tuple:
         flat = not value or (type(value[0]) in _IMMUTABLE and type(value[-1]) in _IMMUTABLE)
         return value[:] if flat else kind(map(detached, value))

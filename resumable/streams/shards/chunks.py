@@ -64,7 +64,7 @@ def _find_again(
     for offset in dict.fromkeys([at.offset, 0]):  # the offset is only a hint
         with closing(_chunks(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:
             try:
-                chunk = next((each for each in chunks if each.row + len(each.data) >= at.row), None)
+                chunk = next((chunk for chunk in chunks if chunk.row + len(chunk.data) >= at.row), None)
             except Exception as error:
                 if shard.may_vary or is_transient(error) or isinstance(error, OSError | ResumableError):
                     raise

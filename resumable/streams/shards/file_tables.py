@@ -57,7 +57,7 @@ def distinct_ids(root: str, files: Sequence[File], least_width: int = SHORT_ID_B
         raise UnsupportedSourceError(f"Two file names below {root} have the same hash. Rename any one that was added.")
     if least_width > SHORT_ID_BYTES or len(files) > MOST_SHORT_IDS:
         return ids
-    short = [each[:SHORT_ID_BYTES] for each in ids]
+    short = [file_id[:SHORT_ID_BYTES] for file_id in ids]
     return short if len(set(short)) == len(short) else ids
 
 
@@ -86,10 +86,10 @@ def places_in(table: FileTable, shards: Sequence[Shard]) -> list[int | None]:
         return list(range(len(shards)))
     files = files_of(shards) or []
     ids = ids_below(common_root([path for path, _ in files]), files, id_width(table))
-    place_of = {each: place for place, each in enumerate(ids)}
+    place_of = {file_id: place for place, file_id in enumerate(ids)}
     require_distinct(ids, ids_in(table))
     removed = set(table.removed)
-    return [None if file in removed else place_of.get(each) for file, each in enumerate(ids_in(table))]
+    return [None if file in removed else place_of.get(file_id) for file, file_id in enumerate(ids_in(table))]
 
 
 def require_distinct(ids: Sequence[bytes], known: Collection[bytes]) -> None:

@@ -38,7 +38,9 @@ class Sharded(ShardList, Plan):
         shuffle = self.shuffle
         if shuffle and self.derives_buffer:
             shuffle = shuffle._replace(buffer=0)
-        stages = sorted({digest([stage.settings() for stage in own]) for own in {each.stages for each in self.entries}})
+        stages = sorted(
+            {digest([stage.settings() for stage in own]) for own in {entry.stages for entry in self.entries}}
+        )
         unnamed = [] if self.table.ids else [entry.shard.identity() for entry in self.entries]
         reading = sorted({entry.shard.reading for entry in self.entries})
         return ["shards", shuffle, self.limit, self.seekable, self.counted, stages, reading, unnamed]
@@ -99,13 +101,13 @@ class _OpenPieces(Stream):
         self._pieces, self._startable = shards.pieces_of(context)
         at = at or ShardsCursor(len(self._pieces))
         require(at.started <= len(self._pieces) == at.pieces, "the number of a lane's pieces")
-        require(len({each.place for each in at.open if each.place < at.started}) == len(at.open), "an open piece")
+        require(len({piece.place for piece in at.open if piece.place < at.started}) == len(at.open), "an open piece")
         self._opened_at = at
         self._started = at.started
         self._current = at.current
         self._in_run = at.in_run
         self._full_runs = at.full_runs
-        self._open = [self._start(each) for each in at.open]
+        self._open = [self._start(piece) for piece in at.open]
         self._upcoming: deque[_Open] = deque()  # started early, so that their threads fetch ahead
         self._first_chunks: FirstChunks = {}  # of pieces that have ended
         self._widen(at.shard_rows)
@@ -114,7 +116,7 @@ class _OpenPieces(Stream):
             diagnostics.warn(caveat)
 
     def children(self) -> list[Stream]:
-        return [each.stream for each in self._open]
+        return [piece.stream for piece in self._open]
 
     def pop_first_chunks(self) -> FirstChunks:
         popped = self._first_chunks
@@ -167,7 +169,7 @@ class _OpenPieces(Stream):
         first = self._opened_at
         # A mixture may have opened this address before, at an earlier cursor.
         earlier = reach.read[address].places if address in reach.read else ()
-        places = [*earlier, *(each.place for each in first.open), *range(first.started, self._started)]
+        places = [*earlier, *(piece.place for piece in first.open), *range(first.started, self._started)]
         read = {place: self._piece_at(place) for place in places if place < self._started}
         left = list(self._pieces[self._started :])
         for place, _, raw in self._open:
@@ -199,7 +201,7 @@ class _OpenPieces(Stream):
 
     def _start_upcoming(self) -> None:
         """One more piece for each open one that has been fetched to its end."""
-        wanted = min(sum(each.raw.fetched for each in self._open), self._startable - self._started)
+        wanted = min(sum(piece.raw.fetched for piece in self._open), self._startable - self._started)
         while len(self._upcoming) < wanted:
             self._upcoming.append(self._start(OpenPiece(self._started + len(self._upcoming))))
 

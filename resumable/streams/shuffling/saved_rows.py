@@ -72,4 +72,4 @@ def _rows(context: Context, data: list[Any], index: np.ndarray, places: list[Any
     origins[:, SHARD] = [numbers.get(shard, 0) for shard, _, _ in places]
     origins[:, ROW] = [row for _, row, _ in places]
     origins[:, SPAN] = 1
-    return Rows([Part(each) for each in data], index, origins)
+    return Rows([Part(part) for part in data], index, origins)

@@ -159,7 +159,7 @@ class _StatefulStream(Stream):
         if saved and saved.values[0] == input_digest and saved.values != digests and not is_edited:
             self._require_repeatable(before, copies, key, None)
         elif is_trial:
-            self._require_repeatable(before, copies, key, [row for each in results[:TRIAL_ROWS] for row in each])
+            self._require_repeatable(before, copies, key, [row for result in results[:TRIAL_ROWS] for row in result])
         self._at = StatefulCursor(before, number, block.start, 0, check, digests, fields)
 
     def _require_repeatable(self, state: StageState, rows: list[Any], key: Key, expected: list[Any] | None) -> None:
@@ -202,7 +202,7 @@ class _StatefulStream(Stream):
                 self._context.services.bad_rows.skip(rows[place : place + 1], error, bad_rows)
                 results.append([])
         places = np.repeat(np.array([place for place, _ in inputs], int), list(map(len, results)))
-        made = decoded_rows([row for each in results for row in each], rows[places])
+        made = decoded_rows([row for result in results for row in result], rows[places])
         last_origin = (
             (int(rows.origins[-1, SHARD]), _unsigned(rows.origins[-1, ROW])) if len(rows) else state.last_origin
         )

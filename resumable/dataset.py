@@ -48,11 +48,11 @@ class ResumableDataset(IterableDataset[Any]):
         open_shards: How many shards feed a buffer at once. None follows the source, or means 10 to 20.
         snapshot: "positions" rebuilds the buffer at a resume. "rows" saves it in the state.
         max_bad_rows: How many rows that raise are skipped in an epoch, over the whole job.
-        on_change: What a resume does when the state does not fit. "refuse" raises. "continue" goes on from the
+        on_change: What a resume does when the state does not fit. "refuse" raises. "continue" continues from the
             same point with other lanes, weights, sources, files, exclusions or later stages.
             "restart" starts the data afresh.
         exclude: Rows to leave out in every epoch: the `Origin`s that `loader.origins()` gave, in any nesting of lists.
-        verify: Refuse a source whose rows differ between ranks, lanes or runs. False trusts them and goes on by
+        verify: Refuse a source whose rows differ between ranks, lanes or runs. False trusts them and continues by
             counting rows. Files are checked either way.
         retry_timeout: The seconds for which a passing failure of a store is retried, 600 by default.
         cache_dir: Where litdata and MDS chunks are cached. None follows the source.

@@ -148,12 +148,12 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
 
     @property
     def step(self) -> int:
-        """The steps given or skipped in this epoch."""
+        """The steps yielded or skipped in this epoch."""
         return self._control.step_of(self._control.position)
 
     @property
     def ticket(self) -> Ticket:
-        """Names the batch given last, for `ack` and `origins`. It is the pair of its epoch and its step."""
+        """Names the batch yielded last, for `ack` and `origins`. It is the pair of its epoch and its step."""
         if not self._control.ticket:
             raise ResumableError("This loader has given no batch yet. Ask for its ticket or its origins() after one.")
         return self._control.ticket
@@ -165,7 +165,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
 
     @property
     def is_padding(self) -> bool:
-        """Whether the batch given last only repeats another, to fill the last step. Leave it out of your sums."""
+        """Whether the batch yielded last only repeats another, to fill the last step. Leave it out of your sums."""
         return self._control.last is not None and not self._control.own_rows
 
     def set_epoch(self, epoch: int) -> None:
@@ -220,7 +220,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self._control.set_weights(require_weights(weights))
 
     def metrics(self) -> dict[str, float]:
-        """This epoch's figures for a logger, as one flat dict of numbers. It talks to no other rank.
+        """This epoch's metrics for a logger, as one flat dict of numbers. It talks to no other rank.
 
         `data/waiting` is the share of the time since the first pass that this rank has spent waiting for batches.
 
@@ -234,7 +234,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return metrics_of(self.progress(), self.source_names, self._control.waiting_share())
 
     def progress(self) -> Progress:
-        """How far the job has come, as plain data. Between two epochs, its figures are those of the finished one.
+        """How far the job has come, as plain data. Between two epochs, its metrics are those of the finished one.
 
         Examples:
             >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
@@ -247,7 +247,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         """This rank's `steps` in a whole epoch, whether those are `exact`, and the `passes` over each of the `sources`.
 
         Where metadata does not count the rows, it runs the pipeline on a sample of each source. It moves nothing,
-        talks to no other rank, and gives the same passes on each.
+        talks to no other rank, and returns the same passes on each.
 
         Args:
             steps: Give the passes in so many steps from this epoch's start, and not in one epoch.
@@ -275,12 +275,12 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return dict(sorted(self._control.seconds.items(), key=lambda each: -each[1]))
 
     def origins(self, ticket: Ticket | None = None) -> list[tuple[Origin, ...]]:
-        """Where the batch just given came from: for each of its rows, the raw rows that it was made of.
+        """Where the batch just yielded came from: for each of its rows, the raw rows that it was made of.
 
         A packed row has several. Where a batched stage hides which row became which, each has all the candidates.
 
         Args:
-            ticket: Name the rows of this batch, which waits for `ack`, and not of the one just given.
+            ticket: Name the rows of this batch, which waits for `ack`, and not of the one just yielded.
 
         Examples:
             >>> loader = ResumableDataLoader(ResumableDataset([10, 11, 12]), batch_size=2)
@@ -309,7 +309,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
-        # `torch.distributed.checkpoint` fills the dict that it was given, with each key from any one rank.
+        # `torch.distributed.checkpoint` fills the dict that it was passed, with each key from any one rank.
         by_key = state_dict is self._control.handed_out
         if stock := stock_state(state_dict):
             return self._control.adopt(stock)

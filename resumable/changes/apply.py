@@ -34,7 +34,7 @@ Stops = dict[str, tuple[LaneStop, ...]]  # by the key of a pass over a source: w
 
 
 class Share(Protocol):
-    """Runs each job on some rank, and gives all the results to every rank."""
+    """Runs each job on some rank, and sends all the results to every rank."""
 
     def __call__(self, jobs: Sequence[Callable[[], Result]]) -> list[Result]: ...
 
@@ -126,7 +126,7 @@ def earlier_names(saved: Layout, comparison: Comparison) -> tuple[str, ...]:
 
 
 def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:
-    """The cursor of each new lane. It holds only the old samples, which the sources must still fit."""
+    """The cursor of each new lane. It contains only the old samples, which the sources must still fit."""
     member = source_name(was_alone or "") or ""
     samples = [lane.cursor.samples.by_name for lane in old_lanes[:1] if lane.cursor.samples]
     by_name = {member + name: sample for each in samples for name, sample in each.items()}
@@ -153,7 +153,7 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
 
 
 def _resized(figures: SourceFigures, carried: Carried) -> SourceFigures:
-    """The same figures, with the source's estimated size scaled to its new number of files."""
+    """The same metrics, with the source's estimated size scaled to its new number of files."""
     before, after = (
         sum(table.files - len(table.removed) for table in tables) for tables in (carried.old.tables, carried.tables)
     )

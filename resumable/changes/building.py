@@ -165,7 +165,7 @@ class _Divider:
         return replace(plan, plans=firsts, repeats=repeats)
 
     def _member(self, name: str, mixture: MixtureLayout, repeats: bool) -> Self:
-        # What a member has given of its repeats, or of a block of tokens, cannot be divided among inner sources.
+        # What a member has yielded of its repeats, or of a block of tokens, cannot be divided among inner sources.
         divides = not mixture.repeats(name) and not mixture.by
         key = step_into(self.key, name)
         cap = mixture.recipe.cap(name)

@@ -119,7 +119,7 @@ class Changeable(Wrapping):
 
 
 def _open_layer(stages: Sequence[Stage], depth: int, opener: Opener, context: Context, cursor: Cursor | None) -> Stream:
-    """Some more stages, over the rows of `opener` that have not been given."""
+    """Some more stages, over the rows of `opener` that have not been yielded."""
 
     def skipping(inner: Context, at: Cursor | None) -> Stream:
         return SkipStream(opener, inner._replace(path=context.path), SkipCursor.expect(at) or SkipCursor(Given()))

@@ -1,4 +1,4 @@
-"""What differs between a state and a dataset, and whether a job can go on in spite of it."""
+"""What differs between a state and a dataset, and whether a job can continue in spite of it."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -51,7 +51,7 @@ class Carried(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """The differences between a state and a dataset, all of which a job can go on with."""
+    """The differences between a state and a dataset, all of which a job can continue with."""
 
     carried: dict[str, Carried]
     changes: list[str]  # in words

@@ -59,7 +59,7 @@ def match(old: FileTable, shards: ShardList) -> Matched:
 
 
 def overlap(tables: Sequence[FileTable], lists: Sequence[ShardList]) -> bool:
-    """Whether these lists of shards hold any of the tables' files. Shards that are no files always count as such."""
+    """Whether these lists of shards contain any of the tables' files. Shards that are no files always count as such."""
     for table, shards in zip(tables, lists, strict=True):
         files = file_tables.files_of([entry.shard for entry in shards.entries]) or []
         if not table.ids or _old_numbers(table, files, file_tables.common_root([path for path, _ in files])):

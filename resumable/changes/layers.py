@@ -1,4 +1,4 @@
-"""Keeps track of which rows were given, while the stages after a shuffle come and go."""
+"""Keeps track of which rows were yielded, while the stages after a shuffle come and go."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ class StagesInUseError(Exception):
 class Layers:
     """The cursor of one segment, with the number of stages that it runs through.
 
-    Rows that were given before a change are left out at the depth where they were counted. Say that a source had one
-    stage, and then a change added two. Its remnant runs the old stage, leaves out what that had given, and runs the
+    Rows that were yielded before a change are left out at the depth where they were counted. Say that a source had one
+    stage, and then a change added two. Its remnant runs the old stage, leaves out what that had yielded, and runs the
     two new ones. Then `depths` is (1,), `depth` is 3, and `at` holds a `SkipCursor` between the stages' cursors.
     """
 
@@ -47,7 +47,7 @@ class Layers:
         self.at = SkipCursor(combine(at.given, given), at.at)
 
     def take_off(self, stages: Sequence[StageLayout], kept: int, given: Given, repeats: bool) -> Given:
-        """Take off the stages after the first `kept`. Returns which of their input rows have been given.
+        """Take off the stages after the first `kept`. Returns which of their input rows have been yielded.
 
         With `repeats`, the stages run inside the repetitions of a source.
         """
@@ -76,7 +76,7 @@ class Layers:
         return given
 
     def rewind(self) -> int:
-        """Go back to the start of each window. Returns how many rows were given since then."""
+        """Go back to the start of each window. Returns how many rows were yielded since then."""
         self.at, rows = rewind(self.at)
         return rows
 

@@ -49,7 +49,7 @@ class UnreadPieces(AfterChange):
 
 @dataclass(frozen=True)
 class RemnantRows(AfterChange):
-    """The rows that one old lane had read and not given."""
+    """The rows that one old lane had read and not yielded."""
 
     remnant: Remnant = field(kw_only=True)
 

@@ -113,7 +113,7 @@ def _take_off_changed_stages(
 def _survey(
     node: Changeable, layers: Layers, context: Context, carried: Carried, before: Remnant | None, misses_removed: bool
 ) -> tuple[Remnant, Reach, Given, dict[str, Cursor]]:
-    """Restore one segment, and see how far that reads. Also returns what is given of, and handed to, the next one."""
+    """Restore one segment, and see how far that reads. Also returns what is yielded of, and handed to, the next one."""
     context = _for_survey(context, carried, misses_removed)
     reach = Reach()
     reading = context.reading

@@ -41,7 +41,7 @@ class SkipStream(Stream):
             self._start = self.inner.cursor()
         self._rest: Rows | None = None if at.given != Given() else NO_ROWS
         self._taken = 0
-        self.beyond = Given()  # what is given of the rows that follow this stream's end
+        self.beyond = Given()  # what is yielded of the rows that follow this stream's end
 
     def restore(self) -> None:
         if self._rest is not None:

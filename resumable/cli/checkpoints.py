@@ -1,4 +1,4 @@
-"""Finding our states in checkpoint files, without loading a tensor or running anything from them."""
+"""Finding resumable's states in checkpoint files, without loading a tensor or running anything from them."""
 
 import io
 import pickle

@@ -97,7 +97,7 @@ def _show_on_rank(request: ShowRequest, recipe: LoaderFunction) -> Iterator[Show
 
 
 def _state_for(loader: ResumableDataLoader, states: list[State]) -> State:
-    """A checkpoint may also hold the states of other loaders."""
+    """A checkpoint may also contain the states of other loaders."""
     of_jobs = [state for state in states if state.lane is None]
     if not of_jobs:
         raise OptionError("The checkpoint holds the state of one lane. show needs that of a ResumableDataLoader.")
@@ -110,7 +110,7 @@ def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
     """Move to this step, or to its epoch's last if that comes first."""
     control = control_of(loader)
     collate = loader.collate_fn
-    # What an epoch gave of each source decides where a mixture's next epoch starts.
+    # What an epoch yielded of each source decides where a mixture's next epoch starts.
     if epoch > loader.epoch and not control.position.layout.value.recipes:
         loader.set_epoch(epoch)
     loader.collate_fn = no_batch

@@ -94,7 +94,7 @@ class Estimator:
 
     @of.register
     def _by_sample(self, plan: Wrapping, context: Context) -> Expected:
-        """For a plan over one other. It runs on a sample of that one's rows, unless it gives as many."""
+        """For a plan over one other. It runs on a sample of that one's rows, unless it yields as many."""
         inner = self.of(plan.inner, plan.inner_context(context))
         keeps_count = replace(plan, inner=Counted(np.ones(1))).count(0, 1) is not None
         portions = []
@@ -164,7 +164,7 @@ class Estimator:
 
 
 def _times_given(plan: Mixed, recipe: Recipe) -> list[int]:
-    """How often an epoch gives each member whole. It is empty where that depends on the weights."""
+    """How often an epoch yields each member whole. It is empty where that depends on the weights."""
     caps = [1 if plan.until == "each" else recipe.cap(name) or 0 for name in plan.plans]
     reaches_caps = plan.until != "all" or max(caps) == 1
     return caps if all(caps) and reaches_caps and not recipe.later and not recipe.paused else []

@@ -31,14 +31,14 @@ class Portion(NamedTuple):
 
 
 class Expected(NamedTuple):
-    """The rows that a plan gives in one epoch."""
+    """The rows that a plan yields in one epoch."""
 
     portions: list[Portion]
     exact: bool
-    # A plan that gives as many rows in each lane without reading any, where there is one.
+    # A plan that yields as many rows in each lane without reading any, where there is one.
     stand_in: Plan | None = None
     passes: dict[str, np.ndarray] | None = None  # over each member of the outermost mixture, at `PASS_POINTS`
-    amount: float = 0  # what that mixture gives, as it counts
+    amount: float = 0  # what that mixture yields, as it counts
     shares: dict[str, float] | None = None  # of that amount, by member
 
     @property
@@ -48,7 +48,7 @@ class Expected(NamedTuple):
 
 @dataclass
 class Sampled(Plan):
-    """Gives these rows, in every lane."""
+    """Yields these rows, in every lane."""
 
     rows: Rows
 
@@ -74,7 +74,7 @@ class _SampledStream(Stream):
 
 @dataclass
 class Counted(Plan):
-    """Gives so many blank rows for each lane's assignment."""
+    """Yields so many blank rows for each lane's assignment."""
 
     rows: np.ndarray
 

@@ -1,4 +1,4 @@
-"""How much a mixture gives of each member, worked out for amounts that flow and not row by row."""
+"""How much a mixture yields of each member, worked out for amounts that flow and not row by row."""
 
 import math
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ class Flow:
         mean = first_pass.mean(axis=0)  # each repetition takes another lane's share
         self._limit = first_pass + np.where(mean > 0, repeats, 0) * mean
         self.given = np.zeros_like(first_pass)
-        self.history = [self.given.sum(axis=0)]  # what the job has given of each member, step by step
+        self.history = [self.given.sum(axis=0)]  # what the job has yielded of each member, step by step
         self._clock = 0.0
         self._run(drains=False)
         if extends and self._enders.any():

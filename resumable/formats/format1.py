@@ -40,7 +40,7 @@ class CursorMigration:
         self._buffers = buffers
 
     def with_held(self, cursor: Plain, held: Any) -> Any:
-        """Only a cursor inside saved rows holds rows of its own, so `saved_rows` overrides this."""
+        """Only a cursor inside saved rows contains rows of its own, so `saved_rows` overrides this."""
         return cursor
 
     def cursor(self, old: Plain) -> Plain:

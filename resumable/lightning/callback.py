@@ -1,4 +1,4 @@
-"""The callback that ties our loaders to a Trainer."""
+"""The callback that ties resumable loaders to a Trainer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,7 +59,7 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         self._evaluation = Evaluation(lightning, self._group)
         if stage == "fit":
             fit = self._fit = FitLoopAdapter(lightning, self._preemption, self._group)
-            if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to go on
+            if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to continue
                 fit.start.progress, fit.start.is_from_checkpoint = earlier, False
             lightning.wrap("register_signals", self._preemption.take_over_signals)
             lightning.wrap("dump_checkpoint", self._dump_checkpoint)
@@ -112,7 +112,7 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         _ = trainer.progress_bar_metrics
 
     def _log_row(self, original: Callable[..., None], metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """The data's figures go into the same row as the step's own."""
+        """The data's metrics go into the same row as the step's own."""
         if self._logs_data and self._fit and self._fit.fetcher and self._lightning.trainer.loggers:
             metrics = {**_data_metrics(self._fit.fetcher.loaders), **metrics}
         self._logs_data = False

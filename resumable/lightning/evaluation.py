@@ -1,4 +1,4 @@
-"""Validation, test and predict over our loaders. Each row counts once, though every rank takes as many steps."""
+"""Validation, test and predict over resumable loaders. Each row counts once, though every rank takes as many steps."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ _LOOPS = ("fit_validation", "validation", "test", "predict")
 
 
 class FromTheStart:
-    """An evaluation loader: every pass gives the same batches."""
+    """An evaluation loader: every pass yields the same batches."""
 
     def __init__(self, loader: ResumableDataLoader, predicts: bool) -> None:
         self.loader = loader

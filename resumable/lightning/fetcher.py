@@ -16,7 +16,7 @@ _NOTHING = object()
 
 
 class _Feed:
-    """One train loader, which may or may not be ours."""
+    """One train loader, which may or may not be a resumable one."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -27,7 +27,7 @@ class _Feed:
         self.loaded_skip = self.later_skip = 0
         self._batches: Any = None
         self._peeked: Any = _NOTHING
-        # These two are states of a loader that is not ours.
+        # These two are states of a loader that is not a resumable one.
         self._before_peek: Any = None
         self._left_pass: Any = None
 
@@ -59,7 +59,7 @@ class _Feed:
         return batch
 
     def foreign_state(self) -> tuple[Any, bool] | None:
-        """The state of a loader that is not ours, and whether that is of a pass which has been left."""
+        """The state of a loader that is not a resumable one, and whether that is of a pass which has been left."""
         if self.ours or self._batches is None:
             return self._left_pass and (self._left_pass, True)
         return self._before_peek or copy.deepcopy(self.loader.state_dict()), False
@@ -68,13 +68,14 @@ class _Feed:
         self.loader.load_state_dict(state)
         self._batches = self._before_peek = None
         self.has_next()
-        if is_left:  # its sampler's generator goes on from there
+        if is_left:  # its sampler's generator continues from there
             self.start_again()
 
     def go_on(self, state: Any, is_limited: bool) -> None:
         """Continue from the loader that a reload has replaced.
 
-        The same data goes on, and other data starts at its beginning. An endless stream would then repeat its rows, so
+        The same data continues, and other data starts at its beginning. An endless stream would then repeat its rows,
+        so
         `on_change` decides.
         """
         runtime = self.control.runtime
@@ -145,7 +146,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
         return [feed.spent for feed in self._feeds]
 
     def hold_positions(self) -> None:
-        """Until they are released, our loaders' states leave out the batches that come from here on."""
+        """Until they are released, resumable loaders' states leave out the batches that come from here on."""
         for control in self.controls:
             control.release()
             control.hold()
@@ -227,7 +228,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
             elif not position.cursors:
                 if position.epoch < epoch:
                     feed.control.move_to(position._replace(epoch=epoch))
-            # A stream that may never end goes on: from its start it would give the same rows again.
+            # A stream that may never end continues: from its start it would yield the same rows again.
             elif not (limited and feed.may_continue and feed.has_next()):
                 feed.start_again()
                 feed.control.set_epoch(max(epoch, position.epoch + 1))

@@ -22,7 +22,7 @@ _LOGGER = "the logger"  # it stands among the hooks that end an epoch
 
 
 class Point(NamedTuple):
-    """A moment from which the run can go on."""
+    """A moment from which the run can continue."""
 
     progress: TrainerProgress
     spent: list[bool]
@@ -30,7 +30,7 @@ class Point(NamedTuple):
 
 
 class FitLoopAdapter:
-    """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is ours."""
+    """Wraps the steps of one fit loop. It leaves them as they are unless a train loader is a resumable one."""
 
     def __init__(self, lightning: Internals, ranks: Preemption, group: DataParallelGroup) -> None:
         self._lightning = lightning

@@ -1,4 +1,4 @@
-"""Every private name of Lightning that we use, but for those of its logged results: see `logs`."""
+"""Every private name of Lightning that is used, but for those of its logged results: see `logs`."""
 
 import signal
 import time

@@ -18,7 +18,7 @@ class Overrides:
         vars(owner)[name] = partial(wrapper, getattr(owner, name))
 
     def wrap_property(self, owner: Any, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-        """Only a class can hold a property, so the owner gets a subclass of its own."""
+        """Only a class can have a property, so the owner gets a subclass of its own."""
         kind = type(owner)
         self._classes.append((owner, kind))
         wrapped = property(lambda each: wrapper(partial(getattr(kind, name).__get__, each)))

@@ -28,7 +28,7 @@ class TrainerProgress:
     validated_at: int = -1  # the total of batches at the last finished validation
     ended_hooks: list[str] = field(default_factory=list)  # the epoch-end hooks that have run
     metrics: dict[str, Any] = field(default_factory=dict)  # for callbacks and schedulers that monitor one
-    loaders: list[Any] = field(default_factory=list)  # a state for each train loader; None if it is not ours
+    loaders: list[Any] = field(default_factory=list)  # a state for each train loader; None if it is not a resumable one
     spent: list[bool] = field(default_factory=list)
     ranks: list[Any] = field(default_factory=list)  # a `RankState` for each; None for one that did not take part
     started_hooks: list[str] = field(default_factory=list)  # the epoch-start hooks that have run

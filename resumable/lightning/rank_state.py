@@ -1,4 +1,4 @@
-"""What one rank needs beside the weights and the data to go on as if it had never stopped."""
+"""What one rank needs beside the weights and the data to continue as if it had never stopped."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict, cast
@@ -23,7 +23,7 @@ class RankState(TypedDict):
     setup: SavedSetup
     validation: ValidationState
     statistics: list[torch.Tensor]  # of the batch norms; only from before batches that a resume takes again
-    loaders: list[Any]  # the state of each train loader that is not ours
+    loaders: list[Any]  # the state of each train loader that is not a resumable one
     validated: "dict[int, RankState]"  # after each validation among those batches, by the total of batches
 
 
@@ -75,7 +75,7 @@ class RankRecorder:
         return made
 
     def new_generators(self, by_rank: Sequence[RankState | None], data_rank: int) -> Generators:
-        """Generators whose draws no rank has made. Ranks that share a model and its data get the same."""
+        """RNG states that no rank has used. Ranks that share a model and its data get the same."""
         saved = next(filter(None, by_rank))["generators"]
         seed_training((digest(saved["cpu"].tolist()), self._lightning.total_batches, data_rank))
         return current_generators(self._trainer.strategy.root_device)

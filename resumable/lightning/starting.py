@@ -1,4 +1,4 @@
-"""Where a fit starts: afresh, from a checkpoint of ours, or from one that was written without us."""
+"""Where a fit starts: afresh, from a checkpoint of ours, or from one that was written without resumable."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -158,7 +158,7 @@ class FitStart:
         return False
 
     def _load_foreign(self, fetcher: Fetcher, progress: TrainerProgress) -> None:
-        """Load this rank's own state into each loader that is not ours."""
+        """Load this rank's own state into each loader that is not a resumable one."""
         if all(progress.loaders) or not progress.ranks:
             return
         if len(progress.ranks) == self._trainer.world_size and all(progress.ranks):

@@ -29,7 +29,7 @@ class TrainLoaders:
         self._group = group
         self.left_alone: set[int] = set()  # the loaders whose states a checkpoint has left to Lightning, by number
         self.stock_epoch: int | None = None  # if a checkpoint has no position in this epoch, Lightning finishes it
-        self.fetcher: Fetcher | None = None  # None unless a train loader is ours
+        self.fetcher: Fetcher | None = None  # None unless a train loader is a resumable one
         self.length = math.inf  # as Lightning computed it
         self._found_ours = False
         self._saved_states: list[Any] = []

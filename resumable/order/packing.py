@@ -13,9 +13,9 @@ Span = tuple[int, int, int]  # a document, and the start and stop of some of its
 
 
 def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
-    """Rows that hold every document, the longest first, each in the fullest row that has room.
+    """Rows that contain every document, the longest first, each in the fullest row that has room.
 
-    A document longer than a row fills whole rows, which come just before the row that holds its end.
+    A document longer than a row fills whole rows, which come just before the row that contains its end.
     """
     rests = [(size - 1) % length + 1 if size else 0 for size in lengths]
     rows: list[list[int]] = []

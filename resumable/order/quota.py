@@ -1,4 +1,4 @@
-"""Which source of a mixture gives the next row, in a run whose lanes are not staggered."""
+"""Which source of a mixture yields the next row, in a run whose lanes are not staggered."""
 
 from collections.abc import Mapping, Sequence
 

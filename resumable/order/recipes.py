@@ -14,14 +14,14 @@ Weights = dict[str, int]  # they add up to about `WEIGHT_STEPS`
 
 
 class Recipe(NamedTuple):
-    """How a mixture chooses among its members. A *position* is what the whole job has given, in rows or in cost."""
+    """How a mixture chooses among its members. A *position* is what the whole job has yielded, in rows or in cost."""
 
     weights: Weights  # at position 0
     staggered: bool = False  # whether the lanes follow `order.shares`, and not `order.quota`
     later: tuple[tuple[float, Weights], ...] = ()  # a schedule's other points
     interpolates: bool = False
     max_passes: dict[str, int] | None = None
-    paused: tuple[str, ...] = ()  # members to which `set_weights` has given no weight
+    paused: tuple[str, ...] = ()  # members to which `set_weights` has assigned no weight
 
     @property
     def names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Which source of a mixture gives the next row, so that the shares hold over all lanes together.
+"""Which source of a mixture yields the next row, so that the shares apply over all lanes together.
 
 The sources are the leaves of a balanced binary tree. Each fork decides between its two sides by what one of them is
 owed. A side goes next once it is owed more than the lane's *phase* times the cost of its next row. The lanes' phases
@@ -42,11 +42,11 @@ class ShareTree:
         self._given: list[float] = []
         self._left_shares = [0.0] * size
         self._offsets = [0.0] * size
-        self._costs: list[float] = [1.0] * (2 * size)  # of the row that each node would give next
+        self._costs: list[float] = [1.0] * (2 * size)  # of the row that each node would yield next
         self._sources = [*[0] * size, *range(size)]  # the source that would give it
 
     def start(self, weights: Sequence[float], dues: Sequence[float], given: Sequence[float]) -> None:
-        """Go on with these weights. Each source has been given so much, and its share so far was its due."""
+        """Go on with these weights. Each source has been yielded so much, and its share so far was its due."""
         self._weights = self._sums(weights, weights)
         self._given = self._sums(given, weights)
         due = self._sums(dues, weights)
@@ -61,7 +61,7 @@ class ShareTree:
         return self._sources[1]
 
     def update(self, source: int, given: float, next_cost: float) -> None:
-        """The source has given so much more, and its next row costs so much."""
+        """The source has yielded so much more, and its next row costs so much."""
         node = self._first_leaf + source
         self._costs[node] = next_cost
         self._given[node] += given

@@ -28,7 +28,7 @@ class LaneBatch:
     cursor: str
     bad_rows: Sequence[BadRow] = ()
     failure: Failure | None = None
-    exhausted: tuple[str, ...] = ()  # the sources of a mixture of which this lane has given its whole share
+    exhausted: tuple[str, ...] = ()  # the sources of a mixture of which this lane has yielded its whole share
     # These stay with the rank that hosts the lane. `buffers` is None while they are unchanged.
     buffers: tuple[bytes, ...] | None = ()
     batch: Any = None
@@ -80,7 +80,7 @@ def count_steps(batches: Sequence[int], world_size: int, rank: int, last_step: L
 
 
 class Sequencer:
-    """Queues the lanes' batches, and gives them out in the job's order.
+    """Queues the lanes' batches, and yields them out in the job's order.
 
     A round is one `LaneBatch` from each live lane. With `exhausted`, the sources that each lane has run out of,
     the sequence also ends as soon as one source has run out in every lane.
@@ -91,7 +91,7 @@ class Sequencer:
         self._queue: deque[LaneBatch] = deque()
         self.batches = 0
         self.failed = False
-        self.ends: dict[int, LaneBatch] = {}  # by lane, whether or not they have been given out
+        self.ends: dict[int, LaneBatch] = {}  # by lane, whether or not they have been yielded
         self.restart(next_lane, exhausted)
 
     def restart(self, next_lane: int, exhausted: Sequence[tuple[str, ...]] | None) -> None:

@@ -1,4 +1,4 @@
-"""How many shards feed a window, and the order in which it gives its rows."""
+"""How many shards feed a window, and the order in which it yields its rows."""
 
 from typing import NamedTuple
 

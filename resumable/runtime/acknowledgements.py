@@ -1,4 +1,4 @@
-"""The one way to hold a saved position back: the batches that were given, and are not yet trained on."""
+"""The one way to hold a saved position back: the batches that were yielded, and are not yet trained on."""
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
@@ -116,7 +116,7 @@ class Acknowledgements:
             self._done[start:stop] = [DoneSteps(epoch, first, last)]
 
     def done_after(self, epoch: int, step: int) -> int:
-        """How many steps can be passed over from here, before one that must be given or that has other weights."""
+        """How many steps can be passed over from here, before one that must be yielded or that has other weights."""
         with self.lock:
             place = bisect_right(self._done, (epoch, step), key=lambda each: (each.epoch, each.last))
             if place == len(self._done) or self._done[place][:2] > (epoch, step + 1):

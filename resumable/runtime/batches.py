@@ -1,4 +1,4 @@
-"""The iterator that a loader gives."""
+"""The iterator that `iter(loader)` returns."""
 
 from collections.abc import Iterator
 from typing import Any

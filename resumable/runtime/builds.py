@@ -134,6 +134,6 @@ def require_plain_options(arguments: DatasetArguments, reader: str) -> None:
 
 
 def _without_watches(source: Source) -> Source:
-    """The source without the functions that hold the user's own dataset, which a worker does not need."""
+    """The source without the functions that contain the user's own dataset, which a worker does not need."""
     members = {key: _without_watches(member) for key, member in source.members.items()}
     return replace(source, watches=(), appended_since=None, members=members)

@@ -65,7 +65,7 @@ def require_agreement(
 
 
 def in_step(messages: list[Message]) -> list[Message]:
-    """The messages of all ranks. Raises if some ranks begin a pass while the others go on with theirs."""
+    """The messages of all ranks. Raises if some ranks begin a pass while the others continue with theirs."""
     if len(set(map(type, messages))) > 1:
         raise ResumableError(
             "The ranks disagree: some have begun a new pass or called set_weights, and others have not. Make the same "

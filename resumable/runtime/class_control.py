@@ -82,7 +82,7 @@ class ClassControl(TorchControl):
         super().load(state, may_lack_rows)
         lanes = self._position.layout.value.class_lanes
         if lanes and self._is_bare and not lanes.workers and lanes[:2] == self._fresh_lanes(False)[:2]:
-            # Now, since the script may go on to call the dataset's `set_epoch`, or leave this epoch.
+            # Now, since the script may continue to call the dataset's `set_epoch`, or leave this epoch.
             states = _states_in(self._position) or lanes.states
             encoded = states[self.group.rank % lanes.ranks] if states else ""
             if encoded and (own_state := from_text(encoded)[0]) is not None:

@@ -74,7 +74,7 @@ class LoaderControl(LoaderPosition):
         self.advises_on_lanes = True
         self.auto_ack = True
         self.stack = StackRules()
-        self.last: Step | None = None  # the step just given, without its batch
+        self.last: Step | None = None  # the step just yielded, without its batch
         self.ticket: Ticket | None = None  # of that step
         self.handed_out: dict[str, Any] | None = None  # the latest `public_state_dict`
         self.seconds = Seconds(waiting=0.0)  # for `profile()`
@@ -83,7 +83,7 @@ class LoaderControl(LoaderPosition):
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
         self._is_starting = False  # whether the pass has yet to make its first batch
-        self._is_resuming = False  # whether the open pass began at a loaded position, and has given nothing
+        self._is_resuming = False  # whether the open pass began at a loaded position, and has yielded nothing
         self._channel: Channel | None = None
         self._running: Rounds | None = None
         self._pid = os.getpid()
@@ -100,7 +100,7 @@ class LoaderControl(LoaderPosition):
     # The state
 
     def state_dict(self, gather: bool = False) -> dict[str, Any]:
-        """With `gather`, every rank must call it, and it holds all ranks' saved rows unless they are too large."""
+        """With `gather`, every rank must call it, and it contains all ranks' saved rows unless they are too large."""
         position = self.saved_position
         try:
             position = self.with_all_buffers(position) if gather else position

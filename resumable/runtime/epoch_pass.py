@@ -44,7 +44,7 @@ class EpochPass:
     """Invariant: all ranks start the same collectives in the same order, as they plan from the same reports.
 
     A mixture with until="first" first runs until each lane has run out of some source. If no source is whole by
-    then, every lane is *extended*: it goes on with its other sources until one has run out in every lane.
+    then, every lane is *extended*: it continues with its other sources until one has run out in every lane.
 
     With no channel, this process runs every lane.
     """
@@ -155,7 +155,7 @@ class EpochPass:
         return sequencer.batches
 
     def _checked(self, first_round: list[LaneBatch]) -> list[LaneBatch]:
-        """The first round, or only its refusals. A pass over other data must give no batch, whichever lane finds
+        """The first round, or only its refusals. A pass over other data must yield no batch, whichever lane finds
         out.
         """
         refused = [

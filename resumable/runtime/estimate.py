@@ -50,7 +50,7 @@ class EpochEstimate(NamedTuple):
     steps: int
     exact: bool
     passes: dict[str, np.ndarray]  # by source, at `PASS_POINTS`
-    amount: float  # what the outermost mixture gives
+    amount: float  # what the outermost mixture yields
     shares: dict[str, float]  # of that amount
 
 

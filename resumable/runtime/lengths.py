@@ -21,7 +21,7 @@ def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) ->
 
 
 def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
-    """This rank's steps in an epoch, after each lane has given so many rows."""
+    """This rank's steps in an epoch, after each lane has yielded so many rows."""
     batches = []
     spec = control.runtime.positions.spec_at(control.position)
     lanes = control.state(control.position).lanes

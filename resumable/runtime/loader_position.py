@@ -77,7 +77,7 @@ class LoaderPosition:
 
     @property
     def saved_position(self) -> Position:
-        """The position from which a resume goes on. It lies before the oldest batch that waits."""
+        """The position from which a resume continues. It lies before the oldest batch that waits."""
         self.choose_seed()
         with self.acknowledgements.lock:
             current = self._position
@@ -105,7 +105,7 @@ class LoaderPosition:
         return rules_of(self._position.layout.value)
 
     def step_of(self, position: Position) -> int:
-        """The steps given or skipped."""
+        """The steps yielded or skipped."""
         return position.step + -(-position.to_skip // self.group.world_size)
 
     def state(self, position: Position) -> State:
@@ -248,7 +248,7 @@ class LoaderPosition:
         return self._key("step", epoch, step)
 
     def worker_seed(self) -> int:
-        """A seed for the draws that no key covers, such as those on the threads of a `map`."""
+        """A seed for the random values that no key covers, such as those on the threads of a `map`."""
         return entropy(self._key("workers", self._position.epoch, self._position.step)) >> 65
 
     def _go_on_at(self, position: Position) -> None:
@@ -258,7 +258,7 @@ class LoaderPosition:
         self._choices_seen = self.runtime.choices.count
 
     def _amend(self, position: Position) -> None:
-        """Move within the epoch. The move also holds if `set_epoch` then names a loaded state's epoch."""
+        """Move within the epoch. The move also applies if `set_epoch` then names a loaded state's epoch."""
         self._position = position
         if self._loaded and self._loaded.epoch == position.epoch:
             self._loaded = self.saved_position

@@ -16,7 +16,7 @@ from resumable.support.garbage import without_garbage_collection
 
 @without_garbage_collection()
 def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -> Position:
-    """The position to go on from. Under "continue" it may still need `apply_change`."""
+    """The position to continue from. Under "continue" it may still need `apply_change`."""
     position = runtime.positions.completed(state.position, continues=runtime.on_change == "continue")
     saved = position.layout.value
     if changed := hub_files.changed_file(saved.hub_files, runtime.positions.spec_at(position).names.hub_blobs):

@@ -1,4 +1,4 @@
-"""The positions of a dataset's runs: where an epoch starts, and how a saved position goes on after a change."""
+"""The positions of a dataset's runs: where an epoch starts, and how a saved position continues after a change."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ class Positions:
         )
         if epoch > run.epoch:
             layout = carried_over(run, layout)
-        elif epoch:  # what was given of an epoch that starts again does not count
+        elif epoch:  # what was yielded of an epoch that starts again does not count
             layout = carried_over(run._replace(cursors=()), layout)
             layout = layout._replace(balances=old.balances_at_start if old.generation else layout.balances)
         return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)

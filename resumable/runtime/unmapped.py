@@ -28,7 +28,7 @@ from resumable.streams.stages.threaded import Threaded
 
 
 def unmapped(spec: PipelineSpec) -> PipelineSpec:
-    """Where bad rows may be skipped, only the real functions can tell which rows are given."""
+    """Where bad rows may be skipped, only the real functions can tell which rows are yielded."""
     return replace(spec, plan=spec.plan if spec.max_bad_rows else _unmapped(spec.plan), saves_rows=False)
 
 

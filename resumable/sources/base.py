@@ -80,7 +80,7 @@ class Source:
 
 
 class SourceSpec:
-    """One of our own sources or steps, as the user described it."""
+    """One of resumable's own sources or steps, as the user described it."""
 
     def adapt(self, options: Options) -> Source:
         raise NotImplementedError

@@ -19,7 +19,7 @@ class Cursor(Record):
     the fields, so such a stream's cursor only declares those.
     """
 
-    check: Any = None  # a field of those whose stream holds rows back: see `streams.rows.checks`
+    check: Any = None  # a field of those whose stream buffers rows: see `streams.rows.checks`
 
     @classmethod
     def expect(cls, cursor: Record | None) -> Self | None:
@@ -83,7 +83,7 @@ class Cursor(Record):
             yield from child.walk()
 
     def rewound(self) -> tuple["Cursor", int]:
-        """The cursor at the start of all that was read ahead, and how many rows were given since then.
+        """The cursor at the start of all that was read ahead, and how many rows were yielded since then.
 
         A change goes back there when it has to do without a file that was open.
         """
@@ -109,7 +109,7 @@ class Cursor(Record):
         return self, 0
 
     def exhausted_sources(self) -> tuple[str, ...]:
-        """The keys of the sources that could end the epoch, and of which this lane has given its whole share."""
+        """The keys of the sources that could end the epoch, and of which this lane has yielded its whole share."""
         inner = self.inner
         return inner.exhausted_sources() if inner else ()
 

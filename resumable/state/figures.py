@@ -1,4 +1,4 @@
-"""What a job has given so far, added up from its lanes' cursors."""
+"""What a job has yielded so far, added up from its lanes' cursors."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -95,7 +95,7 @@ def _estimated_size(firsts: Sequence[LaneStop]) -> float:
 
 
 def amounts(stops: Mapping[str, LaneStop], key: str, mixture: MixtureLayout) -> dict[str, float]:
-    """What one lane has given of each member of a mixture, as the mixture counts it."""
+    """What one lane has yielded of each member of a mixture, as the mixture counts it."""
     names = {step_into("", name): name for name in mixture.recipe.names}
     given = dict.fromkeys(names.values(), 0.0)
     for own, stop in stops.items():
@@ -105,7 +105,7 @@ def amounts(stops: Mapping[str, LaneStop], key: str, mixture: MixtureLayout) -> 
 
 
 def positions(layout: Layout, lanes: Sequence[LaneView]) -> dict[str, float]:
-    """What the whole job has given of each mixture in the whole run."""
+    """What the whole job has yielded of each mixture in the whole run."""
     reached = {key: balance.position for key, balance in (layout.balances or {}).items()}
     for lane in lanes:
         given = {

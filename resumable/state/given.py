@@ -8,7 +8,7 @@ import numpy as np
 class Given(NamedTuple):
     """A set of rows, numbered from some cursor on.
 
-    `Given(2, b"\\x40", ((2, 5),))` says that rows 0, 1 and 3 were given whole, and row 2 up to its fifth token.
+    `Given(2, b"\\x40", ((2, 5),))` says that rows 0, 1 and 3 were fully read, and row 2 up to its fifth token.
     """
 
     leading: int = 0  # the first so many rows
@@ -18,7 +18,7 @@ class Given(NamedTuple):
 
 
 def given_from(whole: np.ndarray, partly: dict[int, int], last: int = 0) -> Given:
-    """From a flag for each row, and the tokens given of some others."""
+    """Build a `Given` from a mask of fully consumed rows and the token counts of partly consumed ones."""
     leading = len(whole) if whole.all() else int(whole.argmin())
     bits = np.packbits(whole[leading:]).tobytes().rstrip(b"\0")
     return marked(Given(leading, bits, tuple(sorted(partly.items()))), last)
@@ -30,7 +30,7 @@ def marked(given: Given, last: int) -> Given:
 
 
 def flags(given: Given) -> np.ndarray:
-    """Whether each row was given whole, up to the last that was given at all."""
+    """Whether each row was fully read, up to the last that was yielded at all."""
     if not given.bits and not given.partly:  # as for each source of a large mixture, at a resume
         return np.ones(given.leading, bool)
     bits = np.unpackbits(np.frombuffer(given.bits, np.uint8)).astype(bool)
@@ -39,7 +39,7 @@ def flags(given: Given) -> np.ndarray:
 
 
 def divide(given: Given, rows: int) -> tuple[Given, Given]:
-    """What is given of the first so many rows, and of those after them."""
+    """What is yielded of the first so many rows, and of those after them."""
     whole = flags(given)
     first = given_from(whole[:rows], {row: tokens for row, tokens in given.partly if row < rows})
     then = given_from(whole[rows:], {row - rows: tokens for row, tokens in given.partly if row >= rows}, given.last)

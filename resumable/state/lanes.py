@@ -14,7 +14,7 @@ from resumable.state.samples import Samples
 class Switch(NamedTuple):
     """Where `set_weights` took effect in one lane."""
 
-    rows: int  # that the outermost mixture had given
+    rows: int  # that the outermost mixture had yielded
     weights: Weights
 
 
@@ -23,13 +23,13 @@ class LaneCursor(NamedTuple):
     size: int = 0  # the lane's rows in this epoch; 0 where that is unknown
     at: Cursor | None = None
     done: bool = False
-    into: int = 0  # rows given past `at`, where the lane is read row by row
-    extended: bool = False  # whether its mixture goes on past the lane's first exhausted source
+    into: int = 0  # rows yielded past `at`, where the lane is read row by row
+    extended: bool = False  # whether its mixture continues past the lane's first exhausted source
     through: int = 0  # with `into`, the source's rows that are behind it, counting those that were excluded
     listed: int = 0  # the rows inside its rows, where those are lists
     old_samples: Any = None  # those of format 4, which are not compared
-    last: int = 0  # with `into`, the `row_mark` of the last row given
-    switches: tuple[Switch, ...] = ()  # the one that holds at `at`, and those among the rows that a packer has read
+    last: int = 0  # with `into`, the `row_mark` of the last row yielded
+    switches: tuple[Switch, ...] = ()  # the one that applies at `at`, and those among the rows that a packer has read
     samples: Samples | None = None  # of the sources that run the user's code, if this lane's process has read any
     last_fields: int = 0  # with `into`, the `FIELDS` of the last row yielded
 

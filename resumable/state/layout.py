@@ -54,9 +54,9 @@ class ReadPieces(NamedTuple):
 
 
 class Remnant(NamedTuple):
-    """What an old lane had read from a source, and not yet given, when a change came. That is about one window.
+    """What an old lane had read from a source, and not yet yielded, when a change came. That is about one window.
 
-    A new lane gives those rows by running the old lane's stream again, over pieces that end where the reading stood.
+    A new lane yields those rows by running the old lane's stream again, over pieces that end where the reading stood.
     """
 
     lane: int
@@ -73,10 +73,10 @@ class Remnant(NamedTuple):
     groups: tuple[int, ...] = ()  # how many each table listed at the time
     # These three are for a source whose streams keep something for their lane: see `Stream.hand_over`.
     host: int | None = None  # the lane that must give it; None is any
-    unfinished: tuple[str, ...] = ()  # the streams whose input goes on in the next segment
+    unfinished: tuple[str, ...] = ()  # the streams whose input continues in the next segment
     handed: dict[str, Cursor] | None = None  # what earlier segments had handed over, and no stream had yet taken
     verdicts: bytes = b""  # which of those rows its filters had dropped: see `streams.rows.verdicts`
-    has_sequel: bool = False  # whether the next remnant goes on in the same pieces, past the end of a mixture
+    has_sequel: bool = False  # whether the next remnant continues in the same pieces, past the end of a mixture
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Remaining(Record, tag="remaining", writes_tag=False):
     """What was left of one pass over a source at the last change. Other addresses are assigned as usual."""
 
     pieces: dict[str, tuple[Piece, ...]]  # those that no lane had read, by address
-    first_parts: dict[str, int]  # where each sequence goes on, by address
+    first_parts: dict[str, int]  # where each sequence continues, by address
     remnants: tuple[Remnant, ...] = ()
 
     compresses = True
@@ -134,7 +134,7 @@ class LaneStop(NamedTuple):
     given: Given = Given()  # of the rows that follow `at`
     done: bool = False
     extended: bool = False  # see `LaneCursor`
-    # What the lane has given since the last change. Only a pass that is done has `used`: see `rows_used`.
+    # What the lane has yielded since the last change. Only a pass that is done has `used`: see `rows_used`.
     used: int = 0
     rows: int = 0
     cost: float = 0  # as its mixture counts it
@@ -146,7 +146,7 @@ class LaneStop(NamedTuple):
         return self.used + (self.at.rows_before if self.at else 0) + int(flags(self.given).sum())
 
     def given_through(self, given: Given) -> "LaneStop":
-        """With these rows given, which are numbered from the lane's first row of the source."""
+        """With these rows yielded, which are numbered from the lane's first row of the source."""
         before = self.at.rows_before if self.at else 0
         if given.leading - before < self.given.leading:
             return self
@@ -174,7 +174,7 @@ class Change(NamedTuple):
 class Balance(NamedTuple):
     """Where a mixture stood at the last change, or at the epoch's start."""
 
-    position: float = 0  # what the job had given in the whole run
+    position: float = 0  # what the job had yielded in the whole run
     owed: tuple[dict[str, float], ...] = ()  # to each member, by lane; one entry stands for every lane
     phases: int = 0  # it goes into the key of the lanes' phases
 
@@ -189,7 +189,7 @@ class SourceFigures(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """What a job has given in an epoch, or in a part of one."""
+    """What a job has yielded in an epoch, or in a part of one."""
 
     sources: dict[str, SourceFigures]  # by key
     overlong_rows: int = 0
@@ -229,7 +229,7 @@ class Layout(NamedTuple):
     last_epoch: FinishedEpoch | None = None
     totals: dict[str, SourceFigures] | None = None  # of all earlier epochs, by key
     partial_passes: dict[str, PartialPasses] | None = None  # by key
-    live_weights: Weights | None = None  # what `set_weights` has given the outermost mixture
+    live_weights: Weights | None = None  # what `set_weights` has assigned to the outermost mixture
     earlier_names: tuple[str, ...] = ()  # the `source_names` before the last change
     hub_files: bytes = b""  # a short hash of each one's name, and of its contents
     seed: Seed | None = None  # the script's own, from torch's RNG or the loader's `generator`; None until it is needed
@@ -284,7 +284,7 @@ class Layout(NamedTuple):
 
 
 def key_of_generation(generation: int) -> Key:
-    """A part for every random key, so that each change brings new draws."""
+    """A part for every random key, so that each change brings new random values."""
     return ("change", generation) if generation else ()
 
 

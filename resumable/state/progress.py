@@ -13,10 +13,10 @@ class SourceProgress(TypedDict):
     """One member of the outermost mixture.
 
     Attributes:
-        rows: Its rows that were given.
-        passes: How often it has been given whole.
-        tokens: With `by=`, what it has given, including any `eos`.
-        share: Its part of what the mixture has given. The totals of a run lack it.
+        rows: Its rows that were yielded.
+        passes: How often it has been fully read.
+        tokens: With `by=`, what it has yielded, including any `eos`.
+        share: Its part of what the mixture has yielded. The totals of a run lack it.
         repeats: How often it has started again, as a mean over the lanes.
     """
 
@@ -44,12 +44,12 @@ class ChangeReport(TypedDict):
 
 
 class EpochProgress(TypedDict):
-    """The figures of one epoch.
+    """The metrics of one epoch.
 
     Attributes:
         epoch: Its number, from 0.
         step: Its steps so far.
-        rows: The rows that it has given.
+        rows: The rows that it has yielded.
         fraction: The part of it that is done. Where rows are not counted, this takes a source's files to be alike.
         sources: The members of the outermost mixture, by name.
         skipped_rows: The number of bad rows.
@@ -72,10 +72,10 @@ class Progress(EpochProgress):
 
     Attributes:
         shards: How many are `done`, `open` and `waiting`. Each piece of a shard counts.
-        lanes: The figures of each lane.
+        lanes: The metrics of each lane.
         changes: The last 200 changes.
-        last_epoch: The figures of the epoch before, or None.
-        totals: What each member has given in the whole run.
+        last_epoch: The metrics of the epoch before, or None.
+        totals: What each member has yielded in the whole run.
     """
 
     shards: dict[str, int]
@@ -91,7 +91,7 @@ def progress_of(state: State) -> Progress:
     lanes = lane_views(layout, position.cursors or ("",) * (state.lanes if state.lane is None else 1))
     now = _so_far(position, lanes)
     last = layout.last_epoch
-    # Between two epochs nothing has been given, and the figures that a loop asks for are those that it has just made.
+    # Between two epochs nothing has been yielded, and the metrics that a loop asks for are those that it has just made.
     is_between = not position.cursors and last and last.epoch + 1 == position.epoch
     shards = {name: sum(lane.tally.shards[name] for lane in lanes) for name in _SHARD_STATES}
     if state.lane is None and layout.is_undisturbed:  # a lane that has not started does not know its assignment
@@ -110,7 +110,7 @@ def progress_of(state: State) -> Progress:
 
 
 def carried_over(position: Position, layout: Layout) -> Layout:
-    """A later epoch's layout, with what the run has given up to this position."""
+    """A later epoch's layout, with what the run has yielded up to this position."""
     old = position.layout.value
     lanes = lane_views(old, position.cursors)
     balances = {key: Balance(reached) for key, reached in positions(old, lanes).items()} or None
@@ -173,7 +173,7 @@ def _run_totals(layout: Layout, figures: Figures) -> dict[str, SourceFigures]:
 
 
 def _by_member(layout: Layout, sources: Mapping[str, SourceFigures]) -> dict[str, SourceFigures]:
-    """By the name of each member of the outermost mixture. It is empty until one has given anything."""
+    """By the name of each member of the outermost mixture. It is empty until one has yielded anything."""
     mixture = (layout.mixtures or {}).get("")
     if not mixture or not any(source.rows or source.tokens for source in sources.values()):
         return {}
@@ -244,7 +244,7 @@ def metrics_of(progress: Progress, names: Sequence[str], waiting: float) -> dict
 
 
 def bounded(metrics: Mapping[str, float]) -> dict[str, float]:
-    """What our trainers log: of many sources, only those with the largest shares."""
+    """What the resumable trainers log: of many sources, only those with the largest shares."""
     shares = {key.removesuffix("/share"): share for key, share in metrics.items() if key.endswith("/share")}
     left_out = set(sorted(shares, key=lambda source: -shares[source])[MOST_SOURCES_LOGGED:])
     return {key: value for key, value in metrics.items() if key.rpartition("/")[0] not in left_out}

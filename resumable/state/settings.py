@@ -23,7 +23,7 @@ class Contents(NamedTuple):
 
 
 class Transform(NamedTuple):
-    """One of our own steps over a source, such as a packer."""
+    """One of resumable's own steps over a source, such as a packer."""
 
     kind: str
     arguments: tuple[Any, ...] = ()  # plain values

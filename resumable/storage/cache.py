@@ -40,7 +40,7 @@ def default_folder() -> Path:
 
 
 def default_size(folder: Path) -> int:
-    """A fifth of the disk that holds the folder, up to a fixed size."""
+    """A fifth of the disk that contains the folder, up to a fixed size."""
     existing = next(each for each in (folder, *folder.parents) if each.exists())
     return min(LARGEST_DEFAULT_SIZE, shutil.disk_usage(existing).total // 5)
 

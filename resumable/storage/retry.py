@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 RETRY_TIMEOUT = 600.0
 QUICK_TIMEOUT = 8.0  # for a host that has never answered, whose name is more likely wrong than its service down
-REFUSAL_TIMEOUT = 10.0  # for a 401 or 403 from a host that has served us, as a CDN gives for a moment
+REFUSAL_TIMEOUT = 10.0  # for a 401 or 403 from a host that has answered before, as a CDN gives for a moment
 FIRST_PAUSE = 0.1  # seconds; it doubles
 LONGEST_PAUSE = 30.0
 

@@ -27,11 +27,11 @@ class Reach:
     ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
     may_go_on: set[str] = field(default_factory=set)  # those mixtures whose end holds only if the other lanes agree
     unfinished: set[str] = field(default_factory=set)  # the stateful stages that have not flushed
-    rows_to_repeat: int = 0  # rows that were given, and that `left` holds all the same
+    rows_to_repeat: int = 0  # rows that were yielded, and that `left` holds all the same
 
 
 class Stream:
-    """Gives one lane's rows.
+    """Yields one lane's rows.
 
     Invariant: the rows depend neither on the sizes of the `take` calls, nor on a reopening at a cursor.
     """
@@ -43,7 +43,7 @@ class Stream:
         raise NotImplementedError
 
     def cursor(self, by_value: bool = False) -> Cursor | None:
-        """The position after the rows taken. By value, it also holds the rows that are read and not taken."""
+        """The position after the rows taken. By value, it also contains the rows that are read and not taken."""
         return self.inner.cursor(by_value)
 
     def children(self) -> list["Stream"]:
@@ -84,9 +84,9 @@ def restored(stream: Stream) -> Stream:
 class Traits(NamedTuple):
     """What the plans above one, and the loader, need to know of it."""
 
-    # Each of these five holds if it holds for any plan beneath.
+    # Each of these five applies if it applies for any plan beneath.
     maybe_endless: bool = False
-    gives_packed_rows: bool = False  # some rows may hold several documents
+    gives_packed_rows: bool = False  # some rows may contain several documents
     merges_rows: bool = False  # what it gives for one row depends on other rows
     lane_state: str | None = None  # the name of a part that keeps state for its lane, so that lanes cannot change
     iterates_a_class: bool = False  # each lane runs its own copy of the user's `IterableDataset`
@@ -94,7 +94,7 @@ class Traits(NamedTuple):
     gives_lists: bool = False  # each row is a list of rows, which a loader must not batch again
     ends_with_first_source: bool = False  # they come from a mixture with until="first"
     # These two describe the plan itself.
-    is_bare_mixture: bool = False  # such a mixture with no rows held back above it, which can go on past its end
+    is_bare_mixture: bool = False  # such a mixture with no buffered rows above it, which can continue past its end
     loads_late: bool = False  # it runs the user's code on each row as that is taken, so none should be taken in vain
 
 
@@ -109,7 +109,7 @@ class Plan:
         return []
 
     def count(self, assignment: int, lanes: int) -> int | None:
-        """The rows that a lane gives from one assignment of pieces. None if only reading can tell."""
+        """The rows that a lane yields from one assignment of pieces. None if only reading can tell."""
         return None
 
     def outline(self) -> list[Any]:
@@ -136,7 +136,7 @@ def walk(plan: Plan) -> Iterator[Plan]:
 
 @dataclass
 class Wrapping(Plan):
-    """A plan over one other. Unless it says otherwise, it gives as many rows."""
+    """A plan over one other. Unless it says otherwise, it yields as many rows."""
 
     inner: Plan
 

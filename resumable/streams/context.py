@@ -24,11 +24,11 @@ TIMEOUT = 1800.0
 #   "lane"      the lane ends
 #   "warn"      the same, with a warning, as the source may have rows left in other lanes
 #   "job"       the lane ends, and its cursor says which source it was
-#   "extended"  the lane goes on with its other sources, and its cursor says which have run out
+#   "extended"  the lane continues with its other sources, and its cursor says which have run out
 Ending = Literal["lane", "warn", "job", "extended"]
 
 # Why streams are opened:
-#   "read"      to give rows
+#   "read"      to yield rows
 #   "validate"  to check that a cursor fits; nothing is read
 #   "survey"    to learn how far they had read; those that have finished are kept, and asked too
 Purpose = Literal["read", "validate", "survey"]
@@ -84,7 +84,7 @@ class Consumer(NamedTuple):
     in_mixture: bool = False
     in_window: bool = False  # a shuffle buffer checks and saves all that lies beneath it
     runs: tuple[int, bool] = (1, False)  # how many neighbouring rows a stage batches, and whether it drops a rest
-    verdicts: Verdicts | None = None  # where the nearest stream that holds rows back collects them
+    verdicts: Verdicts | None = None  # where the nearest stream that buffers rows collects them
 
 
 class Context(NamedTuple):

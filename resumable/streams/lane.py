@@ -84,7 +84,7 @@ def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | Non
 
 
 class Lane:
-    """Runs one lane of a plan from a cursor, and gives its batches or its single rows."""
+    """Runs one lane of a plan from a cursor, and yields its batches or its single rows."""
 
     def __init__(self, plan: Plan, context: Context, cursor: str, buffers: tuple[bytes, ...]) -> None:
         self._plan = plan

@@ -38,7 +38,7 @@ class Parts(NamedTuple):
 
     first: int
     stop: int | None
-    known_empty: int | None = 0  # so many may give nothing without that meaning anything; None is all of them
+    known_empty: int | None = 0  # so many may yield nothing without that meaning anything; None is all of them
 
 
 @dataclass(frozen=True)
@@ -135,5 +135,5 @@ class ReadingList:
         return False
 
     def drains(self, usual: bool) -> bool:
-        """Whether the mixture at this address goes on until none of its members has a row left."""
+        """Whether the mixture at this address continues until none of its members has a row left."""
         return usual

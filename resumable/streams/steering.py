@@ -27,7 +27,7 @@ class Steering:
             )
 
     def in_force(self) -> Weights | None:
-        """The weights under which the mixture gave its latest row."""
+        """The weights under which the mixture yielded its latest row."""
         return next((switch.weights for switch in reversed(self.switches) if switch.rows < self.rows), None)
 
     def due(self) -> Weights | None:

@@ -66,8 +66,9 @@ def require_weights(weights: Mapping[str, float]) -> dict[str, float]:
     if not isinstance(weights, Mapping):
         raise OptionError(f'Weights must be given by name, as in {{"web": 9, "math": 1}}, not as {weights!r}.')
     numbers = {
-        name: weight.item() if getattr(weight, "ndim", None) == 0 else weight for name, weight in weights.items()
-    }  # type: ignore[attr-defined]
+        name: weight.item() if getattr(weight, "ndim", None) == 0 else weight
+        for name, weight in weights.items()  # type: ignore[attr-defined]
+    }
     for name, weight in numbers.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise OptionError(f"The weight of {name!r} must be a number of at least 0, not {weight!r}.")

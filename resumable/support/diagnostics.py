@@ -77,7 +77,7 @@ def telling_if_slow(doing: str) -> Iterator[None]:
 
 
 def log_once(text: str) -> None:
-    """Log from inside a lane. Under our loader the line travels to rank 0, which shows it once."""
+    """Log from inside a lane. Under the resumable loader the line travels to rank 0, which shows it once."""
     collector = getattr(warnings.showwarning, "__self__", None)
     if isinstance(collector, Collector):
         collector.keep(Notice(text, logger.name, level=logging.INFO))

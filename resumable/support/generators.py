@@ -1,4 +1,4 @@
-"""The global random generators of one rank, as data that a checkpoint can hold."""
+"""The global RNG states of one rank, as data that a checkpoint can hold."""
 
 import random
 from typing import Any

@@ -1,4 +1,4 @@
-"""Every private name of torch that we use."""
+"""Every private name of torch that is used."""
 
 from collections.abc import Callable
 from typing import Any

@@ -149,7 +149,7 @@ class ResumeCheck:
         file = io.BytesIO()
         torch.save(getattr(loader, "gather_state_dict", loader.state_dict)(), file)
         fresh = self._make()
-        # The bytes are this call's own, and another library's state may hold more than plain data.
+        # The bytes are this call's own, and another library's state may contain more than plain data.
         fresh.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
         return fresh
 

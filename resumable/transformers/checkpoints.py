@@ -22,7 +22,7 @@ class RunProgress(NamedTuple):
     """What a run needs beside the loader's state. `trainer_state.json` holds it."""
 
     estimated_steps: int = 0  # of an epoch, where a schedule was made from an estimate
-    repeats_done: int = 0  # how often the next batch has been given, where each is given several times
+    repeats_done: int = 0  # how often the next batch has been yielded, where each is yielded several times
     losses: tuple[float, ...] = ()  # each rank's sum since the step that was logged last
     logged_step: int = 0
     logged_loss: float = 0  # the sum of those before
@@ -60,7 +60,7 @@ class Start(NamedTuple):
 
 
 def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: RunProgress) -> None:
-    """Write our file. Call it before the Trainer's own save, whose state then names it and holds the `figures`."""
+    """Write our file. Call it before the Trainer's own save, whose state then names it and contains the `figures`."""
     (folder / TRAINER_STATE).unlink(missing_ok=True)  # of an earlier run that came to the same step
     write(folder / TRAINER_FILE, state)
     attributes = {"checksum": state["checksum"], **figures._asdict()}

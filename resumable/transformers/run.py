@@ -40,7 +40,7 @@ class TrainBatches:
 class BatchUse(NamedTuple):
     """How the loader's batches become the Trainer's."""
 
-    repeats: int = 1  # how often the Trainer is given each
+    repeats: int = 1  # how often each is passed to the Trainer
     turns: int = 1  # how many of its own a wrapper makes of each
 
 
@@ -107,7 +107,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
         """
         is_last = self._at_end or state.global_step >= state.max_steps
         if self._is_epoch_over:
-            return is_last or not self.is_preempted  # else the epoch goes on in the next job
+            return is_last or not self.is_preempted  # else the epoch continues in the next job
         if control.should_save and (is_last or control.should_epoch_stop):
             control.should_save = False
             self._saves_at_epoch_end = True

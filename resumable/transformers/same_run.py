@@ -1,4 +1,4 @@
-"""What a Trainer forgets at a resume, and needs to log the same figures and to take the same decisions."""
+"""What a Trainer forgets at a resume, and needs to log the same metrics and to take the same decisions."""
 
 from collections import defaultdict
 from typing import Any
@@ -41,7 +41,7 @@ class LossSums(TrainerCallback):  # type: ignore[misc]
         self._unadded = 0.0
 
     def added_to(self, figures: RunProgress) -> RunProgress:
-        """The figures with these sums added. Every rank must call it."""
+        """The run's progress with these sums added. Every rank must call it."""
         trainer = self._trainer
         losses = [self._unadded if self._sum is None else self._sum.item()] * whole_job().world_size
         if len(losses) > 1:

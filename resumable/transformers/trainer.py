@@ -1,4 +1,4 @@
-"""The mixin that gives a Trainer our loaders, and ties their position to its checkpoints."""
+"""The mixin that makes a Trainer use resumable loaders, and ties their position to its checkpoints."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -44,7 +44,7 @@ class ResumableTrainerMixin(LoadingMixin):
         lanes: As for `ResumableDataLoader`, for training.
         last_step: "pad" or "drop", as for `ResumableDataLoader`, for training.
         sync_timeout: As for `ResumableDataLoader`.
-        seed_steps: As for `ResumableDataLoader`. The Trainer restores its generators itself, on the same ranks.
+        seed_steps: As for `ResumableDataLoader`. The Trainer restores its RNG states itself, on the same ranks.
         **kwargs: As for the Trainer.
     """
 
@@ -143,7 +143,7 @@ class ResumableTrainerMixin(LoadingMixin):
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         dataset = self._stand_in(eval_dataset) if self._is_trl else eval_dataset
-        # How often a run evaluates must not move the training's draws.
+        # How often a run evaluates must not move the training's random values.
         with forked_generators(self.args.device, enabled=self._run is not None):
             return super().evaluate(dataset, *args, **kwargs)
 
@@ -205,7 +205,7 @@ class ResumableTrainerMixin(LoadingMixin):
 
     def _save_rng_state(self, *args: Any, **kwargs: Any) -> None:
         super()._save_rng_state(*args, **kwargs)
-        if self._run:  # every rank's generators are on disk before rank 0 marks the folder as complete
+        if self._run:  # every rank's RNG states are on disk before rank 0 marks the folder as complete
             self.accelerator.wait_for_everyone()
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:

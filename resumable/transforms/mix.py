@@ -19,7 +19,7 @@ class Schedule:
     """Weights that change over a run, for `mix`. It needs no restart, and the ranks need not talk.
 
     Args:
-        points: The weights at each position, from position 0 on. A position is what the mixture has given over the
+        points: The weights at each position, from position 0 on. A position is what the mixture has yielded over the
             whole job and all epochs: rows, or what `by=` counts. A source that a point leaves out has weight 0 there.
         interpolate: Move each source's share linearly between two points. By default it steps at each one.
 
@@ -91,13 +91,13 @@ def mix(
     by: Cost | None = None,
     max_passes: Mapping[str, int] | int | None = None,
 ) -> Pipeline:
-    """Draw rows from named sources by weight. The shares hold over the whole job, from its first step.
+    """Draw rows from named sources by weight. The shares apply over the whole job, from its first step.
 
     Args:
         sources: Any sources, by name. A state keeps each one's position under its name.
         weights: A share for each name, in any scale, or a `Schedule`. They are equal by default. A source with weight 0
             is not read.
-        until: "first" ends the epoch once one source has been given whole. With "all", sources start again,
+        until: "first" ends the epoch once one source has been fully read. With "all", sources start again,
             reshuffled, until each has been.
         by: Count the shares in a cost, and not in rows. It is a function from a row to a number, or a column's name.
             A column of numbers counts its value, and any other its length.

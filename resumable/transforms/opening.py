@@ -66,7 +66,7 @@ def open_tokens(
 
 
 def open_documents(paths: Paths, *, shuffle: bool = False, seed: int | None = None) -> Pipeline:
-    """Tokenized documents as a source for `pack`. A row holds one document's `input_ids`, as an int64 tensor.
+    """Tokenized documents as a source for `pack`. A row contains one document's `input_ids`, as an int64 tensor.
 
     It reads Megatron's `.bin` with its `.idx` beside it, and datatrove's `.ds` with its `.ds.index`.
 

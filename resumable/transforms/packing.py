@@ -42,7 +42,7 @@ def pack(
 ) -> Pipeline:
     """Join tokenized documents into rows of exactly `length`.
 
-    A row holds the int64 tensors `input_ids`, `labels` and `position_ids`, and any other column that has a number
+    A row contains the int64 tensors `input_ids`, `labels` and `position_ids`, and any other column that has a number
     for each token. Tokens whose `attention_mask` is 0 are left out, and so is that column. Positions restart at each
     document and each row. Labels are -100 on padding and at position 0, and else follow the source's `labels` if it
     has them.
@@ -56,7 +56,7 @@ def pack(
         length: The tokens in a row.
         method: "split" takes the documents in their order, cuts one at a row's end and carries the rest, so only a
             lane's last row is padded. "fit" keeps documents whole, by best fit over a pool.
-        column: The column that holds the tokens.
+        column: The column that contains the tokens.
         eos: A token to add after each document.
         pad: The token that fills a row.
         keep: Columns, such as images, whose values come with each packed row as a list, one for each document. A

@@ -28,7 +28,7 @@ MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class OwnStep(SourceSpec):
-    """One of our own steps over one source."""
+    """One of resumable's own steps over one source."""
 
     source: Any
     plan_over: Callable[[Plan, int], Plan]  # from the plan beneath, and the number of our steps beneath
@@ -71,12 +71,12 @@ class Pipeline(SourceSpec):
         self._source: Any = source._source if isinstance(source, Pipeline) else source
 
     def map(self, fn: Callable[[Any], Any], *, threads: int = 1) -> "Pipeline":
-        """Replace each row by what `fn` returns for it. At the end of a pipeline it runs only on rows that are given.
+        """Replace each row by what `fn` returns for it. At the end of a pipeline it runs only on rows that are yielded.
 
         Args:
             fn: Takes a row, and returns the new one. Its draws from `random`, NumPy and torch repeat after a resume.
             threads: Run `fn` on so many threads, for one that waits or that releases the GIL. The rows keep their
-                order. Such a function must not draw from the global generators: give it a seed in its row.
+                order. Such a function must not use the global RNGs: pass it a seed in its row.
 
         Examples:
             >>> Pipeline([{"x": 1}]).map(lambda row: {"y": row["x"] + 1}).head()
@@ -93,7 +93,7 @@ class Pipeline(SourceSpec):
         """Keep the rows for which `fn` is true.
 
         Args:
-            fn: Takes a row. Its draws repeat after a resume.
+            fn: Takes a row. Its random values repeat after a resume.
 
         Examples:
             >>> Pipeline("a bb ccc".split()).filter(lambda word: len(word) > 1).head()
@@ -107,7 +107,7 @@ class Pipeline(SourceSpec):
 
         Args:
             make_stage: Returns an object that is called with a row, and returns or yields any number of rows. It has
-                `state_dict()` and `load_state_dict(state)`. If it has `flush()`, that gives the lane's last rows. The
+                `state_dict()` and `load_state_dict(state)`. If it has `flush()`, that yields the lane's last rows. The
                 state must be plain data of at most 4 MiB.
 
         Examples:

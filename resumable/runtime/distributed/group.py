@@ -51,7 +51,7 @@ def group_of(group: Any) -> DataParallelGroup:
 
 
 def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
-    """For a stack that gives each process its data rank and no group. Every process of the job must call it.
+    """For a stack that assigns each process its data rank and no group. Every process of the job must call it.
 
     Processes with the same data rank go to different groups, in the order of their ranks in the job.
     """

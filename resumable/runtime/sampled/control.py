@@ -173,7 +173,7 @@ class SampledControl(TorchControl):
             saver, self._lone_number = saved.lone_reader
             if saver != whole_job().rank:
                 position = position.with_layout(seed=self._lone_seed(), rank_seeds=(self._lone_seed(),))
-        # Now, since the script may go on to call the sampler's `set_epoch`.
+        # Now, since the script may continue to call the sampler's `set_epoch`.
         self._restore_sampler(position, saved)
         self._sampler_layout = saved
         self._indices = None

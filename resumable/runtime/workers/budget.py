@@ -2,7 +2,7 @@
 
 from collections import deque
 
-BYTES_A_PREFETCH = 16 << 20  # a worker's queue holds this much for each unit of `prefetch_factor`
+BYTES_A_PREFETCH = 16 << 20  # a worker's queue contains this much for each unit of `prefetch_factor`
 LEAST_ROUND_BYTES = 16 << 10  # what a tiny batch costs as Python objects
 REPLIES_A_QUEUE = 8
 LEAST_ROUNDS = 2

@@ -14,7 +14,7 @@ import cloudpickle
 
 
 def portable(value: Any) -> Any:
-    """For a `__getstate__`. It unpickles as the value itself, and that may hold lambdas and local functions."""
+    """For a `__getstate__`. It unpickles as the value itself, and that may contain lambdas and local functions."""
     return _Pickled(value) if get_spawning_popen() else value
 
 

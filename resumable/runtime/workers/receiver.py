@@ -80,7 +80,7 @@ class Receiver:
         except Empty:
             raise stuck(timeout) from None
         if found is None:
-            self._rounds.put(None)  # a rank whose lanes have ended asks for as long as the others go on
+            self._rounds.put(None)  # a rank whose lanes have ended asks for as long as the others continue
             if self._error:
                 raise self._error
             return Round([], [])

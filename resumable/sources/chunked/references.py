@@ -1,4 +1,4 @@
-"""Shards whose rows are references into chunks. A row is decoded, and its chunk fetched, only if it is given."""
+"""Shards whose rows are references into chunks. A row is decoded, and its chunk fetched, only if it is yielded."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise

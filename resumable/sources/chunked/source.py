@@ -28,7 +28,7 @@ FURTHEST_LOOK = 100_000  # rows
 
 
 class EpochSize(NamedTuple):
-    """Rows are repeated or left out to give so many. With `fixed`, each epoch leaves out the same."""
+    """Rows are repeated or left out to yield so many. With `fixed`, each epoch leaves out the same."""
 
     rows: int
     fixed: bool = False

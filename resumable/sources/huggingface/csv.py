@@ -1,4 +1,4 @@
-"""CSV files. Cells may hold line breaks, so only their parser can tell where a row begins."""
+"""CSV files. Cells may contain line breaks, so only their parser can tell where a row begins."""
 
 import io
 from collections.abc import Iterator
@@ -69,7 +69,7 @@ class _Lines(io.TextIOBase):
         data = b"".join(lines)
         self.due = self.due - len(lines)
         if self._offset is not None:
-            # A lone carriage return ends a row too, and then a line may hold rows of the next chunk.
+            # A lone carriage return ends a row too, and then a line may contain rows of the next chunk.
             self._offset = self._offset + len(data) if data.count(b"\r") == data.count(b"\r\n") else None
         header = self._header
         self._header = b""

@@ -55,7 +55,7 @@ def rest_of_object(data: bytes, file: IO[bytes]) -> bytes:
 
 
 def _last_certain_start(data: bytes) -> int:
-    """Inside an object, a closing brace is never followed by an opening one, and a string holds no line break."""
+    """Inside an object, a closing brace is never followed by an opening one, and a string contains no line break."""
     start = len(data)
     while (start := data.rfind(b"\n{", 0, start)) > 0:
         if data[max(0, start - LOOK_BACK) : start].rstrip().endswith(b"}"):

@@ -151,7 +151,7 @@ class LineShard(SequentialShard):
         return first_byte and first_byte - 1 + len(file.readline()), file
 
     def _byte_chunks(self, offset: int, piece: Piece, size: int) -> Iterator[tuple[int, bytes]]:
-        """Runs of whole lines, with their offsets. A piece holds the lines that start in its range."""
+        """Runs of whole lines, with their offsets. A piece contains the lines that start in its range."""
         stop = piece.stop_byte
         if isinstance(self.stored, RemoteFile) and stop is not None:
             self.stored.limit = stop
@@ -231,7 +231,7 @@ class LineShard(SequentialShard):
         return pa.concat_tables(tables) if tables else pa.table({})
 
     def _from_builders_chunks(self, first: int, stop: int) -> pa.Table | None:
-        """The rows between two bytes, as the builder gives them from the whole file. None unless each can be found."""
+        """The rows between two bytes, as the builder yields them from the whole file. None unless each can be found."""
         tables = []
         place = self._builders_chunk_at(first)
         while (start := self._builders_bounds[place]) < stop:

@@ -75,7 +75,7 @@ class NodeTraits(NamedTuple):
 
 
 class Feed(hf._BaseExamplesIterable):  # type: ignore[misc]
-    """Stands in for a node, and gives rows that we already hold."""
+    """Stands in for a node, and yields rows that we already hold."""
 
     def __init__(self, runs: Sequence[Data], traits: NodeTraits) -> None:
         super().__init__()

@@ -37,7 +37,7 @@ class PlainJson:
 
 
 def is_json_encoded(column: Any) -> bool:
-    """Whether it holds strings that all look like JSON, some of them in quotes."""
+    """Whether it contains strings that all look like JSON, some of them in quotes."""
     kind = column.type
     if pa.types.is_struct(kind):
         return any(map(is_json_encoded, column.flatten()))

@@ -157,7 +157,7 @@ class NodeStage:
         excluded = rows.origins[:, EXCLUDED] > 0
         if excluded.all() or not excluded.any():
             return excluded[0]
-        with seeded(("excluded",)):  # so that the other batches keep their draws
+        with seeded(("excluded",)):  # so that the other batches keep their random values
             unwanted = Counter(_values(self._run(rows[np.flatnonzero(excluded)]).runs()))
         found = []
         for value in _values(made):

@@ -78,7 +78,7 @@ class WholeStream(Shard):
 
     def read(self, request: Request) -> Iterator[Chunk]:
         node = private_copy(self._node)
-        # A map may give other values after a resume, so behind one the digests count only the rows.
+        # A map may yield other values after a resume, so behind one the digests count only the rows.
         counts_only = self._mapped or bool(request.varying)
         if self.samplers and request.rules.checks_on_proof:
             counts_only = not request.compares_fields
@@ -130,7 +130,7 @@ class _InlineExecutor:
 
 @cache
 def _without_threads(cycling: Any) -> type:
-    """A subclass whose same code runs its sources in the calling thread, where draws can be seeded.
+    """A subclass whose same code runs its sources in the calling thread, where random values can be seeded.
 
     Its methods make their own thread pool and take no other. Patching `datasets` would reach every dataset in the
     process, and a copy of its code would miss each release's order. So the methods get other globals.

@@ -133,7 +133,7 @@ def _combined(dataset: Any, options: Options) -> Source:
 
 
 def _ending(dataset: Any) -> tuple[Until, list[int | None]]:
-    """When the mixture ends, and how many passes each source gives: None for no limit."""
+    """When the mixture ends, and how many passes each source yields: None for no limit."""
     usual = ["redistribute" if dataset._iterate_over_all else "stop"] * len(dataset._datasets)
     policies = getattr(dataset, "_exhaustion_policies", usual)
     limits = getattr(dataset, "_max_repeats", [None] * len(usual))

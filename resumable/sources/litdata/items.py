@@ -51,7 +51,7 @@ def random_access(loader: Any, load: Load, path: str) -> Load:
     if type(loader) is not item_loader.PyTreeLoader:
         return load
     if litdata.__version__ not in TESTED_RELEASES:
-        return lambda row: detached(load(row))  # it may give the same object again
+        return lambda row: detached(load(row))  # it may yield the same object again
     loader._ensure_chunk_mmap(path, 0, make_current=True)
     view = loader._mmap_view
     offsets = loader._offsets

@@ -179,7 +179,7 @@ def stated_beside(url: str, retrier: Retrier) -> Iterator[Stated]:
         if index and not index.size:
             yield Stated(index.url, None, None, documents=0)
         elif index:
-            # It holds the end of each document. Rounding up finds a file that was cut within a number.
+            # It contains the end of each document. Rounding up finds a file that was cut within a number.
             (end,) = index.numbers((index.size - 1) // 8 * 8, 1, "<u8")
             yield Stated(index.url, None, int(end), documents=index.size // 8)
 

@@ -68,7 +68,7 @@ def mapped_tokens(file: TokenFile) -> np.ndarray:
 
 
 class _Places(Shard):
-    """The places in the epoch's order of some files' rows. Only the rows of the `wanted` files are given."""
+    """The places in the epoch's order of some files' rows. Only the rows of the `wanted` files are yielded."""
 
     name = "token files"
     seekable = True
@@ -105,7 +105,7 @@ class MappedFiles(Sharded):
     """Its entries are the files. A lane reads ranges of one order over each *group* of them.
 
     At an epoch's start all files are in one group. Files that are added together make another. Files that leave
-    together are split off their group with its unread ranges, so that they can go on from there when they return.
+    together are split off their group with its unread ranges, so that they can continue from there when they return.
     """
 
     seed: int | None = None  # None leaves the rows in their order

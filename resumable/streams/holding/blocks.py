@@ -28,7 +28,7 @@ Opener = Callable[[Context, Cursor | None], Stream]
 class Stage(Protocol):
     """A stage of a wrapped library's pipeline, such as a `map` of `datasets`.
 
-    It gives each row the origins of the row that it was made from, or else of its batch's last row.
+    It assigns each row the origins of the row that it was made from, or else of its batch's last row.
     """
 
     name: str  # of the user's function, for `profile()`

@@ -1,4 +1,4 @@
-"""What a pool has given of each source. With it, a pool can be done away with and no row is lost or repeated."""
+"""What a pool has yielded of each source. With it, a pool can be done away with and no row is lost or repeated."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from resumable.support.records import Record
 # The lines of a ledger's table, which has a column for each document in the pool.
 _SOURCE, _NUMBER, _TRIM, _COST, _LENGTH, _CUT = range(6)
 _PER_TOKEN = 6
-_AT_ONCE = 7  # what `SourceUse.tokens` gains: by each token that is given, and when it is begun
+_AT_ONCE = 7  # what `SourceUse.tokens` gains: by each token that is yielded, and when it is begun
 _BEGUN = 8
 _GIVEN = 9  # 0 or 1; its tokens so far
 _MARK = 10
@@ -22,11 +22,11 @@ _LINES = 11
 
 @dataclass
 class SourceUse(Record, tag="use", writes_tag=False):
-    """What a pool has given of one source since its cursor's `start`."""
+    """What a pool has yielded of one source since its cursor's `start`."""
 
     source: str
     rows: int
-    tokens: float  # their cost; or, where that is their tokens, those that were really given
+    tokens: float  # their cost; or, where that is their tokens, those that were really yielded
     given: Given
     is_numbered: bool = False  # whether `given` counts from the lane's first row of the source, and not from `start`
     cost: float = 0  # of the documents that were begun
@@ -43,7 +43,7 @@ class SourceUse(Record, tag="use", writes_tag=False):
 
 
 class Ledger:
-    """Records which documents of a pool were given, by source.
+    """Records which documents of a pool were yielded, by source.
 
     `passes` are the keys of the sources, by their number. Without them, it only counts overlong documents.
     """
@@ -77,7 +77,7 @@ class Ledger:
         self._stale.update(table[_SOURCE][places].tolist())
 
     def finish(self, start: int, stop: int, overlong: tuple[int, int] = (0, 0)) -> tuple[int, int]:
-        """Record that these documents were given whole.
+        """Record that these documents were fully read.
 
         `overlong` counts the cut documents and their lost tokens. Returns it with these added.
         """

@@ -1,6 +1,7 @@
-"""The base of every stage that gives its rows in another order or shape, such as a packer.
+"""The base of every stage that yields its rows in another order or shape, such as a packer.
 
-It holds a *pool* of blocks, which `BlockReader` reads. Its `Ledger` says what it has given of each source, so a change
+It contains a *pool* of blocks, which `BlockReader` reads. Its `Ledger` says what it has yielded of each source, so a
+change
 can add or remove such a stage in mid-epoch.
 """
 
@@ -54,7 +55,7 @@ class Block(NamedTuple):
 class Pooling(Wrapping):
     """A plan that regroups its source's rows."""
 
-    # The outermost one stands above the sources, so its cursor says what it has given of each.
+    # The outermost one stands above the sources, so its cursor says what it has yielded of each.
     is_outermost: bool = field(default=False, kw_only=True)
     activity: ClassVar[str] = "batching"  # its name in `profile()`
 
@@ -78,7 +79,7 @@ class PoolCursor(Cursor, tag="o"):
     columns: tuple[str, ...] | None = None  # the others that are packed; None until the first block shows them
     types: tuple[PackedType, ...] | None = None
     overlong: tuple[int, int] = (0, 0)  # the documents that were cut or dropped, and their tokens that were left out
-    listed: Given | None = None  # for buckets: which documents after the finished ones have been given
+    listed: Given | None = None  # for buckets: which documents after the finished ones have been yielded
     yielded: int = 0  # a digest of which documents of a planned pool have been yielded; 0 is unknown
 
     def rewound(self) -> tuple[Cursor, int]:
@@ -97,7 +98,7 @@ class PoolCursor(Cursor, tag="o"):
 
 
 class PoolStream(Stream):
-    """A subclass reads each block in `read_block`, and says what it has given in `note_given` and `finish`.
+    """A subclass reads each block in `read_block`, and says what it has yielded in `note_given` and `finish`.
 
     Documents are numbered from the start of the first block that is still needed.
     """
@@ -192,11 +193,11 @@ class PoolStream(Stream):
         return self.lengths[self.finished : end], False
 
     def note_given(self, documents: Sequence[int], tokens: Sequence[float] | None = None) -> None:
-        """These documents have been given: up to so many tokens each, or else whole."""
+        """These documents have been yielded: up to so many tokens each, or else whole."""
         self._ledger.give(documents, tokens)
 
     def finish(self, count: int) -> int:
-        """Record that the next `count` documents were given, and drop the blocks that are done.
+        """Record that the next `count` documents were yielded, and drop the blocks that are done.
 
         Returns by how much this lowers the documents' numbers.
         """

@@ -1,7 +1,7 @@
-"""Reading a block of rows ahead. Every stream that holds rows back does it this way.
+"""Reading a block of rows ahead. Every stream that buffers rows does it this way.
 
-Its cursor keeps the inner cursor at the block's start, how much of the block it has given, and a `Check`. It never
-keeps the rows. A resume reads the block again from that start, verifies it, and passes over what was given.
+Its cursor keeps the inner cursor at the block's start, how much of the block it has yielded, and a `Check`. It never
+keeps the rows. A resume reads the block again from that start, verifies it, and passes over what was yielded.
 """
 
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class BlockReader:
         return HeldBlock(start, rows, verdicts)
 
     def pass_on(self, verdicts: Verdicts) -> None:
-        """Give them to the next stream above that holds rows back."""
+        """Give them to the next stream above that buffers rows."""
         if self._context.consumer.verdicts is not None:
             self._context.consumer.verdicts.update(verdicts)
 

@@ -35,15 +35,15 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
     at: Cursor | None = None
     exhausted: bool = False  # if the member repeats, `at` is then the cursor of its repeats
     tokens: int | None = None  # the whole part of its cost so far; None unless the mixture counts costs
-    skip: int = 0  # rows given past `at`
+    skip: int = 0  # rows yielded past `at`
     kept: int = 0  # if a block of rows past `at` has been measured: a digest of which they are
     through: int = 0  # with `skip`, the number of its source's next row
     first_pass_rows: int = 0  # the source's rows in its first pass, once that is over
     has_left: bool = False  # whether its repeats have run out too
-    short: int = 0  # the rows in the block, if they do not fill it; an inner mixture may give more of them later
+    short: int = 0  # the rows in the block, if they do not fill it; an inner mixture may yield more of them later
     idle_since: int | None = None  # the repetition from which on all its rows have been empty
     token_parts: int = 0  # the rest of its cost, in `COST_STEPS`
-    last: int = 0  # with `skip`, the `row_mark` of the last row given
+    last: int = 0  # with `skip`, the `row_mark` of the last row yielded
     check: Check | None = None  # with `kept`, if filters have verdicts on the block
 
     @property
@@ -65,7 +65,8 @@ class _Draw(NamedTuple):
 class Member(Stream):
     """One source of a mixture that counts rows.
 
-    It is `exhausted` once its first pass has run out, and `empty` once it can give nothing more. `may_be_cut` says that
+    It is `exhausted` once its first pass has run out, and `empty` once it can yield nothing more. `may_be_cut` says
+    that
     the mixture may end while this member holds rows that must not be lost.
     """
 
@@ -90,12 +91,12 @@ class Member(Stream):
 
     @property
     def given(self) -> float:
-        """The rows or the cost that it has given."""
+        """The rows or the cost that it has yielded."""
         return self.rows
 
     @property
     def turns(self) -> float:
-        """What it has given, plus the turns that it got after it had run out."""
+        """What it has yielded, plus the turns that it got after it had run out."""
         return self.picks
 
     def children(self) -> list[Stream]:

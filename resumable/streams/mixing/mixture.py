@@ -16,7 +16,7 @@ from resumable.streams.mixing.sequence import Repeated, total
 from resumable.streams.mixing.stream import MixtureCursor, MixtureStream
 from resumable.streams.rows.costs import Cost, cost_name
 
-# "each" gives every row once, and goes on without the sources that have run out.
+# "each" gives every row once, and continues without the sources that have run out.
 Until = Literal["first", "all", "each"]
 
 
@@ -59,7 +59,7 @@ class Mixed(Plan):
         )
 
     def extends(self, name: str, rules: Rules) -> bool:
-        """Whether this member is itself a mixture, and goes on past its end whenever this one does."""
+        """Whether this member is itself a mixture, and continues past its end whenever this one does."""
         if name not in self._inner_enders:
             return False
         return self.plans[name].traits.is_bare_mixture or not rules.extends_only_bare_mixtures

@@ -32,7 +32,7 @@ class Sequential(Plan):
         raise NotImplementedError
 
     def first_unread(self, current_parts: Sequence[int], last: int) -> int:
-        """The part at which lanes go on, given those in which the earlier lanes stood."""
+        """The part at which lanes continue, given those in which the earlier lanes stood."""
         return 0
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:

@@ -34,10 +34,10 @@ class MixtureCursor(Cursor, tag="m"):
     ended: bool = False
     exhausted: tuple[str, ...] = ()  # the sources, nested ones too, that may end the job's epoch
     stretch: Stretch | None = None  # None until the weights or the members first change
-    outlasts_first: bool = False  # whether it goes on when a member runs out, which `fraction` needs to know
+    outlasts_first: bool = False  # whether it continues when a member runs out, which `fraction` needs to know
     # These two are for a mixture with a schedule that lies inside a source.
     key: str = ""  # its `inner_key`
-    earlier: float = 0  # what the lane had given of it before this stream began
+    earlier: float = 0  # what the lane had yielded of it before this stream began
 
     has_members = True
 
@@ -158,7 +158,7 @@ class MixtureStream(Stream):
         plan = self._plan
         (first, repeats) = self._plan.passes(name, self._context)
         if self._drains and plan.extends(name, self._context.rules):
-            at = at.replace(exhausted=False)  # the inner mixture goes on past its end too
+            at = at.replace(exhausted=False)  # the inner mixture continues past its end too
         return (
             MeasuredMember(first, repeats, at, plan.by, self._recipe.staggered)
             if plan.by

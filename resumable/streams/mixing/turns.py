@@ -23,7 +23,7 @@ MOST_MEMBERS_IN_PLAIN_TURNS = 16  # part of the state format; each plain turn lo
 class Stretch(Record, tag="stretch", writes_tag=False):
     """A part of a lane's run in which the weights and the members stay the same."""
 
-    start: float  # what the lane had given by then
+    start: float  # what the lane had yielded by then
     turns: float  # the same, with the turns of members that had run out
     dues: tuple[float, ...]  # each member's share of those turns
     out: tuple[int, ...] = ()  # the members that had left by then
@@ -49,19 +49,19 @@ class Turns:
         return next_picks(self._weights, [member.picks for member in self._members], count)
 
     def next_member(self) -> int | None:
-        """For a mixture that counts costs: the member that gives the next row, or one that must first look ahead."""
+        """For a mixture that counts costs: the member that yields the next row, or one that must first look ahead."""
         live = self._live()
         return furthest_behind(self._weights, [member.given for member in self._members], live) if live else None
 
     def note(self, source: int, cost: float = 0) -> None:
-        """Record that this member has given a row of this cost, or has looked ahead."""
+        """Record that this member has yielded a row of this cost, or has looked ahead."""
 
     def is_awaited(self, source: int) -> bool:
         """Whether a member has any weight, now or later."""
         return True
 
     def wastes_turns(self) -> bool:
-        """Whether a member that can give nothing more still gets turns, which the others have to wait out."""
+        """Whether a member that can yield nothing more still gets turns, which the others have to wait out."""
         return 1 < len(self._live()) < len(self._members)
 
     def _live(self) -> list[int]:
@@ -69,7 +69,7 @@ class Turns:
 
 
 class StaggeredTurns(Turns):
-    """Each lane takes its members at its own phase, so that the shares hold over the job: see `order.shares`."""
+    """Each lane takes its members at its own phase, so that the shares apply over the job: see `order.shares`."""
 
     def __init__(
         self, recipe: Recipe, members: Sequence[Member], context: Context, balance: Balance, stretch: Stretch | None
@@ -134,7 +134,7 @@ class StaggeredTurns(Turns):
         self._turn(self._given)
 
     def _position(self, given: float) -> float:
-        """The whole job's position, if every lane has given as much as this one."""
+        """The whole job's position, if every lane has yielded as much as this one."""
         return self._balance.position + given * self._lanes
 
     def _catch_up(self) -> None:
@@ -142,7 +142,7 @@ class StaggeredTurns(Turns):
             self._turn(self._end)
 
     def _turn(self, start: float) -> None:
-        """Begin another stretch where the lane had given so much."""
+        """Begin another stretch where the lane had yielded so much."""
         turns = sum(member.turns for member in self._members) - (self._given - start)
         dues = dues_after(self._current, self._shares, turns)
         out = tuple(source for source, member in enumerate(self._members) if member.empty)

@@ -60,7 +60,7 @@ class _BucketStream(PoolStream):
         numbered = rows.with_column(LABEL, np.arange(len(rows)))
         keyed = self.context.services.bad_rows.run(self._keyed, numbered, key, bad_rows)[0] or {}
         documents = [keyed.get(place) for place in range(len(rows))]
-        # Only the waiting rows are held, so that those which were given take no memory.
+        # Only the waiting rows are held, so that those which were yielded take no memory.
         places = Rows.of([range(len(rows))], rows.origins, rows.groups)
         return Block(places, documents, [int(document is not None) for document in documents])
 
@@ -114,7 +114,7 @@ class _BucketStream(PoolStream):
                 return self._pop(self.documents[document].key)
 
     def _put(self, document: int) -> int:
-        """Put a document into its bucket. Returns how many that holds now."""
+        """Put a document into its bucket. Returns how many that contains now."""
         if not self.lengths[document]:
             return 0
         waiting = self._buckets.setdefault(self.documents[document].key, [])

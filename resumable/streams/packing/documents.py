@@ -29,7 +29,7 @@ Overlong = Literal["split", "truncate", "drop"]
 class Document:
     tokens: np.ndarray
     others: dict[str, np.ndarray]  # "labels", and the other columns with a value for each token
-    first: int  # the first token that is still to be given
+    first: int  # the first token that is still to be yielded
     origin: Group
     kept: tuple[Any, ...]  # its values of the columns that are kept
     stays_whole: bool

@@ -24,7 +24,7 @@ from resumable.streams.rows.views import NO_ROWS, Data, Part, RowDecoder, Rows
 
 IGNORED_LABEL = -100
 SOURCE_IDS = "source_ids"
-FIT_POOL_ROWS = 4  # part of the state format: a pool holds at least the tokens of so many rows
+FIT_POOL_ROWS = 4  # part of the state format: a pool contains at least the tokens of so many rows
 
 
 @dataclass

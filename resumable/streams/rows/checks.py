@@ -45,7 +45,7 @@ def found_other_rows(context: Context) -> None:
 
 
 def found_other_data(shards: list[int], context: Context) -> None:
-    """Raise, since these shards hold other raw data than before."""
+    """Raise, since these shards contain other raw data than before."""
     names = context.services.names
     if context.verifies or not names.without_files.issuperset(shards):
         raise DataChangedError(" or ".join(map(names.describe_shard, shards[:MOST_NAMED_SHARDS])))
@@ -70,7 +70,7 @@ def packed_digests(digests: dict[int, int]) -> bytes:
 
 
 def differs(packed: bytes, key: int, digest: int) -> bool:
-    """Whether the packed digests hold another one under this key."""
+    """Whether the packed digests contain another one under this key."""
     entries = (packed[start : start + _ID_BYTES + 2] for start in range(0, len(packed), _ID_BYTES + 2))
     return any(int.from_bytes(entry[:-2]) == key and int.from_bytes(entry[-2:]) != digest & 0xFFFF for entry in entries)
 

@@ -57,7 +57,7 @@ def _views_of(table: pa.Table, decoder: RowDecoder) -> dict[str, _NumberLists]:
 
 
 def stored_lists(rows: Rows) -> dict[str, list[np.ndarray]]:
-    """Each column of lists of numbers, where the rows lie in one table that holds their values. Else nothing."""
+    """Each column of lists of numbers, where the rows lie in one table that contains their values. Else nothing."""
     data, decoder = rows.parts[0] if len(rows.parts) == 1 else (None, None)
     if not (decoder and decoder.keeps_values and isinstance(data, pa.Table)):
         return {}
@@ -104,7 +104,7 @@ def value_in(row: Any, column: str) -> Any:
 
 
 class AlreadyDecoded(RowDecoder):
-    """For rows that had to be decoded early. One that failed then raises when it is given."""
+    """For rows that had to be decoded early. One that failed then raises when it is yielded."""
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         rows = select(data, index)

@@ -25,7 +25,7 @@ LARGEST_COST = 1 << 40
 
 
 def cost_name(cost: Cost) -> str:
-    """How a state names it. A state holds no function, so all of those are alike."""
+    """How a state names it. A state contains no function, so all of those are alike."""
     return cost if isinstance(cost, str) else "a function"
 
 

@@ -114,7 +114,7 @@ def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
 
 
 def _signed_anew(name: Name, names: ShardNames) -> list[int]:
-    """The shards that an origin names if it holds another signature than theirs, or is cut short within one."""
+    """The shards that an origin names if it contains another signature than theirs, or is cut short within one."""
     plain = without_secrets(name[1])
     if plain == name[1]:
         return []

@@ -28,7 +28,7 @@ def _seeds(key: Key) -> tuple[int, int, int]:
 
 
 def seed_all(key: Key) -> int:
-    """Returns the seed that torch's CPU generator was given."""
+    """Returns the seed that torch's CPU generator was seeded with."""
     python_seed, numpy_seed, torch_seed = _seeds(key)
     random.seed(python_seed)
     np.random.seed(numpy_seed)

@@ -19,10 +19,10 @@ LEAST_ROWS_A_JOINED_PART = 4  # smaller parts of a batch are faster to collate r
 
 
 class RowDecoder:
-    """Turns stored rows into what the user sees. It runs last, so buffers hold encoded rows."""
+    """Turns stored rows into what the user sees. It runs last, so buffers contain encoded rows."""
 
     uses_rng = False  # whether it calls the user's code, which may draw random numbers
-    keeps_values = False  # whether stored rows already hold their tokens, so that a packer need not decode them
+    keeps_values = False  # whether stored rows already contain their tokens, so that a packer need not decode them
     takes_whole_batch = False  # whether it must get all of a batch's rows in one call
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:

@@ -59,7 +59,7 @@ def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk
 def _find_again(
     shard: Shard, request: Request, at: LastChunk, retrier: Retrier, found_other_rows: Callable[[], None]
 ) -> Generator[Chunk, None, None]:
-    """The chunks from the one that holds the row before the cursor, which must be as it was."""
+    """The chunks from the one that contains the row before the cursor, which must be as it was."""
     is_made_by_code = shard.may_vary or not shard.has_files
     for offset in dict.fromkeys([at.offset, 0]):  # the offset is only a hint
         with closing(_chunks(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:

@@ -34,7 +34,7 @@ _NO_CHUNK = Chunk([], 0, UNCHECKED)
 
 @dataclass
 class PieceCursor(Cursor, tag="p"):
-    """The next raw row of a piece, and how to find and check the chunk that holds the row before it."""
+    """The next raw row of a piece, and how to find and check the chunk that contains the row before it."""
 
     row: int
     chunk_row: int = 0
@@ -44,7 +44,7 @@ class PieceCursor(Cursor, tag="p"):
     fields: bytes = b""  # the hash of each field
     example: str = ""
 
-    def __hash__(self) -> int:  # a `Piece` may hold one
+    def __hash__(self) -> int:  # a `Piece` may contain one
         return self.row
 
 

@@ -110,7 +110,7 @@ class Shard:
         return None
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        """The chunks from the one that holds the wanted row, or from an earlier one."""
+        """The chunks from the one that contains the wanted row, or from an earlier one."""
         raise NotImplementedError
 
     def other_spellings(self, rows: np.ndarray) -> np.ndarray:
@@ -186,7 +186,7 @@ class MissedShardError(ResumableError):
 
 
 class AbsentShard(Shard):
-    """Keeps the place of a file that is no longer part of the source. It gives no rows."""
+    """Keeps the place of a file that is no longer part of the source. It yields no rows."""
 
     name = "an absent file"
     available = False

@@ -1,4 +1,4 @@
-"""The bottom of every plan. A few of a lane's pieces are open at once, and each gives a run of rows in turn."""
+"""The bottom of every plan. A few of a lane's pieces are open at once, and each yields a run of rows in turn."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class ShardsCursor(Cursor, tag="a"):
     pieces: int  # in the lane's assignment
     started: int = 0
     open: tuple[OpenPiece, ...] = ()
-    current: int = 0  # the open piece that gives the next row
+    current: int = 0  # the open piece that yields the next row
     in_run: int = 0  # rows of its run so far
     full_runs: bool = False  # the first run of each piece is shorter
     shard_rows: int = 0  # the first size of a shard that became known
@@ -93,7 +93,7 @@ class _Open(NamedTuple):
 
 
 class _OpenPieces(Stream):
-    """Takes a run of rows from each open piece in turn. A window holds about one run of each."""
+    """Takes a run of rows from each open piece in turn. A window contains about one run of each."""
 
     def __init__(self, shards: ShardList, context: Context, at: ShardsCursor | None) -> None:
         self._shards = shards

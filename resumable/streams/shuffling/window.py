@@ -1,4 +1,4 @@
-"""The shuffle buffer: one window of rows is given out in random order while the next is read."""
+"""The shuffle buffer: one window of rows is yielded in random order while the next is read."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class WindowCursor(Cursor, tag="w"):
     start: Cursor | None = None  # the inner stream's, at the window's start
     check: Check | None = None
     saved: SavedRows | None = None
-    ahead: int = 0  # how far the rows given lie past `start`, in `FRACTION_STEPS` of the lane's share
+    ahead: int = 0  # how far the rows yielded lie past `start`, in `FRACTION_STEPS` of the lane's share
     held: Any = field(default=None, metadata=codec.UNWRITTEN)  # a `HeldWindow`
 
     def fraction(self) -> float:
@@ -141,7 +141,7 @@ class _WindowStream(Stream):
         window = self._window
         size = None if window is None else len(window)
         if size == 0:
-            return WindowCursor(number, 0, self.inner.cursor(by_value))  # an extended mixture goes on from here
+            return WindowCursor(number, 0, self.inner.cursor(by_value))  # an extended mixture continues from here
         if by_value:
             return WindowCursor(number, given, self._start, self._check, held=tuple(self._held()))
         # Beneath a filter, the next window continues a block that only this window's check describes.

@@ -1,4 +1,4 @@
-"""The `map` and `filter` of a `Pipeline`. They read nothing ahead, so they run only on rows about to be given."""
+"""The `map` and `filter` of a `Pipeline`. They read nothing ahead, so they run only on rows about to be yielded."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ class RowByRow(PassingOn, is_stateless=True):
 
     function: Callable[[Any], Any]
     filters: bool
-    number: int  # how many of our own steps lie beneath it, which tells its draws from theirs
+    number: int  # how many of resumable's own steps lie beneath it, which tells its draws from theirs
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None if self.filters else self.inner.count(assignment, lanes)
@@ -45,7 +45,7 @@ class RowByRow(PassingOn, is_stateless=True):
 
 @dataclass
 class RowCursor(Cursor, tag="r"):
-    seen: int = 0  # input rows; each one's draws follow from its number
+    seen: int = 0  # input rows; each one's random values follow from its number
     at: Cursor | None = None
 
     @property

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from numbers import Integral, Real
+from typing import Any
 
 from resumable.errors import OptionError
 
@@ -65,10 +66,8 @@ def require_weights(weights: Mapping[str, float]) -> dict[str, float]:
     """A weight may also be a tensor or an array of one number, such as a loss."""
     if not isinstance(weights, Mapping):
         raise OptionError(f'Weights must be given by name, as in {{"web": 9, "math": 1}}, not as {weights!r}.')
-    numbers = {
-        name: weight.item() if getattr(weight, "ndim", None) == 0 else weight
-        for name, weight in weights.items()  # type: ignore[attr-defined]
-    }
+    passed: Mapping[str, Any] = weights
+    numbers = {name: weight.item() if getattr(weight, "ndim", None) == 0 else weight for name, weight in passed.items()}
     for name, weight in numbers.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise OptionError(f"The weight of {name!r} must be a number of at least 0, not {weight!r}.")

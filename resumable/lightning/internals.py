@@ -33,6 +33,10 @@ def _has_workers(loader: Any) -> bool:
     return getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
 
 
+def spawns_ranks(trainer: Any) -> bool:
+    return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
+
+
 def combined_mode(loaders: Any) -> str:
     return cast(str, loaders._mode)
 
@@ -338,7 +342,7 @@ class Internals:
     def stop_for_sigterm(self) -> None:
         self.trainer._signal_connector.received_sigterm = True
         exception = self.public("utilities.exceptions", "SIGTERMException")()
-        if type(self.trainer.strategy.launcher).__name__ != "_MultiProcessingLauncher":
+        if not spawns_ranks(self.trainer):
             raise exception
         # In a spawned rank, Lightning calls no `on_exception`. After exit code 0, the parent would wait forever.
         self.public("trainer.call", "_interrupt")(self.trainer, exception)

@@ -8,7 +8,7 @@ from typing import Any
 
 from resumable.lightning.evaluation import Evaluation
 from resumable.lightning.fit import FitLoopAdapter, Point
-from resumable.lightning.internals import Internals, spawns_ranks
+from resumable.lightning.internals import Internals
 from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import KEY, TrainerProgress
@@ -72,10 +72,6 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
-        if not hasattr(self, "_group") and spawns_ranks(trainer):
-            # The parent of the ranks has not trained, and must not overwrite their checkpoint.
-            for saver in trainer.checkpoint_callbacks:
-                self._overrides.wrap(saver, "on_exception", lambda *_, saver=saver: self._overrides.undo(saver))
         self._alone = hasattr(self, "_group") and not self._preemption.all_have_raised()
         if self._alone:
             self._preemption.go_on_alone(self._overrides)

@@ -1,5 +1,7 @@
 """Every private name of Lightning that is used, but for those of its logged results: see `logs`."""
 
+import multiprocessing
+import os
 import signal
 import time
 import traceback
@@ -31,10 +33,6 @@ def _follow(root: Any, path: str) -> Any:
 
 def _has_workers(loader: Any) -> bool:
     return getattr(loader, "persistent_workers", False) and getattr(loader, "_iterator", None) is not None
-
-
-def spawns_ranks(trainer: Any) -> bool:
-    return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
 
 
 def combined_mode(loaders: Any) -> str:
@@ -342,8 +340,11 @@ class Internals:
     def stop_for_sigterm(self) -> None:
         self.trainer._signal_connector.received_sigterm = True
         exception = self.public("utilities.exceptions", "SIGTERMException")()
-        if not spawns_ranks(self.trainer):
-            raise exception
-        # In a spawned rank, Lightning calls no `on_exception`. After exit code 0, the parent would wait forever.
-        self.public("trainer.call", "_interrupt")(self.trainer, exception)
-        raise SystemExit(128 + signal.SIGTERM)
+        parent = multiprocessing.parent_process()
+        if parent and type(self.trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher":
+            # In a spawned rank, Lightning calls no `on_exception`. Its parent would wait forever after exit code 0, and
+            # after any other it would save its own untrained weights. So the parent gets the signal too.
+            self.public("trainer.call", "_interrupt")(self.trainer, exception)
+            if self.trainer.local_rank == 0 and parent.pid and parent.is_alive():
+                os.kill(parent.pid, signal.SIGTERM)
+        raise exception

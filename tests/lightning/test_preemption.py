@@ -15,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from resumable import ResumableDataset
 from resumable.lightning import ResumableDataModuleMixin
 from tests.support import data
-from tests.support.ranks import run_ranks
+from tests.support.ranks import DIED, run_ranks
 from tests.support.training import Data, Model, ddp, fit, trained, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -198,8 +198,7 @@ def test_a_sigterm_under_a_launcher_of_processes_saves_and_ends_the_parent(tmp_p
     def work(_):
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"):
             del os.environ[name]
-        with pytest.raises(torch.multiprocessing.ProcessExitedException, match="143"):
-            fit(model=Model(fault=fault), strategy="ddp_fork", devices=2, callbacks=[OnExceptionCheckpoint(tmp_path)])
+        fit(model=Model(fault=fault), strategy="ddp_fork", devices=2, callbacks=[OnExceptionCheckpoint(tmp_path)])
 
-    run_ranks(1, work, limit=40, join=False)
+    assert run_ranks(1, work, limit=40, join=False) == [DIED]
     assert torch.load(tmp_path / "on_exception.ckpt")["resumable"]["global_step"] == 3

@@ -89,6 +89,8 @@ class PackedCollator:
             batch["position_ids"] = own["position_ids"].view(shape)
             if _has_padding_mask(batch):
                 del batch["attention_mask"]
+        elif type(self.collator).__module__.startswith("trl.") and "position_ids" not in batch:
+            batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))  # TRL counts the tokens by it
         if SOURCE_IDS in own:
             batch[SOURCE_IDS] = own[SOURCE_IDS].view(shape)
         if "labels" in own and "shift_labels" not in batch:

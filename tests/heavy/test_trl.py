@@ -334,6 +334,7 @@ def test_wrapped_packing_is_plain_text_and_other_packing_is_checked(tmp_path):
         options = {"packing": True, "max_length": 8, "packing_strategy": "wrapped"}
         stock = sft(tmp_path, datasets.Dataset.from_list(CHATS), trl.SFTTrainer, **options)
         assert examples(sft(tmp_path, in_order(CHATS), max_steps=1, **options)) == examples(stock)
+        assert sft(tmp_path, in_order(CHATS), max_steps=1, **options).train().global_step == 1
         config_of_model = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
         for data in (stream(CHATS), in_order(CHATS)):
             arguments = config(tmp_path, trl.SFTConfig, max_steps=1, packing=True, max_length=16, loss_type="nll")

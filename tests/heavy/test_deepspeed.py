@@ -127,6 +127,10 @@ def test_lightning_resumes_under_zero(tmp_path):
         def setup_environment(self):
             super(DeepSpeedStrategy, self).setup_environment()
 
+        @property
+        def root_device(self):
+            return torch.device("cpu", 0)  # DeepSpeed needs an index
+
         def setup_distributed(self):
             self.set_world_ranks()
 

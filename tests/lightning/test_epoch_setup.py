@@ -6,6 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+from packaging.version import Version
 from torch.utils.data import DataLoader
 
 from tests.lightning.test_unwrapped import ROWS, Stock
@@ -173,7 +174,12 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("step", [1, None], ids=["mid-epoch", "between epochs"])
+needs_exact_stock = pytest.mark.skipif(
+    Version(pl.__version__) < Version("2.5"), reason="the oracle takes one step too many after a mid-epoch resume"
+)
+
+
+@pytest.mark.parametrize("step", [pytest.param(1, marks=needs_exact_stock), None], ids=["mid-epoch", "between epochs"])
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edited_script_resumes_as_in_stock(name, step, tmp_path):
     def run(kind, script, **options):

@@ -79,6 +79,7 @@ def late_resume(make_sampler):
 SAMPLERS = {
     "shuffle=True": data.RandomSampler,
     "DistributedSampler": lambda rows: data.DistributedSampler(rows, 1, 0),
+    "SubsetRandomSampler": data.SubsetRandomSampler,
     "WeightedRandomSampler": lambda rows: data.WeightedRandomSampler(torch.ones(len(rows)), len(rows)),
 }
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from resumable.errors import DataChangedError
 from resumable.order.dealing import Division
@@ -157,7 +157,8 @@ class IndexPass:
             return samplers.reshuffled(units, plan.reshuffle_seed + plan.epoch)
         if order.is_shuffle:
             return samplers.permuted(len(order.sampler), samplers.sampler_key(plan.seed, plan.epoch), start)
-        return cast(Iterator[Any], iter(order.sampler))
+        passed = self._at.units - self._at.checked
+        return samplers.iterate(order.sampler, unused=range(max(2, self._step_size), passed))
 
     def _found_other_indices(self) -> None:
         name = type(self._plan.order.sampler).__name__

@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,6 +97,25 @@ def reshuffled(units: Sequence[Any], seed: int) -> Iterator[Any]:
     """In the order that a `DistributedSampler` over these units has."""
     order = torch.randperm(len(units), generator=torch.Generator().manual_seed(seed), device="cpu")
     return map(units.__getitem__, order.tolist())
+
+
+def iterate(sampler: Iterable[Any], unused: range) -> Iterator[Any]:
+    """Like `iter(sampler)`, but the values at the `unused` positions may be wrong.
+
+    A `WeightedRandomSampler` searches its weights for each index, which is most of the time of a late resume. A draw
+    among one weight advances the generator just as far, and needs no search.
+    """
+    if type(sampler) is not data.WeightedRandomSampler or not sampler.replacement or not sampler.weights.is_cpu:
+        return iter(sampler)
+    counts = unused.start, len(unused), sampler.num_samples - unused.stop
+    if min(counts) < 2:  # torch draws a single index by another method
+        return iter(sampler)
+    weights = sampler.weights, sampler.weights.new_ones(1), sampler.weights
+    first, _, last = (
+        torch.multinomial(among, count, replacement=True, generator=sampler.generator)
+        for among, count in zip(weights, counts, strict=True)
+    )
+    return chain(first.tolist(), repeat(0, len(unused)), last.tolist())
 
 
 def saved_state(order: IndexOrder) -> str:

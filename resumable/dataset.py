@@ -19,7 +19,7 @@ from resumable.runtime.direct_pass import DirectPass
 from resumable.runtime.distributed.group import group_of, no_process_group
 from resumable.runtime.frameworks import refusing
 from resumable.runtime.loading import accept
-from resumable.sources.base import Options, ShardedBy, announce_epoch
+from resumable.sources.base import Options, ShardedBy, announce_epoch, length_of
 from resumable.sources.iterable.own_part import OwnPart
 from resumable.state.saved import Snapshot, State
 from resumable.state.stock import stock_state
@@ -128,7 +128,7 @@ class ResumableDataset(IterableDataset[Any]):
             self._runtime = _runtime_for_own_part(arguments)
         # A list or a table has no attributes that a worker's copy could follow, so only other sources are sent along.
         self._source = arguments.source if self._is_users(arguments.source) else None
-        self._length = _length_of(arguments.source)
+        self._length = length_of(arguments.source)
         self._loaded: State | None = None
         self._run = self._runtime.positions.start_of(0)  # any position of this run, for the order rules that it follows
         self._reading: DirectPass | None = None
@@ -138,7 +138,7 @@ class ResumableDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The source's length. It raises a TypeError if the source has none."""
-        length = self._length if self._source is None else _length_of(self._source)
+        length = self._length if self._source is None else length_of(self._source)
         if length is None:
             raise TypeError("This ResumableDataset has no len(), since its source has none.")
         return length
@@ -301,13 +301,6 @@ class ResumableDataset(IterableDataset[Any]):
             return self._loaded._replace(snapshot=runtime.snapshot)
         lane, lanes = self._own_lane()
         return State(runtime.positions.start_of(runtime.choices.epoch, self._run), lanes, lane, runtime.snapshot)
-
-
-def _length_of(source: Any) -> int | None:
-    try:
-        return len(source)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def _runtime_for_own_part(arguments: DatasetArguments) -> DatasetRuntime:

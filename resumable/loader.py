@@ -345,11 +345,14 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self._control.return_to_waiting_batches()
         if not is_wrapped(self) and not self._control.is_saved_by_trainer:
             self._control.leave_unfinished_pass()
-        options = {name: getattr(self, name) for name in WORKER_OPTIONS}
+        options = self._worker_options()
         options["pin_memory"] = pins = self.pin_memory and can_pin()
         options["timeout"] = self._batching().timeout
         self._control.start(PassSettings(self._batching(), self.last_step, options))
         return Batches(self._control, pins)
+
+    def _worker_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in WORKER_OPTIONS}
 
     def _epoch_of_next_pass(self) -> int:
         return self.epoch + (not is_wrapped(self) and self._control.has_unfinished_pass)
@@ -366,7 +369,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         job = partial(estimate, spec, start, shape, steps, most_footers)
         if spec.plan.count(0, 1) is not None:  # no row has to be read
             return job()
-        return run_jobs(spec.datasets, {name: getattr(self, name) for name in WORKER_OPTIONS}, [job])[0]
+        return run_jobs(spec.datasets, self._worker_options(), [job])[0]
 
     def _state(self) -> State:
         return self._control.state(self._control.position)
@@ -427,7 +430,7 @@ def steps_left(loader: ResumableDataLoader) -> int:
 
 def one_row_batch(loader: ResumableDataLoader) -> tuple[Any, BatchOrigins | None]:
     """A batch of the dataset's first row and its origins, from this rank alone."""
-    options = {name: getattr(loader, name) for name in WORKER_OPTIONS}
+    options = loader._worker_options()
     options |= {"num_workers": min(1, loader.num_workers), "persistent_workers": False, "generator": torch.Generator()}
     alone = ResumableDataLoader(undivided(loader.dataset), 1, collate_fn=loader.collate_fn, **options)
     alone._control.attach_to_trainer()

@@ -72,7 +72,7 @@ class Estimator:
     @of.register
     def _of_class(self, plan: Iterated, context: Context) -> Expected:
         raise NoLengthError(
-            f"The rows of a {type(plan.dataset).__name__} cannot be estimated. Give the length of the run in steps."
+            f"The rows of a {type(plan.dataset).__name__} cannot be estimated. Set the length of the run in steps."
         )
 
     @of.register

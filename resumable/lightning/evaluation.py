@@ -91,9 +91,7 @@ class Evaluation:
 
         loaders = map_loaders(stand_in, request())
         every = loaders if isinstance(loaders, list) else [loaders]
-        self.is_even = all(
-            isinstance(rank_state, FromTheStart) and rank_state.last_step != "uneven" for rank_state in every
-        )
+        self.is_even = all(isinstance(loader, FromTheStart) and loader.last_step != "uneven" for loader in every)
         return loaders
 
     def _reset(self, original: Callable[[], None]) -> None:

@@ -75,8 +75,7 @@ class _Feed:
         """Continue from the loader that a reload has replaced.
 
         The same data continues, and other data starts at its beginning. An endless stream would then repeat its rows,
-        so
-        `on_change` decides.
+        so `on_change` decides.
         """
         runtime = self.control.runtime
         position = parse_state(state).position

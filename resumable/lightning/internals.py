@@ -236,11 +236,7 @@ class Internals:
                 saver._last_global_step_saved, saver._defer_save_until_validation = states[saver.state_key]
 
     def _savers(self) -> list[Any]:
-        return [
-            checkpoint_callback
-            for checkpoint_callback in self.trainer.checkpoint_callbacks
-            if hasattr(checkpoint_callback, "_last_global_step_saved")
-        ]
+        return [saver for saver in self.trainer.checkpoint_callbacks if hasattr(saver, "_last_global_step_saved")]
 
     def call_epoch_start(self, owner: Any, epoch: int) -> None:
         """Call one `on_train_epoch_start` as in an earlier epoch."""

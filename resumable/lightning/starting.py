@@ -1,4 +1,4 @@
-"""Where a fit starts: afresh, from a checkpoint of ours, or from one that was written without resumable."""
+"""Where a fit starts: at step 0, or from a checkpoint that was written with or without resumable."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -144,9 +144,8 @@ class FitStart:
 
     def _has_same_loaders(self, progress: TrainerProgress, fetcher: Fetcher | None, strict: bool) -> bool:
         loaders = fetcher.loaders if fetcher else []
-        if [isinstance(loader, ResumableDataLoader) for loader in loaders] == [
-            bool(loader) for loader in progress.loaders
-        ]:
+        are_resumable = [isinstance(loader, ResumableDataLoader) for loader in loaders]
+        if are_resumable == [bool(state) for state in progress.loaders]:
             return True
         if strict and fetcher and _restarts(fetcher):
             self._announcer.warn('The train loaders differ, so their data starts afresh (on_change="restart").')

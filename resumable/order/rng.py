@@ -48,3 +48,8 @@ def permute(positions: np.ndarray, size: int, key: Key) -> np.ndarray:
         values[outside] = left * side + right
         outside = outside[values[outside] >= size]
     return values.astype(np.int64)
+
+
+def seed_from(key: Key) -> int:
+    """A seed of 63 bits, which torch's generators accept."""
+    return entropy(key) >> 65

@@ -46,7 +46,7 @@ class ShareTree:
         self._sources = [*[0] * size, *range(size)]  # the source that would give it
 
     def start(self, weights: Sequence[float], dues: Sequence[float], given: Sequence[float]) -> None:
-        """Go on with these weights. Each source has been yielded so much, and its share so far was its due."""
+        """Go on with these weights. Each source has yielded so much, and its share so far was its due."""
         self._weights = self._sums(weights, weights)
         self._given = self._sums(given, weights)
         due = self._sums(dues, weights)

@@ -80,7 +80,7 @@ def count_steps(batches: Sequence[int], world_size: int, rank: int, last_step: L
 
 
 class Sequencer:
-    """Queues the lanes' batches, and yields them out in the job's order.
+    """Queues the lanes' batches, and yields them in the job's order.
 
     A round is one `LaneBatch` from each live lane. With `exhausted`, the sources that each lane has run out of,
     the sequence also ends as soon as one source has run out in every lane.

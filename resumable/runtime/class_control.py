@@ -1,4 +1,4 @@
-"""A loader over the user's own `IterableDataset`, whose lanes stand for the workers of torch's DataLoader."""
+"""A loader over the user's own `IterableDataset`, whose lanes act as the workers of torch's DataLoader."""
 
 from collections.abc import Iterable, Sized
 from typing import Any
@@ -108,7 +108,7 @@ class ClassControl(TorchControl):
         if self.chosen_lanes and self.chosen_lanes != ranks * max(1, workers):
             if self.chosen_lanes % ranks or not shards_by_worker(self.sharded_by):
                 raise OptionError(
-                    f"Each lane of an IterableDataset stands for a worker of one of the {ranks} ranks that it shards "
+                    f"Each lane of an IterableDataset acts as a worker of one of the {ranks} ranks that it shards "
                     f"by, so lanes={self.chosen_lanes} cannot work. Leave lanes= out."
                 )
             workers = self.chosen_lanes // ranks

@@ -155,8 +155,9 @@ class EpochPass:
         return sequencer.batches
 
     def _checked(self, first_round: list[LaneBatch]) -> list[LaneBatch]:
-        """The first round, or only its refusals. A pass over other data must yield no batch, whichever lane finds
-        out.
+        """The first round, or only its refusals.
+
+        A pass over other data must yield no batch, whichever lane finds out.
         """
         refused = [
             batch for batch in first_round if batch.failure and isinstance(batch.failure.error, StateMismatchError)

@@ -93,7 +93,7 @@ def estimate_by_length(loader: Sized, is_exact: bool, steps: int | None) -> Esti
         length = len(loader)
     except TypeError:
         raise NoLengthError(
-            "The steps of an epoch cannot be estimated: the sampler or the IterableDataset has no __len__. Give the "
+            "The steps of an epoch cannot be estimated: the sampler or the IterableDataset has no __len__. Set the "
             "length of the run in steps."
         ) from None
     passes = 1.0 if steps is None else steps / max(1, length)

@@ -11,7 +11,7 @@ from resumable.errors import OptionError, StateMismatchError
 from resumable.formats.rules import Rules, rules_of
 from resumable.order.dealing import Dealing
 from resumable.order.recipes import Weights, scaled
-from resumable.order.rng import Key, entropy
+from resumable.order.rng import Key, seed_from
 from resumable.runtime.acknowledgements import Acknowledgements
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
@@ -249,7 +249,7 @@ class LoaderPosition:
 
     def worker_seed(self) -> int:
         """A seed for the random values that no key covers, such as those on the threads of a `map`."""
-        return entropy(self._key("workers", self._position.epoch, self._position.step)) >> 65
+        return seed_from(self._key("workers", self._position.epoch, self._position.step))
 
     def _go_on_at(self, position: Position) -> None:
         self.end_pass()

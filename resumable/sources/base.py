@@ -144,6 +144,13 @@ def each_alone(source: Any) -> Iterator[tuple[str | None, Any]]:
     return source.each_alone() if isinstance(source, SourceSpec) else iter([(None, source)])
 
 
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def announce_epoch(targets: Iterable[Any], epoch: int) -> None:
     """Call `set_epoch` on those of the user's datasets or samplers that have it."""
     for target in targets:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from resumable.order.assignment import Piece
 from resumable.order.dealing import Dealing
 from resumable.order.recipes import Recipe, Weights
-from resumable.order.rng import Key, entropy
+from resumable.order.rng import Key, seed_from
 from resumable.state.cursors import Cursor
 from resumable.state.given import Given, flags, marked
 from resumable.state.settings import Seed, Settings
@@ -263,7 +263,7 @@ class Layout(NamedTuple):
     def seed_of_rank(self, rank: int) -> int:
         """A rank that the job has gained gets a seed of its own, unless all the others have the same."""
         seeds = self.rank_seeds or (self.seed or 0,)
-        return seeds[rank % len(seeds)] if len(seeds) == 1 or rank < len(seeds) else entropy((seeds[0], rank)) >> 65
+        return seeds[rank % len(seeds)] if len(seeds) == 1 or rank < len(seeds) else seed_from((seeds[0], rank))
 
     @property
     def root_path(self) -> Key:

@@ -153,7 +153,7 @@ def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceFigures]) ->
     if not (mixture := (layout.mixtures or {}).get(key)):
         return sources.get(key, SourceFigures()).passes
     passes = {name: _fraction(layout, step_into(key, name), sources) for name in mixture.recipe.names}
-    endings = [one_pass for name, one_pass in passes.items() if mixture.recipe.cap(name) is None]
+    endings = [fraction for name, fraction in passes.items() if mixture.recipe.cap(name) is None]
     if mixture.until == "first" and endings:
         return max(endings)
     if mixture.until == "all" and endings:

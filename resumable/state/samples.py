@@ -37,9 +37,8 @@ class Sample(NamedTuple):
     fields: tuple[Field, ...] = ()
     shown_field: str = ""
     shown_values: tuple[str, ...] = ()  # of that field, in a few rows
-    counts: tuple[
-        int, ...
-    ] = ()  # the rows that each sampled shard of a generator yielded; for tables, a digest of sizes
+    # The rows that each sampled shard of a generator yielded. For tables, a digest of their sizes.
+    counts: tuple[int, ...] = ()
     epoch: int = 0  # in which it was read
 
 

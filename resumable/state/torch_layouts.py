@@ -38,9 +38,8 @@ class ClassLanes(NamedTuple):
     ranks: int
     workers: int  # on each rank; 0 is the training process itself
     is_persistent: bool = False
-    states: tuple[
-        str, ...
-    ] = ()  # between two epochs: the encoded state of each lane's dataset, if that outlives a pass
+    # Between two epochs: the encoded state of each lane's dataset, if that outlives a pass.
+    states: tuple[str, ...] = ()
 
     @property
     def lanes(self) -> int:

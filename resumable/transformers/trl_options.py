@@ -49,7 +49,7 @@ def _beneath_packer(source: Any) -> Any:
 
 
 def is_packed_by_trl(args: Any, description: str) -> bool:
-    """Whether TRL's collator joins several documents into a row, and yields their positions."""
+    """Whether TRL's collator joins several documents into a row, and returns their positions."""
     eval_packing = getattr(args, "eval_packing", None)
     packs = getattr(args, "packing", False) if description == "Training" or eval_packing is None else eval_packing
     return bool(packs and args.packing_strategy != "wrapped")

@@ -10,7 +10,7 @@ import torch
 
 from resumable.errors import DataChangedError, StateMismatchError
 from resumable.order.dealing import Division
-from resumable.order.rng import entropy
+from resumable.order.rng import seed_from
 from resumable.order.steps import LastStep
 from resumable.runtime.control import PassSettings
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
@@ -23,7 +23,7 @@ from resumable.runtime.sampled.rounds import SampledLane
 from resumable.runtime.sampled.samplers import IndexOrder, LoaderSamplers, is_distributed
 from resumable.runtime.sampled.workers import FetchingPool
 from resumable.runtime.torch_control import TorchControl
-from resumable.sources.base import Options, Source, SourceSpec
+from resumable.sources.base import Options, Source, SourceSpec, length_of
 from resumable.sources.map_style import Indices, stored_samples
 from resumable.state import codec
 from resumable.state.lanes import LaneCursor, read_lane
@@ -42,7 +42,7 @@ _lone_loaders = Counter[int]()  # how many loaders have read alone in this proce
 
 @dataclass(frozen=True)
 class SampledSource(SourceSpec):
-    """Stands for a dataset that a sampler indexes. Its plan is never opened."""
+    """A placeholder for a dataset that a sampler indexes. Its plan is never opened."""
 
     dataset: Any
 
@@ -205,7 +205,7 @@ class SampledControl(TorchControl):
         if not position.cursors or is_others or not self.runtime.verifies:
             return
         data = self._own_data(saved)
-        if data.rows not in (None, rows := samplers.length_of(self.dataset)):
+        if data.rows not in (None, rows := length_of(self.dataset)):
             raise DataChangedError("the dataset", f"It had {data.rows} rows, and has {rows} now.")
         with self.runtime.announcer.collecting():
             for old, new in zip(data.samples, self._samples, strict=False):
@@ -224,7 +224,7 @@ class SampledControl(TorchControl):
         if self._lone_number is None:
             self._lone_number = _lone_loaders[initial]
             _lone_loaders[initial] += 1
-        return entropy((initial, self._lone_number)) >> 65
+        return seed_from((initial, self._lone_number))
 
     def _epoch_listeners(self) -> list[Any]:
         sampler = self.index_order().sampler
@@ -256,7 +256,7 @@ class SampledControl(TorchControl):
             samplers.restore_between_passes(order, state, position.epoch)
         else:
             state = samplers.saved_state(order)
-        own = RankData(samplers.length_of(self.dataset), self._samples, state)
+        own = RankData(length_of(self.dataset), self._samples, state)
         position, by_rank = self._agreed({"last_step": settings.last_step}, own)
         plan = self._plan = self._planned(position)
         if order.is_shuffle and not position.cursors and not self.is_saved_by_trainer and not self.generator:
@@ -300,7 +300,7 @@ class SampledControl(TorchControl):
         assert self._settings
         plan = self._plan
         (start,) = task.starts
-        length = samplers.length_of(plan.order.sampler) if plan.order.batch_size else None
+        length = length_of(plan.order.sampler) if plan.order.batch_size else None
         self._indices = IndexPass(plan, read_lane(start.cursor), -(-(length or 0) // plan.ranks))
         self._passes_run += 1
         lane = SampledLane(start.lane, self._indices, plan.order.collates_lists)

@@ -11,6 +11,7 @@ from resumable.order.dealing import Division
 from resumable.order.rng import Key
 from resumable.runtime.sampled import samplers
 from resumable.runtime.sampled.samplers import IndexOrder
+from resumable.sources.base import length_of
 from resumable.state import codec
 from resumable.state.cursors import Cursor
 from resumable.state.fields import hashes_of
@@ -130,7 +131,7 @@ class IndexPass:
         at = self._at
         order = self._plan.order
         if at.state and self._saves_state:
-            length = samplers.length_of(order.sampler)  # before the load, after which it may count only what is left
+            length = length_of(order.sampler)  # before the load, after which it may count only what is left
             samplers.load_state(order, at.state)
             self._last_state = at.state
             return _limited(order.sampler, None if length is None else max(0, length - at.units))

@@ -173,10 +173,3 @@ def run_again(sampler: Iterable[Any], passes: Iterable[SamplerPasses], seed: int
 
 def sampler_key(seed: int, epoch: int) -> Key:
     return seed, "sampler", epoch
-
-
-def length_of(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None

@@ -23,22 +23,15 @@ _FILE_LISTS = ("files_iterables", "files", "tar_paths")
 def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
     """The leaf's shards, in the given order of its lists."""
     if getattr(leaf, "generate_tables_fn", None) is Dataset._generate_tables_from_shards:
-        return [
-            TableShard(leaf.kwargs["shards"][place_in_order], f"part {place}")
-            for place, place_in_order in enumerate(order)
-        ]
+        return [TableShard(leaf.kwargs["shards"][index], f"part {place}") for place, index in enumerate(order)]
     if type(builder_of(leaf)).__name__ == "Lance" and (fragments := leaf.kwargs.get("fragments")):
         order = sorted(order, key=lambda index: fragments[index]._ds.uri)  # its builder lists the datasets from a set
     lists = [values for values in leaf.kwargs.values() if isinstance(values, list) and values]
     builder = builder_of(leaf)
     if not lists and not (is_generator(builder) and rules.checks_on_proof):
         lists = [[value] for value in leaf.kwargs.values()]
-    located = next(
-        (values for values in lists if all(names.location(values[place_in_order]) for place_in_order in order)), None
-    )
-    paths: list[Any] = (
-        [names.location(located[place_in_order]) for place_in_order in order] if located else [None] * len(order)
-    )
+    located = next((values for values in lists if all(names.location(values[index]) for index in order)), None)
+    paths: list[Any] = [names.location(located[index]) for index in order] if located else [None] * len(order)
     labels = [ShardName(f"part {place}", f"part {place}") for place in range(len(order))]
     if all(paths):
         labels = (

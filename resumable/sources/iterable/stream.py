@@ -105,9 +105,8 @@ class ClassStream(Stream):
         if self._saves_state and self._rngs_after_first_row:
             self._rngs_in_use |= self._rngs.differing(self._rngs_after_first_row)
         state = self._anchor(dataset) if self._saves_state else None
-        if ended or (
-            self._count > 1 and not self._rngs_in_use
-        ):  # one row does not show whether it uses them as it goes
+        # One row does not show whether the dataset uses the global RNGs as it iterates.
+        if ended or (self._count > 1 and not self._rngs_in_use):
             anchor = state
         replayed = self._count - (anchor.row if anchor else 0)
         last = last_rows(rows[-replayed:]) if replayed and rows and self._context.verifies else None

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from resumable.errors import ResumableError
-from resumable.order.rng import entropy
+from resumable.order.rng import seed_from
 from resumable.sources.base import ShardedBy
 from resumable.streams.context import Context
 from resumable.streams.rows.randomness import RngStates, seed_all, seeded
@@ -48,7 +48,7 @@ def role_of(context: Context, sharded_by: ShardedBy, named_seed: int | None) -> 
     worker_id, rank = divmod(context.lane, lanes.ranks)
     seed = layout.seed_of_rank(rank) if named_seed is None else named_seed
     if context.epoch and not lanes.is_persistent:
-        seed = entropy((seed, context.epoch)) >> 65
+        seed = seed_from((seed, context.epoch))
     return Role(worker_id, lanes.workers, seed, lanes.ranks == 1, lanes.is_persistent)
 
 
@@ -63,7 +63,7 @@ def _role_under_another_loader(context: Context, sharded_by: ShardedBy) -> Role:
         parts = parts * workers
         worker_id = 0
         workers = 1
-    seed = entropy((context.seed, context.epoch)) >> 65
+    seed = seed_from((context.seed, context.epoch))
     return Role(worker_id, workers if info else 0, seed, not shards_by_rank(sharded_by), False, False, part, parts)
 
 

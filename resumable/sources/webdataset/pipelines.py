@@ -23,7 +23,7 @@ from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
 from resumable.streams.stages.decoding import Decoded
 
-# Our lanes do the work of these.
+# The lanes do the work of these.
 _REPLACED = (shardlists.split_by_node, shardlists.split_by_worker, shardlists.single_node_only, compat.check_empty)
 _ROW_WISE = (
     *(filters._map, filters._map_dict, filters._map_tuple, filters._decode, filters._xdecode, filters._associate),
@@ -100,7 +100,7 @@ def adapt(pipeline: Any, options: Options) -> Source | None:
     if type(shard_list) is not shardlists.SimpleShardList and not is_resampled:
         raise _refusal(
             f"A pipeline that starts with this {type(shard_list).__name__}",
-            "Start with a list of shards or an endless ResampledShards. Our loader replaces WebLoader.",
+            "Start with a list of shards or an endless ResampledShards. ResumableDataLoader replaces WebLoader.",
         )
     parsed = _Parsed(shuffle_buffer=int(shard_list.seed is not None), seed=getattr(pipeline, "seed", None))
     for stage in stages:

@@ -1,8 +1,7 @@
 """The base of every stage that yields its rows in another order or shape, such as a packer.
 
 It contains a *pool* of blocks, which `BlockReader` reads. Its `Ledger` says what it has yielded of each source, so a
-change
-can add or remove such a stage in mid-epoch.
+change can add or remove such a stage in mid-epoch.
 """
 
 from collections.abc import Mapping, Sequence

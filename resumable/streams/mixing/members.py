@@ -66,8 +66,7 @@ class Member(Stream):
     """One source of a mixture that counts rows.
 
     It is `exhausted` once its first pass has run out, and `empty` once it can yield nothing more. `may_be_cut` says
-    that
-    the mixture may end while this member holds rows that must not be lost.
+    that the mixture may end while this member holds rows that must not be lost.
     """
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, may_be_cut: bool = False) -> None:

@@ -27,7 +27,7 @@ from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.sources import is_stream
 from resumable.state.ahead import Ticket
-from resumable.state.progress import Progress, metrics_of, progress_of
+from resumable.state.progress import Progress, progress_of
 from resumable.state.saved import MOST_LANES, Position, State
 from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching, PipelineSpec
@@ -231,7 +231,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
             >>> loader.metrics()["data/web/share"]
             0.5
         """
-        return metrics_of(self.progress(), self.source_names, self._control.waiting_share())
+        return self._control.metrics()
 
     def progress(self) -> Progress:
         """How far the job has come, as plain data. Between two epochs, its metrics are those of the finished one.

@@ -144,7 +144,7 @@ def test_what_is_no_state_is_refused_and_nothing_is_lost():
         (None, "no state"),
         ({}, "no state"),
         (StatefulDataLoader([1]).state_dict(), "state of a plain StatefulDataLoader"),
-        ({**state, "format_version": 6}, "upgrade resumable"),
+        ({**state, "format_version": state["format_version"] + 1}, "upgrade resumable"),
         ({**state, "resumable": state["resumable"].replace('["w",0,4', '["w",0,5')}, "damaged"),
         (ResumableDataset(SOURCE).state_dict(), "only lane 0 of 1"),
     ]:

@@ -14,7 +14,7 @@ from resumable.changes.replay import Replayed, replay
 from resumable.changes.unread import Reader, Unread, collect_unread
 from resumable.errors import StateMismatchError
 from resumable.state import codec
-from resumable.state.figures import LaneView, epoch_figures, lane_views
+from resumable.state.figures import LaneView, epoch_figures, lane_views, summed_totals
 from resumable.state.lanes import LaneCursor
 from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceFigures, SourceLayout, repeats_of
 from resumable.state.samples import Samples
@@ -67,7 +67,7 @@ def apply(
 
     old_lanes = lane_views(saved, position.cursors)
     stops = _stops(saved, old_lanes)
-    figures = epoch_figures(saved, old_lanes)
+    figures = epoch_figures(saved, summed_totals(saved, old_lanes))
     balances = balances_after(saved, current, old_lanes, lanes)
     if (member := comparison.was_alone) is not None:
         stops = {member: stops[""], repeats_of(member): stops[repeats_of("")]}

@@ -37,7 +37,9 @@ def _joined_ranges(pieces: list[Piece]) -> list[Piece]:
 
 def _joined_parts(pieces: list[Piece]) -> list[Piece]:
     """The same pieces, with the parts of a shard joined again if no lane has begun any."""
-    unread = [piece for piece in pieces if piece == Piece(piece.shard, 0, None, *piece[3:7])]
+    unread = [
+        piece for piece in pieces if piece == Piece(piece.shard, 0, None, *piece[3:7], least_parts=piece.least_parts)
+    ]
     whole = {
         shard
         for (shard, parts), count in Counter((piece.shard, piece.parts) for piece in unread).items()

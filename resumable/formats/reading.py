@@ -46,7 +46,7 @@ def parse_state(saved: object, by_key: bool = False) -> State:
             lines = format1.migrate(lines, buffers)
         if saved["format_version"] <= 2:
             lines = format2.migrate(lines)
-        # Formats 4 and 5 only add fields that have a default.
+        # Formats 4 to 6 only add fields that have a default.
         layout = codec.read(Layout, lines[0])
         head = codec.read(Head, lines[1])
         cursors = tuple(lines[2:])

@@ -47,6 +47,8 @@ class Rules(NamedTuple):
     checks_on_proof: bool = True  # else a digest covers whole rows and all gen_kwargs, and a wrong dtype only warns
     deals_indexed_batches: bool = True  # else each lane reads one range of indices, and a Dataset shuffles in a buffer
     shuffles_as_stock: bool = True  # else Lightning adds no shuffle, and a Trainer adds one beneath any stage
+    # Format 6 brought this.
+    follows_row_groups: bool = True  # else Parquet files are split and rotated at any row
 
     @property
     def sampled_text(self) -> Callable[[str | bytes], object]:
@@ -80,11 +82,12 @@ def _before(version: int, first_new_rule: str) -> Rules:
     return Rules(version, **dict.fromkeys(Rules._fields[Rules._fields.index(first_new_rule) :], False))
 
 
+_FORMAT_5 = _before(5, "follows_row_groups")
 _FORMAT_4 = _before(4, "names_hide_credentials")
 _FORMAT_3 = _before(3, "digests_stable_fields")
 _FORMAT_2 = _before(2, "names_keep_folders")
 _FORMAT_1 = _before(1, "splits_by_bytes")
-BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_4, _FORMAT_3, _FORMAT_2, _FORMAT_1)}
+BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_5, _FORMAT_4, _FORMAT_3, _FORMAT_2, _FORMAT_1)}
 
 
 def rules_of(layout: Layout) -> Rules:

@@ -36,6 +36,9 @@ class Piece(NamedTuple):
     turn: int = 0  # if not 0, it is only one half of all that, whose bounds its reader finds
     is_head: bool = False
     then: "Piece | None" = None  # it is read right after this one
+    # These two are for a file with row groups: see `order.row_groups`.
+    least_parts: int = 0  # if not 0, its part consists of whole groups, provided that the file has this many
+    turns_at_group: bool = False
 
 
 class WholeShards(Sequence[Piece]):

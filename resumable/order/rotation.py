@@ -3,8 +3,11 @@
 The piece's *tail*, from that place on, is read first. Its *head* follows. All of this is part of the state format.
 """
 
+from collections.abc import Sequence
+
 from resumable.order.assignment import Piece
 from resumable.order.rng import Key, entropy
+from resumable.order.row_groups import group_start_before
 
 TURN_STEPS = 1 << 16  # a place in rows or bytes is so many parts of its piece
 GOLDEN_TURN = 40503  # the golden ratio of those, which puts each epoch's place into the widest gap so far
@@ -28,7 +31,7 @@ def rotated(piece: Piece, turn: int) -> Piece:
     return tail._replace(then=head)
 
 
-def half_of(piece: Piece, rows: int = 0) -> Piece:
+def half_of(piece: Piece, rows: int = 0, group_starts: Sequence[int] = ()) -> Piece:
     """The tail or the head of a piece whose bounds are known.
 
     For strides, `rows` are the shard's, counted at least as far as past `turn`.
@@ -39,4 +42,6 @@ def half_of(piece: Piece, rows: int = 0) -> Piece:
         return half._replace(stop_byte=place) if piece.is_head else half._replace(first_byte=place)
     passed = piece.turn % max(1, rows) if piece.stop is None else (piece.stop - piece.start) * piece.turn // TURN_STEPS
     place = piece.start + passed - passed % piece.multiple
+    if piece.turns_at_group:
+        place = group_start_before(place, piece, group_starts)
     return half._replace(stop=place) if piece.is_head else half._replace(start=place)

@@ -29,6 +29,7 @@ class LaneBatch:
     bad_rows: Sequence[BadRow] = ()
     failure: Failure | None = None
     exhausted: tuple[str, ...] = ()  # the sources of a mixture of which this lane has yielded its whole share
+    totals: bytes = b""  # in a large job, the lane's `state.figures.totals_of` after this batch
     # These stay with the rank that hosts the lane. `buffers` is None while they are unchanged.
     buffers: tuple[bytes, ...] | None = ()
     batch: Any = None
@@ -43,7 +44,7 @@ class LaneBatch:
         return LaneBatch(*self._reported())
 
     def _reported(self) -> tuple[Any, ...]:
-        return self.lane, self.rows, self.cursor, self.bad_rows or (), self.failure, self.exhausted
+        return self.lane, self.rows, self.cursor, self.bad_rows or (), self.failure, self.exhausted, self.totals
 
 
 def rank_of(lane: int, world_size: int) -> int:

@@ -26,13 +26,14 @@ from resumable.runtime.epoch_pass import EpochPass, Rounds, Step
 from resumable.runtime.estimate import StepShape
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
 from resumable.runtime.loader_position import LoaderPosition
+from resumable.runtime.running_totals import RunningTotals
 from resumable.runtime.unmapped import no_batch, unmapped
 from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WorkerPool
 from resumable.sources.base import ShardedBy, announce_epoch
 from resumable.state.ahead import Ticket
-from resumable.state.progress import progress_of
-from resumable.state.saved import Position, State
+from resumable.state.progress import metrics_of, progress_of
+from resumable.state.saved import MOST_LANES_VALIDATED, Position, State
 from resumable.streams.lane import Batching, PipelineSpec
 from resumable.streams.rows.randomness import has_seeded, seed_training
 from resumable.support import diagnostics
@@ -80,6 +81,7 @@ class LoaderControl(LoaderPosition):
         self.seconds = Seconds(waiting=0.0)  # for `profile()`
         self.began_at: float | None = None  # the first pass, by `perf_counter`
         self.sync_timeout = sync_timeout
+        self._totals = RunningTotals()
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
         self._is_starting = False  # whether the pass has yet to make its first batch
@@ -138,7 +140,7 @@ class LoaderControl(LoaderPosition):
         positions = self.runtime.positions
         lanes = self.chosen_lanes or self.state(self.position).lanes
         start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
-        start = self.with_dealing(start, lanes)
+        start = self.with_division(start, lanes)
         return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
 
     def epoch_steps(self, drop_last: bool, last_step: LastStep) -> int:
@@ -212,8 +214,10 @@ class LoaderControl(LoaderPosition):
         """The rows of this rank's latest batch; 0 if that only pads a step."""
         return self.last.rows[self.group.rank] if self.last else 0
 
-    def waiting_share(self) -> float:
-        return min(1.0, self.seconds["waiting"] / (perf_counter() - self.began_at)) if self.began_at else 0.0
+    def metrics(self) -> dict[str, float]:
+        position = self.position
+        waiting = min(1.0, self.seconds["waiting"] / (perf_counter() - self.began_at)) if self.began_at else 0.0
+        return metrics_of(position, self._totals.at(position), self.runtime.positions.source_names(position), waiting)
 
     def has_next(self) -> bool:
         with self.moving:
@@ -333,6 +337,7 @@ class LoaderControl(LoaderPosition):
             settings.last_step,
             self.runtime.announcer,
             self.seconds,
+            self._totals,
             self._reads_a_round_ahead,
         )
 
@@ -359,7 +364,7 @@ class LoaderControl(LoaderPosition):
         if self.advises_on_lanes:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, self.group, workers, bool(self._connect()))
-        return self.with_dealing(position, lanes), lanes
+        return self.with_division(position, lanes), lanes
 
     def _agreed(self, terms: dict[str, Any], message: Result) -> tuple[Position, list[Result]]:
         """Check that all ranks stand at the same position. Returns it with their seeds, and each rank's `message`."""
@@ -471,9 +476,11 @@ class LoaderControl(LoaderPosition):
 
 def _resume_line(state: State, world_size: int) -> str:
     position = state.position
-    shards = progress_of(state)["shards"]
-    return (
+    line = (
         f"Resuming at epoch {position.epoch}, step {position.step}, with {position.rows} rows done: "
-        f"{position.layout.value.shards} shards over {state.lanes} lanes on {world_size} ranks "
-        f"({shards['done']} pieces done, {shards['open']} open, {shards['waiting']} waiting)."
+        f"{position.layout.value.shards} shards over {state.lanes} lanes on {world_size} ranks"
     )
+    if state.lanes > MOST_LANES_VALIDATED:  # counting the pieces would parse every cursor
+        return f"{line}."
+    shards = progress_of(state)["shards"]
+    return f"{line} ({shards['done']} pieces done, {shards['open']} open, {shards['waiting']} waiting)."

@@ -13,10 +13,11 @@ from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.cursor_deltas import CursorDeltas
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.lane_group import LaneStart, Round, Seconds, Task
+from resumable.runtime.running_totals import RunningTotals
 from resumable.runtime.workers.messages import to_bytes
 from resumable.sources.iterable.checks import require_different_rows
 from resumable.sources.iterable.stream import ClassCursor
-from resumable.state.lanes import read_lane
+from resumable.state.lanes import is_extended, read_lane, samples_in
 from resumable.state.saved import Position
 from resumable.streams.lane import PipelineSpec
 from resumable.streams.rows.bad_rows import admit
@@ -60,10 +61,12 @@ class EpochPass:
         last_step: LastStep,
         announcer: Announcer,
         seconds: Seconds,
+        totals: RunningTotals,
         reads_a_round_ahead: bool = True,
     ) -> None:
         self._reads_a_round_ahead = reads_a_round_ahead
         self._seconds = seconds
+        self._totals = totals
         self.position = position
         self._lanes = lanes
         self._spec = spec
@@ -81,9 +84,8 @@ class EpochPass:
         self.agreed_weight_requests = 0  # those that every rank has reported
         job_wide = rules_of(position.layout.value).mixtures_end_job_wide
         self._may_extend = job_wide and lanes > 1 and spec.plan.traits.ends_with_first_source
-        cursors = list(map(read_lane, position.cursors)) if self._may_extend else []
-        extended = any(cursor.extended for cursor in cursors)
-        exhausted = [cursor.exhausted_sources() for cursor in cursors] if extended else None
+        extended = self._may_extend and any(map(is_extended, position.cursors))
+        exhausted = [read_lane(cursor).exhausted_sources() for cursor in position.cursors] if extended else None
         self._sequencer = Sequencer(lanes, position.next_lane, exhausted)
         saved = zip(position.cursors or ("",) * lanes, position.buffers or ((),) * lanes, strict=True)
         self._start([LaneStart(lane, *each) for lane, each in enumerate(saved)], extended)
@@ -163,8 +165,8 @@ class EpochPass:
             batch for batch in first_round if batch.failure and isinstance(batch.failure.error, StateMismatchError)
         ]
         if not refused and self._spec.verifies and self._spec.names.samplers:
-            cursors = {batch.lane: read_lane(batch.cursor) for batch in sorted(first_round, key=attrgetter("lane"))}
-            by_lane = {lane: cursor.samples for lane, cursor in cursors.items() if cursor.samples}
+            in_order = sorted(first_round, key=attrgetter("lane"))
+            by_lane = {batch.lane: samples for batch in in_order if (samples := samples_in(batch.cursor))}
             require_same_everywhere(by_lane)
             for samples in by_lane.values():
                 remember(self._spec.names.samplers, samples)
@@ -216,6 +218,8 @@ class EpochPass:
                 raise batch.failure.error
         if batches:
             self.position = position.after(batches, self._lanes)
+            if batches[0].totals:
+                self._totals.record(position.layout, batches)
         return [batch for batch in batches if batch.rows]
 
     def _own_part(self, batches: list[LaneBatch]) -> Step | None:

@@ -16,6 +16,7 @@ from resumable.order.steps import LastStep, count_steps
 from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.runtime.epoch_pass import EpochPass
 from resumable.runtime.lane_group import LaneGroup, Seconds
+from resumable.runtime.running_totals import RunningTotals
 from resumable.state.lanes import read_lane
 from resumable.state.layout import LONE_SOURCE, Balance
 from resumable.state.saved import Position
@@ -148,7 +149,9 @@ def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[in
     """Run a mixture's epoch on blank rows. Returns this rank's steps, and the rows of each member."""
     batching = replace(shape.batching, collate=default_collate if shape.batching.size else default_convert)
     start_lanes = partial(LaneGroup, spec, batching)
-    epoch = EpochPass(start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds())
+    epoch = EpochPass(
+        start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds(), RunningTotals()
+    )
     steps = sum(1 for _ in iter(epoch.next_step, None))
     given = Counter[str]()
     for text in epoch.position.cursors:

@@ -26,7 +26,7 @@ def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, g
     spec = control.runtime.positions.spec_at(control.position)
     lanes = control.state(control.position).lanes
     position = control.position if given else control.start_of(control.position.epoch)
-    layout = control.with_dealing(position, lanes).layout.value
+    layout = control.with_division(position, lanes).layout.value
     for lane in range(lanes):
         rows = rows_of_lane(spec.plan, layout, lane, lanes)
         if rows is None or spec.max_bad_rows:

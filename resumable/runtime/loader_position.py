@@ -162,8 +162,12 @@ class LoaderPosition:
     def _epoch_listeners(self) -> list[Any]:
         return list(self.runtime.positions.spec_at(self._position).datasets)
 
-    def with_dealing(self, position: Position, lanes: int) -> Position:
-        """At an epoch's start, deal the batches of an indexed source to the lanes in turn."""
+    def with_division(self, position: Position, lanes: int) -> Position:
+        """Record how this loader divides the data, where that differs from a plain DataLoader.
+
+        It follows Parquet's row groups, and deals the batches of an indexed source to the lanes in turn.
+        """
+        position = position.with_layout(follows_row_groups=rules_of(position.layout.value).follows_row_groups)
         layout = position.layout.value
         is_indexed = is_one_indexed_source(self.runtime.positions.spec_at(position).plan)
         if position.cursors or not is_indexed or not rules_of(layout).deals_indexed_batches:

@@ -11,7 +11,8 @@ import math
 import types
 import typing
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Annotated, Any, Literal, TypeVar, Union, cast
 
@@ -140,8 +141,22 @@ def read(kind: type[Value], text: str, buffers: Buffers | None = ()) -> Value:
 
     Saved rows that are not in `buffers` come back empty. With None, the cursors forget that there were any.
     """
+    with _reporting_damage(kind):
+        return cast(Value, _reader(cast(Any, kind))(json.loads(text), buffers))
+
+
+def read_field(kind: Any, text: str, name: str) -> Any:
+    """Parse and check one field of a named tuple."""
+    place = kind._fields.index(name)
+    with _reporting_damage(kind):
+        values = checked(json.loads(text), list)
+        return _field_readers(kind)[place](values[place], None) if place < len(values) else _defaults(kind)[name]
+
+
+@contextmanager
+def _reporting_damage(kind: type) -> Iterator[None]:
     try:
-        return cast(Value, _reader(typing.cast(Any, kind))(json.loads(text), buffers))
+        yield
     except (ValueError, TypeError, LookupError, RecursionError, zlib.error) as error:
         raise damaged(f"in a {kind.__name__}: {error}") from error
 

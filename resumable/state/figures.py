@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from resumable.state.cursors import Cursor
 from resumable.state.lanes import LaneCursor, lane_stops, read_lane
 from resumable.state.layout import (
@@ -18,6 +20,8 @@ from resumable.state.layout import (
     repeats_of,
     step_into,
 )
+
+_NOT_BEGUN = LaneStop()
 
 
 @dataclass
@@ -45,53 +49,101 @@ def tally_of(cursor: Cursor | None) -> Tally:
     return tally
 
 
+def view_of(layout: Layout, cursor: LaneCursor) -> LaneView:
+    stops = lane_stops(cursor, layout.mixtures or {}) if layout.sources else {}
+    return LaneView(cursor, stops, tally_of(cursor.at))
+
+
 def lane_views(layout: Layout, texts: Iterable[str]) -> list[LaneView]:
-    views = []
-    for text in texts:
-        cursor = read_lane(text, buffers=None)
-        stops = lane_stops(cursor, layout.mixtures or {}) if layout.sources else {}
-        views.append(LaneView(cursor, stops, tally_of(cursor.at)))
-    return views
+    return [view_of(layout, read_lane(text, buffers=None)) for text in texts]
 
 
-def epoch_figures(layout: Layout, lanes: Sequence[LaneView]) -> Figures:
-    earlier = layout.earlier or Figures({})
-    sources = dict(earlier.sources)
-    for key, source in (layout.sources or {}).items():
-        sources[key] = _source_figures(key, source, sources.get(key, SourceFigures()), lanes)
-    return Figures(
-        sources,
-        earlier.overlong_rows + sum(lane.tally.overlong_rows for lane in lanes),
-        earlier.overlong_tokens + sum(lane.tally.overlong_tokens for lane in lanes),
+class LaneSums(NamedTuple):
+    """The first values in `totals_of`. Each is a sum over lanes."""
+
+    lanes: float
+    done: float
+    sized: float  # the lanes that know their size
+    rows: float
+    size: float
+    overlong_rows: float
+    overlong_tokens: float
+
+
+class _SourceSums(NamedTuple):
+    """The values that follow for each source of the layout."""
+
+    used: float
+    rows: float
+    tokens: float
+    repeats: float  # how often the lanes have started it again
+    sized: float  # the lanes that have read enough to estimate the size of their share
+    size: float
+
+
+def totals_of(layout: Layout, lane: LaneView) -> np.ndarray:
+    """Return one lane's part of the job's metrics, as an array that can be added to those of the other lanes."""
+    cursor = lane.cursor
+    overlong = lane.tally.overlong_rows, lane.tally.overlong_tokens
+    values = [*LaneSums(1, cursor.done, cursor.size > 0, cursor.rows, cursor.size, *overlong)]
+    for key in layout.sources or ():
+        values += _source_sums(lane.stops.get(key, _NOT_BEGUN), lane.stops.get(repeats_of(key), _NOT_BEGUN))
+    return np.array(values, np.float64)
+
+
+def summed_totals(layout: Layout, lanes: Iterable[LaneView]) -> np.ndarray:
+    size = len(LaneSums._fields) + len(_SourceSums._fields) * len(layout.sources or ())
+    return sum((totals_of(layout, lane) for lane in lanes), np.zeros(size))
+
+
+def _source_sums(first: LaneStop, repeats: LaneStop) -> _SourceSums:
+    size: float | None = None
+    if first.done:
+        size = first.used
+    elif first.at and (fraction := first.at.fraction()):
+        size = first.at.rows_before / fraction
+    return _SourceSums(
+        used=first.rows_used + repeats.rows_used,
+        rows=first.rows + repeats.rows,
+        tokens=first.tokens + repeats.tokens,
+        repeats=1 + repeats.at.repetition() if repeats.at else 0,
+        sized=size is not None,
+        size=size or 0,
     )
 
 
-def _source_figures(key: str, source: SourceLayout, earlier: SourceFigures, lanes: Sequence[LaneView]) -> SourceFigures:
-    firsts = [lane.stops.get(key, LaneStop()) for lane in lanes]
-    repeats = [lane.stops.get(repeats_of(key), LaneStop()) for lane in lanes]
-    stops = [*firsts, *repeats]
-    used = earlier.used + sum(stop.rows_used for stop in stops)
-    rows = earlier.rows + sum(stop.rows for stop in stops) if key else used
-    size = source.rows or earlier.size or _estimated_size(firsts) or 0
+def lane_sums(totals: np.ndarray) -> LaneSums:
+    return LaneSums(*totals[: len(LaneSums._fields)].tolist())
+
+
+def epoch_figures(layout: Layout, totals: np.ndarray) -> Figures:
+    """Return what the job has yielded in this epoch, from the sum of its lanes' totals."""
+    earlier = layout.earlier or Figures({})
+    job = lane_sums(totals)
+    by_source = totals[len(job) :].reshape(-1, len(_SourceSums._fields)).tolist()
+    sources = dict(earlier.sources)
+    for (key, source), sums in zip((layout.sources or {}).items(), by_source, strict=True):
+        sources[key] = _source_figures(key, source, sources.get(key, SourceFigures()), _SourceSums(*sums), job.lanes)
+    return Figures(
+        sources, earlier.overlong_rows + int(job.overlong_rows), earlier.overlong_tokens + int(job.overlong_tokens)
+    )
+
+
+def _source_figures(
+    key: str, source: SourceLayout, earlier: SourceFigures, sums: _SourceSums, lanes: float
+) -> SourceFigures:
+    used = earlier.used + int(sums.used)
+    rows = earlier.rows + int(sums.rows) if key else used
+    estimated_size = sums.size * lanes / sums.sized if sums.sized else 0
+    size = source.rows or earlier.size or estimated_size or 0
     if not source.rows and not earlier.size and size:
         size += earlier.used
     passes = used / size if size else 0.0
-    if not source.rows and not any(stop.at for stop in repeats):  # the size is only an estimate
+    if not source.rows and not sums.repeats:  # the size is only an estimate
         passes = min(passes, 1.0)
-    started_again = [1 + stop.at.repetition() if stop.at else 0 for stop in repeats]
-    mean_repeats = max(earlier.repeats, sum(started_again) / max(1, len(lanes)))
-    return SourceFigures(rows, earlier.tokens + sum(stop.tokens for stop in stops), passes, mean_repeats, used, size)
-
-
-def _estimated_size(firsts: Sequence[LaneStop]) -> float:
-    """A source's rows, going by the lanes that have read enough to tell how large their share is."""
-    sizes: list[float] = []
-    for stop in firsts:
-        if stop.done:
-            sizes.append(stop.used)
-        elif stop.at and (fraction := stop.at.fraction()):
-            sizes.append(stop.at.rows_before / fraction)
-    return sum(sizes) * len(firsts) / len(sizes) if sizes else 0.0
+    mean_repeats = max(earlier.repeats, sums.repeats / max(1, lanes))
+    tokens = int(sums.tokens) if sums.tokens.is_integer() else sums.tokens
+    return SourceFigures(rows, earlier.tokens + tokens, passes, mean_repeats, used, size)
 
 
 def amounts(stops: Mapping[str, LaneStop], key: str, mixture: MixtureLayout) -> dict[str, float]:

@@ -41,6 +41,17 @@ def read_lane(text: str, buffers: tuple[bytes, ...] | None = ()) -> LaneCursor:
     return codec.read(LaneCursor, text, buffers) if text else LaneCursor()
 
 
+def is_extended(text: str) -> bool:
+    """Read only `LaneCursor.extended`, since parsing the whole cursors of a large job takes seconds."""
+    return bool(text and codec.read_field(LaneCursor, text, "extended"))
+
+
+def samples_in(text: str) -> Samples | None:
+    """Read only `LaneCursor.samples`."""
+    samples: Samples | None = codec.read_field(LaneCursor, text, "samples") if text else None
+    return samples
+
+
 def stops_beneath(
     cursor: Cursor | None,
     key: str,

@@ -143,7 +143,8 @@ class LaneStop(NamedTuple):
     @property
     def rows_used(self) -> int:
         """The source's rows that the lane has taken, including those that a later stage dropped."""
-        return self.used + (self.at.rows_before if self.at else 0) + int(flags(self.given).sum())
+        given = int(flags(self.given).sum()) if self.given.bits else self.given.leading
+        return self.used + (self.at.rows_before if self.at else 0) + given
 
     def given_through(self, given: Given) -> "LaneStop":
         """With these rows yielded, which are numbered from the lane's first row of the source."""
@@ -237,6 +238,7 @@ class Layout(NamedTuple):
     sets_epochs: bool = False  # whether each pass calls `set_epoch` on the user's dataset and sampler
     sampler: SamplerLayout | None = None
     class_lanes: ClassLanes | None = None
+    follows_row_groups: bool = False  # only `ResumableDataLoader` sets it: see `order.row_groups`
 
     @property
     def source_names(self) -> list[str]:
@@ -258,7 +260,12 @@ class Layout(NamedTuple):
 
     def in_run_of(self, other: "Layout") -> "Layout":
         """This layout, with the choices that another one's run keeps through all its epochs and changes."""
-        return self._replace(seed=other.seed, rank_seeds=other.rank_seeds, sets_epochs=other.sets_epochs)
+        return self._replace(
+            seed=other.seed,
+            rank_seeds=other.rank_seeds,
+            sets_epochs=other.sets_epochs,
+            follows_row_groups=other.follows_row_groups,
+        )
 
     def seed_of_rank(self, rank: int) -> int:
         """A rank that the job has gained gets a seed of its own, unless all the others have the same."""

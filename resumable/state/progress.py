@@ -4,7 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 from urllib.parse import unquote
 
-from resumable.state.figures import LaneView, added, epoch_figures, lane_views, positions, tally_of
+import numpy as np
+
+from resumable.state.figures import (
+    LaneView,
+    added,
+    epoch_figures,
+    lane_sums,
+    lane_views,
+    positions,
+    summed_totals,
+    tally_of,
+)
 from resumable.state.layout import Balance, Figures, FinishedEpoch, Layout, PartialPasses, SourceFigures, step_into
 from resumable.state.saved import Position, State
 
@@ -89,16 +100,14 @@ def progress_of(state: State) -> Progress:
     position = state.position
     layout = state.position.layout.value
     lanes = lane_views(layout, position.cursors or ("",) * (state.lanes if state.lane is None else 1))
-    now = _so_far(position, lanes)
+    now = _so_far(position, summed_totals(layout, lanes))
     last = layout.last_epoch
-    # Between two epochs nothing has been yielded, and the metrics that a loop asks for are those that it has just made.
-    is_between = not position.cursors and last and last.epoch + 1 == position.epoch
     shards = {name: sum(lane.tally.shards[name] for lane in lanes) for name in _SHARD_STATES}
     if state.lane is None and layout.is_undisturbed:  # a lane that has not started does not know its assignment
         shards["waiting"] = max(shards["waiting"], layout.shards - shards["done"] - shards["open"])
     totals = _by_member(layout, _run_totals(layout, now.figures))
     return {
-        **_epoch_report(layout, last if last and is_between else now),
+        **_latest_report(position, now),
         "epoch": position.epoch,
         "step": position.step,
         "shards": shards,
@@ -109,6 +118,14 @@ def progress_of(state: State) -> Progress:
     }
 
 
+def _latest_report(position: Position, now: FinishedEpoch) -> EpochProgress:
+    """Between two epochs nothing has been yielded yet, and a loop wants the metrics of the epoch that just ended."""
+    layout = position.layout.value
+    last = layout.last_epoch
+    is_between = not position.cursors and last and last.epoch + 1 == position.epoch
+    return _epoch_report(layout, last if last and is_between else now)
+
+
 def carried_over(position: Position, layout: Layout) -> Layout:
     """A later epoch's layout, with what the run has yielded up to this position."""
     old = position.layout.value
@@ -117,7 +134,7 @@ def carried_over(position: Position, layout: Layout) -> Layout:
     layout = layout._replace(balances=balances)
     if not position.cursors:
         return layout._replace(last_epoch=old.last_epoch, totals=old.totals, partial_passes=old.partial_passes)
-    finished = _so_far(position, lanes)
+    finished = _so_far(position, summed_totals(old, lanes))
     totals = _run_totals(old, finished.figures)
     partial_passes = _partial_passes(old, finished.figures, lanes)
     return layout._replace(last_epoch=finished, totals=totals, partial_passes=partial_passes or None)
@@ -137,13 +154,14 @@ def _partial_passes(layout: Layout, figures: Figures, lanes: Sequence[LaneView])
 _SHARD_STATES = ("done", "open", "waiting")
 
 
-def _so_far(position: Position, lanes: Sequence[LaneView]) -> FinishedEpoch:
+def _so_far(position: Position, totals: np.ndarray) -> FinishedEpoch:
     layout = position.layout.value
-    figures = epoch_figures(layout, lanes)
-    is_over = bool(lanes) and all(lane.cursor.done for lane in lanes)
+    figures = epoch_figures(layout, totals)
+    job = lane_sums(totals)
+    is_over = 0 < job.lanes == job.done
     fraction = 1.0 if is_over else _fraction(layout, "", figures.sources)
-    if lanes and all(lane.cursor.size for lane in lanes):
-        fraction = sum(lane.cursor.rows for lane in lanes) / sum(lane.cursor.size for lane in lanes)
+    if 0 < job.lanes == job.sized:
+        fraction = job.rows / job.size
     counters = position.step, position.rows, min(1.0, fraction), position.bad_rows, position.bad_places
     return FinishedEpoch(position.epoch, *counters, figures)
 
@@ -230,8 +248,9 @@ MOST_SOURCES_LOGGED = 32
 _FIGURES = ("share", "passes", "tokens")
 
 
-def metrics_of(progress: Progress, names: Sequence[str], waiting: float) -> dict[str, float]:
-    """A job's progress as the flat numbers that a logger takes."""
+def metrics_of(position: Position, totals: np.ndarray, names: Sequence[str], waiting: float) -> dict[str, float]:
+    """Return a job's progress as the flat numbers that a logger takes. `totals` is the sum over all lanes."""
+    progress = _latest_report(position, _so_far(position, totals))
     metrics = {
         "data/fraction": float(progress["fraction"]),
         "data/skipped_rows": float(progress["skipped_rows"]),

@@ -11,7 +11,7 @@ from resumable.state import codec
 from resumable.state.ahead import Ahead
 from resumable.state.layout import Layout
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
 MOST_LANES = 1 << 16

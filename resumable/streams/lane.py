@@ -11,6 +11,7 @@ from resumable.errors import DataChangedError, InvalidRowError, ResumableError, 
 from resumable.formats.rules import LAST_WITH_LATE_SWITCHES, rules_of
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
+from resumable.state.figures import totals_of, view_of
 from resumable.state.lanes import LaneCursor, read_lane
 from resumable.state.layout import Layout
 from resumable.storage.retry import Retrier
@@ -32,6 +33,7 @@ from resumable.support.failures import locate
 from resumable.support.garbage import without_garbage_collection
 
 ROWS_AT_ONCE = 64
+MOST_CURSORS_PARSED = 64  # lanes times sources
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,11 @@ def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | Non
     return plan.count(lane, lanes)
 
 
+def reports_totals(layout: Layout, lanes: int) -> bool:
+    """Whether each batch carries its lane's totals. That costs a little, and keeps `metrics()` fast in a large job."""
+    return lanes > 1 and lanes * len(layout.sources or ()) > MOST_CURSORS_PARSED
+
+
 class Lane:
     """Runs one lane of a plan from a cursor, and yields its batches or its single rows."""
 
@@ -108,10 +115,13 @@ class Lane:
         self._size = (rows_of_lane(plan, context.reading.layout, context.lane, context.lanes) or 0) if is_counted else 0
 
     def cursor(self) -> tuple[str, tuple[bytes, ...]]:
+        return self._writer.write(self._lane_cursor())
+
+    def _lane_cursor(self) -> LaneCursor:
         place = self.rows, self._size, self._at, self._done, self._into, self._extended, self._through, self.listed
         samples = self._context.services.sampling.reported or self._saved_samples
         fields = self._last_fields if self._into else 0
-        return self._writer.write(LaneCursor(*place, None, self._last, self._steering.switches, samples, fields))
+        return LaneCursor(*place, None, self._last, self._steering.switches, samples, fields)
 
     def validate(self) -> None:
         """Raise unless the cursor fits the plan. It reads nothing."""
@@ -130,6 +140,8 @@ class Lane:
         lane = self._context.lane
         services = self._context.services
         sent: tuple[bytes, ...] | None = None
+        layout = self._context.reading.layout
+        has_totals = reports_totals(layout, self._context.lanes)
         services.timeout = batching.timeout
         services.worker_init_fn = batching.worker_init_fn
         with services.resources:
@@ -152,7 +164,8 @@ class Lane:
                 cursor, buffers = self.cursor()
                 exhausted = self._at.exhausted_sources() if self._at and (self._extended or not count) else ()
                 changed = None if buffers == sent else buffers
-                yield LaneBatch(lane, count, cursor, bad_rows, None, exhausted, changed, batch, origins)
+                totals = totals_of(layout, view_of(layout, self._lane_cursor())).tobytes() if has_totals else b""
+                yield LaneBatch(lane, count, cursor, bad_rows, None, exhausted, totals, changed, batch, origins)
                 sent = buffers
                 if not count:
                     return

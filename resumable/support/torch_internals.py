@@ -1,12 +1,13 @@
 """Every private name of torch that is used."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils import _pytree
-from torch.utils.data._utils import pin_memory, worker
+from torch.utils.data._utils import pin_memory, signal_handling, worker
 
 from resumable.errors import ResumableError
 
@@ -33,6 +34,30 @@ def shared_bytes(size: int) -> torch.Tensor:
     except RuntimeError as error:
         raise ResumableError(f"{NO_SHARED_MEMORY} Cause: {error}") from error
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+def unwatch_workers(iterator: Any) -> None:
+    """Keep torch's SIGCHLD handler from raising for the workers of this DataLoader iterator.
+
+    The handler raises wherever the main thread happens to be, so the other ranks would never learn of the error.
+    """
+    if iterator._worker_pids_set:
+        iterator._worker_pids_set = False
+        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
+
+
+@contextmanager
+def watching_workers(iterator: Any) -> Iterator[None]:
+    """Inside this block, torch raises for a worker of the iterator that has died or that dies."""
+    try:
+        if not iterator._shutdown and not iterator._worker_pids_set:
+            pids = tuple(process.pid for process in iterator._workers)
+            signal_handling._set_worker_pids(id(iterator), pids)  # type: ignore[attr-defined]
+            iterator._worker_pids_set = True
+            signal_handling._error_if_any_worker_fails()  # type: ignore[attr-defined]
+        yield
+    finally:
+        unwatch_workers(iterator)
 
 
 def default_store() -> Any:

@@ -39,10 +39,11 @@ def test_version_3_resumes_on_the_same_batches(name):
 
 # Format 2 splits line files by bytes where they are fewer than the lanes. Format 3 staggers mixtures.
 # Format 4 rotates the pieces of later epochs, and divides a `skip` after a shuffle among the lanes.
-# Format 5 deals the batches of an indexed source to the lanes in turn.
-@pytest.mark.parametrize(
-    "name", [name for name in LOADERS if name not in ("strides", "mix", "whole_stream", "map_style")]
-)
+# Format 5 deals the batches of an indexed source to the lanes in turn. Format 6 follows Parquet's row groups.
+REORDERED = ("strides", "mix", "whole_stream", "map_style", "parquet", "stages", "saved_rows")
+
+
+@pytest.mark.parametrize("name", [name for name in LOADERS if name not in REORDERED])
 def test_a_fresh_run_keeps_the_first_epoch_of_version_1(name):
     loader = LOADERS[name]()
     batches = iter(loader)

@@ -1,6 +1,9 @@
 import logging
+import multiprocessing
 import os
 import pickle
+import re
+import signal
 import subprocess
 import sys
 import time
@@ -15,7 +18,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 
-from resumable import ResumableError
+from resumable import ResumableDataLoader, ResumableError
+from resumable.runtime.distributed import meeting
 from resumable.support.torch_internals import default_store
 from tests.support import data
 from tests.support.data import advanced, flat, ids, loader_over, resumed, steps
@@ -178,6 +182,54 @@ def test_no_endless_wait(fate, tmp_path):
     assert (kind, other) == (ResumableError, DIED if fate == "dies" else None)
     assert ("rank(s) [1] to start iterating" if fate == "never iterates" else "batches after step") in message
     assert "sync_timeout" in message
+
+
+@pytest.mark.parametrize("kind", ["stream", "sampler"])
+def test_a_killed_worker_is_an_error_on_every_rank_though_its_own_rank_lives_on(kind, tmp_path):
+    def train(rank, batches):
+        for step, _ in enumerate(batches):
+            if (rank, step) == (1, 2):
+                os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+                time.sleep(0.3)  # torch would raise here, in the training step
+
+    def work(rank):
+        options = {"num_workers": 1, "sync_timeout": 60}
+        if kind == "stream":
+            loader = loader_over(range(10**6), **options)
+        else:
+            loader = ResumableDataLoader(range(10**6), 4, shuffle=True, **options)
+        batches = iter(loader)
+        error = caught(partial(train, rank, batches))
+        (tmp_path / str(rank)).touch()
+        while len(list(tmp_path.iterdir())) < 2:
+            time.sleep(0.05)
+        return error
+
+    for _, message in run_ranks(2, work, limit=30):
+        assert re.search("DataLoader worker.*(killed by signal|exited unexpectedly)", message)
+
+
+def test_a_rank_that_is_cut_off_from_the_store_gives_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(meeting, "SECONDS_TO_FIND_ABSENT", 0.5)
+
+    def work(rank):
+        if rank == 0:  # its store keeps the connection open, and never answers
+            (tmp_path / "host").write_text(str(os.getpid()))
+        dist.barrier()
+        if rank == 0:
+            while not (tmp_path / "raised").exists():
+                time.sleep(0.05)
+            return None
+        host = int((tmp_path / "host").read_text())
+        os.kill(host, signal.SIGSTOP)
+        error = caught(lambda: list(loader_over(SOURCE, sync_timeout=1)))
+        (tmp_path / "raised").touch()
+        os.kill(host, signal.SIGCONT)
+        return error
+
+    kind, message = run_ranks(2, work, limit=20)[1]
+    assert kind is ResumableError
+    assert "has not answered within 1 s (sync_timeout)" in message
 
 
 def wait_until_rank_0_is_gone():

@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from resumable import mix
 from resumable.order.steps import LaneBatch
+from resumable.runtime import running_totals
 from resumable.runtime.distributed.channel import Channel
 from resumable.runtime.distributed.cursor_deltas import CursorDeltas
 from resumable.runtime.distributed.group import whole_job
@@ -70,3 +71,46 @@ def test_long_cursors_travel_as_short_deltas():
 
 def test_every_rank_gets_the_union_of_the_flags():
     assert run_ranks(5, lambda rank: Channel(whole_job(), 60, "test").union(1 << rank, "the flags")) == [31] * 5
+
+
+@pytest.mark.parametrize("lanes", [2, 24])
+def test_metrics_agree_with_progress_and_large_jobs_parse_no_cursor(lanes, monkeypatch):
+    sources = {"a": data.numbers(300), "b": data.generated([4] * 24), "c": list(map(data.row, range(9)))}
+
+    def make():
+        mixture = mix(sources, {"a": 3, "b": 1, "c": 1}, by="tokens", until="all")
+        return loader_over(mixture, 2, lanes=lanes, collate_fn=len)
+
+    def expected(loader):
+        progress = loader.progress()
+        names = ("share", "passes", "tokens")
+        by_source = {f"data/{name}/{key}": own[key] for name, own in progress["sources"].items() for key in names}
+        return pytest.approx({"data/fraction": progress["fraction"], "data/skipped_rows": 0, **by_source})
+
+    def metrics(loader):
+        return {name: value for name, value in loader.metrics().items() if name != "data/waiting"}
+
+    parsed = []
+    lane_views = running_totals.lane_views
+    monkeypatch.setattr(
+        running_totals, "lane_views", lambda layout, texts: parsed.extend(texts) or lane_views(layout, texts)
+    )
+    loader = make()
+    assert all(metrics(loader) == expected(loader) for _ in islice(loader, 60))
+    assert any(parsed) == (lanes == 2)
+    loader = data.resumed(make(), loader.state_dict())
+    assert metrics(loader) == expected(loader)
+    assert all(metrics(loader) == expected(loader) for _ in islice(loader, 30))
+    list(loader)
+    assert metrics(loader) == expected(loader)
+
+
+def test_every_rank_has_the_totals_of_all_lanes():
+    def work(_):
+        mixture = mix({str(number): data.numbers(200).shuffle(seed=0, buffer_size=9) for number in range(12)})
+        loader = data.advanced(loader_over(mixture, lanes=6), 10)
+        return loader.metrics()["data/fraction"], loader.progress()["fraction"]
+
+    first, second = run_ranks(2, work)
+    assert first == second == pytest.approx((first[1], first[1]))
+    assert first[0] > 0

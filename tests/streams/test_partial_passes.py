@@ -3,6 +3,7 @@
 import gzip
 from itertools import islice
 
+import datasets
 import pytest
 from torch.utils.data import DataLoader
 
@@ -81,3 +82,23 @@ def test_a_later_epoch_gives_every_row_once_and_resumes_and_changes(kind, lanes,
             loader = resumed(changed, loader.state_dict())
             given += flat(ids(islice(loader, steps)))
         assert sorted(given) == list(range(111))
+
+
+def test_a_generator_passes_the_rows_of_earlier_epochs_once():
+    made = []
+
+    def rows():
+        for number in range(10**9):
+            made.append(number)
+            yield {"id": number}
+
+    source = datasets.IterableDataset.from_generator(rows).shuffle(seed=0, buffer_size=10)
+    loader = loader_over(source, 50, {"verify": False})
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        made.clear()
+        assert min(flat(ids(islice(loader, 6)))) == 300 * epoch
+        assert made.count(100) == 1
+    made.clear()
+    next(iter(resumed(loader_over(source, 50, {"verify": False}), loader.state_dict())))
+    assert made.count(100) == 1

@@ -11,8 +11,10 @@ from tests.support.servers import serving
 
 
 @contextmanager
-def hub(name, folder, sent=None):
-    """Serves the files of a flat folder as the dataset `name`, and gives the endpoint. `sent` gets each size.
+def hub(name, folder, sent=None, asked=None):
+    """Serves the files of a flat folder as the dataset `name`, and yields the endpoint.
+
+    `sent` collects the size of each answer, and `asked` the path of each request.
 
     A change in the folder is a new commit on each branch. The earlier commits stay.
     """
@@ -59,6 +61,7 @@ def hub(name, folder, sent=None):
             self.reply(200, json.dumps([entry for entry in tree if entry["path"] in paths]).encode())
 
         def reply(self, status, body, headers=None):
+            ([] if asked is None else asked).append(self.path)
             self.send_response(status)
             for header in {"Content-Length": len(body), "X-Repo-Commit": self.commit, **(headers or {})}.items():
                 self.send_header(*header)

@@ -480,6 +480,9 @@ NEW_IN_5 = {
 }
 RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3, 4: BOUNDARIES | CHANGES | NEW_IN_3 | NEW_IN_4}
 RUNS[5] = RUNS[4] | NEW_IN_5
+RUNS[6] = RUNS[5] | {
+    "row_groups": run(lambda folder: over(data.parquet(folder, [300, 16, 90]).shuffle(seed=0, buffer_size=30), lanes=4))
+}
 
 
 class Drawing:

@@ -271,6 +271,11 @@ def shuffles_as_stock(folder):
     return resumable.ResumableDataLoader(trainer.get_train_dataloader().dataset, 4, collate_fn=list)
 
 
+@golden(5)
+def follows_row_groups(folder):
+    return over(shuffled(data.parquet(folder, [40, 40])), lanes=2)
+
+
 def summary(row):
     if not isinstance(row, dict):
         return row

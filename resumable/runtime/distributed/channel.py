@@ -44,7 +44,7 @@ class Channel:
         self.broken = False
         try:
             self._store, absent = meet(group, purpose, timeout)
-        except RuntimeError as error:
+        except (RuntimeError, TimeoutError) as error:
             raise ResumableError(
                 f"Rank {group.members[group.rank]} cannot reach the job's store, through which the ranks find each "
                 "other. Unless the launcher hosts it, it ends with rank 0. If rank 0 only finished early, end the "

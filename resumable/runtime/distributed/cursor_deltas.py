@@ -7,6 +7,7 @@ from resumable.runtime.lane_group import Round
 
 SHORTEST_COMPRESSED = 512  # characters
 _RAW = -15  # a deflate stream without a header
+_SEPARATOR = b"\n"  # between a cursor, which is one line, and the lane's totals
 
 
 class CursorDeltas:
@@ -19,19 +20,20 @@ class CursorDeltas:
         deltas = {}
         for batch in report.batches:
             if len(batch.cursor) >= SHORTEST_COMPRESSED:
-                text = batch.cursor.encode()
+                data = batch.cursor.encode() + _SEPARATOR + batch.totals
                 compressor = zlib.compressobj(wbits=_RAW, zdict=self._previous.get(batch.lane, b""))
-                deltas[batch.lane] = compressor.compress(text) + compressor.flush()
-                self._previous[batch.lane] = text
+                deltas[batch.lane] = compressor.compress(data) + compressor.flush()
+                self._previous[batch.lane] = data
         if not deltas:
             return report
-        batches = [replace(batch, cursor="") if batch.lane in deltas else batch for batch in report.batches]
+        batches = [replace(batch, cursor="", totals=b"") if batch.lane in deltas else batch for batch in report.batches]
         return report._replace(batches=batches, cursor_deltas=deltas)
 
     def unpacked(self, report: Round) -> Round:
         for batch in report.batches if report.cursor_deltas else ():
             if delta := (report.cursor_deltas or {}).get(batch.lane):
-                text = zlib.decompressobj(_RAW, self._previous.get(batch.lane, b"")).decompress(delta)
-                self._previous[batch.lane] = text
-                batch.cursor = text.decode()
+                data = zlib.decompressobj(_RAW, self._previous.get(batch.lane, b"")).decompress(delta)
+                self._previous[batch.lane] = data
+                cursor, _, batch.totals = data.partition(_SEPARATOR)
+                batch.cursor = cursor.decode()
         return report

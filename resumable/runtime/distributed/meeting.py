@@ -5,7 +5,9 @@ therefore brings a fresh random token, and the ranks go on under a prefix that i
 """
 
 import secrets
+import threading
 import time
+from concurrent.futures import Future
 from typing import Any
 
 import torch.distributed as dist
@@ -16,10 +18,32 @@ from resumable.support.torch_internals import default_store
 
 FIRST_PAUSE = 0.001
 LONGEST_PAUSE = 0.1  # seconds between two looks at the store
+SECONDS_TO_FIND_ABSENT = 5.0
 
 
 def meet(group: DataParallelGroup, purpose: str, timeout: float) -> tuple[Any, list[int]]:
-    """Wait for all members to call this. Returns a part of the store that is theirs, or those that did not come."""
+    """Wait for all members to call this. Returns their own part of the store, and the ranks that did not come.
+
+    A request to the store has no time limit of its own, and never returns if the network is cut. So the requests run on
+    a daemon thread, which is left behind in that case.
+    """
+    outcome: Future[tuple[Any, list[int]]] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(_meet(group, purpose, timeout))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="resumable-meeting", daemon=True)
+    thread.start()
+    thread.join(timeout + SECONDS_TO_FIND_ABSENT)
+    if not outcome.done():
+        raise TimeoutError(f"it has not answered within {timeout:g} s (sync_timeout).")
+    return outcome.result()
+
+
+def _meet(group: DataParallelGroup, purpose: str, timeout: float) -> tuple[Any, list[int]]:
     store = dist.PrefixStore(f"resumable/{purpose}/{digest(group.members)}", default_store())
     token = secrets.token_hex(8)
     store.set(f"token/{group.rank}", token)

@@ -61,7 +61,7 @@ class SampledLane:
                     continue
             origins = BatchOrigins(indices, None)
             self._has_ended = fetched.failure is not None
-            made = LaneBatch(self._lane, rows, cursor, bad_rows, fetched.failure, (), None, fetched.batch, origins)
+            made = LaneBatch(self._lane, rows, cursor, bad_rows, fetched.failure, (), b"", None, fetched.batch, origins)
             return Round([made], notices, {"reading": fetched.seconds})
         self._has_ended = True
         end = LaneBatch(self._lane, 0, self._indices.cursor(), bad_rows, self._failure)

@@ -20,7 +20,7 @@ from resumable.runtime.workers.process import WorkerInit, init_user_code, releas
 from resumable.sources.base import announce_epoch
 from resumable.streams.rows.randomness import seed_all
 from resumable.support.diagnostics import Collector
-from resumable.support.torch_internals import pinned
+from resumable.support.torch_internals import pinned, unwatch_workers, watching_workers
 
 # A request grows until it takes this long, or its reply has this size.
 SECONDS_A_REQUEST = 0.01
@@ -128,6 +128,7 @@ class FetchingPool:
         self._requests.announced_epoch = announced_epoch
         self._requests.batches_a_request = 1
         self._replies = iter(self._loader)
+        unwatch_workers(self._replies)
         return self._in_order(may_read_far)
 
     def _in_order(self, may_read_far: bool) -> Iterator[Fetched]:
@@ -136,7 +137,9 @@ class FetchingPool:
         while True:
             for waiting in by_worker:
                 if not waiting:
-                    if (reply := next(self._replies, None)) is None:
+                    with watching_workers(self._replies):
+                        reply = next(self._replies, None)
+                    if reply is None:
                         return
                     waiting += reply.opened()
                     buffers |= {message.label: message.shared for message in reply.messages}

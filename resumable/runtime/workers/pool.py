@@ -6,6 +6,7 @@ how a persistent worker learns its next task.
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from itertools import filterfalse
 from multiprocessing.util import Finalize
@@ -23,6 +24,7 @@ from resumable.runtime.workers.receiver import PrefetchRequest, Receiver, Reply,
 from resumable.sources import is_stream
 from resumable.sources.base import announce_epoch
 from resumable.streams.lane import Batching, PipelineSpec
+from resumable.support.torch_internals import unwatch_workers, watching_workers
 
 # The arguments of a loader that are passed on to the DataLoader here.
 WORKER_OPTIONS = (
@@ -122,10 +124,13 @@ class WorkerPool:
         ]
         self._requests.taken = 0
         self._replies = iter(self._loader)
+        unwatch_workers(self._replies)
         self._receivers[:] = [Receiver(self._replies, self._requests)]
 
     def next_round(self) -> Round:
-        return self._receivers[0].next_round(self._timeout)
+        receiver = self._receivers[0]
+        with nullcontext() if receiver.has_round else watching_workers(self._replies):
+            return receiver.next_round(self._timeout)
 
     def close(self) -> None:
         self._release()

@@ -74,6 +74,10 @@ class Receiver:
         self._thread = threading.Thread(target=self._run, args=(replies,), name="resumable-receiver", daemon=True)
         self._thread.start()
 
+    @property
+    def has_round(self) -> bool:
+        return not self._rounds.empty()
+
     def next_round(self, timeout: float) -> Round:
         try:
             found = self._rounds.get(timeout=timeout)

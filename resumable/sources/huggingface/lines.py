@@ -17,8 +17,8 @@ import pyarrow as pa
 
 from resumable.order.assignment import Piece
 from resumable.sources.huggingface import json_objects
-from resumable.sources.huggingface.plain_json import PROBED_BYTES, PlainJson, is_json_encoded
-from resumable.sources.huggingface.shards import SequentialShard
+from resumable.sources.huggingface.plain_json import PROBED_BYTES, PlainJson, is_json_encoded, parsed_if_exact
+from resumable.sources.huggingface.shards import SequentialShard, schema_of
 from resumable.state.fingerprints import bytes_digest
 from resumable.storage.remote import SMALLEST_BLOCK, RemoteFile
 from resumable.streams.shards.piece import PieceCursor
@@ -157,7 +157,8 @@ class LineShard(SequentialShard):
             self.stored.limit = stop
         offset, file = (offset, self.contents_from(offset)) if offset else self._first_line(piece.first_byte)
         while stop is None or offset < stop:
-            if not (data := file.read(size if stop is None else min(size, stop - offset - 1)) + file.readline()):
+            wanted = size if stop is None else min(size, stop - offset - 1)
+            if not (data := file.read(wanted) + file.readline()):
                 return
             data += json_objects.rest_of_object(data, file) if self._is_json else b""
             yield offset, data
@@ -181,6 +182,9 @@ class LineShard(SequentialShard):
             return False
 
     def _parse(self, data: bytes, offset: int, is_builders_chunk: bool) -> pa.Table:
+        is_small_json = self._is_json and len(data) <= PROBED_BYTES
+        if is_builders_chunk and is_small_json and (table := parsed_if_exact(data, schema_of(self.builder))):
+            return table  # starting the builder takes longer than parsing so little
         if is_builders_chunk or not self._is_json:
             return self._without_added_quotes(data)
         table = self._plain_parser.parse(data) if self._plain_parser else None

@@ -1,15 +1,15 @@
 """Parquet files, which seek by row group."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from datasets.table import table_cast
 
-from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard
+from resumable.sources.huggingface.shards import TABLE_ROWS, FileShard, schema_of
 from resumable.state.fingerprints import table_digest
 from resumable.storage.remote import RemoteFile
 from resumable.storage.retry import Retrier
@@ -17,6 +17,7 @@ from resumable.streams.shards.shard import Chunk, Request, Shard
 
 READ_BYTES = 4 << 20  # part of the state format: with `TABLE_ROWS`, it bounds a chunk
 LEAST_WANTED_SHARE = 0.9  # of a range's bytes, for it to be fetched in one request
+LARGEST_HUB_FETCH = 256 << 20  # the Hub limits the requests of an account, so larger groups are fetched whole there
 
 
 def is_plain_parquet(builder: Any) -> bool:
@@ -32,7 +33,8 @@ class ParquetShard(FileShard):
     """Decodes a few megabytes at a time, however large a row group is."""
 
     seekable = True
-    _count: int | None = None
+    has_row_groups = True
+    _bounds: list[int] | None = None  # the first row of each group, and then the number of rows
     _reader: pq.ParquetFile
     _metadata: pq.FileMetaData
 
@@ -44,14 +46,22 @@ class ParquetShard(FileShard):
                 shard.stored.limit = 0
             shard._reader = pq.ParquetFile(shard.stored, pre_buffer=False)
             shard._metadata = shard._reader.metadata
-            self._count = shard._count = sum(shard._metadata.row_group(group).num_rows for group in shard._groups())
+            sizes = (shard._metadata.row_group(group).num_rows for group in shard._groups())
+            self._bounds = shard._bounds = list(accumulate(sizes, initial=0))
             yield shard
 
     def count(self) -> int:
-        if self._count is None:
+        return self._group_bounds()[-1]
+
+    def group_starts(self) -> Sequence[int]:
+        return self._group_bounds()[:-1]
+
+    def _group_bounds(self) -> list[int]:
+        if self._bounds is None:
             with self.opened(Retrier()):
                 pass
-        return self._count or 0
+        assert self._bounds
+        return self._bounds
 
     def read(self, request: Request) -> Iterator[Chunk]:
         wanted = []
@@ -71,17 +81,14 @@ class ParquetShard(FileShard):
 
     def _cast(self, table: pa.Table) -> pa.Table:
         """As the builder does, which would work out its schema anew for each table."""
-        return self.builder._cast_table(table) if self._schema is None else table_cast(table, self._schema)
-
-    @cached_property
-    def _schema(self) -> pa.Schema | None:
-        features = self.builder.info.features
-        return features.arrow_schema if features is not None and self.runs_no_user_code else None
+        schema = schema_of(self.builder) if self.runs_no_user_code else None
+        return self.builder._cast_table(table) if schema is None else table_cast(table, schema)
 
     def _fetch(self, file: RemoteFile, group: int, following: int, last: int) -> None:
         """Fetch a small row group whole. If little lies between it and the next, read ahead through the `last`."""
         start, stop, useful = self._bytes_of(group)
-        if stop - start > 4 * READ_BYTES or useful < LEAST_WANTED_SHARE * (stop - start):
+        largest = LARGEST_HUB_FETCH if self.on_hub else 4 * READ_BYTES
+        if stop - start > largest or useful < LEAST_WANTED_SHARE * (stop - start):
             return  # Arrow asks for each column, in pieces
         next_start = self._bytes_of(following)[0]
         goes_on = stop <= next_start and useful >= LEAST_WANTED_SHARE * (next_start - start)

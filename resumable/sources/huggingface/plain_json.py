@@ -36,6 +36,12 @@ class PlainJson:
         return self._builder._cast_table(table) if table is not None and self._casts else table
 
 
+def parsed_if_exact(lines: bytes, schema: pa.Schema | None) -> pa.Table | None:
+    """Return pyarrow's table if the types that it infers are exactly the stated ones, so that no cast is needed."""
+    table = None if schema is None else _read(lines, None)
+    return table.replace_schema_metadata(schema.metadata) if schema and table and table.schema == schema else None
+
+
 def is_json_encoded(column: Any) -> bool:
     """Whether it contains strings that all look like JSON, some of them in quotes."""
     kind = column.type

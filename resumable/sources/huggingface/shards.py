@@ -4,9 +4,10 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import IO, Any, Self, cast
 
+import pyarrow as pa
 from datasets import Dataset
 from datasets.formatting import query_table
 
@@ -25,6 +26,13 @@ TABLE_ROWS = 1024  # part of the state format: a digest covers so many
 
 def builder_of(leaf: Node) -> Any:
     return getattr(getattr(leaf, "generate_tables_fn", None) or leaf.generate_examples_fn, "__self__", None)
+
+
+@lru_cache(64)
+def schema_of(builder: Any) -> pa.Schema | None:
+    """Return the Arrow schema of a builder's features. Computing it takes longer than parsing a small file."""
+    features = builder.info.features
+    return None if features is None else features.arrow_schema
 
 
 def is_generator(builder: Any) -> bool:

@@ -80,21 +80,41 @@ def _find_again(
     raise OtherData
 
 
-def _resolved(shard: Shard, request: Request, retrier: Retrier) -> Piece:
-    """The piece with its bounds found: those of its part of the shard, and of its half of that."""
+def _resolved(shard: Shard, request: Request, retrier: Retrier, least_rows: int) -> Piece:
+    """Return the piece with the bounds of its part of the shard, and of its half of that part.
+
+    The shard is known to have `least_rows`. One that cannot seek is only counted if the turn might wrap at its end.
+    """
     piece = request.piece
     if not piece.turn:
         return shard.resolve(piece)
     whole = shard.resolve(piece._replace(start=0, stop=None))
     if whole.split == "rows" and whole.stop is None:
         whole = whole._replace(stop=shard.count())
-    rows = 0
-    if whole.split == "strides":
+    rows = least_rows
+    if whole.split == "strides" and rows <= piece.turn:
         counting = request._replace(row=0, piece=Piece(piece.shard, stop=piece.turn + 1))
         rows = max((chunk.row + len(chunk.data) for chunk in _chunks(shard, counting, retrier)), default=0)
-    half = half_of(whole, rows)
+    half = half_of(whole, rows, shard.group_starts())
     stops = [stop for stop in (half.stop, piece.stop) if stop is not None]
     return half._replace(start=max(half.start, piece.start), stop=min(stops, default=None))
+
+
+def _unwrapped_tail(shard: Shard, request: Request, retrier: Retrier) -> Generator[tuple[Piece, Chunk], None, bool]:
+    """Yield a strided tail without counting the shard first. Returns False, with no chunk, if its turn wraps."""
+    turn = request.piece.turn
+    piece = _resolved(shard, request, retrier, turn + 1)
+    waiting = []
+    with closing(_chunks(shard, request._replace(row=piece.start, piece=piece), retrier)) as chunks:
+        for chunk in chunks:
+            waiting.append(chunk)
+            if chunk.row + len(chunk.data) > turn:
+                del chunk
+                while waiting:
+                    yield piece, waiting.pop(0)
+                yield from ((piece, chunk) for chunk in chunks)
+                return True
+    return False
 
 
 def read_piece(
@@ -104,14 +124,18 @@ def read_piece(
     at: LastChunk | None = None,
     found_other_rows: Callable[[], None] = lambda: None,
 ) -> Generator[tuple[Piece, Chunk], None, None]:
-    """The chunks of the requested piece, from its start or from the saved position `at`."""
-    is_whole = not at and request.piece == Piece(request.piece.shard)
+    """Yield the chunks of the requested piece, from its start or from the saved position `at`."""
+    piece = request.piece
+    is_whole = not at and piece == Piece(piece.shard)
     with ExitStack() as files:
         try:
             opened = files.enter_context((shard.opened_at_start if is_whole else shard.opened)(retrier))
         except ValueError as error:  # such as a Parquet file that has lost its footer
             raise OtherData if at else error from None
-        piece = _resolved(opened, request, retrier)
+        starts_strided_tail = not at and piece.split == "strides" and piece.turn and not piece.is_head
+        if starts_strided_tail and (yield from _unwrapped_tail(opened, request, retrier)):
+            return
+        piece = _resolved(opened, request, retrier, at.row if at else 0)
         request = request._replace(row=piece.start, piece=piece)
         if at and at.row and piece.stop is not None and at.row > piece.stop:
             raise OtherData

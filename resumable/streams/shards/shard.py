@@ -1,7 +1,7 @@
 """A shard: what a kind of source has to provide."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from resumable.formats.rules import CURRENT, Rules
 from resumable.order.assignment import Piece, cut
 from resumable.order.dealing import Dealing
 from resumable.order.rng import Key
+from resumable.order.row_groups import part_bounds
 from resumable.storage.files import Location
 from resumable.storage.hub import HubFile
 from resumable.storage.retry import Retrier
@@ -63,6 +64,7 @@ class Shard:
     first_row = 0  # the number that messages give to its first row
     seekable = False  # whether `count` is cheap, and any range of its rows can be read alone
     splits_by_bytes = False
+    has_row_groups = False  # whether it can only be decoded from the rows that `group_starts` returns
     reads_ahead = False  # whether it is slow to fetch and runs no code of the user's, so that a thread reads it
     url = ""  # if it is remote
     may_vary = False  # whether code makes its rows, so that a difference does not show that the raw data has changed
@@ -97,13 +99,20 @@ class Shard:
         assert self.rows is not None
         return self.rows
 
+    def group_starts(self) -> Sequence[int]:
+        """Return the first row of each row group."""
+        return (0,)
+
     def resolve(self, piece: Piece) -> Piece:
         """The same piece, with the bounds of its part found."""
         if piece.parts == 1 or piece.split != "rows":
             return piece
-        start, stop = (cut(self.count(), piece.part + end, piece.parts, piece.multiple) for end in (0, 1))
+        if piece.least_parts:
+            start, stop = part_bounds(piece, self.group_starts(), self.count())
+        else:
+            start, stop = (cut(self.count(), piece.part + end, piece.parts, piece.multiple) for end in (0, 1))
         stop = stop if piece.stop is None else min(stop, piece.stop)
-        return piece._replace(start=max(start, piece.start), stop=stop, part=0, parts=1)
+        return piece._replace(start=max(start, piece.start), stop=stop, part=0, parts=1, least_parts=0)
 
     def split_bytes(self, piece: Piece, parts: int) -> list[Piece] | None:
         """What is left of a resolved piece in so many ranges of bytes, or None where that cannot be done."""
@@ -138,6 +147,7 @@ class Clipped(Shard):
         self._stop = stop
         self.name = shard.name
         self.seekable = shard.seekable
+        self.has_row_groups = shard.has_row_groups
         self.may_vary = shard.may_vary
         self.url = shard.url
         self.reads_ahead = shard.reads_ahead
@@ -164,6 +174,9 @@ class Clipped(Shard):
 
     def count(self) -> int:
         return (self.shard.count() if self._stop is None else self._stop) - self._start
+
+    def group_starts(self) -> Sequence[int]:
+        return [max(0, start - self._start) for start in self.shard.group_starts()]
 
     def size_stamp(self) -> int:
         return self.shard.size_stamp()

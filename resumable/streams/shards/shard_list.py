@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Self, cast
 
 from resumable.errors import require
-from resumable.order import assignment, rotation
+from resumable.order import assignment, rotation, row_groups
 from resumable.order.assignment import PIECES_PER_LANE, Piece
 from resumable.order.dealing import Dealing
 from resumable.order.rng import Key, permutation
@@ -93,6 +93,11 @@ class ShardList:
         return all(entry.shard.splits_by_bytes for entry in self.entries if entry.shard.available)
 
     @cached_property
+    def _has_row_groups(self) -> bool:
+        available = (entry.shard for entry in self.entries if entry.shard.available)
+        return self.seekable and not self.counted and all(shard.has_row_groups for shard in available)
+
+    @cached_property
     def caveats(self) -> list[str]:
         return [entry.shard.caveat for entry in self.entries if entry.shard.caveat]
 
@@ -163,6 +168,7 @@ class ShardList:
             context.rules,
             id(left),
             _dealing(context),
+            self._splits_by_groups(context),
         )
         if self._assigned is None or self._assigned[0] != (key, left):
             self._assigned = (key, left), self._assign(context) if left is None else self._assign_left(context, left)
@@ -184,6 +190,9 @@ class ShardList:
         else:
             own = piece
         if split != "strides":
+            # After an epoch that ended early, it must be able to start inside a group, or those rows are never reached.
+            if self._follows_row_groups(context) and not reading.partial_passes().epochs:
+                own = own._replace(turns_at_group=True)
             turn = rotation.turn_in(context.epoch, (shuffle.seed, piece.shard, "turn"))
             return rotation.rotated(own, turn) if turn else piece
         # Such a shard has to be read up to the place. So only the first ones move, as far as partial passes have come.
@@ -193,6 +202,13 @@ class ShardList:
         if self.has_endless_shard:
             turn %= rotation.MOST_GENERATED_ROWS_PASSED
         return rotation.rotated(own, turn) if turn else piece
+
+    def _follows_row_groups(self, context: Context) -> bool:
+        return context.reading.layout.follows_row_groups and self._has_row_groups
+
+    def _splits_by_groups(self, context: Context) -> bool:
+        """A mixture's shares only stay true if every lane has as much of each source, so its files split by rows."""
+        return self._follows_row_groups(context) and not context.consumer.in_mixture
 
     def _split(self, context: Context) -> assignment.Split:
         return "rows" if self.seekable else "bytes" if self.splits_by_bytes(context) else "strides"
@@ -229,10 +245,13 @@ class ShardList:
         by_bytes = self.splits_by_bytes(context)
         order = [self.present[place] for place in self._order(len(self.present), context)]
         assigned = assignment.assign_in_order(order, lanes, self.seekable)
-        if classes and context.rules.assigns_by_size and assignment.is_uneven(assigned, classes):
+        by_size = classes and context.rules.assigns_by_size and assignment.is_uneven(assigned, classes)
+        if by_size:
             assigned = assignment.assign_by_size(order, classes, lanes, self.seekable or by_bytes)
         if sum(map(len, assigned)) == len(order):  # no shard is split
             return assigned
+        if self._splits_by_groups(context):
+            assigned = row_groups.in_whole_groups(assigned) if by_size else row_groups.assign_groups(order, lanes)
         split = self._split(context)
         multiple = self.multiple(context, strides=not self.seekable)
         return [

@@ -14,7 +14,7 @@ from resumable.state.figures import Tally
 from resumable.state.layout import ReadPieces
 from resumable.streams.base import Plan, Reach, Stream, Traits
 from resumable.streams.context import Context
-from resumable.streams.holding.blocks import through
+from resumable.streams.holding.stepwise import ROWS_IN_A_BLOCK, through_in_steps
 from resumable.streams.rows.checks import FirstChunks
 from resumable.streams.rows.views import Rows
 from resumable.streams.shards.piece import PieceStream
@@ -225,4 +225,6 @@ class _OpenPieces(Stream):
             raw = RotatedStream(piece, partial(PieceStream, shard, number, key=key, percent=0), at.percent)
         if not shard.runs_stages:
             stages = ()
-        return _Open(at.place, through(stages, context.inside(at.place), raw.open)(at.at), raw)
+        shuffle = self._shards.shuffle
+        step_rows = max(1, shuffle.buffer // shuffle.open_shards) if shuffle else ROWS_IN_A_BLOCK
+        return _Open(at.place, through_in_steps(stages, context.inside(at.place), raw.open, step_rows)(at.at), raw)

@@ -9,6 +9,7 @@ from benchmarks import (
     defaults,
     large_jobs,
     latency,
+    many_lanes,
     mixing,
     packing,
     recipes,
@@ -17,6 +18,7 @@ from benchmarks import (
     stalls,
     throughput,
     torch_loaders,
+    traffic,
     untuned,
 )
 from benchmarks.files import Files
@@ -26,6 +28,8 @@ PARTS = {
     "classes": torch_loaders.classes,
     "webdataset": torch_loaders.webdatasets,
     "untuned": untuned.gaps,
+    "traffic": traffic.traffic,
+    "many-lanes": many_lanes.costs,
     "parquet": throughput.parquet,
     "pipelines": throughput.pipelines,
     "http": partial(remote.formats, protocol="http"),

@@ -2,7 +2,6 @@
 
 import json
 import time
-from itertools import islice
 
 import datasets
 import numpy as np
@@ -10,11 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.files import texts
-from benchmarks.measuring import alone, measurements, ratio, verdict
+from benchmarks.measuring import alone, measurements, ratio
 from resumable import ResumableDataLoader, ResumableDataset, mix
-from resumable.order.steps import LaneBatch
-from resumable.runtime.distributed.cursor_deltas import CursorDeltas
-from resumable.runtime.lane_group import Round
 
 WIDE_BATCH = 4096
 
@@ -66,17 +62,6 @@ def loads_for_a_skip():
     return source.loads
 
 
-def megabytes_a_round(lanes=8192):
-    """From one lane's report on a mixture of 20 sources, with whole cursors and with deltas."""
-    table = datasets.Dataset.from_dict({"id": range(20_000)}).to_iterable_dataset(40).shuffle(seed=0, buffer_size=100)
-    loader = ResumableDataLoader(ResumableDataset(mix({str(number): table for number in range(20)})), 32)
-    deltas = CursorDeltas()
-    for _ in islice(loader, 200):
-        cursor = loader.state_dict()["resumable"].splitlines()[2]
-        packed = deltas.packed(Round([LaneBatch(0, 32, cursor)], []))
-    return lanes * len(cursor) / 1e6, lanes * len(packed.cursor_deltas[0]) / 1e6
-
-
 def gaps(files, rounds):
     alone(write, folder := files.scratch())
 
@@ -102,5 +87,3 @@ def gaps(files, rounds):
     ):
         compare(f"{name}, times as fast as datasets", (source, iter), (source, ours(32, collate_fn=list)), at_least=1)
     ratio("rows loaded for a skip of 1,000 steps", np.array([alone(loads_for_a_skip)]), np.ones(1), at_most=100)
-    whole, shortened = alone(megabytes_a_round)
-    verdict(f"MB of cursors a round on 8,192 lanes of 20 sources, from {whole:.0f}", shortened, at_most=3)

@@ -12,27 +12,24 @@ from accelerate.utils import broadcast_object_list, recursively_apply, send_to_d
 from torch.utils.data import DataLoader, RandomSampler
 
 from resumable.errors import OptionError, StateMismatchError
-from resumable.formats.reading import parse_state
-from resumable.loader import (
+from resumable.interface import (
+    DataParallelGroup,
     ResumableDataLoader,
+    StackRules,
+    StackSettings,
     as_resumable,
-    control_of,
-    has_chosen_last_step,
     is_wrapped,
-    set_batch_size,
-    steps_left,
-    was_measured,
+    stack_loader,
 )
 from resumable.order.dealing import Division
-from resumable.runtime.control import StackRules
-from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.sources import is_stream
+from resumable.state.saved import SAVED_ALONE
+from resumable.support.diagnostics import Announcer
 from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
 
 __all__ = ["prepare"]
 
 _STEP = "accelerator_step"  # a key of a state from between two accumulated batches
-_ALONE = "saved_alone"  # a key of a state that lacks the other ranks' buffered rows
 _END = object()
 
 
@@ -57,9 +54,10 @@ def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
     if not isinstance(loader, DataLoader) or type(loader).__module__.startswith("accelerate."):
         raise OptionError("prepare takes a DataLoader, once, and in place of accelerator.prepare.")
     resumable = taken_over(accelerator, loader)
-    if not accelerator.even_batches and resumable.last_step == "pad" and not has_chosen_last_step(resumable):
+    control = stack_loader(resumable)
+    if not accelerator.even_batches and resumable.last_step == "pad" and not control.info().has_chosen_last_step:
         resumable.last_step = "uneven"
-    control_of(resumable).announce_epochs()  # Accelerate calls the dataset's `set_epoch` before each pass
+    control.configure(StackSettings(calls_set_epoch=True))
     prepared = _SavedLoader(accelerator, resumable)
     _tell_deepspeed(accelerator, prepared.batch_size)
     return prepared
@@ -77,7 +75,7 @@ def taken_over(accelerator: Any, loader: Any) -> ResumableDataLoader:
     is_seeded = accelerator.use_seedable_sampler or group is not None
     seed = _data_seed(accelerator) if is_seeded and _permutes(loader) else None
     rules = StackRules(Division("consecutive", accelerator.even_batches), seed, "workers")
-    control_of(resumable).attach_to_trainer(group, rules)
+    stack_loader(resumable).configure(StackSettings(saves_state=True, group=group, rules=rules))
     split_batches(accelerator, resumable)
     return resumable
 
@@ -95,17 +93,7 @@ def _data_seed(accelerator: Any) -> int:
 
 def split_batches(accelerator: Any, loader: ResumableDataLoader) -> None:
     """With `split_batches=True`, the loader's batch size is that of all ranks together."""
-    control = control_of(loader)
-    ranks = control.group.world_size
-    whole = control.asked_batch_size
-    if not accelerator.split_batches or ranks == 1:
-        return
-    if not whole or whole % ranks:
-        raise OptionError(
-            f"split_batches=True needs a batch size that is a multiple of the {ranks} ranks, and not {whole}. Change "
-            "the batch size, or leave that option out."
-        )
-    set_batch_size(loader, whole // ranks if control.rules.follows_trainer_options else whole)
+    stack_loader(loader).configure(StackSettings(splits_batches=accelerator.split_batches))
 
 
 def ulysses_ranks(accelerator: Any) -> int:
@@ -141,7 +129,8 @@ class PreparedLoader:
     """A `ResumableDataLoader` as Accelerate expects its own loaders to be."""
 
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
-        if _ranks_sharing_a_batch(accelerator) > 1 and control_of(loader).group.world_size == accelerator.num_processes:
+        self._control = stack_loader(loader)
+        if _ranks_sharing_a_batch(accelerator) > 1 and self._control.info().world_size == accelerator.num_processes:
             raise OptionError(
                 "With tensor or context parallelism, some ranks need the same batches. Give the ResumableDataset the "
                 "data-parallel ranks as group=."
@@ -175,7 +164,7 @@ class PreparedLoader:
         if is_stream(loader.dataset) or loader.drop_last or not loader.batch_size:
             return 0
         with suppress(TypeError):
-            return cast(int, len(loader.sampler) % (loader.batch_size * control_of(loader).group.world_size))
+            return cast(int, len(loader.sampler) % (loader.batch_size * self._control.info().world_size))
         return 0
 
     def __len__(self) -> int:
@@ -186,7 +175,6 @@ class PreparedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         accelerator = self._accelerator
-        control = control_of(self.loader)
         self._before_pass()
         batches = iter(self.loader)
         self.end_of_dataloader = False
@@ -194,7 +182,7 @@ class PreparedLoader:
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch in self._taken_from(batches):
-                self.rows_given += sum(control.last.rows if control.last else ())
+                self.rows_given += sum(self._control.info().rows_by_rank)
                 self.end_of_dataloader = not batches.has_next()
                 yield on_device(accelerator, batch)
         finally:
@@ -202,8 +190,9 @@ class PreparedLoader:
             batches.close()
 
     def _before_pass(self) -> None:
-        if not is_wrapped(self.loader):
-            control_of(self.loader).leave_unfinished_pass()
+        # As in torch, each pass over a dataset that is not wrapped starts at its beginning.
+        if not is_wrapped(self.loader) and (position := self._control.position()).is_left_unfinished:
+            self._control.start_epoch(position.epoch + 1)
 
     def _taken_from(self, batches: Iterator[Any]) -> Iterator[Any]:
         return batches
@@ -214,8 +203,9 @@ class _SavedLoader(PreparedLoader):
 
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
         super().__init__(accelerator, loader)
-        self._control = control_of(loader)
-        self._was_measured = was_measured(loader) and is_wrapped(loader) and self._control.group.world_size > 1
+        info = self._control.info()
+        self._was_measured = info.was_measured and is_wrapped(loader) and info.world_size > 1
+        self._announcer = Announcer()
         self._index = len(accelerator._custom_objects)
         self._all_ranks_save = True
         self._held: _AccumulationStart | None = None
@@ -229,15 +219,12 @@ class _SavedLoader(PreparedLoader):
         """The state. If every rank saves, it has the rows of `snapshot="rows"`."""
         held = self._still_held()
         state = self._control.state_dict(gather=self._all_ranks_save)
-        state = state if self._all_ranks_save else {**state, _ALONE: True}
+        state = state if self._all_ranks_save else {**state, SAVED_ALONE: True}
         return {**state, _STEP: held.step} if held else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load the state, and rewind Accelerate's count of batches and the generators, which it has loaded by now."""
-        if _ALONE in state_dict:
-            self._control.load(parse_state(state_dict), may_lack_rows=True)
-        else:
-            self.loader.load_state_dict(state_dict)
+        self.loader.load_state_dict(state_dict)
         split_batches(self._accelerator, self.loader)
         self._held = None
         if _STEP in state_dict:
@@ -247,8 +234,15 @@ class _SavedLoader(PreparedLoader):
                 restore_generators(torch.load(path, weights_only=True), self._accelerator.device)
         # Scripts resume at epoch `step // len(loader)`. A later `set_epoch` can still name the saved epoch.
         with suppress(TypeError):
-            if self.loader.step and not steps_left(self.loader):
-                self._control.finish_epoch(self.loader)
+            if self.loader.step and not self._control.steps_left():
+                self._finish_epoch()
+
+    def _finish_epoch(self) -> None:
+        """Move from a loaded epoch's last step to the next epoch."""
+        if not self._control.info().is_stateful_class:
+            self._control.start_epoch(self.loader.epoch + 1)
+        elif not (batches := iter(self.loader)).has_next():
+            next(batches, None)  # the class runs to its end, where it may reset its own state
 
     def _before_pass(self) -> None:
         accelerator = self._accelerator
@@ -277,14 +271,14 @@ class _SavedLoader(PreparedLoader):
         accelerator = self._accelerator
         held = self._held
         is_waiting = held and not accelerator.sync_gradients and accelerator.step != held.step
-        if held and not (is_waiting and self._control.acknowledgements.oldest):
+        if held and not (is_waiting and self._control.info().is_holding):
             self._held = None
             self._control.release()
         return self._held
 
     def _before_save(self, models: Any, weights: Any, folder: str) -> None:
         self._register()
-        self._all_ranks_save = self._all_ranks_save and self._control.can_gather_rows()
+        self._all_ranks_save = self._all_ranks_save and self._control.are_all_ranks_saving()
         if held := self._still_held():
             torch.save(plain_generators(held.generators), Path(folder, self._file))
 
@@ -296,9 +290,9 @@ class _SavedLoader(PreparedLoader):
         if len(list(Path(folder).glob("custom_checkpoint_*.pkl"))) != len(others):
             return
         cause = "This checkpoint was saved without resumable, so it has no data position."
-        if is_wrapped(self.loader) and self._control.runtime.on_change != "restart":
+        if is_wrapped(self.loader) and not self._control.info().restarts_on_change:
             raise StateMismatchError(f'{cause} To start the data afresh, pass on_change="restart" to the dataset.')
-        self._control.runtime.announcer.warn(f"{cause} The data starts afresh; set_epoch and skip_steps move it.")
+        self._announcer.warn(f"{cause} The data starts afresh; set_epoch and skip_steps move it.")
         registered.remove(self)  # Accelerate requires a file for each
 
     def _register(self) -> None:
@@ -316,10 +310,10 @@ def _gather_rows(
 ) -> Any:
     """`gather_for_metrics` for our steps, in which any rank's batch may be short, or only pad the last step."""
     active = accelerator.gradient_state.active_dataloader
-    control = control_of(active.loader) if isinstance(active, PreparedLoader) else None
-    if not control or not control.last or all(rows == active.batch_size for rows in control.last.rows):
+    info = active._control.info() if isinstance(active, PreparedLoader) else None
+    if not info or all(rows == active.batch_size for rows in info.rows_by_rank):
         return original(input_data, use_gather_object)
-    rows = control.own_rows
+    rows = info.rank_rows
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]

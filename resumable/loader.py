@@ -2,16 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
-import torch
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from resumable.dataset import ResumableDataset, runtime_of, undivided
+from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError, StateMismatchError
 from resumable.formats.reading import parse_state
 from resumable.order.steps import LastStep
@@ -21,17 +19,16 @@ from resumable.runtime.class_control import ClassControl
 from resumable.runtime.control import GATHER_BYTES, LoaderControl, PassSettings
 from resumable.runtime.estimate import MOST_FOOTERS_WHEN_QUICK, Estimate, StepShape, estimate, estimate_by_length
 from resumable.runtime.frameworks import offer_members_to_fabric, refuse_sharded_fabric_save, refusing
+from resumable.runtime.options import LoaderOptions
 from resumable.runtime.sampled.control import SampledControl
-from resumable.runtime.sampled.samplers import LoaderSamplers
 from resumable.runtime.workers.jobs import run_jobs
 from resumable.runtime.workers.pool import WORKER_OPTIONS
-from resumable.sources import is_stream
 from resumable.state.ahead import Ticket
 from resumable.state.progress import Progress, progress_of
-from resumable.state.saved import MOST_LANES, Position, State
+from resumable.state.saved import MOST_LANES, SAVED_ALONE, Position, State
 from resumable.state.stock import stock_state
 from resumable.streams.lane import Batching, PipelineSpec
-from resumable.streams.rows.origins import BatchOrigins, Origin
+from resumable.streams.rows.origins import Origin
 from resumable.support import diagnostics
 from resumable.support.arguments import optional_count, require_choice, require_count, require_seconds, require_weights
 from resumable.support.torch_internals import can_pin
@@ -101,55 +98,68 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         with diagnostics.Collector():  # its warnings would come from every rank; those that matter come again
             DataLoader.__init__(self, **reading.torch_arguments)
         object.__setattr__(self, "dataset", dataset)
-        self._has_chosen_last_step = last_step is not None
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
+        self._has_chosen_last_step = last_step is not None
         self._was_measured = False
         self._wrapped = reading.wrapped
-        self._control = reading.control(
-            runtime_of(reading.wrapped), lanes, self.num_workers, self.batch_size, sync_timeout
+        options = LoaderOptions(
+            lanes=lanes,
+            sync_timeout=sync_timeout,
+            seed_steps=bool(seed_steps),
+            auto_ack=bool(auto_ack),
+            batch_size=self.batch_size,
+            num_workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor,
+            generator=self.generator,
+            sampler=self.sampler,
+            batch_sampler=self.batch_sampler,
         )
-        if isinstance(self._control, SampledControl):
-            self._control.sampling = LoaderSamplers(self.sampler, self.batch_sampler)
-            self._control.prefetched_batches = self.num_workers * (self.prefetch_factor or 0)
-        self._control.generator = self.generator
-        self._control.auto_ack = bool(auto_ack)
-        self._control.seeds_steps = bool(seed_steps)
+        self._control = reading.control(runtime_of(reading.wrapped), options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "last_step":
+            require_choice("last_step", value, "pad", "drop", "uneven")
+            self._has_chosen_last_step = True
+        super().__setattr__(name, value)
+        # Lightning and Fabric look for torch's options in `__dict__`, so those cannot be properties.
+        if name in ("num_workers", "prefetch_factor", "generator") and hasattr(self, "_control"):
+            self._control.set_option(name, value)
 
     @property
     def lanes(self) -> int | None:
         """The `lanes` argument. It cannot be set later."""
-        return self._control.chosen_lanes
+        return self._control.options.lanes
 
     @property
     def sync_timeout(self) -> float:
         """The `sync_timeout` argument. It cannot be set later."""
-        return self._control.sync_timeout
+        return self._control.options.sync_timeout
 
     @property
     def auto_ack(self) -> bool:
-        return self._control.auto_ack
+        return self._control.options.auto_ack
 
     @auto_ack.setter
     def auto_ack(self, value: bool) -> None:
-        self._control.auto_ack = bool(value)
+        self._control.set_option("auto_ack", bool(value))
 
     @property
     def seed_steps(self) -> bool:
-        return self._control.seeds_steps
+        return self._control.options.seed_steps
 
     @seed_steps.setter
     def seed_steps(self, value: bool) -> None:
-        self._control.seeds_steps = bool(value)
+        self._control.set_option("seed_steps", bool(value))
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch, from 0."""
-        return self._control.position.epoch
+        return self._control.epoch_and_step[0]
 
     @property
     def step(self) -> int:
         """The steps yielded or skipped in this epoch."""
-        return self._control.step_of(self._control.position)
+        return self._control.epoch_and_step[1]
 
     @property
     def ticket(self) -> Ticket:
@@ -161,7 +171,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
     @property
     def source_names(self) -> list[str]:
         """The sources of the outermost mixture, as `pack(source_ids=True)` numbers them. Each keeps its index."""
-        return self._control.runtime.positions.source_names(self._control.position)
+        return self._control.source_names
 
     @property
     def is_padding(self) -> bool:
@@ -291,7 +301,9 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         is_last = (ticket is None and self.ticket) or ticket == control.ticket
         origins = control.last.origins if is_last and control.last else control.acknowledgements.origins(ticket)
         assert origins
-        return control.runtime.positions.spec_at(control.position).names.origins(origins, self.batch_size is not None)
+        return control.runtime.positions.spec_at(control.current_position()).names.origins(
+            origins, self.batch_size is not None
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The whole job's state. It communicates with nobody, so one rank may call it alone."""
@@ -305,7 +317,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
             max_bytes: It raises if the rows take more. The default is 1 GiB.
         """
         control = self._control
-        return control.state(control.with_all_buffers(control.saved_position, max_bytes)).dump()
+        return control.state(control.with_all_buffers(control.position_to_save(), max_bytes)).dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
@@ -319,7 +331,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
                 f"This state holds only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
                 "the ResumableDataset that it came from."
             )
-        return self._control.load(state, may_lack_rows=by_key)
+        return self._control.load(state, may_lack_rows=by_key or SAVED_ALONE in state_dict)
 
     def __getattribute__(self, name: str) -> Any:
         if name == "__dict__":
@@ -335,12 +347,15 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return True
 
     def __iter__(self) -> Batches:
+        return self._iterate(self.last_step)
+
+    def _iterate(self, last_step: LastStep) -> Batches:
         if refusal := self._control.runtime.refusal_of_callers():
             return cast(Batches, refusing(refusal))
         with self._control.moving:
-            return self._start_pass()
+            return self._start_pass(last_step)
 
-    def _start_pass(self) -> Batches:
+    def _start_pass(self, last_step: LastStep) -> Batches:
         self._control.end_pass()
         self._control.return_to_waiting_batches()
         if not is_wrapped(self) and not self._control.is_saved_by_trainer:
@@ -348,17 +363,17 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         options = self._worker_options()
         options["pin_memory"] = pins = self.pin_memory and can_pin()
         options["timeout"] = self._batching().timeout
-        self._control.start(PassSettings(self._batching(), self.last_step, options))
+        self._control.start(PassSettings(self._batching(), last_step, options))
         return Batches(self._control, pins)
 
     def _worker_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in WORKER_OPTIONS}
 
     def _epoch_of_next_pass(self) -> int:
-        return self.epoch + (not is_wrapped(self) and self._control.has_unfinished_pass)
+        return self.epoch + (not is_wrapped(self) and self._control.has_unfinished_pass())
 
     def _batching(self) -> Batching:
-        retry_timeout = self._control.runtime.positions.spec_at(self._control.position).retry_timeout
+        retry_timeout = self._control.runtime.positions.spec_at(self._control.current_position()).retry_timeout
         timeout = self.timeout or max(self.sync_timeout, SYNC_TIMEOUT, 2 * retry_timeout)
         return Batching(self.batch_size, self.drop_last, self.collate_fn, timeout, self.worker_init_fn)
 
@@ -372,7 +387,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return run_jobs(spec.datasets, self._worker_options(), [job])[0]
 
     def _state(self) -> State:
-        return self._control.state(self._control.position)
+        return self._control.state(self._control.current_position())
 
 
 def control_of(loader: ResumableDataLoader) -> LoaderControl:
@@ -389,79 +404,7 @@ def is_wrapped(loader: Any) -> bool:
     return isinstance(getattr(loader, "dataset", None), ResumableDataset)
 
 
-def change_dataset(loader: ResumableDataLoader, change: Callable[[ResumableDataset], ResumableDataset]) -> None:
-    """Make a loader read another form of its dataset, unless it has begun to read or has a sampler."""
-    control = loader._control
-    position = control.position
-    if type(control) is not LoaderControl or position.cursors or position.layout.value.seed is not None:
-        return
-    loader._wrapped = change(loader._wrapped)
-    control.runtime = runtime_of(loader._wrapped)
-    control.move_to(control.runtime.positions.start_of(position.epoch)._replace(to_skip=position.to_skip))
-
-
-def set_batch_size(loader: ResumableDataLoader, size: int) -> None:
-    loader._control.batch_size = size
-    object.__setattr__(loader, "batch_size", size)  # a DataLoader guards it for a sampler that ours does not use
-
-
-def has_chosen_last_step(loader: ResumableDataLoader) -> bool:
-    return loader._has_chosen_last_step
-
-
-def was_measured(loader: ResumableDataLoader) -> bool:
-    """Whether the script has called `len(loader)`."""
-    return loader._was_measured
-
-
 def epoch_to_estimate(
     loader: ResumableDataLoader, epoch: int | None = None
 ) -> tuple[PipelineSpec, Position, StepShape]:
     return loader._control.epoch_to_estimate(loader._batching(), loader.last_step, epoch)
-
-
-def estimate_of_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
-    return loader._estimate(epoch, None)
-
-
-def steps_left(loader: ResumableDataLoader) -> int:
-    return loader._control.steps_left(loader.drop_last, loader.last_step)
-
-
-def one_row_batch(loader: ResumableDataLoader) -> tuple[Any, BatchOrigins | None]:
-    """A batch of the dataset's first row and its origins, from this rank alone."""
-    options = loader._worker_options()
-    options |= {"num_workers": min(1, loader.num_workers), "persistent_workers": False, "generator": torch.Generator()}
-    alone = ResumableDataLoader(undivided(loader.dataset), 1, collate_fn=loader.collate_fn, **options)
-    alone._control.attach_to_trainer()
-    with closing(alone._control):
-        batch = next(iter(alone))
-    assert alone._control.last
-    return batch, alone._control.last.origins
-
-
-def can_take_over(loader: Any) -> bool:
-    """Whether this is a DataLoader that yields what its arguments say. A subclass may only set those."""
-    is_litdatas = type(loader).__iter__.__module__.startswith("litdata.") if isinstance(loader, DataLoader) else False
-    known = (DataLoader.__iter__, StatefulDataLoader.__iter__, ResumableDataLoader.__iter__)
-    return is_litdatas or (isinstance(loader, DataLoader) and type(loader).__iter__ in known)
-
-
-def as_resumable(loader: Any, **changes: Any) -> ResumableDataLoader:
-    """A torch or torchdata loader as a `ResumableDataLoader` with the same arguments, apart from these `changes`."""
-    if isinstance(loader, ResumableDataLoader) and not changes:
-        return loader
-    if not can_take_over(loader):
-        raise OptionError(f"{type(loader).__name__} overrides __iter__, which would never run. Use a plain DataLoader.")
-    names = ["dataset", "collate_fn", *WORKER_OPTIONS]
-    if is_stream(loader.dataset) and not isinstance(getattr(loader, "_control", None), SampledControl):
-        names += ["batch_size", "drop_last"]
-    elif loader.batch_size is None and loader.batch_sampler is not None:
-        names += ["batch_sampler"]
-    else:
-        names += ["batch_size", "drop_last", "sampler"]
-    arguments = {name: getattr(loader, name) for name in names}
-    if isinstance(loader, ResumableDataLoader):
-        arguments |= {name: getattr(loader, name) for name in ("lanes", "sync_timeout", "seed_steps", "auto_ack")}
-        arguments["last_step"] = loader.last_step if loader._has_chosen_last_step else None
-    return ResumableDataLoader(**arguments | changes)

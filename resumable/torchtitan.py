@@ -11,10 +11,15 @@ from torch.nn import functional
 from torchtitan.components.data import DatasetBuildContext, TextCollator, TextSequence
 from torchtitan.components.data.loader import BaseDataLoader
 
-from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError, ResumableError
-from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
-from resumable.runtime.distributed.group import gathered_group
+from resumable.interface import (
+    SYNC_TIMEOUT,
+    ResumableDataLoader,
+    ResumableDataset,
+    dataset_info,
+    gathered_group,
+    stack_loader,
+)
 from resumable.storage.retry import RETRY_TIMEOUT
 from resumable.streams.packing.packers import IGNORED_LABEL, SOURCE_IDS
 from resumable.transforms.packing import pack, with_document_limit
@@ -117,7 +122,7 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
             packed = with_document_limit(packed, documents) if config.separate else packed
         group = gathered_group(dp_rank, dp_world_size)
         dataset = ResumableDataset(packed, group=group, **_options(config, _DATASET_OPTIONS))
-        if any(child.traits.gives_packed_rows for child in runtime_of(dataset).plan.children()):
+        if dataset_info(dataset).is_packed_twice:
             raise OptionError("The source must give documents, since this loader packs them. Leave out your pack().")
         collate = partial(_joined, rows, config.pad)
         self.loader = ResumableDataLoader(dataset, rows, collate_fn=collate, **_options(config, _LOADER_OPTIONS))
@@ -134,12 +139,11 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
         self._microbatch_of = TextCollator.Config().build(context=context)  # it pins, and counts the tokens
 
     def __iter__(self) -> Iterator[Any]:
-        control = control_of(self.loader)
         while True:
             is_empty = not self.loader.step
             for columns in self.loader:
                 is_empty = False
-                if not control.own_rows:
+                if self.loader.is_padding:
                     columns = {**columns, "labels": torch.full_like(columns["labels"], IGNORED_LABEL)}
                 yield self._microbatch_of([TextSequence(**columns)])
             if not self._is_infinite:
@@ -157,7 +161,7 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
 
     def close(self) -> None:
         """Stop the workers."""
-        control_of(self.loader).close()
+        stack_loader(self.loader).close()
 
 
 def _options(config: ResumableTitanLoader.Config, names: Sequence[str]) -> dict[str, Any]:

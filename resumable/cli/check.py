@@ -75,7 +75,10 @@ def _check_on_rank(steps: int, recipe: LoaderFunction) -> Iterator[Report]:
     control = control_of(loader)
     if is_first:
         source = with_leaves(arguments_of(wrapped_dataset(loader)).source, described)
-        yield {"pipeline": repr(Pipeline(source)).splitlines(), "lanes": control.state(control.position).lanes}
+        yield {
+            "pipeline": repr(Pipeline(source)).splitlines(),
+            "lanes": control.state(control.current_position()).lanes,
+        }
         if isinstance(control, ClassControl) and (advice := control.replay_advice()):
             yield {"replay": advice}
     tell(f"Reading {steps:,} steps")
@@ -110,7 +113,7 @@ def _steps_past_first_blocks(loader: ResumableDataLoader) -> int:
     stages += [stage for plan in plans if isinstance(plan, Sharded) for entry in plan.entries for stage in entry.stages]
     rows = max((stage.block_rows for stage in stages if stage.uses_rng), default=0)
     rows = max(rows, STATEFUL_BLOCK_ROWS * any(isinstance(plan, Stateful) for plan in plans))
-    lanes = control.state(control.position).lanes
+    lanes = control.state(control.current_position()).lanes
     return rows and (rows // (loader.batch_size or 1) + 2) * -(-lanes // control.group.world_size)
 
 

@@ -12,7 +12,7 @@ from types import ModuleType
 from torch.utils.data import DataLoader
 
 from resumable.errors import OptionError, ResumableError
-from resumable.loader import ResumableDataLoader, as_resumable, can_take_over
+from resumable.interface import ResumableDataLoader, as_resumable, can_take_over
 from resumable.support.text import without_secrets
 
 

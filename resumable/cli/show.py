@@ -78,7 +78,7 @@ def _show_on_rank(request: ShowRequest, recipe: LoaderFunction) -> Iterator[Show
     tell("Building the loader")
     loader = recipe.loader()
     control = control_of(loader)
-    control.runtime.snapshot = "positions"  # a checkpoint's saved rows are not read
+    control.runtime.ignore_saved_rows()
     if request.states:
         control.load(_state_for(loader, request.states))
     epoch = loader.epoch if request.epoch is None else request.epoch
@@ -111,7 +111,7 @@ def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
     control = control_of(loader)
     collate = loader.collate_fn
     # What an epoch yielded of each source decides where a mixture's next epoch starts.
-    if epoch > loader.epoch and not control.position.layout.value.recipes:
+    if epoch > loader.epoch and not control.current_position().layout.value.recipes:
         loader.set_epoch(epoch)
     loader.collate_fn = no_batch
     reported_at = monotonic()

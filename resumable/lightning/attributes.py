@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from resumable.dataset import users_dataset
-from resumable.loader import ResumableDataLoader
+from resumable.interface import (
+    ResumableDataLoader,
+    users_dataset,
+)
 from resumable.support.torch_internals import persistent_buffers, tree_leaves
 
 LARGEST_VALUE = 4096  # items of a tensor or container; each saved tensor is copied at every step

@@ -6,6 +6,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from resumable.interface import (
+    ResumableDataLoader,
+)
 from resumable.lightning.evaluation import Evaluation
 from resumable.lightning.fit import FitLoopAdapter, Point
 from resumable.lightning.internals import Internals
@@ -13,7 +16,6 @@ from resumable.lightning.overrides import Overrides
 from resumable.lightning.preemption import Preemption
 from resumable.lightning.progress import KEY, TrainerProgress
 from resumable.lightning.rank_state import plain
-from resumable.loader import ResumableDataLoader
 from resumable.state.progress import bounded
 
 # A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.

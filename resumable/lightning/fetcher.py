@@ -3,14 +3,17 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any, cast
 
 from resumable.errors import StateMismatchError
-from resumable.formats.reading import parse_state
+from resumable.interface import (
+    ResumableDataLoader,
+    StackLoader,
+    is_wrapped,
+    stack_loader,
+)
 from resumable.lightning.internals import FetcherBase
-from resumable.loader import ResumableDataLoader, control_of, is_wrapped
-from resumable.runtime.class_control import ClassControl
-from resumable.runtime.control import LoaderControl
 
 _NOTHING = object()
 
@@ -31,18 +34,18 @@ class _Feed:
         self._before_peek: Any = None
         self._left_pass: Any = None
 
-    @property
-    def control(self) -> LoaderControl:
-        return control_of(self.loader)
+    @cached_property
+    def control(self) -> StackLoader:
+        return stack_loader(self.loader)
 
     @property
     def may_continue(self) -> bool:
         """Whether it may never end, and so continues in the next epoch of the Trainer."""
-        return self.ours and not self.is_unwrapped and self.control.maybe_endless
+        return self.ours and not self.is_unwrapped and self.control.info().may_be_endless
 
     def has_next(self) -> bool:
         if self.ours:
-            _ = self.control.position  # a `set_epoch` on the dataset takes effect here
+            self.control.position()  # a `set_epoch` on the dataset takes effect here
             if not (self._batches and self._batches.is_open):
                 self._batches = iter(self.loader)
             return cast(bool, self._batches.has_next())
@@ -71,39 +74,33 @@ class _Feed:
         if is_left:  # its sampler's generator continues from there
             self.start_again()
 
-    def go_on(self, state: Any, is_limited: bool) -> None:
-        """Continue from the loader that a reload has replaced.
-
-        The same data continues, and other data starts at its beginning. An endless stream would then repeat its rows,
-        so `on_change` decides.
-        """
-        runtime = self.control.runtime
-        position = parse_state(state).position
-        goes_on = is_limited and position.cursors and self.control.maybe_endless
-        if runtime.positions.fits(position) or (goes_on and runtime.positions.shares_rows_with(position)):
-            self.load(state, strict=True)
+    def continue_from(self, previous: Any, is_limited: bool) -> None:
+        """Continue from the loader that a reload has replaced, or from its state."""
+        asked = self.control.position().batches_to_skip
+        self.control.continue_from(previous, is_limited=is_limited)
+        self.loaded_skip = self.control.position().batches_to_skip - asked
 
     def load(self, state: Any, strict: bool) -> None:
         """Load a state. Unless `strict`, a state of other data leaves the loader at its beginning."""
-        asked = self.control.position.to_skip
+        asked = self.control.position().batches_to_skip
         try:
             self.loader.load_state_dict(state)
         except StateMismatchError:
             if strict:
                 raise
             return
-        self.loaded_skip = self.control.position.to_skip
+        self.loaded_skip = self.control.position().batches_to_skip
         self.skip(asked)
 
     def skip(self, batches: int) -> None:
-        self.loader.skip_steps(batches // self.control.group.world_size)
+        self.loader.skip_steps(batches // self.control.info().world_size)
 
     def start_again(self) -> None:
         if self.ours:
             epoch = self.loader.epoch
             if not self.is_unwrapped:
                 self.drain()
-            self.control.set_epoch(epoch + 1)
+            self.control.start_epoch(epoch + 1)
         elif state := self.foreign_state():
             self._left_pass = state[0]
         self._batches = None
@@ -136,7 +133,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
         return [feed.loader for feed in self._feeds]
 
     @property
-    def controls(self) -> list[LoaderControl]:
+    def controls(self) -> list[StackLoader]:
         return [feed.control for feed in self._feeds if feed.ours]
 
     @property
@@ -155,7 +152,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
             control.release()
 
     def states(self, gather: bool) -> list[Any]:
-        return [feed.control.state_dict(gather) if feed.ours else None for feed in self._feeds]
+        return [feed.control.state_dict(gather=gather) if feed.ours else None for feed in self._feeds]
 
     def load(self, states: list[Any], strict: bool, is_between_epochs: bool) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
@@ -165,7 +162,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def load_after_reload(self, states: list[Any]) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
             if feed.ours and state and not feed.is_unwrapped:
-                feed.go_on(state, self.limit < math.inf)
+                feed.continue_from(state, self.limit < math.inf)
 
     def foreign_states(self) -> list[Any]:
         return [feed.foreign_state() for feed in self._feeds]
@@ -180,10 +177,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
         """Continue from the fetcher that a reload has replaced."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
             if feed.ours and old.ours and not feed.is_unwrapped:
-                if feed.control.runtime.own_layout == old.control.runtime.own_layout:
-                    feed.control.go_on_from(old.control)
-                else:
-                    feed.go_on(old.control.state_dict(gather=True), self.limit < math.inf)
+                feed.control.continue_from(old.control, is_limited=self.limit < math.inf)
                 feed.later_skip = old.later_skip
 
     def pass_ends(self) -> None:
@@ -198,18 +192,17 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def finish_classes(self) -> None:
         """After an epoch's last batch, run each exhausted class to its end, where it may reset its own state."""
         for feed in self._feeds:
-            control = feed.control if feed.is_unwrapped else None
-            is_stateful = isinstance(control, ClassControl) and not control.replay_advice()
-            if is_stateful and feed.control.position.cursors and not feed.has_next():
+            is_stateful = feed.is_unwrapped and feed.control.info().is_stateful_class
+            if is_stateful and feed.control.position().has_begun and not feed.has_next():
                 feed.drain()
 
     def put_off_new_skips(self) -> None:
         """Keep for the next epoch any skip that was asked for while resuming at an epoch's end."""
         for feed in self._feeds:
             if feed.ours:
-                position = feed.control.position
-                feed.later_skip = max(0, position.to_skip - feed.loaded_skip)
-                feed.control.move_to(position._replace(to_skip=position.to_skip - feed.later_skip))
+                position = feed.control.position()
+                feed.later_skip = max(0, position.batches_to_skip - feed.loaded_skip)
+                feed.control.move_to(position._replace(batches_to_skip=position.batches_to_skip - feed.later_skip))
 
     def mark_spent(self, spent: list[bool]) -> None:
         for feed, flag in zip(self._feeds, spent, strict=True):
@@ -221,16 +214,16 @@ class Fetcher(FetcherBase, Iterator[Any]):
             if not feed.ours:
                 feed.start_again()
                 continue
-            position = feed.control.position
+            position = feed.control.position()
             if overfits:  # the same batches in every epoch
-                feed.control.move_to(feed.control.start_of(0))
-            elif not position.cursors:
+                feed.control.start_epoch(0, keeps_loaded=False)
+            elif not position.has_begun:
                 if position.epoch < epoch:
                     feed.control.move_to(position._replace(epoch=epoch))
             # A stream that may never end continues: from its start it would yield the same rows again.
             elif not (limited and feed.may_continue and feed.has_next()):
                 feed.start_again()
-                feed.control.set_epoch(max(epoch, position.epoch + 1))
+                feed.control.start_epoch(max(epoch, position.epoch + 1))
             feed.skip(feed.later_skip)
             feed.later_skip = 0
 

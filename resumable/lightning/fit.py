@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
+from resumable.interface import (
+    DataParallelGroup,
+)
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.hook_code import overrides_epoch_start
 from resumable.lightning.hooks import Hooks
@@ -14,7 +17,6 @@ from resumable.lightning.progress import AFTER_BATCH, EPOCH_SCHEDULERS, STEP_SCH
 from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.starting import FitStart
 from resumable.lightning.train_loaders import TrainLoaders
-from resumable.runtime.distributed.group import DataParallelGroup
 
 Original = Callable[..., Any]
 
@@ -162,7 +164,7 @@ class FitLoopAdapter:
         """Run a finder's trial, and then put the data and our own counters back where they were."""
         fetcher = self.loaders.set_up()
         kept = dict(vars(self))
-        positions = [control.position for control in fetcher.controls] if fetcher else []
+        positions = [control.position() for control in fetcher.controls] if fetcher else []
         self.now = TrainerProgress(self._lightning.epoch)
         self._resuming = False
         self._unrestored = None

@@ -6,7 +6,10 @@ from contextlib import suppress
 from typing import Any, cast
 
 from resumable.errors import ResumableError
-from resumable.loader import ResumableDataLoader, control_of, estimate_of_epoch
+from resumable.interface import (
+    ResumableDataLoader,
+    stack_loader,
+)
 
 EPOCHS_COUNTED = 20  # later ones are taken to be as long as the longest of these
 SAFE_MARGIN = 1.5  # an estimate that is so far above a limit shows that the limit is reached
@@ -48,11 +51,11 @@ def _batches_by_epoch(loader: Any, epochs: int, limit: float) -> list[float]:
         return [min(length, limit)] * epochs
     if not isinstance(loader, ResumableDataLoader):
         raise _unknown("")
-    control = control_of(loader)
+    control = stack_loader(loader)
     try:
-        first = estimate_of_epoch(loader, 0)
+        first = control.estimate(0)
     except ResumableError as error:
-        if control.maybe_endless and limit < math.inf:
+        if control.info().may_be_endless and limit < math.inf:
             return [limit] * epochs
         raise _unknown("") from error
     if first["steps"] > SAFE_MARGIN * limit:
@@ -60,8 +63,8 @@ def _batches_by_epoch(loader: Any, epochs: int, limit: float) -> list[float]:
     if not first["exact"]:
         raise _unknown(f" An epoch has about {first['steps']} batches.")
     # Each lane ends on a short batch, and the lanes' shares differ from epoch to epoch.
-    varies = control.state(control.position).lanes > 1
-    later = [estimate_of_epoch(loader, epoch) if varies else first for epoch in range(1, epochs)]
+    varies = control.position().lanes > 1
+    later = [control.estimate(epoch) if varies else first for epoch in range(1, epochs)]
     return [min(each["steps"], limit) for each in (first, *later)]
 
 

@@ -4,9 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+from resumable.interface import (
+    DataParallelGroup,
+    ResumableDataLoader,
+    StackSettings,
+    as_resumable,
+    stack_loader,
+)
 from resumable.lightning.internals import combined_mode
-from resumable.loader import ResumableDataLoader, as_resumable, control_of, estimate_of_epoch
-from resumable.runtime.distributed.group import DataParallelGroup
 from resumable.support.torch_internals import tree_map
 
 
@@ -20,7 +25,7 @@ def map_loaders(replace: Callable[[Any], Any], loaders: Any) -> Any:
 
 def taken_over(loader: Any, group: DataParallelGroup, **changes: Any) -> ResumableDataLoader:
     resumable = as_resumable(loader, **changes)
-    control_of(resumable).attach_to_trainer(group)
+    stack_loader(resumable).configure(StackSettings(saves_state=True, group=group))
     return resumable
 
 
@@ -41,7 +46,7 @@ class LengthOnly:
         except TypeError:
             if not self._needs_length:
                 raise
-        return estimate_of_epoch(self.loader, 0)["steps"]
+        return stack_loader(self.loader).estimate(0)["steps"]
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())

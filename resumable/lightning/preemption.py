@@ -5,11 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from resumable.interface import (
+    SYNC_TIMEOUT,
+    Channel,
+    DataParallelGroup,
+    whole_job,
+)
 from resumable.lightning.internals import Internals
 from resumable.lightning.overrides import Overrides
-from resumable.loader import SYNC_TIMEOUT
-from resumable.runtime.distributed.channel import Channel
-from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 
 WAIT_FOR_OTHERS_TO_RAISE = 5.0
 

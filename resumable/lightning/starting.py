@@ -4,13 +4,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from resumable.errors import StateMismatchError
+from resumable.interface import (
+    ResumableDataLoader,
+    is_wrapped,
+    stack_loader,
+)
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.hooks import Hooks
 from resumable.lightning.internals import Internals
 from resumable.lightning.progress import TrainerProgress
 from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.train_loaders import TrainLoaders
-from resumable.loader import ResumableDataLoader, control_of, is_wrapped
 from resumable.support import diagnostics
 from resumable.support.diagnostics import Announcer
 from resumable.support.generators import current_generators
@@ -177,5 +181,5 @@ class FitStart:
 
 
 def _restarts(fetcher: Fetcher) -> bool:
-    choices = {control_of(loader).runtime.on_change for loader in fetcher.loaders if is_wrapped(loader)}
-    return choices == {"restart"}
+    choices = {stack_loader(loader).info().restarts_on_change for loader in fetcher.loaders if is_wrapped(loader)}
+    return choices == {True}

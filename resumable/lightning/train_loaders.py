@@ -10,15 +10,20 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from resumable.default_shuffle import shuffled_for_lightning
 from resumable.errors import OptionError, UnsupportedSourceError
+from resumable.interface import (
+    DataParallelGroup,
+    ResumableDataLoader,
+    StackRules,
+    StackSettings,
+    can_take_over,
+    is_wrapped,
+    stack_loader,
+)
 from resumable.lightning.fetcher import Fetcher
 from resumable.lightning.internals import Internals
 from resumable.lightning.lengths import needs_length, stepping_batches
 from resumable.lightning.loaders import LengthOnly, map_loaders, taken_over
-from resumable.loader import ResumableDataLoader, can_take_over, change_dataset, control_of, is_wrapped
 from resumable.order.dealing import Division
-from resumable.runtime.control import StackRules
-from resumable.runtime.distributed.group import DataParallelGroup
-from resumable.runtime.torch_control import TorchControl
 from resumable.sources import is_stream
 
 
@@ -62,19 +67,16 @@ class TrainLoaders:
                 loader = lightning.with_distributed_sampler(loader)
                 divides = False
         resumable = taken_over(loader, self._group, **changes)
-        if divides:
-            seed = None if overfits else int(os.environ.get("PL_GLOBAL_SEED", 0))
-            control_of(resumable).attach_to_trainer(rules=StackRules(Division("interleaved"), seed))
-        if is_wrapped(resumable):
-            change_dataset(resumable, shuffled_for_lightning)
-        else:
+        seed = None if overfits else int(os.environ.get("PL_GLOBAL_SEED", 0))
+        if not is_wrapped(resumable):
             lightning.add_worker_seeding(resumable)
-        # Now, so that the time of the first checkpoint does not matter.
-        control = control_of(resumable)
-        if isinstance(control, TorchControl):
-            control.agree_on_seeds()
-        else:
-            control.choose_seed()
+        settings = StackSettings(
+            saves_state=True,
+            rules=StackRules(Division("interleaved"), seed) if divides else None,
+            shuffle=shuffled_for_lightning if is_wrapped(resumable) else None,
+            records_seeds=True,  # so that the time of the first checkpoint does not matter
+        )
+        stack_loader(resumable).configure(settings)
         return resumable
 
     def _stand_in(self, loader: ResumableDataLoader) -> LengthOnly:

@@ -35,9 +35,12 @@ class SharedChoices:
         self._slots[_EPOCH] = epoch
         self._slots[_CHOICES] += 1
 
+    def has_followed(self, epochs: tuple[int, ...]) -> bool:
+        return cast(int, self._slots[_SOURCE_EPOCHS]) == hash(epochs)
+
     def follow_sources(self, epochs: tuple[int, ...], epoch: int) -> None:
         """Choose the epoch that the sources were set to, unless another process has already seen theirs."""
-        if self._slots[_SOURCE_EPOCHS] != hash(epochs):
+        if not self.has_followed(epochs):
             self.choose_epoch(epoch)
             self._slots[_SOURCE_EPOCHS] = hash(epochs)
 

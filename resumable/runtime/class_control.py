@@ -1,7 +1,6 @@
 """A loader over the user's own `IterableDataset`, whose lanes act as the workers of torch's DataLoader."""
 
-from collections.abc import Iterable, Sized
-from typing import Any
+from collections.abc import Sized
 
 from resumable.changes.building import nodes_of
 from resumable.changes.changeable import SourceCursor
@@ -42,7 +41,7 @@ class ClassControl(TorchControl):
 
     @property
     def _reads_a_round_ahead(self) -> bool:
-        return self._workers > 0
+        return self.options.num_workers > 0
 
     def replay_advice(self) -> str | None:
         """What a late resume costs, if a dataset has to be replayed."""
@@ -68,7 +67,7 @@ class ClassControl(TorchControl):
         return len(dataset) // size if drop_last else -(-len(dataset) // size)
 
     def steps_left(self, drop_last: bool, last_step: LastStep) -> int:
-        return max(0, self.epoch_steps(drop_last, last_step) - self.step_of(self.position))
+        return max(0, self.epoch_steps(drop_last, last_step) - self.step_of(self.current_position()))
 
     def start_of(self, epoch: int) -> Position:
         """A dataset that outlives a pass takes its own state into the next epoch."""
@@ -88,15 +87,6 @@ class ClassControl(TorchControl):
             if encoded and (own_state := from_text(encoded)[0]) is not None:
                 self.classes[0].dataset.load_state_dict(own_state)
 
-    def finish_epoch(self, loader: Iterable[Any]) -> None:
-        """A stateful class is run to its end, where it may reset its own state."""
-        if self.replay_advice():
-            super().finish_epoch(loader)
-            return
-        batches: Any = iter(loader)
-        if not batches.has_next():
-            next(batches, None)
-
     @property
     def _is_bare(self) -> bool:
         settings = self.runtime.own_layout.settings
@@ -104,14 +94,14 @@ class ClassControl(TorchControl):
 
     def _fresh_lanes(self, is_persistent: bool) -> ClassLanes:
         ranks = self.group.world_size if shards_by_rank(self.sharded_by) else 1
-        workers = self._workers if shards_by_worker(self.sharded_by) else min(1, self._workers)
-        if self.chosen_lanes and self.chosen_lanes != ranks * max(1, workers):
-            if self.chosen_lanes % ranks or not shards_by_worker(self.sharded_by):
+        workers = self.options.num_workers if shards_by_worker(self.sharded_by) else min(1, self.options.num_workers)
+        if self.options.lanes and self.options.lanes != ranks * max(1, workers):
+            if self.options.lanes % ranks or not shards_by_worker(self.sharded_by):
                 raise OptionError(
                     f"Each lane of an IterableDataset acts as a worker of one of the {ranks} ranks that it shards "
-                    f"by, so lanes={self.chosen_lanes} cannot work. Leave lanes= out."
+                    f"by, so lanes={self.options.lanes} cannot work. Leave lanes= out."
                 )
-            workers = self.chosen_lanes // ranks
+            workers = self.options.lanes // ranks
         return ClassLanes(ranks, workers, is_persistent)
 
     def _prepare_pass(self, settings: PassSettings) -> tuple[Position, int]:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -26,6 +26,7 @@ from resumable.runtime.epoch_pass import EpochPass, Rounds, Step
 from resumable.runtime.estimate import StepShape
 from resumable.runtime.lane_group import LaneGroup, Seconds, Task
 from resumable.runtime.loader_position import LoaderPosition
+from resumable.runtime.options import LoaderOptions
 from resumable.runtime.running_totals import RunningTotals
 from resumable.runtime.unmapped import no_batch, unmapped
 from resumable.runtime.workers.jobs import run_jobs
@@ -66,21 +67,16 @@ class LoaderControl(LoaderPosition):
     time. The iterator's `has_next` tells an epoch's last batch without taking another.
     """
 
-    def __init__(
-        self, runtime: DatasetRuntime, lanes: int | None, workers: int, batch_size: int | None, sync_timeout: float
-    ) -> None:
-        super().__init__(runtime, lanes, workers, batch_size)
+    def __init__(self, runtime: DatasetRuntime, options: LoaderOptions) -> None:
+        super().__init__(runtime, options)
         self.is_saved_by_trainer = False  # if so, the dataset's own state is harmless and not refused
-        self.seeds_steps = False
-        self.advises_on_lanes = True
-        self.auto_ack = True
+        self._advises_on_lanes = True
         self.stack = StackRules()
         self.last: Step | None = None  # the step just yielded, without its batch
         self.ticket: Ticket | None = None  # of that step
         self.handed_out: dict[str, Any] | None = None  # the latest `public_state_dict`
         self.seconds = Seconds(waiting=0.0)  # for `profile()`
         self.began_at: float | None = None  # the first pass, by `perf_counter`
-        self.sync_timeout = sync_timeout
         self._totals = RunningTotals()
         self._pass: EpochPass | None = None
         self._settings: PassSettings | None = None
@@ -99,11 +95,19 @@ class LoaderControl(LoaderPosition):
         self.default_group = group or self.default_group
         self.stack = rules or self.stack
 
+    def omit_advice_on_lanes(self) -> None:
+        """Called by a training stack that has chosen the lanes itself, so that the user could not follow the advice."""
+        self._advises_on_lanes = False
+
+    def restore_last_step(self, step: Step | None) -> None:
+        """Make `is_padding` and `origins` describe an earlier step, for a caller that has fetched ahead."""
+        self.last = step
+
     # The state
 
     def state_dict(self, gather: bool = False) -> dict[str, Any]:
         """With `gather`, every rank must call it, and it contains all ranks' saved rows unless they are too large."""
-        position = self.saved_position
+        position = self.position_to_save()
         try:
             position = self.with_all_buffers(position) if gather else position
         except collectives.TooManyRowsError:  # better a checkpoint without the rows than none
@@ -126,7 +130,7 @@ class LoaderControl(LoaderPosition):
         channel = self._connect() if self.runtime.snapshot == "rows" else None
         if not channel:
             return True
-        patience = SECONDS_FOR_OTHERS_TO_SAVE if self.group.rank == 0 else self.sync_timeout
+        patience = SECONDS_FOR_OTHERS_TO_SAVE if self.group.rank == 0 else self.options.sync_timeout
         return channel.all_have_come(f"save/{self._position.epoch}/{self._position.step}", patience)
 
     def with_all_buffers(self, position: Position, max_bytes: int = GATHER_BYTES) -> Position:
@@ -138,7 +142,7 @@ class LoaderControl(LoaderPosition):
     ) -> tuple[PipelineSpec, Position, StepShape]:
         """The first arguments of the functions in `runtime.estimate`. None is the current epoch."""
         positions = self.runtime.positions
-        lanes = self.chosen_lanes or self.state(self.position).lanes
+        lanes = self.options.lanes or self.state(self.current_position()).lanes
         start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
         start = self.with_division(start, lanes)
         return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
@@ -152,23 +156,18 @@ class LoaderControl(LoaderPosition):
 
     # A pass
 
-    @property
     def has_unfinished_pass(self) -> bool:
         """Whether the script has left a pass with `break`, and has not asked to continue it."""
-        position = self.position
+        position = self.current_position()
         return bool(position.step and not self._loaded and not position.to_skip and not self.acknowledgements.oldest)
 
     def leave_unfinished_pass(self) -> None:
         """For a dataset that is not wrapped, whose every `iter()` starts a new pass as in torch."""
-        if self.has_unfinished_pass:
-            self.move_to(self.start_of(self.position.epoch + 1))
-
-    def finish_epoch(self, loader: Iterable[Any]) -> None:
-        """Move from a loaded epoch's last step to the next epoch."""
-        self.set_epoch(self.position.epoch + 1)
+        if self.has_unfinished_pass():
+            self.move_to(self.start_of(self.current_position().epoch + 1))
 
     def start(self, settings: PassSettings) -> None:
-        position = self.position
+        position = self.current_position()
         self.began_at = self.began_at or perf_counter()
         if self.runtime.lacks_process_group and self.group.world_size > 1:
             raise no_process_group()
@@ -191,9 +190,9 @@ class LoaderControl(LoaderPosition):
 
     def return_to_waiting_batches(self) -> None:
         """Go back to the oldest batch that a loop fetched and did not acknowledge before it broke off."""
-        position = self.position
-        if not self.auto_ack and position.step and self.acknowledgements.oldest:
-            self.move_to(self.saved_position)
+        position = self.current_position()
+        if not self.options.auto_ack and position.step and self.acknowledgements.oldest:
+            self.move_to(self.position_to_save())
 
     @property
     def has_open_pass(self) -> bool:
@@ -215,7 +214,7 @@ class LoaderControl(LoaderPosition):
         return self.last.rows[self.group.rank] if self.last else 0
 
     def metrics(self) -> dict[str, float]:
-        position = self.position
+        position = self.current_position()
         waiting = min(1.0, self.seconds["waiting"] / (perf_counter() - self.began_at)) if self.began_at else 0.0
         return metrics_of(position, self._totals.at(position), self.runtime.positions.source_names(position), waiting)
 
@@ -232,7 +231,7 @@ class LoaderControl(LoaderPosition):
         """The next step. At the end it returns None, and moves the position to the next epoch."""
         with self.moving:
             self._prepare_step()
-            step = self._advance(EpochPass.next_step) if self.auto_ack else self._next_waiting_step()
+            step = self._advance(EpochPass.next_step) if self.options.auto_ack else self._next_waiting_step()
             self._is_resuming = False
             if step is None:
                 self._go_on_at(self.start_of(self._position.epoch + 1))
@@ -243,13 +242,19 @@ class LoaderControl(LoaderPosition):
                 return self.next_step()
             self.last = Step(None, step.origins, step.rows)
             self.ticket = self._position.epoch, self._position.step
-            if self.seeds_steps and (self.auto_ack or self.acknowledgements.oldest_ticket == self.ticket):
+            if self.options.seed_steps and (
+                self.options.auto_ack or self.acknowledgements.oldest_ticket == self.ticket
+            ):
                 seed_training(self.step_key())
             return step
 
     def acknowledge(self, ticket: Ticket | None) -> None:
         """Mark a batch as consumed. With `seed_steps`, also seed for the waiting batch that is trained on next."""
-        if self.seeds_steps and self._fetching_thread != threading.get_ident() and has_seeded(self._fetching_thread):
+        if (
+            self.options.seed_steps
+            and self._fetching_thread != threading.get_ident()
+            and has_seeded(self._fetching_thread)
+        ):
             raise OptionError(
                 "seed_steps=True cannot make dropout reproducible here: another thread runs the dataset's functions "
                 "in this process, and both threads share the global RNGs. Pass num_workers=1 or more."
@@ -258,7 +263,7 @@ class LoaderControl(LoaderPosition):
             before = self.acknowledgements.oldest_ticket
             self.acknowledgements.acknowledge(ticket)
             oldest = self.acknowledgements.oldest_ticket
-            if self.seeds_steps and oldest not in (None, before):
+            if self.options.seed_steps and oldest not in (None, before):
                 seed_training(self.step_key(oldest))
 
     def _prepare_step(self) -> None:
@@ -349,7 +354,7 @@ class LoaderControl(LoaderPosition):
     def _prepare_pass(self, settings: PassSettings) -> tuple[Position, int]:
         """The position at which the lanes start, and their number. Every rank calls it."""
         runtime = self.runtime
-        lanes = (runtime.on_change == "continue" and self.chosen_lanes) or self.state(self._position).lanes
+        lanes = (runtime.on_change == "continue" and self.options.lanes) or self.state(self._position).lanes
         terms = dataset_terms(runtime, self._position, settings.batching, settings.last_step)
         position, _ = self._agreed({**terms, "lanes": lanes}, None)
         if runtime.positions.needs_change(position, lanes):
@@ -361,7 +366,7 @@ class LoaderControl(LoaderPosition):
             diagnostics.log(_resume_line(self.state(position), self.group.world_size))
         with runtime.announcer.collecting(), diagnostics.telling_if_slow("asking for the sizes of the files"):
             position = runtime.positions.with_sizes(position, lanes, self._share(run_here))
-        if self.advises_on_lanes:
+        if self._advises_on_lanes:
             workers = max(1, settings.worker_options["num_workers"])
             advise_on_lanes(runtime.announcer, lanes, self.group, workers, bool(self._connect()))
         return self.with_division(position, lanes), lanes
@@ -371,7 +376,7 @@ class LoaderControl(LoaderPosition):
         position = self._position
         by_rank = [(position.layout.value.seed or 0, message)]
         if channel := self._connect():
-            ahead = self.saved_position.ahead if self._loaded else None
+            ahead = self.position_to_save().ahead if self._loaded else None
             by_rank = require_agreement(channel, self.runtime, position._replace(ahead=ahead), terms, by_rank[0])
         if not position.layout.value.rank_seeds:
             seeds = tuple(seed for seed, _ in by_rank)
@@ -470,7 +475,7 @@ class LoaderControl(LoaderPosition):
         if len(group.members) < 2:
             return None
         if not self._channel or self._channel.broken or self._channel.group != group:
-            self._channel = Channel(group, self.sync_timeout, "loader")
+            self._channel = Channel(group, self.options.sync_timeout, "loader")
         return self._channel
 
 

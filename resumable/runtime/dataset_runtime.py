@@ -81,18 +81,35 @@ class DatasetRuntime:
 
     def follow_source_epoch(self, run: Position) -> None:
         """Treat a `set_epoch` on a wrapped source, since the last call, as one on the dataset."""
-        own = self.builds.fresh.source.epochs
-        epochs = tuple(int(each.current) for each in own)
+        epochs = self._current_source_epochs()
+        if (epoch := self._changed_source_epoch(epochs, run)) is not None:
+            self.choices.follow_sources(epochs, epoch)
+            self._source_epochs = epochs
+
+    def new_source_epoch(self, run: Position) -> int | None:
+        """Return the epoch that `follow_source_epoch` would choose, if any."""
+        epochs = self._current_source_epochs()
+        epoch = self._changed_source_epoch(epochs, run)
+        return None if self.choices.has_followed(epochs) else epoch
+
+    def _current_source_epochs(self) -> tuple[int, ...]:
+        return tuple(int(source.current) for source in self.builds.fresh.source.epochs)
+
+    def _changed_source_epoch(self, epochs: tuple[int, ...], run: Position) -> int | None:
         if epochs == self._source_epochs or not rules_of(run.layout.value).follows_source_epoch:
-            return
-        chosen = {epoch for epoch, each in zip(epochs, own, strict=True) if epoch != each.unset} or {epochs[0]}
+            return None
+        sources = self.builds.fresh.source.epochs
+        chosen = {epoch for epoch, source in zip(epochs, sources, strict=True) if epoch != source.unset} or {epochs[0]}
         if len(chosen) > 1:
             raise OptionError(
                 f"The sources were set to different epochs, {sorted(chosen)}, and a dataset has only one. Give them "
                 "the same, or call set_epoch on the loader or on the ResumableDataset."
             )
-        self.choices.follow_sources(epochs, chosen.pop())
-        self._source_epochs = epochs
+        return chosen.pop()
+
+    def ignore_saved_rows(self) -> None:
+        """Rebuild the shuffle buffers from positions, for a tool that has not read a checkpoint's saved rows."""
+        self.snapshot = "positions"
 
     # Ranks and callers
 

@@ -10,9 +10,9 @@ from resumable.streams.lane import rows_of_lane
 
 def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) -> int:
     """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
-    position = control.position
+    position = control.current_position()
     ranks = control.group.world_size
-    lanes = max(control.chosen_lanes or 0, len(position.cursors))
+    lanes = max(control.options.lanes or 0, len(position.cursors))
     if not position.layout.value.is_undisturbed or control.runtime.positions.needs_change(position, lanes):
         rows = (control.runtime.positions.spec_at(position).plan.count(0, 1) or 0) - position.rows
         return max(0, rows) // ((control.batch_size or 1) * ranks) + -(-(lanes + 1) // ranks)
@@ -23,9 +23,9 @@ def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) ->
 def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
     """This rank's steps in an epoch, after each lane has yielded so many rows."""
     batches = []
-    spec = control.runtime.positions.spec_at(control.position)
-    lanes = control.state(control.position).lanes
-    position = control.position if given else control.start_of(control.position.epoch)
+    spec = control.runtime.positions.spec_at(control.current_position())
+    lanes = control.state(control.current_position()).lanes
+    position = control.current_position() if given else control.start_of(control.current_position().epoch)
     layout = control.with_division(position, lanes).layout.value
     for lane in range(lanes):
         rows = rows_of_lane(spec.plan, layout, lane, lanes)

@@ -8,7 +8,7 @@ import torch
 
 from resumable.changes.building import is_one_indexed_source
 from resumable.errors import OptionError, StateMismatchError
-from resumable.formats.rules import Rules, rules_of
+from resumable.formats.rules import rules_of
 from resumable.order.dealing import Dealing
 from resumable.order.recipes import Weights, scaled
 from resumable.order.rng import Key, seed_from
@@ -16,6 +16,7 @@ from resumable.runtime.acknowledgements import Acknowledgements
 from resumable.runtime.dataset_runtime import DatasetRuntime
 from resumable.runtime.distributed.group import DataParallelGroup, whole_job
 from resumable.runtime.loading import accept
+from resumable.runtime.options import LoaderOptions
 from resumable.runtime.weight_requests import WeightRequests
 from resumable.sources.base import announce_epoch
 from resumable.state.ahead import Ahead, DoneSteps, Ticket, WeightChange
@@ -33,18 +34,16 @@ class LoaderPosition:
     way. Saving, acknowledging and `set_weights` do not wait. `moving` is acquired before the acknowledgements' lock.
     """
 
-    def __init__(self, runtime: DatasetRuntime, lanes: int | None, workers: int, batch_size: int | None) -> None:
+    def __init__(self, runtime: DatasetRuntime, options: LoaderOptions) -> None:
         self.runtime = runtime
-        self.batch_size = self.asked_batch_size = batch_size  # a stack may divide it among the ranks
+        self.options = options
+        self.batch_size = options.batch_size  # of one rank
         self.default_group: DataParallelGroup | None = None  # a stack's data-parallel ranks
         self.acknowledgements = Acknowledgements()
-        self.chosen_lanes = lanes
-        self._workers = workers
         self._position = runtime.positions.start_of(0)
         self._loaded: Position | None = None  # until the next pass
         self._loaded_lanes: int | None = None
         self._choices_seen = 0
-        self.generator: torch.Generator | None = None  # the loader's
         self._begun: tuple[WrittenLayout, WrittenLayout] | None = None  # the layout before and after a pass's start
         self.moving = PicklableLock()
         self._fetching_thread: int | None = None  # the one that asked for the latest batch
@@ -64,8 +63,20 @@ class LoaderPosition:
         return self.runtime.group(self.default_group)
 
     @property
-    def position(self) -> Position:
-        """Where the loader stands, after any `set_epoch` on the dataset or, between two passes, on its source."""
+    def epoch_and_step(self) -> tuple[int, int]:
+        """The epoch and the step that `current_position` would return. Reading them moves nothing."""
+        epoch = None if self.has_open_pass else self.runtime.new_source_epoch(self._position)
+        if epoch is None and self.runtime.choices.count != self._choices_seen:
+            epoch = self.runtime.choices.epoch
+        position = self._position if epoch is None else self._loaded_position_for(epoch)
+        return (position.epoch, self.step_of(position)) if position else (epoch or 0, 0)
+
+    @property
+    def source_names(self) -> list[str]:
+        return self.runtime.positions.source_names(self._position)
+
+    def current_position(self) -> Position:
+        """Apply any `set_epoch` on the dataset or, between two passes, on its source. Return the position."""
         if not self.has_open_pass:
             self.runtime.follow_source_epoch(self._position)
         if self.runtime.choices.count != self._choices_seen:
@@ -75,8 +86,7 @@ class LoaderPosition:
                     self.announce_epochs()
         return self._position
 
-    @property
-    def saved_position(self) -> Position:
+    def position_to_save(self) -> Position:
         """The position from which a resume continues. It lies before the oldest batch that waits."""
         self.choose_seed()
         with self.acknowledgements.lock:
@@ -99,28 +109,15 @@ class LoaderPosition:
     def maybe_endless(self) -> bool:
         return self.runtime.positions.spec_at(self._position).plan.traits.maybe_endless
 
-    @property
-    def rules(self) -> Rules:
-        """The order rules that this run follows."""
-        return rules_of(self._position.layout.value)
-
     def step_of(self, position: Position) -> int:
         """The steps yielded or skipped."""
         return position.step + -(-position.to_skip // self.group.world_size)
 
     def state(self, position: Position) -> State:
-        known = len(position.cursors) or self.chosen_lanes or self._loaded_lanes
-        return State(position, known or self.group.world_size * max(1, self._workers), None, self.runtime.snapshot)
-
-    # Holding the saved position back, for a training stack
-
-    def hold(self) -> None:
-        """Keep the saved position here, until `release`."""
-        self.acknowledgements.hold(self.position)
-
-    def release(self, keep_last: bool = False) -> None:
-        """Let the saved position move on. With `keep_last`, it moves only as far as the latest `hold`."""
-        self.acknowledgements.acknowledge_all(keep_last)
+        known = len(position.cursors) or self.options.lanes or self._loaded_lanes
+        return State(
+            position, known or self.group.world_size * max(1, self.options.num_workers), None, self.runtime.snapshot
+        )
 
     # Moves
 
@@ -137,13 +134,36 @@ class LoaderPosition:
                 self._fetched_epoch = position.ahead.fetched_epoch if position.ahead else 0
                 self._runs_on_to = 0
 
+    def set_option(self, name: str, value: Any) -> None:
+        """Called by the loader when the script assigns one of its attributes."""
+        self.options = self.options._replace(**{name: value})
+
+    def replace_dataset(self, runtime: DatasetRuntime) -> None:
+        """Read another form of the same dataset. Call it before the first pass."""
+        position = self.current_position()
+        self.runtime = runtime
+        self.move_to(runtime.positions.start_of(position.epoch)._replace(to_skip=position.to_skip))
+
+    def split_batches(self) -> None:
+        """Treat the loader's batch size as that of all ranks together, unless a resumed run began without that."""
+        ranks = self.group.world_size
+        total = self.options.batch_size
+        if ranks == 1:
+            return
+        if not total or total % ranks:
+            raise OptionError(
+                f"split_batches=True needs a batch size that is a multiple of the {ranks} ranks, and not {total}. "
+                "Change the batch size, or leave that option out."
+            )
+        is_split = rules_of(self._position.layout.value).follows_trainer_options
+        self.batch_size = total // ranks if is_split else total
+
     def start_of(self, epoch: int) -> Position:
         return self.runtime.positions.start_of(epoch, self._position)
 
     def set_epoch(self, epoch: int) -> None:
         with self.moving:
-            loaded = self._loaded
-            if loaded and loaded.epoch <= epoch <= max(loaded.epoch, self._fetched_epoch):
+            if loaded := self._loaded_position_for(epoch):
                 # The uninterrupted run also trained on the waiting batches of an earlier epoch after this call.
                 self.move_to(loaded)
                 self._runs_on_to = epoch
@@ -151,6 +171,11 @@ class LoaderPosition:
                 self._go_on_at(self.start_of(epoch))
             else:
                 self.move_to(self.start_of(epoch))
+
+    def _loaded_position_for(self, epoch: int) -> Position | None:
+        """Return the loaded position, if `set_epoch(epoch)` keeps it."""
+        loaded = self._loaded
+        return loaded if loaded and loaded.epoch <= epoch <= max(loaded.epoch, self._fetched_epoch) else None
 
     def announce_epochs(self) -> None:
         """Call `set_epoch` on the user's dataset and sampler: now, and at the start of each later pass."""
@@ -177,14 +202,14 @@ class LoaderPosition:
 
     def skip(self, batches: int) -> None:
         with self.moving:
-            before = self.position
+            before = self.current_position()
             after = before._replace(to_skip=before.to_skip + batches)
             if batches and self.acknowledgements.oldest:
                 self.acknowledgements.note_done(DoneSteps(before.epoch, self.step_of(before) + 1, self.step_of(after)))
             self._amend(after)
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
-        _require_members(self.position, weights)
+        _require_members(self.current_position(), weights)
         with self.acknowledgements.lock:
             if self._fetching_thread not in (None, threading.get_ident()) or self._weight_requests.latest:
                 self._weight_requests.add(scaled(weights))
@@ -225,7 +250,7 @@ class LoaderPosition:
 
     def choose_seed(self) -> None:
         """Record the script's seed, unless the run has one. At the first pass, that of rank 0 replaces it."""
-        if self.position.layout.value.seed is None:
+        if self.current_position().layout.value.seed is None:
             with self.moving:
                 self._amend(self._position.with_layout(seed=self._script_seed()))
 
@@ -234,8 +259,8 @@ class LoaderPosition:
         # Ranks outside the group cannot be asked for their seed, and some of them may need the same batches.
         if source.names_seed or self.group.world_size != whole_job().world_size:
             return 0
-        if self.generator:
-            return self.generator.initial_seed()
+        if self.options.generator:
+            return self.options.generator.initial_seed()
         if source.default_seed is not None:
             return source.default_seed
         return torch.initial_seed() if torch.initial_seed() < LEAST_UNCHOSEN_SEED else 0
@@ -265,7 +290,7 @@ class LoaderPosition:
         """Move within the epoch. The move also applies if `set_epoch` then names a loaded state's epoch."""
         self._position = position
         if self._loaded and self._loaded.epoch == position.epoch:
-            self._loaded = self.saved_position
+            self._loaded = self.position_to_save()
 
     def _apply_weights(self, weights: Weights) -> None:
         self.acknowledgements.plan_change(self._weight_change(weights))
@@ -294,7 +319,7 @@ class LoaderPosition:
         if not ahead or not ahead.done:
             return
         is_alike = (ahead.world_size, ahead.batch_size) == (self.group.world_size, self.batch_size or 0)
-        if not is_alike or self.runtime.positions.needs_change(position, self.chosen_lanes or lanes):
+        if not is_alike or self.runtime.positions.needs_change(position, self.options.lanes or lanes):
             raise StateMismatchError(
                 "The state was saved while an earlier batch waited for ack() and later ones were done. Those are known "
                 f"by their steps, so resume on {ahead.world_size} rank(s), with batch_size={ahead.batch_size or None} "

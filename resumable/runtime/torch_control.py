@@ -16,7 +16,7 @@ class TorchControl(LoaderControl):
 
     def start(self, settings: PassSettings) -> None:
         # The script's RNG advances as under torch's DataLoader, so that its dropout stays the same.
-        position = self.position
+        position = self.current_position()
         is_later_pass = position.layout.value.rank_seeds and not position.cursors
         if is_later_pass and not self.is_saved_by_trainer and not settings.worker_options["persistent_workers"]:
             self._draw()
@@ -26,8 +26,8 @@ class TorchControl(LoaderControl):
         """The user's sampler or class must run only once for each pass, so a skip loads its rows."""
 
     def _draw(self) -> int:
-        device = self.generator.device if self.generator else "cpu"
-        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=self.generator))
+        device = self.options.generator.device if self.options.generator else "cpu"
+        return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=self.options.generator))
 
     def _log_resume(self, position: Position) -> None:
         if self._loaded:

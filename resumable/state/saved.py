@@ -14,6 +14,7 @@ from resumable.state.layout import Layout
 FORMAT_VERSION = 6
 KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
+SAVED_ALONE = "saved_alone"  # a training stack adds this key to a state that lacks the other ranks' buffered rows
 MOST_LANES = 1 << 16
 BAD_PLACES_KEPT = 3
 MOST_LANES_VALIDATED = 64  # as a state is loaded; the checksum covers the others, and their hosts parse them

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from resumable.errors import DamagedStateError
-from resumable.formats.reading import parse_state
-from resumable.formats.rules import CURRENT, Rules, rules_of
+from resumable.formats.rules import Rules
+from resumable.interface import (
+    order_rules_of,
+)
 from resumable.state.saved import KEY, TRAINER_FILE
 
 TRAINER_STATE = "trainer_state.json"  # the last file that a Trainer writes, so it marks the folder as complete
@@ -44,7 +46,7 @@ class Start(NamedTuple):
 
     @property
     def rules(self) -> Rules:
-        return rules_of(parse_state(self.state).position.layout.value) if self.state else CURRENT
+        return order_rules_of(self.state)
 
     def stock_epoch(self, saves_by_epoch: bool) -> tuple[int, bool]:
         """For a checkpoint without our state: the epoch to start, and whether some of its data has been trained on."""

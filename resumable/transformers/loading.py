@@ -8,12 +8,15 @@ from functools import partial
 from typing import Any
 
 from resumable.accelerate import PreparedLoader, on_device, split_batches
-from resumable.changes.building import is_one_indexed_source
-from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError
-from resumable.loader import ResumableDataLoader, control_of, wrapped_dataset
-from resumable.streams.base import walk
-from resumable.streams.packing.packers import SOURCE_IDS, Packed
+from resumable.interface import (
+    ResumableDataLoader,
+    ResumableDataset,
+    StackSettings,
+    dataset_info,
+    stack_loader,
+)
+from resumable.streams.packing.packers import SOURCE_IDS
 from resumable.transformers import stand_ins, trl_options
 from resumable.transformers.packed import Collator, PackedCollator
 from resumable.transformers.separation import Separation
@@ -56,7 +59,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
                 return super().evaluation_loop(dataloader, *args, **kwargs)._replace(num_samples=dataloader.rows_given)
         finally:
             self.args.average_tokens_across_devices = averages
-            control_of(dataloader.loader).close()
+            stack_loader(dataloader.loader).close()
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().prediction_step(*args, **kwargs)
@@ -66,7 +69,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
     def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
         """Gather a step's results. The Trainer repeats its loss for a batch of a fixed size, and ours may have any."""
         if self._has_loss_to_gather:
-            data = data[:1].repeat(control_of(loader.loader).own_rows)
+            data = data[:1].repeat(stack_loader(loader.loader).info().rank_rows)
         self._has_loss_to_gather = False
         return self.accelerator.gather_for_metrics(data, self.args.eval_use_gather_object)
 
@@ -76,7 +79,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         collator, finish = self._collation(dataset, description)
         if description == "Training":
             dataset = self._shuffled(dataset)
-            drop_last = self.args.dataloader_drop_last and not runtime_of(dataset).gives_batches
+            drop_last = self.args.dataloader_drop_last and not dataset_info(dataset).gives_batches
             loader = self._loader(dataset, batch_size, collator, drop_last=drop_last, **self._train_options)
             self._require_even_batches(loader)
         elif getattr(self.args, "use_legacy_prediction_loop", False):
@@ -84,9 +87,9 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         else:
             # A stream's predictions are in its own order only with one lane.
             has_predictions = description == "test" or self.compute_metrics is not None
-            keeps_order = has_predictions and not is_one_indexed_source(runtime_of(dataset).plan)
+            keeps_order = has_predictions and not dataset_info(dataset).is_one_indexed_source
             loader = self._loader(dataset, batch_size, collator, lanes=1 if keeps_order else None)
-            control_of(loader).advises_on_lanes = not keeps_order
+            stack_loader(loader).configure(StackSettings(chose_lanes=keeps_order))
         split_batches(self.accelerator, loader)
         prepared = FinishingLoader(self.accelerator, loader, finish)
         return self._for_training(prepared) if description == "Training" else prepared
@@ -99,7 +102,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
 
     def _collation(self, dataset: ResumableDataset, description: str) -> tuple[Collator, Finish]:
         without_unused_columns = self._get_collator_with_removed_columns(list, description=description)
-        if packers := _packers(dataset):
+        if packers := dataset_info(dataset).packers:
             separates = any(packer.separate for packer in packers)
             collator = PackedCollator(self.data_collator, without_unused_columns, separates)
             masking = replace(collator, label_masks=trl_options.label_masks(dataset, self.args))
@@ -116,7 +119,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         settings = self.args
         return ResumableDataLoader(
             dataset,
-            None if runtime_of(dataset).gives_batches else size,
+            None if dataset_info(dataset).gives_batches else size,
             collate_fn=collator,
             num_workers=settings.dataloader_num_workers,
             pin_memory=settings.dataloader_pin_memory,
@@ -128,7 +131,8 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         )
 
     def _require_even_batches(self, loader: ResumableDataLoader) -> None:
-        if not self.accelerator.even_batches and loader.last_step == "pad" and control_of(loader).group.world_size > 1:
+        world_size = stack_loader(loader).info().world_size
+        if not self.accelerator.even_batches and loader.last_step == "pad" and world_size > 1:
             raise OptionError(
                 "With even_batches=False no batch may be repeated, and a Trainer needs one on every rank at each step. "
                 'Leave that option out, or give the Trainer last_step="drop".'
@@ -138,7 +142,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
 @contextmanager
 def hiding_source_ids(model: Any, loader: ResumableDataLoader) -> Iterator[None]:
     """`compute_loss` gets that column among its inputs. The model gets it only if its `forward` names it."""
-    has_them = any(packer.source_ids for packer in _packers(wrapped_dataset(loader)))
+    has_them = any(packer.source_ids for packer in dataset_info(stack_loader(loader).info().dataset).packers)
     if not has_them or SOURCE_IDS in inspect.signature(model.forward).parameters:
         yield
         return
@@ -148,10 +152,6 @@ def hiding_source_ids(model: Any, loader: ResumableDataLoader) -> Iterator[None]
 
 def _without_source_ids(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     return args, {name: value for name, value in kwargs.items() if name != SOURCE_IDS}
-
-
-def _packers(dataset: ResumableDataset) -> list[Packed]:
-    return [plan for plan in walk(runtime_of(dataset).plan) if isinstance(plan, Packed)]
 
 
 def _unchanged(batch: Any) -> Any:

@@ -7,7 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from resumable.accelerate import taken_over
-from resumable.loader import ResumableDataLoader, as_resumable, can_take_over, control_of
+from resumable.interface import (
+    ResumableDataLoader,
+    StackSettings,
+    as_resumable,
+    can_take_over,
+    stack_loader,
+)
 from resumable.streams.rows.randomness import seeded
 
 
@@ -41,7 +47,7 @@ def resumable_form(accelerator: Any, make_loader: Callable[[], Any], **options: 
     # The Trainer's sampler for "batch_rebalance" is the rank's own.
     if loader in prepared and type(loader.batch_sampler).__name__ != "BatchRebalanceSampler":
         return taken_over(accelerator, resumable)
-    control_of(resumable).attach_to_trainer()
+    stack_loader(resumable).configure(StackSettings(saves_state=True))
     return resumable
 
 

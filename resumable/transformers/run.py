@@ -12,9 +12,12 @@ from typing import Any, NamedTuple, cast
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
-from resumable.loader import ResumableDataLoader, control_of, steps_left
+from resumable.interface import (
+    Batches,
+    ResumableDataLoader,
+    stack_loader,
+)
 from resumable.order.rng import Key
-from resumable.runtime.batches import Batches
 from resumable.streams.rows.randomness import seed_training
 from resumable.transformers.checkpoints import RunProgress, Start
 
@@ -44,10 +47,10 @@ class BatchUse(NamedTuple):
     turns: int = 1  # how many of its own a wrapper makes of each
 
 
-class Run(TrainerCallback):  # type: ignore[misc]
+class Run(TrainerCallback):
     def __init__(self, loader: ResumableDataLoader, args: Any, max_steps: int, start: Start, use: BatchUse) -> None:
         self.loader = loader
-        self._control = control_of(loader)
+        self._control = stack_loader(loader)
         self._args = args
         self._repeats = use.repeats
         # The Trainer fetches a whole accumulation before it trains on any of it, so the seeding moves to `seed_step`.
@@ -66,15 +69,13 @@ class Run(TrainerCallback):  # type: ignore[misc]
         self._steps_a_batch = use.repeats * use.turns
         self._epochs = None if max_steps > 0 else args.num_train_epochs
         self._length = self._left = self._estimated = 0
-        self._trained_step = self._control.position.step
+        self._trained_step = self._control.position().step
         try:
             self._length = len(loader)
-            self._left = steps_left(loader)
+            self._left = self._control.steps_left()
         except TypeError:
             if self._needs_steps_ahead():
-                self._estimated = start.figures.estimated_steps or max(
-                    1, self._control.once_for_the_job(loader.estimate)["steps"]
-                )
+                self._estimated = start.figures.estimated_steps or max(1, self._control.estimate()["steps"])
         self.max_steps = max_steps if max_steps > 0 else self._steps_for_epochs(start.global_step)
         self._outlasts_estimate = bool(self._estimated) and not args.num_train_epochs % 1
         is_at_limit = start.global_step >= self.max_steps and not self._outlasts_estimate
@@ -97,7 +98,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
             batch = self._batch
             self._repeats_done = (self._repeats_done + 1) % self._repeats
             self._batch = batch if self._repeats_done else None
-            self._keys.append(self._control.step_key())
+            self._keys.append(self._control.position().seed_key)
             yield batch
 
     def settle_save(self, state: Any, control: Any) -> bool:
@@ -195,7 +196,7 @@ class Run(TrainerCallback):  # type: ignore[misc]
     def _note_trained(self) -> None:
         """Release the batches of an optimizer step. One that has repeats left still waits."""
         self._control.release(keep_last=self._batch is not None)
-        self._trained_step = self._control.position.step
+        self._trained_step = self._control.position().step
         self._repeats_trained = self._repeats_done
 
     def _updates(self, steps: int) -> int:

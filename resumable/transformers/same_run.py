@@ -8,12 +8,14 @@ import torch.distributed as dist
 from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from resumable.runtime.distributed.group import whole_job
+from resumable.interface import (
+    whole_job,
+)
 from resumable.transformers.checkpoints import RunProgress, Start
 from resumable.transformers.run import Run
 
 
-class LossSums(TrainerCallback):  # type: ignore[misc]
+class LossSums(TrainerCallback):
     """Saves and restores the Trainer's sums of the loss: since the last logging step, and over the whole run."""
 
     def __init__(self, trainer: Any, start: Start) -> None:
@@ -54,7 +56,7 @@ class LossSums(TrainerCallback):  # type: ignore[misc]
         )
 
 
-class JitCheckpointing(TrainerCallback):  # type: ignore[misc]
+class JitCheckpointing(TrainerCallback):
     """For `enable_jit_checkpoint`. The stock callback would save within a step, and on each rank alone."""
 
     def __init__(self, stock: Any, run: Run, accelerator: Any) -> None:

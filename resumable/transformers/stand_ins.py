@@ -6,7 +6,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from resumable.dataset import ResumableDataset
+from resumable.interface import (
+    ResumableDataset,
+)
 from resumable.sources.huggingface.samples import PreparedSample
 
 

@@ -9,10 +9,16 @@ from typing import Any
 from transformers import Trainer
 
 from resumable.accelerate import split_batches, ulysses_ranks
-from resumable.dataset import ResumableDataset, runtime_of
 from resumable.default_shuffle import shuffled_for_trainer
 from resumable.errors import OptionError, StateMismatchError
-from resumable.loader import SYNC_TIMEOUT, ResumableDataLoader, control_of
+from resumable.interface import (
+    SYNC_TIMEOUT,
+    ResumableDataLoader,
+    ResumableDataset,
+    StackSettings,
+    dataset_info,
+    stack_loader,
+)
 from resumable.order.steps import LastStep
 from resumable.state.progress import bounded
 from resumable.support.diagnostics import Announcer
@@ -161,7 +167,7 @@ class ResumableTrainerMixin(LoadingMixin):
         super()._maybe_log_save_evaluate(loss_sum, *args, **kwargs)
 
     def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
-        tables_seed = order.seed_for_tables(self.args, runtime_of(dataset).gives_batches)
+        tables_seed = order.seed_for_tables(self.args, dataset_info(dataset).gives_batches)
         own_seed = self.args.seed if getattr(self.args, "shuffle_dataset", False) else None  # TRL's
         return shuffled_for_trainer(dataset, own_seed if tables_seed is None else tables_seed, own_seed)
 
@@ -189,7 +195,7 @@ class ResumableTrainerMixin(LoadingMixin):
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         if self._run:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-            state = control_of(self._run.loader).state_dict(gather=True)
+            state = stack_loader(self._run.loader).state_dict(gather=True)
             figures = self._loss_sums.added_to(self._run.figures)._replace(own=self._save_own_state(folder))
             if self.args.should_save:
                 checkpoints.save(folder, state, self.state, figures)
@@ -224,8 +230,7 @@ class ResumableTrainerMixin(LoadingMixin):
     def _load(self, loader: ResumableDataLoader) -> None:
         assert self._start
         start = self._start[0]
-        control = control_of(loader)
-        control.attach_to_trainer()
+        stack_loader(loader).configure(StackSettings(saves_state=True))
         if start.state:
             loader.load_state_dict(start.state)
         elif start.folder:
@@ -274,13 +279,12 @@ class ResumableTrainerMixin(LoadingMixin):
 
 def _start_epoch_again(loader: ResumableDataLoader, epoch: int) -> None:
     cause = f"This checkpoint was saved in the middle of epoch {epoch} without resumable, so it has no data position."
-    runtime = control_of(loader).runtime
-    if runtime.on_change != "restart":
+    if not stack_loader(loader).info().restarts_on_change:
         raise StateMismatchError(
             f"{cause} Its batches would be trained on again. Resume from a checkpoint at an epoch's end, or give the "
             'ResumableDataset on_change="restart" to start that epoch\'s data afresh.'
         )
-    runtime.announcer.warn(f'{cause} That epoch\'s data starts afresh (on_change="restart").')
+    Announcer().warn(f'{cause} That epoch\'s data starts afresh (on_change="restart").')
 
 
 def _own_loading(trainer: str, method: str) -> OptionError:

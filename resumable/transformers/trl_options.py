@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from resumable.dataset import ResumableDataset, arguments_of, undivided
 from resumable.errors import OptionError
+from resumable.interface import (
+    ResumableDataset,
+    arguments_of,
+    undivided,
+)
 from resumable.sources.base import SourceSpec, each_alone
 from resumable.support import diagnostics
 from resumable.transformers.stand_ins import first_row

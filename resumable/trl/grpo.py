@@ -12,10 +12,15 @@ from typing import Any
 
 from trl import GRPOTrainer
 
-from resumable.dataset import ResumableDataset, runtime_of, undivided
 from resumable.default_shuffle import STREAM_BUFFER, shuffled_for_trainer
 from resumable.errors import OptionError
-from resumable.loader import control_of
+from resumable.interface import (
+    ResumableDataset,
+    StackSettings,
+    dataset_info,
+    stack_loader,
+    undivided,
+)
 from resumable.sources.huggingface.samples import is_stream, table_of
 from resumable.transformers import checkpoints, stand_ins
 from resumable.transformers.checkpoints import Start
@@ -46,7 +51,7 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         dataset = undivided(self._shuffled(self.train_dataset))
         if self.accelerator.split_batches:
             raise OptionError("GRPO divides each generation among the ranks itself. Leave out split_batches=True.")
-        if runtime_of(dataset).gives_batches:
+        if dataset_info(dataset).gives_batches:
             raise OptionError("GRPO needs as many prompts in each batch. Leave out batch_by_length or bucket.")
         prompts = args.generation_batch_size // self.num_generations
         own = self._train_batch_size * args.steps_per_generation
@@ -59,7 +64,7 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         loader = self._loader(
             dataset, prompts, collator, drop_last=drops or args.dataloader_drop_last, **self._train_options
         )
-        control_of(loader).advises_on_lanes = False
+        stack_loader(loader).configure(StackSettings(chose_lanes=True))
         if not self._start:
             return loader
         self._step = start.figures.repeats_done

@@ -8,8 +8,12 @@ from typing import Any
 from trl.data_utils import is_conversational
 
 from resumable import sources
-from resumable.dataset import ResumableDataset, arguments_of, rebuilt
 from resumable.errors import InvalidRowError, OptionError
+from resumable.interface import (
+    ResumableDataset,
+    arguments_of,
+    rebuilt,
+)
 from resumable.sources.base import Options, Source, SourceSpec, with_leaves
 from resumable.sources.huggingface.samples import NotedStage, PreparedSample
 from resumable.transformers.trl_options import first_rows

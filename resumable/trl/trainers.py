@@ -7,8 +7,11 @@ from typing import Any
 from trl import DPOTrainer, SFTTrainer
 from trl.data_utils import is_conversational, is_conversational_from_value
 
-from resumable.dataset import ResumableDataset, runtime_of
 from resumable.errors import OptionError
+from resumable.interface import (
+    ResumableDataset,
+    dataset_info,
+)
 from resumable.sources.huggingface.samples import is_stream, is_table
 from resumable.transformers import ResumableTrainerMixin, checkpoints, order, stand_ins
 from resumable.trl import preparation
@@ -75,7 +78,8 @@ def _has_single_rows(sample: Any) -> bool:
     """Whether it stands for a dataset whose rows have not been packed or put into lists."""
     if (dataset := stand_ins.real(sample)) is sample:
         return False
-    return not runtime_of(dataset).gives_batches and not runtime_of(dataset).plan.traits.gives_packed_rows
+    info = dataset_info(dataset)
+    return not info.gives_batches and not info.gives_packed_rows
 
 
 class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]

@@ -20,7 +20,7 @@ from resumable.runtime.sampled import samplers
 from resumable.runtime.sampled.fetching import BatchLoader
 from resumable.runtime.sampled.indices import IndexPass, PassPlan, SamplerCursor
 from resumable.runtime.sampled.rounds import SampledLane
-from resumable.runtime.sampled.samplers import IndexOrder, LoaderSamplers, is_distributed
+from resumable.runtime.sampled.samplers import IndexOrder, is_distributed
 from resumable.runtime.sampled.workers import FetchingPool
 from resumable.runtime.torch_control import TorchControl
 from resumable.sources.base import Options, Source, SourceSpec, length_of
@@ -56,8 +56,6 @@ class SampledSource(SourceSpec):
 
 
 class SampledControl(TorchControl):
-    sampling: LoaderSamplers
-    prefetched_batches = 0  # how far torch's DataLoader reads a sampler ahead
     _plan: PassPlan
     _indices: IndexPass | None = None  # of the latest pass
     _pool: FetchingPool | None = None
@@ -81,7 +79,7 @@ class SampledControl(TorchControl):
 
     def index_order(self) -> IndexOrder:
         """From the samplers as they are now, since a script may change them between epochs."""
-        return IndexOrder.of(self.sampling, self.generator)
+        return IndexOrder.of(self.options)
 
     @property
     def _reads_a_round_ahead(self) -> bool:
@@ -101,11 +99,11 @@ class SampledControl(TorchControl):
         return super().state(position)._replace(lanes=len(position.cursors) or self.group.world_size)
 
     def epoch_steps(self, drop_last: bool, last_step: LastStep) -> int:
-        plan = self._planned(self.position)
+        plan = self._planned(self.current_position())
         return plan.steps(len(plan.order.sampler))
 
     def steps_left(self, drop_last: bool, last_step: LastStep) -> int:
-        position = self.position
+        position = self.current_position()
         plan = self._planned(position)
         consumed = max((cursor.units for cursor in _sampler_cursors(position)), default=0)
         return max(
@@ -138,7 +136,7 @@ class SampledControl(TorchControl):
         self._passes_run += 1
         with Collector():
             self._indices.open()
-            for _ in range(self.prefetched_batches):
+            for _ in range(self.options.num_workers * (self.options.prefetch_factor or 0)):  # as torch reads ahead
                 self._indices.next_batch()
 
     def _completed(self, position: Position) -> Position:
@@ -220,7 +218,7 @@ class SampledControl(TorchControl):
 
     def _lone_seed(self) -> int:
         """A state has only the seed of the rank that saved it, so each other rank must be able to derive its own."""
-        initial = self.generator.initial_seed() if self.generator else torch.initial_seed()
+        initial = self.options.generator.initial_seed() if self.options.generator else torch.initial_seed()
         if self._lone_number is None:
             self._lone_number = _lone_loaders[initial]
             _lone_loaders[initial] += 1
@@ -239,7 +237,7 @@ class SampledControl(TorchControl):
         reshuffle_seed = None if division else self.stack.reshuffle_seed
         if position.cursors and layout.sampler:
             reshuffle_seed = layout.sampler.reshuffle_seed
-        if order.batch_size and self.batch_size != self.asked_batch_size:  # a stack has split it among the ranks
+        if order.batch_size and self.batch_size != self.options.batch_size:  # a stack has split it among the ranks
             order = order._replace(batch_size=self.batch_size)
         division = division or (self.stack.division if group.world_size > 1 else Division())
         is_divided = division.kind != "none"
@@ -259,7 +257,7 @@ class SampledControl(TorchControl):
         own = RankData(length_of(self.dataset), self._samples, state)
         position, by_rank = self._agreed({"last_step": settings.last_step}, own)
         plan = self._plan = self._planned(position)
-        if order.is_shuffle and not position.cursors and not self.is_saved_by_trainer and not self.generator:
+        if order.is_shuffle and not position.cursors and not self.is_saved_by_trainer and not self.options.generator:
             self._draw()  # as torch's RandomSampler does
         self._sampler_layout = self._with_states(
             saved, tuple(by_rank if len(set(by_rank)) > 1 else by_rank[:1])

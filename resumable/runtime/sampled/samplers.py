@@ -14,6 +14,7 @@ from torchdata.stateful_dataloader import sampler as torchdata_samplers
 from resumable.order.dealing import Division
 from resumable.order.rng import Key, permute
 from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.runtime.options import LoaderOptions
 from resumable.sources.base import announce_epoch
 from resumable.state.torch_layouts import SamplerPasses
 from resumable.streams.rows.randomness import seeded
@@ -23,13 +24,6 @@ INDICES_AT_ONCE = 4096
 _PLAIN_BATCHERS = (data.BatchSampler, torchdata_samplers.BatchSampler)
 # Each takes all its random values as it starts, and carries nothing from one pass to the next but its `generator`.
 _TORCH_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-
-
-class LoaderSamplers(NamedTuple):
-    """The two samplers of a torch DataLoader."""
-
-    sampler: Any
-    batch_sampler: Any
 
 
 class IndexOrder(NamedTuple):
@@ -42,7 +36,7 @@ class IndexOrder(NamedTuple):
     is_shuffle: bool  # whether it is what `shuffle=True` makes
 
     @classmethod
-    def of(cls, loader: LoaderSamplers, generator: torch.Generator | None) -> "IndexOrder":
+    def of(cls, loader: LoaderOptions) -> "IndexOrder":
         batcher = loader.batch_sampler
         if batcher is not None and type(batcher) not in _PLAIN_BATCHERS:
             return cls(batcher, None, bool(getattr(batcher, "drop_last", False)), True, False)
@@ -51,7 +45,7 @@ class IndexOrder(NamedTuple):
             type(sampler) is data.RandomSampler
             and not sampler.replacement
             and sampler.num_samples == len(sampler.data_source)
-            and sampler.generator is generator
+            and sampler.generator is loader.generator
         )
         if batcher is None:
             return cls(sampler, None, False, False, is_shuffle)

@@ -30,7 +30,7 @@ class _Shell:
         self._rows_at_once = 1 if formatting else rows
 
     def _prepare_ex_iterable_for_iteration(self) -> Any:
-        return IterableDataset._prepare_ex_iterable_for_iteration(self, batch_size=self._rows_at_once)
+        return IterableDataset._prepare_ex_iterable_for_iteration(self, batch_size=self._rows_at_once)  # type: ignore[arg-type]
 
 
 class Formatting(RowDecoder):
@@ -93,14 +93,15 @@ class Formatting(RowDecoder):
         names = [name for name, column in views.items() if not column]
 
         def narrowed(features: Features | None) -> Features | None:
-            return features and Features({name: features[name] for name in names if name in features})
+            return features and Features({name: features[name] for name in names if name in features})  # type: ignore[arg-type]
 
         traits = self._traits._replace(features=narrowed(self._traits.features))
         rows = self._by_datasets(select(table.select(names), index), traits, narrowed(self._features))
         return {name: [row[name] for row in rows] for name in names}
 
     def _by_datasets(self, data: Data, traits: NodeTraits, features: Features | None) -> list[Any]:
-        return list(_Shell(Feed([data], traits), features, self._formatting, self._tokens, len(data)))
+        shell: Any = _Shell(Feed([data], traits), features, self._formatting, self._tokens, len(data))
+        return list(shell)
 
 
 def _with_arrays(row: dict[str, Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class NodeTraits(NamedTuple):
         return cls(bool(node.iter_arrow), node.is_typed, node.features)
 
 
-class Feed(hf._BaseExamplesIterable):  # type: ignore[misc]
+class Feed(hf._BaseExamplesIterable):
     """Stands in for a node, and yields rows that we already hold."""
 
     def __init__(self, runs: Sequence[Data], traits: NodeTraits) -> None:

@@ -13,7 +13,7 @@ class NotedStage(NamedTuple):
     filters: bool
 
 
-class PreparedSample(IterableDataset):  # type: ignore[misc]
+class PreparedSample(IterableDataset):
     """A few rows as a dataset. It notes the stages that are added, so that they can be run on another source."""
 
     stands_for: Any = None
@@ -26,7 +26,7 @@ class PreparedSample(IterableDataset):  # type: ignore[misc]
     def __len__(self) -> int:
         return 1
 
-    def map(
+    def map(  # type: ignore[override]
         self, function: Callable[..., Any], *, fn_kwargs: Any = None, remove_columns: Any = None, batched: bool = False
     ) -> Any:
         if batched:
@@ -35,7 +35,7 @@ class PreparedSample(IterableDataset):  # type: ignore[misc]
         stage = NotedStage(_Updating(partial(function, **fn_kwargs or {}), removed), False)
         return PreparedSample(list(map(stage.function, self._rows)), (*self.stages, stage))
 
-    def filter(self, function: Callable[..., Any], *, fn_kwargs: Any = None) -> "PreparedSample":
+    def filter(self, function: Callable[..., Any], *, fn_kwargs: Any = None) -> "PreparedSample":  # type: ignore[override]
         return PreparedSample(self._rows, (*self.stages, NotedStage(partial(function, **fn_kwargs or {}), True)))
 
 

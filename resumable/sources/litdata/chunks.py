@@ -50,6 +50,7 @@ class LitdataChunks:
             dataset.subsampled_files,
             dataset.region_of_interest,
         )
+        self._entries = self._index._chunks or []
         self._remote = dataset.input_dir.url and dataset.input_dir.url.removeprefix("local:")
         folder = self._remote or dataset.input_dir.path
         self.chunks = [
@@ -61,7 +62,7 @@ class LitdataChunks:
                 origin=origin_of(folder, entry["filename"]),
                 in_place=not self._remote and not self._is_packed(entry["filename"]),
             )
-            for entry, interval in zip(self._index._chunks, self._index.intervals, strict=True)
+            for entry, interval in zip(self._entries, self._index.intervals, strict=True)
         ]
         self._downloaders: dict[int, Any] = {}
         # Where nothing tells one version of a chunk from another, no other run's copy can be trusted.
@@ -79,7 +80,7 @@ class LitdataChunks:
             return s3_version(self._downloader()._client.client, origin)
         if origin.startswith("hf://"):
             return self._hub_version(origin)
-        return digest([self._written_at, self._index._chunks[chunk]])
+        return digest([self._written_at, self._entries[chunk]])
 
     def _hub_version(self, origin: str) -> str:
         repository, revision, name = parse_hf_url(origin)
@@ -103,11 +104,12 @@ class LitdataChunks:
         else:
             downloader.download_fileobj(info.origin, file := io.BytesIO())
             data = file.getvalue()
-        return self._index._compressor.decompress(data) if self._is_packed(info.name) else data
+        compressor = self._index._compressor
+        return compressor.decompress(data) if compressor and self._is_packed(info.name) else data
 
     def open(self, chunk: int, path: str) -> Callable[[int], Any]:
         loader = copy.deepcopy(self._loader)
-        loader.setup(self._index.config, [self._index._chunks[chunk]], self._serializers)
+        loader.setup(self._index.config, [self._entries[chunk]], self._serializers)
         loader.set_mmap_allowed_chunks({0})
         load = partial(loader.load_item_from_chunk, chunk_index=0, chunk_filepath=path, begin=0, filesize_bytes=0)
         if self._index.config.get("encryption"):

@@ -53,9 +53,10 @@ def random_access(loader: Any, load: Load, path: str) -> Load:
     if litdata.__version__ not in TESTED_RELEASES:
         return lambda row: detached(load(row))  # it may yield the same object again
     loader._ensure_chunk_mmap(path, 0, make_current=True)
-    view = loader._mmap_view
-    offsets = loader._offsets
-    header = loader._framed_meta.get(0)
+    # Each kind of chunk leaves some of these None, and its function below uses only the others.
+    view: Any = loader._mmap_view
+    offsets: Any = loader._offsets
+    header: Any = loader._framed_meta.get(0)
     is_mds = loader._config.get("format") == "mds"
     decode = partial(loader.mds_deserialize, chunk_index=0) if is_mds else loader.deserialize
     waiting: dict[int, Any] = {}
@@ -76,6 +77,7 @@ def random_access(loader: Any, load: Load, path: str) -> Load:
     def from_arrow_page(row: int) -> Any:
         if row not in waiting:
             load(row)
+            assert loader._chunk_rows is not None
             waiting.update(enumerate(loader._chunk_rows, loader._win_start))
             loader._chunk_rows = None
         return waiting.pop(row)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -69,7 +69,7 @@ class Downloaders:
         key = os.getpid(), folder.path
         if key not in self._made:
             with self._lock:
-                downloader = self._made.get(key) or CloudDownloader.get(folder.path)
+                downloader: Any = self._made.get(key) or CloudDownloader.get(folder.path)
                 if folder.path.startswith("s3://") and key not in self._made:
                     downloader._create_s3_client(timeout=folder.timeout)
                 self._made[key] = downloader
@@ -142,7 +142,7 @@ class MosaicShards:
 
         data = self._downloaders.download(self.chunks[chunk].origin, self._folders[chunk], scratch)
         self._check(chunk, data)
-        return cast(bytes, decompress(self._shards[chunk].compression, data))
+        return decompress(self._shards[chunk].compression, data)
 
     def open(self, chunk: int, path: str) -> Callable[[int], Any]:
         if self.chunks[chunk].in_place and self._algorithm(chunk) and (chunk, local_version(path)) not in self._checked:

@@ -56,7 +56,7 @@ def mds_hashes(files, is_on):
 def costs(files, rounds):
     def remote_identity(files, is_on):
         if not is_on:
-            Identity.hold, Download._is_as_asked = lambda *_: None, lambda *_: True
+            Identity.require_same, Download._is_as_asked = lambda *_: None, lambda *_: True
         return cpu_seconds(stream(store, "http", "parquet", [f"{number}.parquet" for number in range(FILES)]))
 
     alone(files.write, "text", "documents", "mds", "hashed mds", "remote")

@@ -25,7 +25,7 @@ from resumable.order.dealing import Division
 from resumable.sources import is_stream
 from resumable.state.saved import SAVED_ALONE
 from resumable.support.diagnostics import Announcer
-from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
+from resumable.support.rng_states import RankRngStates, current_rng_states, plain_rng_states, restore_rng_states
 
 __all__ = ["prepare"]
 
@@ -138,7 +138,7 @@ class PreparedLoader:
         self.loader = loader
         self._accelerator = accelerator
         self.end_of_dataloader = False
-        self.rows_given = 0  # in this pass, by all ranks
+        self.rows_yielded = 0  # in this pass, by all ranks
         if getattr(accelerator.gather_for_metrics, "func", None) is not _gather_rows:
             accelerator.gather_for_metrics = partial(_gather_rows, accelerator, accelerator.gather_for_metrics)
 
@@ -178,11 +178,11 @@ class PreparedLoader:
         self._before_pass()
         batches = iter(self.loader)
         self.end_of_dataloader = False
-        self.rows_given = 0
+        self.rows_yielded = 0
         accelerator.gradient_state._add_dataloader(self)
         try:
             for batch in self._taken_from(batches):
-                self.rows_given += sum(self._control.info().rows_by_rank)
+                self.rows_yielded += sum(self._control.info().rows_by_rank)
                 self.end_of_dataloader = not batches.has_next()
                 yield on_device(accelerator, batch)
         finally:
@@ -231,7 +231,7 @@ class _SavedLoader(PreparedLoader):
             self._accelerator.step = state_dict[_STEP]
             self._accelerator.gradient_state._set_sync_gradients(True)
             if (path := self._loaded_from / self._file).exists():  # a rank that the job has gained has none
-                restore_generators(torch.load(path, weights_only=True), self._accelerator.device)
+                restore_rng_states(torch.load(path, weights_only=True), self._accelerator.device)
         # Scripts resume at epoch `step // len(loader)`. A later `set_epoch` can still name the saved epoch.
         with suppress(TypeError):
             if self.loader.step and not self._control.steps_left():
@@ -260,7 +260,7 @@ class _SavedLoader(PreparedLoader):
         accelerator = self._accelerator
         while True:
             if not self._still_held() and self.loader.auto_ack and accelerator.gradient_accumulation_steps > 1:
-                self._held = _AccumulationStart(accelerator.step, current_generators(accelerator.device))
+                self._held = _AccumulationStart(accelerator.step, current_rng_states(accelerator.device))
                 self._control.hold()
             if (batch := next(batches, _END)) is _END:
                 return
@@ -280,7 +280,7 @@ class _SavedLoader(PreparedLoader):
         self._register()
         self._all_ranks_save = self._all_ranks_save and self._control.are_all_ranks_saving()
         if held := self._still_held():
-            torch.save(plain_generators(held.generators), Path(folder, self._file))
+            torch.save(plain_rng_states(held.generators), Path(folder, self._file))
 
     def _before_load(self, models: Any, folder: str) -> None:
         self._loaded_from = Path(folder)
@@ -302,7 +302,7 @@ class _SavedLoader(PreparedLoader):
 
 class _AccumulationStart(NamedTuple):
     step: int  # the accelerator's count of batches
-    generators: Generators
+    generators: RankRngStates
 
 
 def _gather_rows(
@@ -318,9 +318,9 @@ def _gather_rows(
     def gather(tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)  # type: ignore[no-untyped-call]
         # A Trainer repeats a short batch's loss as often as for a full one.
-        own = tensor[:rows] if not rows or len(tensor) == active.batch_size else tensor
-        sizes = accelerator.gather(torch.tensor([len(own)], device=tensor.device)).tolist()
-        padded = torch.cat([own, own.new_zeros(max(sizes) - len(own), *own.shape[1:])])
+        kept = tensor[:rows] if not rows or len(tensor) == active.batch_size else tensor
+        sizes = accelerator.gather(torch.tensor([len(kept)], device=tensor.device)).tolist()
+        padded = torch.cat([kept, kept.new_zeros(max(sizes) - len(kept), *kept.shape[1:])])
         parts = accelerator.gather(padded).split(max(sizes))
         return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
 

@@ -188,7 +188,7 @@ class ResumableDataset(IterableDataset[Any]):
             raise ResumableError(
                 "A loader has been reading this dataset, and the dataset's own state_dict() does not follow that, so a "
                 "resume would start the epoch again. Save loader.state_dict() of a ResumableDataLoader or a "
-                "StatefulDataLoader. Our trainers and the Lightning mixin save it themselves."
+                "StatefulDataLoader. The resumable trainers and the Lightning mixin save it themselves."
             )
         if self._reading and self._reading.pid == os.getpid():
             return self._reading.state().dump()

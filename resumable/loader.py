@@ -282,7 +282,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
             >>> len(list(loader)), sorted(loader.profile())
             (4, ['collating', 'reading', 'waiting'])
         """
-        return dict(sorted(self._control.seconds.items(), key=lambda each: -each[1]))
+        return dict(sorted(self._control.seconds.items(), key=lambda item: -item[1]))
 
     def origins(self, ticket: Ticket | None = None) -> list[tuple[Origin, ...]]:
         """Where the batch just yielded came from: for each of its rows, the raw rows that it was made of.

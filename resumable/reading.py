@@ -37,32 +37,32 @@ def reading_of(arguments: dict[str, Any]) -> LoaderSetup:
 
 
 def _through_sampler(dataset: ResumableDataset, arguments: dict[str, Any]) -> LoaderSetup:
-    own = arguments_of(dataset)
-    if is_stream(own.source):
+    passed = arguments_of(dataset)
+    if is_stream(passed.source):
         raise OptionError(
-            f"A sampler needs a dataset that it can index, and a {type(own.source).__name__} is a stream. Leave out "
+            f"A sampler needs a dataset that it can index, and a {type(passed.source).__name__} is a stream. Leave out "
             "sampler= and batch_sampler=: the loader divides a stream among the ranks itself."
         )
-    require_plain_options(own, "a sampler")
-    if own.options.shuffle_buffer:
+    require_plain_options(passed, "a sampler")
+    if passed.options.shuffle_buffer:
         raise OptionError("The sampler decides the order, so shuffle_buffer= would have no effect. Leave one out.")
-    options = replace(own.options, sharded_by=None)
-    sampled = following(rebuilt(dataset, source=SampledSource(own.source), options=options), dataset)
-    return LoaderSetup(sampled, SampledControl, {**arguments, "dataset": own.source})
+    options = replace(passed.options, sharded_by=None)
+    sampled = following(rebuilt(dataset, source=SampledSource(passed.source), options=options), dataset)
+    return LoaderSetup(sampled, SampledControl, {**arguments, "dataset": passed.source})
 
 
 def _shuffled(dataset: ResumableDataset) -> ResumableDataset:
-    own = arguments_of(dataset)
+    passed = arguments_of(dataset)
     if not is_indexed(dataset):
         raise OptionError(
             "The loader cannot shuffle a stream. Leave out shuffle=True, and pass shuffle_buffer= to the "
             "ResumableDataset, as in ResumableDataset(source, shuffle_buffer=10_000)."
         )
-    if own.options.shuffle_buffer == 0:
+    if passed.options.shuffle_buffer == 0:
         raise OptionError("shuffle=True contradicts the dataset's shuffle_buffer=0. Leave one out.")
-    if own.options.shuffle_buffer:
+    if passed.options.shuffle_buffer:
         return dataset
-    return following(rebuilt(dataset, options=replace(own.options, shuffle_buffer=1)), dataset)
+    return following(rebuilt(dataset, options=replace(passed.options, shuffle_buffer=1)), dataset)
 
 
 def is_indexed(dataset: ResumableDataset) -> bool:

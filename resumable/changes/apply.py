@@ -14,9 +14,9 @@ from resumable.changes.replay import Replayed, replay
 from resumable.changes.unread import Reader, Unread, collect_unread
 from resumable.errors import StateMismatchError
 from resumable.state import codec
-from resumable.state.figures import LaneView, epoch_figures, lane_views, summed_totals
 from resumable.state.lanes import LaneCursor
-from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceFigures, SourceLayout, repeats_of
+from resumable.state.layout import Change, Dropped, LaneStop, Layout, Remaining, SourceLayout, SourceMetrics, repeats_of
+from resumable.state.metrics import LaneView, epoch_metrics, lane_views, summed_totals
 from resumable.state.samples import Samples
 from resumable.state.saved import Position, WrittenLayout
 from resumable.streams.base import Plan
@@ -67,11 +67,11 @@ def apply(
 
     old_lanes = lane_views(saved, position.cursors)
     stops = _stops(saved, old_lanes)
-    figures = epoch_figures(saved, summed_totals(saved, old_lanes))
+    metrics = epoch_metrics(saved, summed_totals(saved, old_lanes))
     balances = balances_after(saved, current, old_lanes, lanes)
     if (member := comparison.was_alone) is not None:
         stops = {member: stops[""], repeats_of(member): stops[repeats_of("")]}
-        figures = figures._replace(sources={member: figures.sources[""]})
+        metrics = metrics._replace(sources={member: metrics.sources[""]})
         saved = saved._replace(sources={})
     root = spec.context(saved, position.epoch, 0, 2, "job")
     passes = [
@@ -79,10 +79,10 @@ def apply(
         for node, context in _sources_in(spec.plan, root)
         if node.key in comparison.carried
     ]
-    for each in passes:
-        if each.node.traits.lane_state and len(each.lanes) != lanes:
+    for one_pass in passes:
+        if one_pass.node.traits.lane_state and len(one_pass.lanes) != lanes:
             raise cannot_continue(
-                f"{each.node.traits.lane_state} keeps something for each of {len(each.lanes)} lanes, which {lanes} "
+                f"{one_pass.node.traits.lane_state} keeps something for each of {len(one_pass.lanes)} lanes, which {lanes} "
                 "lanes cannot share. Change lanes at the start of an epoch"
             )
     generation = saved.generation + 1
@@ -98,10 +98,10 @@ def apply(
             lone_seed=old.lone_seed,
             dealing=old.dealing,
         )
-        if key in figures.sources:
-            figures.sources[key] = _resized(figures.sources[key], carried)
+        if key in metrics.sources:
+            metrics.sources[key] = _resized(metrics.sources[key], carried)
     results = _replay_all(passes, sources, [verdicts_in(lane.cursor.at) for lane in old_lanes], share)
-    _refuse_repeats(sum(each.repeated for own in results for each in own), spec.verifies)
+    _refuse_repeats(sum(one_pass.repeated for by_lane in results for one_pass in by_lane), spec.verifies)
     for old_pass, replayed in zip(passes, results, strict=True):
         node = old_pass.node
         left = _remaining(old_pass, replayed, sources[node.key], lanes)
@@ -111,7 +111,7 @@ def apply(
         sources=sources,
         generation=generation,
         dropped=_dropped(saved, stops, sources) or None,
-        earlier=figures,
+        earlier=metrics,
         balances=balances or None,
         balances_at_start=saved.balances_at_start if saved.generation else saved.balances,
     )
@@ -129,7 +129,7 @@ def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:
     """The cursor of each new lane. It contains only the old samples, which the sources must still fit."""
     member = source_name(was_alone or "") or ""
     samples = [lane.cursor.samples.by_name for lane in old_lanes[:1] if lane.cursor.samples]
-    by_name = {member + name: sample for each in samples for name, sample in each.items()}
+    by_name = {member + name: sample for saved in samples for name, sample in saved.items()}
     return codec.write(LaneCursor(samples=Samples(by_name))) if by_name else ""
 
 
@@ -145,30 +145,31 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
     if isinstance(plan, Changeable):
         yield plan, context
     elif isinstance(plan, Mixed):
-        for each in filter(None, (one_pass for name in plan.plans for one_pass in plan.passes(name, context))):
-            yield from _sources_in(*each)
+        for found in filter(None, (one_pass for name in plan.plans for one_pass in plan.passes(name, context))):
+            yield from _sources_in(*found)
     else:
         for child in plan.children():
             yield from _sources_in(child, context)
 
 
-def _resized(figures: SourceFigures, carried: Carried) -> SourceFigures:
+def _resized(metrics: SourceMetrics, carried: Carried) -> SourceMetrics:
     """The same metrics, with the source's estimated size scaled to its new number of files."""
     before, after = (
         sum(table.files - len(table.removed) for table in tables) for tables in (carried.old.tables, carried.tables)
     )
-    return figures._replace(size=figures.size * after / max(1, before))
+    return metrics._replace(size=metrics.size * after / max(1, before))
 
 
 def _stops(saved: Layout, lanes: Sequence[LaneView]) -> Stops:
     if any(lane.cursor.into and lane.cursor.at and not lane.cursor.at.counts_source_rows for lane in lanes):
         raise cannot_continue("it is of a mixture or a packer that was not read by a ResumableDataLoader")
     stops: Stops = {}
-    for key in (each for source in saved.sources or {} for each in (source, repeats_of(source))):
-        own = [(lane.stops.get(key, LaneStop()), lane.cursor.extended) for lane in lanes]
-        stops[key] = tuple(LaneStop(stop.at, stop.given, stop.done, extended) for stop, extended in own)
+    for key in (pass_key for source in saved.sources or {} for pass_key in (source, repeats_of(source))):
+        lane_ends = [(lane.stops.get(key, LaneStop()), lane.cursor.extended) for lane in lanes]
+        stops[key] = tuple(LaneStop(stop.at, stop.given, stop.done, extended) for stop, extended in lane_ends)
     for key, dropped in (saved.dropped or {}).items():
-        stops[key], stops[repeats_of(key)] = dropped.first, dropped.repeats or (LaneStop(),) * len(dropped.first)
+        stops[key] = dropped.first
+        stops[repeats_of(key)] = dropped.repeats or (LaneStop(),) * len(dropped.first)
     return stops
 
 
@@ -225,7 +226,7 @@ def _remaining(old_pass: _OldPass, replayed: Sequence[Replayed], layout: SourceL
 
 
 def _dropped(saved: Layout, stops: Stops, present: Collection[str]) -> dict[str, Dropped]:
-    dropped = {key: each for key, each in (saved.dropped or {}).items() if key not in present}
+    dropped = {key: entry for key, entry in (saved.dropped or {}).items() if key not in present}
     for key, source in (saved.sources or {}).items():
         if key not in present:
             repeats = stops[repeats_of(key)]

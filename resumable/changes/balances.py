@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from resumable.state.figures import LaneView, amounts, positions
 from resumable.state.layout import Balance, LaneStop, Layout, MixtureLayout
+from resumable.state.metrics import LaneView, amounts, positions
 from resumable.streams.mixing.stream import MixtureCursor
 from resumable.streams.mixing.turns import dues_after, first_stretch, shares_in
 

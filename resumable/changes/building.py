@@ -159,7 +159,7 @@ class _Divider:
         if not self.divides_mixtures:
             return self._source(plan)
         layout = self.mixtures[self.key] = plan.layout
-        firsts = {name: self._member(name, layout, False).divided(each) for name, each in plan.plans.items()}
+        firsts = {name: self._member(name, layout, False).divided(member) for name, member in plan.plans.items()}
         repeated = filter(layout.repeats, plan.plans)
         repeats = {name: self._member(name, layout, True).divided(plan.plans[name]) for name in repeated}
         return replace(plan, plans=firsts, repeats=repeats)

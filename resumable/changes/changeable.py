@@ -182,7 +182,7 @@ class _SourceStream(Stream):
             self._open(None)
             rows = Rows.join([rows, restored(self.inner).take(count - len(rows), bad_rows)])
         first = self._taken
-        self._taken = self._taken + len(rows)
+        self._taken += len(rows)
         if self._plan.is_outermost and not self._drops_rows:
             return rows
         rows = rows.with_column(LABEL, np.arange(first, self._taken))

@@ -187,7 +187,7 @@ def _recipe_text(recipe: Recipe, digits: int = 9) -> str:
 def fixed_difference(saved: Layout, current: Layout) -> str:
     """What differs among the settings that no change may touch, in words."""
     old, new = (layout.settings.described(omitted=_CHANGEABLE) for layout in (saved, current))
-    shared = [{name: each[name] for name in old if name in new} for each in (old, new)]
+    shared = [{name: settings[name] for name in old if name in new} for settings in (old, new)]
     return differences(shared[0], shared[1], "in the state", "here")
 
 

@@ -75,9 +75,9 @@ def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]
     numbers = _numbers_under_old_root(files, number_of, old.root, width)
     # A file that returns has the id that it had when it left, which may be a shorter one.
     away = {ids[number].rstrip(b"\0"): number for number in set(old.removed) - set(numbers.values())}
-    lengths = sorted({len(each) for each in away}, reverse=True)
-    for place, own in enumerate(ids_below(root, files, width) if away else ()):
-        known = next((own[:length] for length in lengths if own[:length] in away), None)
+    lengths = sorted({len(short_id) for short_id in away}, reverse=True)
+    for place, current_id in enumerate(ids_below(root, files, width) if away else ()):
+        known = next((current_id[:length] for length in lengths if current_id[:length] in away), None)
         if known is not None and place not in numbers:
             numbers[place] = away[known]
     found = [ids[number] for number in numbers.values()]
@@ -96,7 +96,9 @@ def _numbers_under_old_root(
     found: list[dict[int, int]] = [{}, {}]
     for root, places in below.items():
         ids = ids_below(root, [files[place] for place in places], width)
-        numbers = {place: number_of[each] for place, each in zip(places, ids, strict=True) if each in number_of}
+        numbers = {
+            place: number_of[file_id] for place, file_id in zip(places, ids, strict=True) if file_id in number_of
+        }
         if numbers and file_tables.root_hash(root) == old_root:
             return numbers
         found.append(numbers)

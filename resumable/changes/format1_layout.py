@@ -50,13 +50,13 @@ def _fits(saved: Layout, source: Source, key: str = "", settings: Settings | Non
     ):
         return False
     members = (settings.members or {}).items()
-    return all(_fits(saved, source.members[name], step_into(key, name), own) for name, own in members)
+    return all(_fits(saved, source.members[name], step_into(key, name), member) for name, member in members)
 
 
 def _with_returning_sources(position: Position, current: Layout, source: Source, plan: Plan) -> Position:
     saved = position.layout.value
     dropped = dict(saved.dropped or {})
-    returning = [key for key, each in dropped.items() if each.layout.only_settings and key in (current.sources or {})]
+    returning = [key for key, entry in dropped.items() if entry.layout.only_settings and key in (current.sources or {})]
     for key in returning:
         member = source
         for step in key.split("/")[1:]:
@@ -78,8 +78,8 @@ class _LayoutReader:
     def read(self, settings: Settings, source: Source | None, key: str) -> None:
         if settings.members and key not in self._nodes:
             self.mixtures[key] = (self._saved.mixtures or {})[key]
-            for name, own in settings.members.items():
-                self.read(own, source.members.get(name) if source else None, step_into(key, name))
+            for name, member in settings.members.items():
+                self.read(member, source.members.get(name) if source else None, step_into(key, name))
         elif source is None:
             self.sources[key] = SourceLayout("", (), only_settings=settings)
         elif key in self._nodes:
@@ -122,4 +122,4 @@ def _same(old: Settings, new: Settings, free: Sequence[str] = ()) -> bool:
 
 
 def _beneath(key: str, by_key: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {each: value for each, value in (by_key or {}).items() if is_within(each, key)}
+    return {inner_key: value for inner_key, value in (by_key or {}).items() if is_within(inner_key, key)}

@@ -51,11 +51,11 @@ def _in_members(plan: Mixed, unread: Unread, whole: Context, readers: Sequence[R
         in_first = []
         in_repeats = []
         for context, reach in readers:
-            own, again = plan.passes(name, context)
+            first_pass, again = plan.passes(name, context)
             if again and reach and first.context.reading.address in reach.exhausted:
                 in_repeats.append(Reader(again.context, reach))
                 continue
-            in_first.append(Reader(own.context, reach))
+            in_first.append(Reader(first_pass.context, reach))
             if again:
                 in_repeats.append(Reader(again.context, None))
         collect_unread(first.plan, unread, first.context, in_first)
@@ -83,9 +83,9 @@ def _in_parts(plan: Sequential, unread: Unread, whole: Context, readers: Sequenc
     first = unread.first_parts[address] = plan.first_unread([part for _, part in standing], last)
     for part in range(first, last + 1):
         inside = [
-            Reader(plan.part(part, context)[1], reach if part == own else None)
-            for (context, reach), own in standing
-            if part >= own
+            Reader(plan.part(part, context)[1], reach if part == lane_part else None)
+            for (context, reach), lane_part in standing
+            if part >= lane_part
         ]
         inner, context = plan.part(part, whole)
         collect_unread(inner, unread, context, inside)

@@ -16,7 +16,7 @@ BAR_WIDTH = 30
 def inspect(checkpoint: Path, as_json: bool) -> int:
     found = [(key, progress_of(state)) for key, state in find_states(checkpoint)]
     reports = [{"key": key, **progress} for key, progress in found]
-    texts = ("\n".join(map(printable, _lines(*each))) for each in found)
+    texts = ("\n".join(map(printable, _lines(*entry))) for entry in found)
     print(json.dumps(reports, indent=2) if as_json else "\n\n".join(texts))
     return 0
 

@@ -33,18 +33,18 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[..., int], purpose: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(command.__name__, help=purpose, description=purpose)
-        own.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
-        own.set_defaults(command=command)
-        return own
+        subparser = commands.add_parser(command.__name__, help=purpose, description=purpose)
+        subparser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        subparser.set_defaults(command=command)
+        return subparser
 
     inspecting = add(inspect, "show where a checkpoint's data stands")
     inspecting.add_argument("checkpoint", type=Path, help="a torch.save file, or a checkpoint's folder")
     checking = add(check, "try a recipe before a launch, and exit with 1 if something is wrong")
     showing = add(show, "print every rank's batch of one step")
-    for own in (checking, showing):
-        own.add_argument("recipe", help="file.py:function or module:function, which returns a loader")
-        own.add_argument("--ranks", type=_count(1, MOST_RANKS), default=1, help="the job's data-parallel ranks")
+    for subparser in (checking, showing):
+        subparser.add_argument("recipe", help="file.py:function or module:function, which returns a loader")
+        subparser.add_argument("--ranks", type=_count(1, MOST_RANKS), default=1, help="the job's data-parallel ranks")
     checking.add_argument("--steps", type=_count(1), default=CHECKED_STEPS, help="how many steps to read")
     showing.add_argument("--step", type=_count(1), required=True, help="loader.step after that batch, from 1")
     showing.add_argument("--epoch", type=_count(0), help="from 0; the default is the checkpoint's, or 0")

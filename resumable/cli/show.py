@@ -58,7 +58,7 @@ def show(
     states = [state for _, state in find_states(checkpoint)] if checkpoint else []
     found = LoaderFunction(recipe)
     request = ShowRequest(epoch, step, states, tokenizer and _load_tokenizer(tokenizer))
-    batches = sorted(results_of_ranks(partial(_show_on_rank, request), found, ranks), key=lambda each: each["rank"])
+    batches = sorted(results_of_ranks(partial(_show_on_rank, request), found, ranks), key=lambda shown: shown["rank"])
     lines = (printable(line) for batch in batches for line in _lines(batch))
     print(json.dumps(batches, indent=2) if as_json else "\n".join(lines))
     return 0
@@ -133,17 +133,17 @@ def pass_steps(loader: ResumableDataLoader, epoch: int, step: int) -> None:
 
 def _shown(loader: ResumableDataLoader, batch: Any, tokenizer: Any) -> ShownBatch:
     origins = loader.origins()
-    is_one_row = loader.batch_size is None and not control_of(loader).runtime.gives_batches
+    is_one_row = loader.batch_size is None and not control_of(loader).runtime.yields_batches
     rows, shared = ([batch], {}) if is_one_row else rows_of(batch, len(origins))
     # A collator that joins all rows into one keeps a first dimension of 1.
-    shared = {name: each[0] if getattr(each, "shape", ())[:1] == (1,) else each for name, each in shared.items()}
+    shared = {name: item[0] if getattr(item, "shape", ())[:1] == (1,) else item for name, item in shared.items()}
 
-    def shown_row(row: Any, own: tuple[Origin, ...]) -> ShownRow:
+    def shown_row(row: Any, row_origins: tuple[Origin, ...]) -> ShownRow:
         values = plain(fields_of(row))
         documents = documents_in(values, tokenizer) if tokenizer else []
         if documents and has_own_labels(values):
             values["labels_as_text"] = tokenizer.decode([label for label in values["labels"] if label >= 0])
-        return {"origins": [each._asdict() for each in own], "values": values, "documents": documents}
+        return {"origins": [item._asdict() for item in row_origins], "values": values, "documents": documents}
 
     return {
         "rank": dist.get_rank(),

@@ -28,9 +28,9 @@ def documents_in(row: dict[str, Any], tokenizer: Any) -> list[list[Span]]:
     for start, stop in pairwise([*starts, len(tokens)]):
         spans = []
         for flag, places in groupby(range(start, stop), has_labels.__getitem__):
-            own = [tokens[place] for place in places]
-            text = tokenizer.decode([token for token in own if token >= 0])
-            spans.append(Span(text=text, tokens=len(own), has_labels=flag))
+            span_tokens = [tokens[place] for place in places]
+            text = tokenizer.decode([token for token in span_tokens if token >= 0])
+            spans.append(Span(text=text, tokens=len(span_tokens), has_labels=flag))
         documents.append(spans)
     return documents
 

@@ -85,7 +85,7 @@ def plain(value: Any) -> Any:
 def shortened(value: Any) -> str:
     """A plain value on one line, without the middle of anything long."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {shortened(each)}" for name, each in value.items()) + "}"
+        return "{" + ", ".join(f"{name}: {shortened(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list) and len(value) > LONGEST_LIST:
         first = shortened(value[: LONGEST_LIST - 4])
         last = shortened(value[-4:])

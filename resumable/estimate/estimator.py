@@ -140,8 +140,8 @@ class Estimator:
         is_exact = bool(times) and all(member.exact for member in members)
         if is_exact:
             portions = [
-                portion._replace(rows=_over_passes(portion.rows, own))
-                for member, own in zip(members, times, strict=True)
+                portion._replace(rows=_over_passes(portion.rows, count))
+                for member, count in zip(members, times, strict=True)
                 for portion in member.portions
             ]
         shares = dict(zip(plan.plans, (history[-1] / max(amounts[-1], 1e-300)).tolist(), strict=True))
@@ -190,4 +190,4 @@ def _merged(portions: Sequence[Portion]) -> list[Portion]:
     rows: dict[Callable[[], Rows], np.ndarray] = {}
     for portion in portions:
         rows[portion.sample] = rows.get(portion.sample, 0) + portion.rows
-    return [Portion(own, sample) for sample, own in rows.items()]
+    return [Portion(summed, sample) for sample, summed in rows.items()]

@@ -26,7 +26,7 @@ class Flow:
         recipe = mixture.recipe
         names = self._names = recipe.names
         caps = list(map(recipe.cap, names))
-        self._points = np.array([self._in_order(each) for each in (recipe.weights, *recipe.coming(0))])
+        self._points = np.array([self._in_order(point) for point in (recipe.weights, *recipe.coming(0))])
         self._has_weight_from = np.logical_or.accumulate(self._points[::-1] > 0)[::-1]  # by point and member
         self._ramp_steps = max(LEAST_RAMP_STEPS, RAMP_STEPS // max(1, len(recipe.later)))
         self._least_step = min(COARSEST_STEP, FINEST_STEP * max(1, len(names) / MEMBERS_AT_FINEST_STEP))

@@ -38,8 +38,8 @@ def shard_sizes(shards: ShardList, context: Context, most_footers: float) -> tup
     retrier = context.services.retrier
     if shards.counted or (shards.seekable and len(shards.entries) <= most_footers):
         with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
-            each = map if shards.counted else threads.map
-            return list(each(lambda entry: entry.shard.count(), shards.entries)), True
+            apply = map if shards.counted else threads.map
+            return list(apply(lambda entry: entry.shard.count(), shards.entries)), True
     found = {place: _measure(shards.entries[place].shard, context) for place in sampled_shards(shards)}
     rows = {place: size for place, (size, _) in found.items()}
     locations = [entry.shard.location for entry in shards.entries if entry.shard.location]
@@ -79,12 +79,14 @@ def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np
         for piece in shards.pieces_of(context._replace(lane=lane))[0]:
             entry = shards.entries[piece.shard]
             size = sizes[piece.shard]
-            own = size / piece.parts
+            piece_rows = size / piece.parts
             if shards.seekable:
                 piece = entry.shard.resolve(piece)
-                own = (size if piece.stop is None else piece.stop) - piece.start
+                piece_rows = (size if piece.stop is None else piece.stop) - piece.start
             skipped = 0 if entry.shard.skipped is None else np.count_nonzero(entry.shard.skipped >= 0)
-            rows[lane] += own * max(0, 1 - (skipped + exclusions.count(entry.number, size)) / size) if size else 0
+            rows[lane] += (
+                piece_rows * max(0, 1 - (skipped + exclusions.count(entry.number, size)) / size) if size else 0
+            )
     return rows
 
 

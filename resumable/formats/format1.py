@@ -22,8 +22,8 @@ def migrate(lines: list[str], buffers: Sequence[tuple[bytes, ...]]) -> list[str]
     first, *lanes = lines
     head = json.loads(first)
     cursors = [
-        _lane(json.loads(lane), own) if lane else ""
-        for lane, own in zip(lanes, buffers or [()] * len(lanes), strict=True)
+        _lane(json.loads(lane), lane_buffers) if lane else ""
+        for lane, lane_buffers in zip(lanes, buffers or [()] * len(lanes), strict=True)
     ]
     return [json.dumps([head["settings"], head["shards"], 1]), json.dumps([head[key] for key in _HEAD]), *cursors]
 
@@ -59,8 +59,8 @@ class CursorMigration:
             return ["q", old["part"], self.cursor(old["at"]), old["dry"]]
         if "sources" in old:
             members = {
-                name: [each["picks"], each["rows"], self.cursor(each["at"]), each["seen"]]
-                for name, each in old["sources"].items()
+                name: [member["picks"], member["rows"], self.cursor(member["at"]), member["seen"]]
+                for name, member in old["sources"].items()
             }
             return ["m", members, old["ended"]]
         entries = unpack(old["open"]) if isinstance(old["open"], str) else old["open"]

@@ -36,7 +36,7 @@ def migrate(lines: list[str]) -> list[str]:
         mixtures = {
             key: stated.get(key, [until, by, [weights]]) for key, (until, by, weights) in (mixtures or {}).items()
         }
-    dropped = dropped and {key: _dropped(each) for key, each in dropped.items()}
+    dropped = dropped and {key: _dropped(entry) for key, entry in dropped.items()}
     layout = [_settings(flat), shards, rules, sources, mixtures or None, changes, generation, dropped]
     if totals:
         figures = {step_into("", name): total for name, total in totals.items()}

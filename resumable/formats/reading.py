@@ -62,7 +62,19 @@ def parse_state(saved: object, by_key: bool = False) -> State:
     for cursor in cursors[:MOST_LANES_VALIDATED]:
         read_lane(cursor)
     own_buffers = tuple(buffers) or ((),) * len(cursors)
-    position = Position(WrittenLayout(layout), *head[:7], cursors, own_buffers, head.ahead)
+    position = Position(
+        layout=WrittenLayout(layout),
+        epoch=head.epoch,
+        step=head.step,
+        rows=head.rows,
+        next_lane=head.next_lane,
+        to_skip=head.to_skip,
+        bad_rows=head.bad_rows,
+        bad_places=head.bad_places,
+        cursors=cursors,
+        buffers=own_buffers,
+        ahead=head.ahead,
+    )
     return State(position, head.lanes, head.lane, head.snapshot)
 
 
@@ -79,8 +91,8 @@ def _checked_lines(saved: Mapping[str, Any], by_key: bool) -> list[str]:
 
 def _fit(cursors: Sequence[str], buffers: Sequence[tuple[bytes, ...]]) -> bool:
     try:
-        for cursor, own in zip(cursors, buffers, strict=True):
-            read_lane(cursor, own)
+        for cursor, lane_buffers in zip(cursors, buffers, strict=True):
+            read_lane(cursor, lane_buffers)
     except (DamagedStateError, ValueError):
         return False
     return True

@@ -102,7 +102,7 @@ class _Adapter(StackLoader):
     def continue_from(self, previous: StackLoader | Mapping[str, Any], *, is_limited: bool) -> None:
         control = self._control
         if isinstance(previous, _Adapter) and previous._control.runtime.own_layout == control.runtime.own_layout:
-            control.go_on_from(previous._control)
+            control.continue_from(previous._control)
             return
         state = previous if isinstance(previous, Mapping) else previous.state_dict(gather=True)
         saved = parse_state(state).position

@@ -62,7 +62,8 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         if stage == "fit":
             fit = self._fit = FitLoopAdapter(lightning, self._preemption, self._group)
             if earlier and earlier.global_step == trainer.global_step > 0:  # `fit` is called again, to continue
-                fit.start.progress, fit.start.is_from_checkpoint = earlier, False
+                fit.start.progress = earlier
+                fit.start.is_from_checkpoint = False
             lightning.wrap("register_signals", self._preemption.take_over_signals)
             lightning.wrap("dump_checkpoint", self._dump_checkpoint)
             lightning.wrap("log_row", self._log_row)
@@ -76,7 +77,7 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         self.teardown(trainer, pl_module, "")
         self._alone = hasattr(self, "_group") and not self._preemption.all_have_raised()
         if self._alone:
-            self._preemption.go_on_alone(self._overrides)
+            self._preemption.continue_alone(self._overrides)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if progress := self._saved(gather=not self._alone and Internals.all_ranks_save()):
@@ -140,18 +141,18 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         """
         job = self._preemption.job
         place = (point.progress.total_batches, point.progress.begun)
-        own = place, plain(point.rank)
+        report = place, plain(point.rank)
         if gather:
-            every = self._preemption.gather(own, "the other ranks to save the checkpoint")
+            every = self._preemption.gather(report, "the other ranks to save the checkpoint")
         else:
-            every = [own if rank == job.rank else (None, None) for rank in range(job.world_size)]
+            every = [report if rank == job.rank else (None, None) for rank in range(job.world_size)]
         return [state if theirs == place else None for theirs, state in every]
 
 
 def _data_metrics(loaders: list[Any]) -> dict[str, float]:
-    ours = {number: loader for number, loader in enumerate(loaders) if isinstance(loader, ResumableDataLoader)}
+    resumable = {number: loader for number, loader in enumerate(loaders) if isinstance(loader, ResumableDataLoader)}
     return {
-        f"{name}/dataloader_idx_{number}" if len(ours) > 1 else name: value
-        for number, loader in ours.items()
+        f"{name}/dataloader_idx_{number}" if len(resumable) > 1 else name: value
+        for number, loader in resumable.items()
         for name, value in bounded(loader.metrics()).items()
     }

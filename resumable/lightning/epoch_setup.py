@@ -20,7 +20,7 @@ from resumable.lightning.hook_code import HookCode, named_settings, overrides_ep
 from resumable.lightning.internals import Internals
 from resumable.order.rng import digest
 from resumable.support import diagnostics
-from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
+from resumable.support.rng_states import RankRngStates, current_rng_states, plain_rng_states, restore_rng_states
 from resumable.support.torch_internals import persistent_buffers
 
 _NO_HOOK = ""  # the owner of the counters that no hook sets
@@ -38,7 +38,7 @@ class HookCall(TypedDict):
     epoch: int
     made: list[Path]  # those that no later call has replaced
     values: dict[Path, SavedValue]  # before the call
-    generators: Generators
+    generators: RankRngStates
 
 
 class SavedHook(TypedDict):
@@ -94,8 +94,8 @@ class EpochSetup:
         slots = self._attributes.slots(owners) if codes else {}
         for name, code in codes.items():
             root = "module " if owners[name] is self._trainer.lightning_module else name
-            own = {path: slot for path, slot in slots.items() if path[0] in (root, "module ", "datamodule")}
-            self._scripts[name] = digest([code.text, named_settings(own, code.names)])
+            owner_slots = {path: slot for path, slot in slots.items() if path[0] in (root, "module ", "datamodule")}
+            self._scripts[name] = digest([code.text, named_settings(owner_slots, code.names)])
 
     def keep_unloaded_weights(self, state_dict: Mapping[str, Any]) -> None:
         """A checkpoint may have weights of a module that only a hook makes."""
@@ -119,7 +119,7 @@ class EpochSetup:
     @contextmanager
     def watching(self, owner: str) -> Iterator[None]:
         """Track the attributes that one hook changes or names."""
-        generators = current_generators(self._trainer.strategy.root_device)
+        generators = current_rng_states(self._trainer.strategy.root_device)
         values = self._values()
         before = self._snapshot()
         self.has_searched = False
@@ -142,7 +142,7 @@ class EpochSetup:
                 made.append(path)
         if made:
             call = HookCall(
-                epoch=self._lightning.epoch, made=made, values=values, generators=plain_generators(generators)
+                epoch=self._lightning.epoch, made=made, values=values, generators=plain_rng_states(generators)
             )
             self._calls[owner] = [*_without(self._calls.get(owner, []), made), call]
 
@@ -150,10 +150,10 @@ class EpochSetup:
         values = self._values()
         hooks = {}
         for owner in (_NO_HOOK, *self._scripts):
-            own = {path: value for path, value in values.items() if self._tracked[path].owner == owner}
+            owner_values = {path: value for path, value in values.items() if self._tracked[path].owner == owner}
             calls = self._calls.get(owner, [])
-            if own or calls:
-                hooks[owner] = SavedHook(script=self._scripts.get(owner), values=own, calls=calls)
+            if owner_values or calls:
+                hooks[owner] = SavedHook(script=self._scripts.get(owner), values=owner_values, calls=calls)
         return SavedSetup(hooks=hooks)
 
     def restore(self, saved: Mapping[str, Any], owners: Mapping[str, Any], is_mid_epoch: bool) -> None:
@@ -208,13 +208,13 @@ class EpochSetup:
             return
         device = self._trainer.strategy.root_device
         before = [seen for seen in self._snapshot().values() if seen.text is not None]
-        generators = current_generators(device)
+        generators = current_rng_states(device)
         with self._keeping_weights():
             for owner, call in sorted(calls, key=lambda pair: (pair[1]["epoch"], owners.index(pair[0]))):
                 self._apply(call["values"], self._attributes.slots(self._owners))
-                restore_generators(call["generators"] or generators, device)
+                restore_rng_states(call["generators"] or generators, device)
                 self._lightning.call_epoch_start(self._owners[owner], call["epoch"])
-        restore_generators(generators, device)
+        restore_rng_states(generators, device)
         for seen in before:
             if comparable(seen.slot.get()) not in (None, seen.text):
                 seen.slot.set(seen.value if seen.container is MISSING else seen.container)

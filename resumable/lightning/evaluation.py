@@ -58,12 +58,12 @@ class Evaluation:
         sources = (
             combined.flattened[place : place + 1] if combined_mode(combined) == "sequential" else combined.flattened
         )
-        ours = [source for source in sources if isinstance(source, EvaluationLoader) and source.begin_step()]
+        resumable = [source for source in sources if isinstance(source, EvaluationLoader) and source.begin_step()]
         step = partial(original, batch, batch_idx, place, *more)
-        if not ours or loop == "predict":
+        if not resumable or loop == "predict":
             return step()
         results = self._lightning.active_results
-        if len(ours) == len(sources) and all(loader.is_padding for loader in ours):
+        if len(resumable) == len(sources) and all(loader.is_padding for loader in resumable):
             metrics = ModuleMetrics(self._lightning.trainer.lightning_module)
             sums = logs.sums_in(results)
             states = metrics.states()

@@ -24,9 +24,9 @@ class _Feed:
     def __init__(self, loader: Any) -> None:
         self.loader = loader
         self.spent = False
-        self.ours = isinstance(loader, ResumableDataLoader)
+        self.is_resumable = isinstance(loader, ResumableDataLoader)
         # As in torch, each pass over a dataset that is not wrapped starts at its beginning.
-        self.is_unwrapped = self.ours and not is_wrapped(loader)
+        self.is_unwrapped = self.is_resumable and not is_wrapped(loader)
         self.loaded_skip = self.later_skip = 0
         self._batches: Any = None
         self._peeked: Any = _NOTHING
@@ -41,10 +41,10 @@ class _Feed:
     @property
     def may_continue(self) -> bool:
         """Whether it may never end, and so continues in the next epoch of the Trainer."""
-        return self.ours and not self.is_unwrapped and self.control.info().may_be_endless
+        return self.is_resumable and not self.is_unwrapped and self.control.info().may_be_endless
 
     def has_next(self) -> bool:
-        if self.ours:
+        if self.is_resumable:
             self.control.position()  # a `set_epoch` on the dataset takes effect here
             if not (self._batches and self._batches.is_open):
                 self._batches = iter(self.loader)
@@ -56,14 +56,14 @@ class _Feed:
         return self._peeked is not _NOTHING
 
     def next(self) -> Any:
-        batch = next(self._batches) if self.ours else self._peeked
+        batch = next(self._batches) if self.is_resumable else self._peeked
         self._peeked = _NOTHING
         self._before_peek = None
         return batch
 
     def foreign_state(self) -> tuple[Any, bool] | None:
         """The state of a loader that is not a resumable one, and whether that is of a pass which has been left."""
-        if self.ours or self._batches is None:
+        if self.is_resumable or self._batches is None:
             return self._left_pass and (self._left_pass, True)
         return self._before_peek or copy.deepcopy(self.loader.state_dict()), False
 
@@ -96,7 +96,7 @@ class _Feed:
         self.loader.skip_steps(batches // self.control.info().world_size)
 
     def start_again(self) -> None:
-        if self.ours:
+        if self.is_resumable:
             epoch = self.loader.epoch
             if not self.is_unwrapped:
                 self.drain()
@@ -124,7 +124,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
         self.mode = "max_size_cycle"
         self.limit = math.inf
 
-    def hold(self, loaders: list[Any]) -> list[Any]:
+    def set_loaders(self, loaders: list[Any]) -> list[Any]:
         self._feeds = [_Feed(loader) for loader in loaders]
         return loaders
 
@@ -134,7 +134,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
 
     @property
     def controls(self) -> list[StackLoader]:
-        return [feed.control for feed in self._feeds if feed.ours]
+        return [feed.control for feed in self._feeds if feed.is_resumable]
 
     @property
     def spent(self) -> list[bool]:
@@ -152,16 +152,16 @@ class Fetcher(FetcherBase, Iterator[Any]):
             control.release()
 
     def states(self, gather: bool) -> list[Any]:
-        return [feed.control.state_dict(gather=gather) if feed.ours else None for feed in self._feeds]
+        return [feed.control.state_dict(gather=gather) if feed.is_resumable else None for feed in self._feeds]
 
     def load(self, states: list[Any], strict: bool, is_between_epochs: bool) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
-            if feed.ours and state:
+            if feed.is_resumable and state:
                 feed.load(state, strict and not (is_between_epochs and feed.is_unwrapped))
 
     def load_after_reload(self, states: list[Any]) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
-            if feed.ours and state and not feed.is_unwrapped:
+            if feed.is_resumable and state and not feed.is_unwrapped:
                 feed.continue_from(state, self.limit < math.inf)
 
     def foreign_states(self) -> list[Any]:
@@ -169,14 +169,14 @@ class Fetcher(FetcherBase, Iterator[Any]):
 
     def load_foreign(self, states: list[Any], prepare: Callable[[Any], None]) -> None:
         for feed, state in zip(self._feeds, states, strict=False):
-            if not feed.ours and state is not None:
+            if not feed.is_resumable and state is not None:
                 prepare(feed.loader)
                 feed.load_foreign(*state)
 
-    def go_on_from(self, before: "Fetcher") -> None:
+    def continue_from(self, before: "Fetcher") -> None:
         """Continue from the fetcher that a reload has replaced."""
         for feed, old in zip(self._feeds, before._feeds, strict=False):
-            if feed.ours and old.ours and not feed.is_unwrapped:
+            if feed.is_resumable and old.is_resumable and not feed.is_unwrapped:
                 feed.control.continue_from(old.control, is_limited=self.limit < math.inf)
                 feed.later_skip = old.later_skip
 
@@ -199,7 +199,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def put_off_new_skips(self) -> None:
         """Keep for the next epoch any skip that was asked for while resuming at an epoch's end."""
         for feed in self._feeds:
-            if feed.ours:
+            if feed.is_resumable:
                 position = feed.control.position()
                 feed.later_skip = max(0, position.batches_to_skip - feed.loaded_skip)
                 feed.control.move_to(position._replace(batches_to_skip=position.batches_to_skip - feed.later_skip))
@@ -211,7 +211,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def begin_epoch(self, epoch: int, limited: bool, overfits: bool) -> None:
         for feed in self._feeds:
             feed.spent = False
-            if not feed.ours:
+            if not feed.is_resumable:
                 feed.start_again()
                 continue
             position = feed.control.position()
@@ -237,11 +237,11 @@ class Fetcher(FetcherBase, Iterator[Any]):
         with self.profiled():
             if not self.has_next():
                 raise StopIteration
-            batches = [self._draw(feed) for feed in self._feeds]
+            batches = [self._next_batch_of(feed) for feed in self._feeds]
             self._after()
         return self.nest(batches), 0, 0
 
-    def _draw(self, feed: _Feed) -> Any:
+    def _next_batch_of(self, feed: _Feed) -> Any:
         cycles = self.mode == "max_size_cycle"
         if (feed.spent and not cycles) or not feed.has_next():
             feed.spent = True
@@ -253,6 +253,6 @@ class Fetcher(FetcherBase, Iterator[Any]):
 
     def teardown(self) -> None:
         for feed in self._feeds:
-            if feed.ours:
+            if feed.is_resumable:
                 feed.control.close()
-        self._feeds = [_Feed(feed.loader) if not feed.ours else feed for feed in self._feeds]
+        self._feeds = [_Feed(feed.loader) if not feed.is_resumable else feed for feed in self._feeds]

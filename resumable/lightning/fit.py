@@ -46,7 +46,7 @@ class FitLoopAdapter:
         self._validated: dict[int, RankState] = {}  # see `RankState`
         self.hooks = Hooks(lightning)
         self._recorder = RankRecorder(lightning)
-        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_draw, self._after_draw), group)
+        self.loaders = TrainLoaders(lightning, lambda: Fetcher(self._before_fetch, self._after_fetch), group)
         self.start = FitStart(lightning, self.loaders, self._recorder, self.hooks, group.rank)
         for method in ("run", "start_epoch", "end_epoch", "reset_batches", "after_batch", "log_epoch"):
             lightning.wrap(method, getattr(self, f"_{method}"))
@@ -259,7 +259,7 @@ class FitLoopAdapter:
         self.now = replace(self.now, last=last)
         self._lightning.place_epoch_end(batch, last, self.loaders.length)
 
-    def _before_draw(self) -> None:
+    def _before_fetch(self) -> None:
         if not self._before_batch or self._has_stepped():
             self._before_batch = None
             self._stepped = False
@@ -272,7 +272,7 @@ class FitLoopAdapter:
                 if batches > self._lightning.total_batches
             }
 
-    def _after_draw(self) -> None:
+    def _after_fetch(self) -> None:
         self.now = replace(self.now, owed=[STEP_SCHEDULERS, EPOCH_SCHEDULERS, AFTER_BATCH], ended_hooks=[])
         self._settle_last(self._lightning.batches + 1)
 
@@ -280,7 +280,7 @@ class FitLoopAdapter:
         self._stepped = not self._lightning.is_accumulating
 
     def _mark_done(self, task: str) -> None:
-        self.now = replace(self.now, owed=[each for each in self.now.owed if each != task])
+        self.now = replace(self.now, owed=[owed for owed in self.now.owed if owed != task])
 
     def _step_schedulers(self, original: Original, interval: str, update_plateau_schedulers: bool) -> None:
         original(interval, update_plateau_schedulers=update_plateau_schedulers)
@@ -337,7 +337,8 @@ class FitLoopAdapter:
         trainer = self._trainer
         stopped = trainer.global_step == trainer.max_steps or trainer.should_stop
         if self.now.last or not stopped:
-            self._before_batch, self.now = None, replace(self.now, last=True, owed=[])
+            self._before_batch = None
+            self.now = replace(self.now, last=True, owed=[])
             self._release_batches()
         else:
             self._held = self._rank_state()  # the run may be taken up again within this epoch

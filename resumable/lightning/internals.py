@@ -226,8 +226,8 @@ class Internals:
         """What each `ModelCheckpoint` leaves out of its own state: its last step, and whether a save is put off."""
         states = {}
         for saver in self._savers():
-            own = saver._last_global_step_saved, getattr(saver, "_defer_save_until_validation", False)
-            states[saver.state_key] = (self.trainer.global_step, False) if saver in saving else own
+            current = saver._last_global_step_saved, getattr(saver, "_defer_save_until_validation", False)
+            states[saver.state_key] = (self.trainer.global_step, False) if saver in saving else current
         return states
 
     def restore_savers(self, states: dict[str, tuple[int, bool]]) -> None:

@@ -35,7 +35,7 @@ def stepping_batches(
         if trainer.max_steps == -1:
             raise
         return cast(float, trainer.max_steps)
-    steps = [math.ceil(combined(each) / trainer.accumulate_grad_batches) for each in zip(*by_loader, strict=True)]
+    steps = [math.ceil(combined(batches) / trainer.accumulate_grad_batches) for batches in zip(*by_loader, strict=True)]
     total = sum(steps) + max(steps) * (epochs - len(steps))
     return cast(float, total if trainer.max_steps == -1 else min(total, trainer.max_steps))
 
@@ -65,7 +65,7 @@ def _batches_by_epoch(loader: Any, epochs: int, limit: float) -> list[float]:
     # Each lane ends on a short batch, and the lanes' shares differ from epoch to epoch.
     varies = control.position().lanes > 1
     later = [control.estimate(epoch) if varies else first for epoch in range(1, epochs)]
-    return [min(each["steps"], limit) for each in (first, *later)]
+    return [min(estimate["steps"], limit) for estimate in (first, *later)]
 
 
 def _unknown(estimate: str) -> ResumableError:

@@ -132,14 +132,14 @@ def _unreduced_lists(metric: Metric) -> list[str]:
 
 
 def _gather_whole_lists(metric: Metric, sync: Callable[..., None], sync_fn: Any, process_group: Any = None) -> None:
-    own = {key: getattr(metric, key) for key in _unreduced_lists(metric)}
-    for key in own:
+    local_lists = {key: getattr(metric, key) for key in _unreduced_lists(metric)}
+    for key in local_lists:
         setattr(metric, key, [])
     sync(sync_fn, process_group=process_group)
     group = process_group or metric.process_group
     by_rank: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(by_rank, _moved(own, "cpu"), group)
-    for key in own:
+    dist.all_gather_object(by_rank, _moved(local_lists, "cpu"), group)
+    for key in local_lists:
         setattr(metric, key, _moved([item for lists in by_rank for item in lists[key]], metric.device))
 
 
@@ -152,4 +152,4 @@ def _copied(metric: Metric, key: str, value: Any) -> Any:
 
 def _moved(value: Any, device: Any) -> Any:
     value = list(value) if isinstance(value, Concatenated) else value
-    return tree_map(lambda each: each.to(device, copy=True) if isinstance(each, torch.Tensor) else each, value)
+    return tree_map(lambda leaf: leaf.to(device, copy=True) if isinstance(leaf, torch.Tensor) else leaf, value)

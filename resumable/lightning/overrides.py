@@ -21,7 +21,7 @@ class Overrides:
         """Only a class can have a property, so the owner gets a subclass of its own."""
         kind = type(owner)
         self._classes.append((owner, kind))
-        wrapped = property(lambda each: wrapper(partial(getattr(kind, name).__get__, each)))
+        wrapped = property(lambda instance: wrapper(partial(getattr(kind, name).__get__, instance)))
         owner.__class__ = type(kind.__name__, (kind,), {name: wrapped, "__module__": kind.__module__})
 
     def undo(self, only: Any = None) -> None:

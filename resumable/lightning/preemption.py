@@ -38,9 +38,9 @@ class Preemption:
                 signal.signal(requeue, self._note)
 
     def act(self) -> None:
-        own = set(self._received)
-        self._received -= own
-        flags = sum(1 << (signum - 1) for signum in own)
+        received = set(self._received)
+        self._received -= received
+        flags = sum(1 << (signum - 1) for signum in received)
         if self._channel:
             flags = self._channel.union(flags, "the other ranks to finish their step")
         signals = {bit + 1 for bit in range(flags.bit_length()) if flags >> bit & 1}
@@ -74,7 +74,7 @@ class Preemption:
         except RuntimeError:  # the store went with rank 0
             return False
 
-    def go_on_alone(self, overrides: Overrides) -> None:
+    def continue_alone(self, overrides: Overrides) -> None:
         """Switch off the collectives that end a save, since the other ranks would never join them."""
         strategy = self._lightning.trainer.strategy
         overrides.wrap(strategy, "barrier", lambda *_, **__: None)

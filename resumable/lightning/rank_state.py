@@ -11,12 +11,12 @@ from resumable.lightning.logs import Sums, logged_metrics, merged_sums, restore_
 from resumable.lightning.metrics import Concatenated, MetricStates, ModuleMetrics
 from resumable.order.rng import digest
 from resumable.streams.rows.randomness import seed_training
-from resumable.support.generators import Generators, current_generators, plain_generators, restore_generators
+from resumable.support.rng_states import RankRngStates, current_rng_states, plain_rng_states, restore_rng_states
 from resumable.support.torch_internals import tree_map
 
 
 class RankState(TypedDict):
-    generators: Generators
+    generators: RankRngStates
     sums: Sums
     logged_last: str | None  # the hook that logged last, by which Lightning decides whether to reset a sum
     metrics: MetricStates
@@ -44,7 +44,7 @@ class RankRecorder:
     def take(self, loaders: list[Any], with_statistics: bool = False) -> RankState:
         lightning = self._lightning
         return RankState(
-            generators=current_generators(self._trainer.strategy.root_device),
+            generators=current_rng_states(self._trainer.strategy.root_device),
             sums=sums_in(lightning.train_results),
             logged_last=None if self._trainer.validating else lightning.logged_last,
             metrics=self._metrics.states(omitted=logged_metrics(lightning.validation_results)),
@@ -63,22 +63,22 @@ class RankRecorder:
         rank = self._trainer.global_rank
         ranks = self._trainer.world_size
         first = next(filter(None, by_rank))
-        if len(by_rank) == ranks and (own := by_rank[rank]):
-            return cast(RankState, own)
+        if len(by_rank) == ranks and (saved := by_rank[rank]):
+            return cast(RankState, saved)
         made: RankState = {**first, "generators": {}, "validated": {}}
         if len(by_rank) != ranks:
             every = [rank_state or first for rank_state in by_rank]
             made["sums"] = merged_sums([rank_state["sums"] for rank_state in every], ranks)
             made["metrics"] = self._metrics.merged([rank_state["metrics"] for rank_state in every], rank, ranks)
         if rank:
-            made["sums"] = {key: each for key, each in made["sums"].items() if not each["options"]["rank_zero_only"]}
+            made["sums"] = {key: total for key, total in made["sums"].items() if not total["options"]["rank_zero_only"]}
         return made
 
-    def new_generators(self, by_rank: Sequence[RankState | None], data_rank: int) -> Generators:
+    def new_rng_states(self, by_rank: Sequence[RankState | None], data_rank: int) -> RankRngStates:
         """RNG states that no rank has used. Ranks that share a model and its data get the same."""
         saved = next(filter(None, by_rank))["generators"]
         seed_training((digest(saved["cpu"].tolist()), self._lightning.total_batches, data_rank))
-        return current_generators(self._trainer.strategy.root_device)
+        return current_rng_states(self._trainer.strategy.root_device)
 
     def restore(self, state: RankState) -> None:
         """Restore all but the loaders and what the epoch's start has set up."""
@@ -88,12 +88,12 @@ class RankRecorder:
         restore_sums(self._lightning.train_results, state["sums"], self._trainer, self._lightning.overrides)
         self._lightning.resume_logging(state["logged_last"])
         for group, values in zip(self._statistics, state["statistics"], strict=False):
-            for view, own in zip(group, values.split(list(map(len, group))), strict=True):  # type: ignore[no-untyped-call]
-                view.copy_(own)
-        self.restore_generators(state)
+            for view, saved in zip(group, values.split(list(map(len, group))), strict=True):  # type: ignore[no-untyped-call]
+                view.copy_(saved)
+        self.restore_rng_states(state)
 
-    def restore_generators(self, state: RankState) -> None:
-        restore_generators(state["generators"], self._trainer.strategy.root_device)
+    def restore_rng_states(self, state: RankState) -> None:
+        restore_rng_states(state["generators"], self._trainer.strategy.root_device)
 
 
 def _statistics_of(module: torch.nn.Module) -> list[list[torch.Tensor]]:
@@ -107,9 +107,9 @@ def _statistics_of(module: torch.nn.Module) -> list[list[torch.Tensor]]:
 
 def plain(state: RankState) -> RankState:
     """A rank's state in the form that a checkpoint holds, and that can travel to another rank."""
-    validated = {batches: plain(each) for batches, each in state["validated"].items()}
+    validated = {batches: plain(later) for batches, later in state["validated"].items()}
     rest = tree_map(_on_cpu, {name: value for name, value in state.items() if name not in ("generators", "validated")})
-    return {**rest, "generators": plain_generators(state["generators"]), "validated": validated}  # type: ignore[typeddict-item]
+    return {**rest, "generators": plain_rng_states(state["generators"]), "validated": validated}  # type: ignore[typeddict-item]
 
 
 def _on_cpu(value: Any) -> Any:

@@ -17,7 +17,7 @@ from resumable.lightning.rank_state import RankRecorder, RankState
 from resumable.lightning.train_loaders import TrainLoaders
 from resumable.support import diagnostics
 from resumable.support.diagnostics import Announcer
-from resumable.support.generators import current_generators
+from resumable.support.rng_states import current_rng_states
 
 
 class StockCheckpoint(NamedTuple):
@@ -65,11 +65,11 @@ class FitStart:
 
     def set_up(self) -> tuple[TrainerProgress, RankState | None]:
         """Set up the train loaders and the counters. Returns the point, and what this rank has yet to restore."""
-        found = self._resume(self.progress) if self.progress else (self._afresh(), None)
+        found = self._resume(self.progress) if self.progress else (self._fresh_start(), None)
         self.progress = self.stock = None
         return found
 
-    def _afresh(self) -> TrainerProgress:
+    def _fresh_start(self) -> TrainerProgress:
         lightning = self._lightning
         stock = self.stock
         fetcher = self._loaders.set_up()
@@ -104,14 +104,14 @@ class FitStart:
         every = self._trainer.reload_dataloaders_every_n_epochs
         reloads = bool(every) and not progress.begun and progress.epoch - progress.loaded_in_epoch >= every
         self._set_counters(progress)
-        own = self._own_state(progress.ranks) if any(progress.ranks) else None
-        if own and reloads:  # the hook may draw
-            self._recorder.restore_generators(own)
+        rank_state = self._own_state(progress.ranks) if any(progress.ranks) else None
+        if rank_state and reloads:  # the hook may draw
+            self._recorder.restore_rng_states(rank_state)
         # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
         lightning.set_epoch(progress.loaded_in_epoch if every and not reloads else progress.epoch, False)
         fetcher = self._loaders.set_up(anew=True)
-        if own and reloads:
-            own["generators"] = current_generators(self._trainer.strategy.root_device)
+        if rank_state and reloads:
+            rank_state["generators"] = current_rng_states(self._trainer.strategy.root_device)
         self._set_counters(progress)
         # As in stock, a script may change a dataset that is not wrapped between two epochs.
         is_between_epochs = progress.last or not progress.begun
@@ -133,18 +133,18 @@ class FitStart:
         stopped_by = progress.stopped_by if is_stopped else ""
         if stopped_by:
             diagnostics.log("EarlyStopping has ended this run. To train on, change its arguments or remove it.")
-        return replace(progress, loaders=[], ranks=[], stopped_by=stopped_by), own
+        return replace(progress, loaders=[], ranks=[], stopped_by=stopped_by), rank_state
 
     def _own_state(self, by_rank: list[Any]) -> RankState:
         if None in by_rank:
             self._announcer.warn(
-                "One rank wrote this checkpoint alone, so it lacks the others' random generators and running sums. "
-                "Those ranks get new draws, and take the first one's sums for theirs."
+                "One rank wrote this checkpoint alone, so it lacks the others' RNG states and running sums. "
+                "Those ranks get new RNG states, and use the first rank's sums."
             )
         self._recorder.look_at_module()
-        own = self._recorder.own_part(by_rank).copy()
-        own["generators"] = own["generators"] or self._recorder.new_generators(by_rank, self._data_rank)
-        return own
+        rank_state = self._recorder.own_part(by_rank).copy()
+        rank_state["generators"] = rank_state["generators"] or self._recorder.new_rng_states(by_rank, self._data_rank)
+        return rank_state
 
     def _has_same_loaders(self, progress: TrainerProgress, fetcher: Fetcher | None, strict: bool) -> bool:
         loaders = fetcher.loaders if fetcher else []

@@ -36,7 +36,7 @@ class TrainLoaders:
         self.stock_epoch: int | None = None  # if a checkpoint has no position in this epoch, Lightning finishes it
         self.fetcher: Fetcher | None = None  # None unless a train loader is a resumable one
         self.length = math.inf  # as Lightning computed it
-        self._found_ours = False
+        self._found_resumable = False
         self._saved_states: list[Any] = []
         lightning.wrap("train_loaders", self._replace_loaders)
         lightning.wrap("set_up_data", self._set_up)
@@ -83,7 +83,7 @@ class TrainLoaders:
         if not loader.auto_ack:
             raise OptionError("The Trainer acknowledges each batch at its optimizer step. Leave out auto_ack=False.")
         self._saved_states += self._lightning.take_loader_states()
-        self._found_ours = True
+        self._found_resumable = True
         return LengthOnly(loader, needs_length(self._lightning.trainer))
 
     def take_over_after_stock_epoch(self) -> None:
@@ -111,21 +111,21 @@ class TrainLoaders:
 
     def _set_up(self, original: Callable[[], None]) -> None:
         before = self.fetcher
-        self._found_ours = False
+        self._found_resumable = False
         original()
         if before and self._lightning.fetcher is before:
             return
         self._steps.clear()
-        self.fetcher = self._adopt() if self._found_ours else None
+        self.fetcher = self._adopt() if self._found_resumable else None
         if before:
             before.teardown()
             if self.fetcher:
-                self.fetcher.go_on_from(before)
+                self.fetcher.continue_from(before)
 
     def _adopt(self) -> Fetcher:
         fetcher = self._make_fetcher()
         fetcher.nest, fetcher.mode = self._lightning.adopt(
-            lambda loaders: fetcher.hold(
+            lambda loaders: fetcher.set_loaders(
                 [loader.loader if isinstance(loader, LengthOnly) else loader for loader in loaders]
             ),
             fetcher,

@@ -157,4 +157,4 @@ def assign_by_size(order: Sequence[int], classes: Sequence[int], lanes: int, spl
         load, lane = loads[0]
         places[lane].append(place)
         heapq.heapreplace(loads, (load + _weight(pieces[place], classes), lane))
-    return [[pieces[place] for place in sorted(own)] for own in places]
+    return [[pieces[place] for place in sorted(lane_places)] for lane_places in places]

@@ -100,4 +100,5 @@ class ShareTree:
                 margin = owed - (1 - share) * (right_cost - given % right_cost) + (1 - phase) * right_cost
             goes_left = margin > 0 or (margin == 0 and share >= 0.5)
         side = left if goes_left else right
-        self._costs[node], self._sources[node] = self._costs[side], self._sources[side]
+        self._costs[node] = self._costs[side]
+        self._sources[node] = self._sources[side]

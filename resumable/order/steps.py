@@ -29,7 +29,7 @@ class LaneBatch:
     bad_rows: Sequence[BadRow] = ()
     failure: Failure | None = None
     exhausted: tuple[str, ...] = ()  # the sources of a mixture of which this lane has yielded its whole share
-    totals: bytes = b""  # in a large job, the lane's `state.figures.totals_of` after this batch
+    totals: bytes = b""  # in a large job, the lane's `state.metrics.totals_of` after this batch
     # These stay with the rank that hosts the lane. `buffers` is None while they are unchanged.
     buffers: tuple[bytes, ...] | None = ()
     batch: Any = None

@@ -65,7 +65,7 @@ class Acknowledgements:
             self._waiting[ticket] = _Waiting(before, None)
             return ticket
 
-    def note_given(self, ticket: Ticket, origins: BatchOrigins) -> None:
+    def note_yielded(self, ticket: Ticket, origins: BatchOrigins) -> None:
         with self.lock:
             self._waiting[ticket] = self._waiting[ticket]._replace(origins=origins)
 
@@ -108,17 +108,17 @@ class Acknowledgements:
     def note_done(self, steps: DoneSteps) -> None:
         with self.lock:
             epoch, first, last = steps
-            start = bisect_left(self._done, (epoch, first - 1), key=lambda each: (each.epoch, each.last))
-            stop = bisect_right(self._done, (epoch, last + 1), key=lambda each: (each.epoch, each.first))
+            start = bisect_left(self._done, (epoch, first - 1), key=lambda done: (done.epoch, done.last))
+            stop = bisect_right(self._done, (epoch, last + 1), key=lambda done: (done.epoch, done.first))
             joined = [steps, *self._done[start:stop]]
-            first = min(each.first for each in joined)
-            last = max(each.last for each in joined)
+            first = min(done.first for done in joined)
+            last = max(done.last for done in joined)
             self._done[start:stop] = [DoneSteps(epoch, first, last)]
 
     def done_after(self, epoch: int, step: int) -> int:
         """How many steps can be passed over from here, before one that must be yielded or that has other weights."""
         with self.lock:
-            place = bisect_right(self._done, (epoch, step), key=lambda each: (each.epoch, each.last))
+            place = bisect_right(self._done, (epoch, step), key=lambda done: (done.epoch, done.last))
             if place == len(self._done) or self._done[place][:2] > (epoch, step + 1):
                 return 0
             changes = (change.step for change in self._changes_to_make if change.epoch == epoch and change.step > step)
@@ -130,15 +130,18 @@ class Acknowledgements:
 
     def forget_before(self, key: Ticket) -> None:
         with self.lock:
-            del self._done[: bisect_right(self._done, key, key=lambda each: (each.epoch, each.last))]
-            del self._changes_made[: bisect_right(self._changes_made, key, key=lambda each: each[:2])]
+            del self._done[: bisect_right(self._done, key, key=lambda entry: (entry.epoch, entry.last))]
+            del self._changes_made[: bisect_right(self._changes_made, key, key=lambda entry: entry[:2])]
 
     # Weights
 
     def plan_change(self, change: WeightChange) -> None:
         """Plan a call of `set_weights`. It replaces any that a resume still had to make from that step on."""
         with self.lock:
-            self._changes_to_make = [*(each for each in self._changes_to_make if each[:2] < change[:2]), change]
+            self._changes_to_make = [
+                *(planned for planned in self._changes_to_make if planned[:2] < change[:2]),
+                change,
+            ]
 
     def pop_due_change(self, position: Position) -> WeightChange | None:
         with self.lock:

@@ -41,7 +41,7 @@ def require_agreement(
 ) -> list[Message]:
     """Raise on every rank unless all have the same position and `terms`. Returns each rank's `message`."""
     layout = position.layout.value
-    own = {
+    report = {
         **terms,
         "epoch": position.epoch,
         "step": position.step,
@@ -50,7 +50,7 @@ def require_agreement(
         "the acknowledged steps": position.ahead and codec.write(position.ahead),
     }
     what = f"the other ranks to start epoch {position.epoch}"
-    by_rank = in_step(channel.gather((own, runtime.own_layout.settings, message), what))
+    by_rank = in_step(channel.gather((report, runtime.own_layout.settings, message), what))
     first, first_settings, _ = by_rank[0]
     for rank, (theirs, settings, _) in enumerate(by_rank[1:], 1):
         if found := differences(first, theirs, "on rank 0", f"on rank {rank}"):
@@ -82,7 +82,7 @@ def advise_on_lanes(announcer: Announcer, lanes: int, group: DataParallelGroup, 
     )
     if group.world_size > 1 and not connected:
         announcer.warn(
-            f"The dataset's {group.world_size} ranks are not a process group that we can reach, so each of "
+            f"The dataset's {group.world_size} ranks are not a process group that resumable can reach, so each of "
             "them reads all the data and keeps its share. Start the process group first, or pass group=."
         )
     elif lanes < hosts:

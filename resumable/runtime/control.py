@@ -181,7 +181,7 @@ class LoaderControl(LoaderPosition):
         self.runtime.choices.note_reader(is_elsewhere=not self.is_saved_by_trainer)
         if self._may_idle():
             note_iterating(digest(self.runtime.settings))
-        self._go_on_at(position)
+        self._continue_at(position)
         self._settings = settings
         self._pid = os.getpid()
         self._is_resuming = self._loaded is not None
@@ -234,7 +234,7 @@ class LoaderControl(LoaderPosition):
             step = self._advance(EpochPass.next_step) if self.options.auto_ack else self._next_waiting_step()
             self._is_resuming = False
             if step is None:
-                self._go_on_at(self.start_of(self._position.epoch + 1))
+                self._continue_at(self.start_of(self._position.epoch + 1))
                 if self._position.epoch > self._runs_on_to:
                     return None
                 assert self._settings
@@ -287,7 +287,7 @@ class LoaderControl(LoaderPosition):
             if step is None:
                 self.acknowledgements.cancel(ticket)
         if step and step.origins:
-            self.acknowledgements.note_given(ticket, step.origins)
+            self.acknowledgements.note_yielded(ticket, step.origins)
         return step
 
     def _pass_done_steps(self) -> None:
@@ -430,7 +430,8 @@ class LoaderControl(LoaderPosition):
                 self._is_resuming and isinstance(error, DataChangedError) and self.runtime.positions.can_get_past(error)
             ):
                 raise
-            self._is_resuming, lanes = False, self.state(self._position).lanes
+            self._is_resuming = False
+            lanes = self.state(self._position).lanes
             self._position = self.runtime.positions.get_past(
                 error, self._position, lanes, self._share_user_code(self._settings)
             )

@@ -63,9 +63,9 @@ class DatasetRuntime:
         return self.builds.fresh.spec.plan
 
     @property
-    def gives_batches(self) -> bool:
+    def yields_batches(self) -> bool:
         """Whether its rows are lists of rows, which a loader must not batch again."""
-        return self.plan.traits.gives_lists
+        return self.plan.traits.yields_lists
 
     # The run and the epoch
 

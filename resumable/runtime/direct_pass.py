@@ -16,7 +16,8 @@ class DirectPass:
         self._position = start.position
         self._limit = spec.max_bad_rows
         position = start.position
-        (cursor,), (buffers,) = position.cursors or ("",), position.buffers or ((),)
+        (cursor,) = position.cursors or ("",)
+        (buffers,) = position.buffers or ((),)
         context = spec.context(position.layout.value, position.epoch, start.lane or 0, start.lanes, "warn")
         self.lane = Lane(spec.plan, context, cursor, buffers)
         self._earlier_rows = position.rows - self.lane.rows  # those before a change

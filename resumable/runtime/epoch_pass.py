@@ -88,7 +88,7 @@ class EpochPass:
         exhausted = [read_lane(cursor).exhausted_sources() for cursor in position.cursors] if extended else None
         self._sequencer = Sequencer(lanes, position.next_lane, exhausted)
         saved = zip(position.cursors or ("",) * lanes, position.buffers or ((),) * lanes, strict=True)
-        self._start([LaneStart(lane, *each) for lane, each in enumerate(saved)], extended)
+        self._start([LaneStart(lane, *start) for lane, start in enumerate(saved)], extended)
 
     @property
     def waiting_batches(self) -> int:
@@ -112,11 +112,11 @@ class EpochPass:
 
     def _start(self, starts: list[LaneStart], extended: bool) -> None:
         rank, size, _ = self._group
-        own = [start for start in starts if not self._channel or rank_of(start.lane, size) == rank]
+        hosted = [start for start in starts if not self._channel or rank_of(start.lane, size) == rank]
         layout = self.position.layout.value
         epoch = self.position.epoch
         self._may_extend = self._may_extend and not extended
-        task = Task(layout, epoch, self._lanes, "extended" if extended else "job", own)
+        task = Task(layout, epoch, self._lanes, "extended" if extended else "job", hosted)
         self._rounds = self._start_lanes(
             task._replace(sampling_lane=rank, has_other_ranks=True) if self._channel else task
         )
@@ -184,24 +184,24 @@ class EpochPass:
 
     def _own_round(self) -> Round:
         try:
-            own = self._rounds.next_round()
-            if own.seconds:
-                self._seconds.add(own.seconds)
-            return own
+            local = self._rounds.next_round()
+            if local.seconds:
+                self._seconds.add(local.seconds)
+            return local
         except Exception as error:  # a worker died or timed out: the other ranks must hear of it
             return Round([LaneBatch(self._group.rank, 0, "", failure=Failure(error))], [])
 
     def _start_exchange(self, channel: Channel) -> Callable[[], Round]:
         rank = self._group.rank
-        own = self._own_round()
-        own = own._replace(weight_requests=self.weight_requests)
-        report = own._replace(batches=[batch.report() for batch in own.batches], seconds=None)
+        local = self._own_round()
+        local = local._replace(weight_requests=self.weight_requests)
+        report = local._replace(batches=[batch.report() for batch in local.batches], seconds=None)
         what = f"the other ranks' batches after step {self.position.step} of epoch {self.position.epoch}"
         finish = channel.start_gather(self._deltas.packed(report), what)
 
         def joined() -> Round:
             reports = enumerate(in_step(finish()))
-            return Round.join([own if other == rank else self._deltas.unpacked(theirs) for other, theirs in reports])
+            return Round.join([local if other == rank else self._deltas.unpacked(theirs) for other, theirs in reports])
 
         return joined
 

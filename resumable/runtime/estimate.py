@@ -76,13 +76,15 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
         is_scheduled = any(recipe.later for recipe in layout.recipes.values())
         while epoch.steps and left > epoch.steps:
             alike = 1 if is_scheduled and epochs < MOST_SCHEDULED_EPOCHS else (left - 1) // epoch.steps
-            passes.update({name: alike * own[-1] for name, own in epoch.passes.items()})
-            left = left - alike * epoch.steps
-            epochs = epochs + alike
+            passes.update({name: alike * curve[-1] for name, curve in epoch.passes.items()})
+            left -= alike * epoch.steps
+            epochs += alike
             if is_scheduled and epochs <= MOST_SCHEDULED_EPOCHS:
                 context = _after(context, epoch.amount)
                 epoch = _epoch(estimator, sampling, context, None, shape)
-    passes.update({name: np.interp(left / max(1, epoch.steps), PASS_POINTS, own) for name, own in epoch.passes.items()})
+    passes.update(
+        {name: np.interp(left / max(1, epoch.steps), PASS_POINTS, curve) for name, curve in epoch.passes.items()}
+    )
     idle = (layout.mixtures or {})[""].recipe.weights if "" in (layout.mixtures or {}) else ()
     sources = {name: SourcePasses(passes=float(passes[name])) for name in (*idle, *passes)}
     return {"steps": first.steps, "exact": first.exact and not spec.max_bad_rows, "sources": sources}

@@ -129,7 +129,7 @@ class LoaderPosition:
         with self.moving:
             self.end_pass()
             with self.acknowledgements.lock:
-                self._go_on_at(position._replace(ahead=None))
+                self._continue_at(position._replace(ahead=None))
                 self.acknowledgements.reset(position.ahead)
                 self._fetched_epoch = position.ahead.fetched_epoch if position.ahead else 0
                 self._runs_on_to = 0
@@ -168,7 +168,7 @@ class LoaderPosition:
                 self.move_to(loaded)
                 self._runs_on_to = epoch
             elif epoch == self._position.epoch and not self._position.step:  # earlier batches may still wait
-                self._go_on_at(self.start_of(epoch))
+                self._continue_at(self.start_of(epoch))
             else:
                 self.move_to(self.start_of(epoch))
 
@@ -241,7 +241,7 @@ class LoaderPosition:
     def adopt(self, stock: StockState) -> None:
         self.move_to(self.runtime.positions.adopt(stock))
 
-    def go_on_from(self, other: "LoaderPosition") -> None:
+    def continue_from(self, other: "LoaderPosition") -> None:
         """Take over from another loader of the same data."""
         self.move_to(other._position)
         self._loaded_lanes = other._loaded_lanes
@@ -280,7 +280,7 @@ class LoaderPosition:
         """A seed for the random values that no key covers, such as those on the threads of a `map`."""
         return seed_from(self._key("workers", self._position.epoch, self._position.step))
 
-    def _go_on_at(self, position: Position) -> None:
+    def _continue_at(self, position: Position) -> None:
         self.end_pass()
         self.runtime.follow_source_epoch(position)
         self._position = position

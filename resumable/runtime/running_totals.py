@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from resumable.order.steps import LaneBatch
-from resumable.state.figures import lane_views, summed_totals
+from resumable.state.metrics import lane_views, summed_totals
 from resumable.state.saved import Position, WrittenLayout
 
 

@@ -11,7 +11,7 @@ class TorchControl(LoaderControl):
     """A run's seed is the first value that torch's DataLoader would draw. Later epochs derive theirs from it."""
 
     def _script_seed(self) -> int:
-        seed = self._draw()
+        seed = self._random_seed()
         return 0 if self.runtime.builds.fresh.source.names_seed else seed
 
     def start(self, settings: PassSettings) -> None:
@@ -19,13 +19,13 @@ class TorchControl(LoaderControl):
         position = self.current_position()
         is_later_pass = position.layout.value.rank_seeds and not position.cursors
         if is_later_pass and not self.is_saved_by_trainer and not settings.worker_options["persistent_workers"]:
-            self._draw()
+            self._random_seed()
         super().start(settings)
 
     def _skip_without_loading(self, settings: PassSettings) -> None:
         """The user's sampler or class must run only once for each pass, so a skip loads its rows."""
 
-    def _draw(self) -> int:
+    def _random_seed(self) -> int:
         device = self.options.generator.device if self.options.generator else "cpu"
         return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=self.options.generator))
 

@@ -93,7 +93,7 @@ def _chain(plan: Chained) -> Plan:
 def _mixture(plan: Mixed) -> Plan:
     if plan.by:
         return plan
-    firsts = {name: _unmapped(each) for name, each in plan.plans.items()}
+    firsts = {name: _unmapped(member) for name, member in plan.plans.items()}
     repeats = plan.repeats and {name: _unmapped(repeat) for name, repeat in plan.repeats.items()}
     return replace(plan, plans=firsts, repeats=repeats)
 

@@ -31,8 +31,8 @@ class Options:
     rules: Rules = CURRENT
     sharded_by: ShardedBy | None = None
 
-    def seed_or(self, own: int) -> int:
-        return own if self.seed is None else self.seed
+    def seed_or(self, default: int) -> int:
+        return default if self.seed is None else self.seed
 
     def shuffle(self, buffer: int = 0, seed: int = 0, open_shards: int = USUAL_OPEN_SHARDS) -> Shuffle | None:
         """The shuffle to use, given the source's own."""

@@ -69,10 +69,10 @@ def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Shorten
 
 def _joined_pairs(pairs: list[tuple[str, str]]) -> str:
     pairs.sort()
-    text = f"[{', '.join([f'[{key}, {each}]' for key, each in pairs])}]"
+    text = f"[{', '.join([f'[{key}, {value}]' for key, value in pairs])}]"
     if len(text) <= LONGEST_NAME and "::" not in text:  # nothing in it is to be shortened
         return text
-    return _bounded(f"[{', '.join([_bounded(f'[{_as_text(key)}, {_as_text(each)}]') for key, each in pairs])}]")
+    return _bounded(f"[{', '.join([_bounded(f'[{_as_text(key)}, {_as_text(value)}]') for key, value in pairs])}]")
 
 
 def _as_text(text: str) -> str:
@@ -97,7 +97,9 @@ def names_of_files(locations: list[str], rules: Rules) -> list[ShardName]:
         return [ShardName(name, name) for name in old]
     shown = _with_needed_queries(relative(list(map(without_credentials, locations))), [[path] for path in locations])
     recorded = shown if rules.names_hide_credentials else old
-    return [ShardName(new, own, (earlier,)) for new, own, earlier in zip(shown, recorded, old, strict=True)]
+    return [
+        ShardName(new, in_digests, (earlier,)) for new, in_digests, earlier in zip(shown, recorded, old, strict=True)
+    ]
 
 
 def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any] = _fields) -> list[ShardName]:

@@ -16,7 +16,9 @@ def unknown_arguments(function: Any, known: Collection[str]) -> dict[str, Any]:
     named = (
         parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     )
-    return {each.name: each.default for each in named if each.name not in known and each.name != "self"}
+    return {
+        argument.name: argument.default for argument in named if argument.name not in known and argument.name != "self"
+    }
 
 
 def refuse_unknown_options(source: Any, kind: type, known: Collection[str]) -> None:

@@ -84,7 +84,7 @@ class Writer:
         if kind is bytes:
             return f'"{base64.b85encode(value).decode()}"' if value else '""'
         if kind is dict:
-            pairs = [f"{_quoted(key)}:{self._text_of(each)}" for key, each in value.items()]
+            pairs = [f"{_quoted(key)}:{self._text_of(item)}" for key, item in value.items()]
             return f"{{{','.join(pairs)}}}"
         return self._refer(value) if kind is SavedRows else json.dumps(value, default=int)
 
@@ -239,7 +239,7 @@ def _reader(kind: Any) -> _Reader:
         return lambda value, buffers: tuple(member(item, buffers) for item in checked(value, list))
     if origin is tuple:
         return lambda value, buffers: tuple(
-            _reader(part)(each, buffers) for part, each in zip(inside, checked(value, list), strict=True)
+            _reader(part)(element, buffers) for part, element in zip(inside, checked(value, list), strict=True)
         )
     if issubclass(kind, tuple | Record):
         return lambda value, buffers: _read_record(kind, checked(value, list), buffers)

@@ -8,8 +8,8 @@ from resumable.errors import damaged
 from resumable.support.records import Record
 
 if TYPE_CHECKING:
-    from resumable.state.figures import Tally
     from resumable.state.layout import LaneStop, MixtureLayout
+    from resumable.state.metrics import Tally
 
 
 class Cursor(Record):
@@ -118,7 +118,7 @@ class Cursor(Record):
         return [saved for child in self.children() for saved in child.saved_buffers()]
 
     def tally(self, tally: "Tally") -> None:
-        """Add what this cursor knows to a `state.figures.Tally`. It is called for each cursor of a lane."""
+        """Add what this cursor knows to a `state.metrics.Tally`. It is called for each cursor of a lane."""
 
     def _inner_field(self) -> str | None:
         return next((name for name, value in vars(self).items() if isinstance(value, Cursor)), None)

@@ -180,7 +180,7 @@ class Balance(NamedTuple):
     phases: int = 0  # it goes into the key of the lanes' phases
 
 
-class SourceFigures(NamedTuple):
+class SourceMetrics(NamedTuple):
     rows: int = 0
     tokens: float = 0
     passes: float = 0
@@ -189,10 +189,10 @@ class SourceFigures(NamedTuple):
     size: float = 0  # the rows in one pass, or an estimate of them; 0 is unknown
 
 
-class Figures(NamedTuple):
+class EpochMetrics(NamedTuple):
     """What a job has yielded in an epoch, or in a part of one."""
 
-    sources: dict[str, SourceFigures]  # by key
+    sources: dict[str, SourceMetrics]  # by key
     overlong_rows: int = 0
     overlong_tokens: int = 0
 
@@ -204,7 +204,7 @@ class FinishedEpoch(NamedTuple):
     fraction: float
     bad_rows: int
     bad_places: tuple[str, ...]
-    figures: Figures
+    metrics: EpochMetrics
 
 
 class PartialPasses(NamedTuple):
@@ -223,12 +223,12 @@ class Layout(NamedTuple):
     changes: tuple[Change, ...] = ()
     generation: int = 0  # how many changes this epoch has had
     dropped: dict[str, Dropped] | None = None
-    earlier: Figures | None = None  # of this epoch, up to the last change
+    earlier: EpochMetrics | None = None  # of this epoch, up to the last change
     staggers: bool = False  # whether its recipes are staggered
     balances: dict[str, Balance] | None = None  # by the key of a mixture, or by `inner_key`
     balances_at_start: dict[str, Balance] | None = None  # of this epoch, if it has had a change
     last_epoch: FinishedEpoch | None = None
-    totals: dict[str, SourceFigures] | None = None  # of all earlier epochs, by key
+    totals: dict[str, SourceMetrics] | None = None  # of all earlier epochs, by key
     partial_passes: dict[str, PartialPasses] | None = None  # by key
     live_weights: Weights | None = None  # what `set_weights` has assigned to the outermost mixture
     earlier_names: tuple[str, ...] = ()  # the `source_names` before the last change
@@ -280,10 +280,10 @@ class Layout(NamedTuple):
     def has_mixture_of(self, other: "Layout") -> bool:
         """Whether the script gives both the same outermost mixture, so that the same `live_weights` suit both."""
         mixtures = [(layout.mixtures or {}).get("") for layout in (self, other)]
-        own, theirs = (
+        mine, theirs = (
             mixture and mixture._replace(recipe=mixture.recipe._replace(staggered=True)) for mixture in mixtures
         )
-        return own == theirs
+        return mine == theirs
 
     @property
     def key(self) -> Key:

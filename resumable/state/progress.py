@@ -6,17 +6,17 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from resumable.state.figures import (
+from resumable.state.layout import Balance, EpochMetrics, FinishedEpoch, Layout, PartialPasses, SourceMetrics, step_into
+from resumable.state.metrics import (
     LaneView,
     added,
-    epoch_figures,
+    epoch_metrics,
     lane_sums,
     lane_views,
     positions,
     summed_totals,
     tally_of,
 )
-from resumable.state.layout import Balance, Figures, FinishedEpoch, Layout, PartialPasses, SourceFigures, step_into
 from resumable.state.saved import Position, State
 
 
@@ -105,7 +105,7 @@ def progress_of(state: State) -> Progress:
     shards = {name: sum(lane.tally.shards[name] for lane in lanes) for name in _SHARD_STATES}
     if state.lane is None and layout.is_undisturbed:  # a lane that has not started does not know its assignment
         shards["waiting"] = max(shards["waiting"], layout.shards - shards["done"] - shards["open"])
-    totals = _by_member(layout, _run_totals(layout, now.figures))
+    totals = _by_member(layout, _run_totals(layout, now.metrics))
     return {
         **_latest_report(position, now),
         "epoch": position.epoch,
@@ -135,19 +135,19 @@ def carried_over(position: Position, layout: Layout) -> Layout:
     if not position.cursors:
         return layout._replace(last_epoch=old.last_epoch, totals=old.totals, partial_passes=old.partial_passes)
     finished = _so_far(position, summed_totals(old, lanes))
-    totals = _run_totals(old, finished.figures)
-    partial_passes = _partial_passes(old, finished.figures, lanes)
+    totals = _run_totals(old, finished.metrics)
+    partial_passes = _partial_passes(old, finished.metrics, lanes)
     return layout._replace(last_epoch=finished, totals=totals, partial_passes=partial_passes or None)
 
 
-def _partial_passes(layout: Layout, figures: Figures, lanes: Sequence[LaneView]) -> dict[str, PartialPasses]:
+def _partial_passes(layout: Layout, metrics: EpochMetrics, lanes: Sequence[LaneView]) -> dict[str, PartialPasses]:
     """For the sources in which some lane still has a piece open."""
     found = {}
-    for key, own in figures.sources.items():
+    for key, source in metrics.sources.items():
         stops = (lane.stops[key] for lane in lanes if key in lane.stops)
         if any(tally_of(stop.at).shards["open"] for stop in stops):
             before = (layout.partial_passes or {}).get(key, PartialPasses())
-            found[key] = PartialPasses(before.epochs + 1, before.rows + own.used // len(lanes))
+            found[key] = PartialPasses(before.epochs + 1, before.rows + source.used // len(lanes))
     return found
 
 
@@ -156,20 +156,20 @@ _SHARD_STATES = ("done", "open", "waiting")
 
 def _so_far(position: Position, totals: np.ndarray) -> FinishedEpoch:
     layout = position.layout.value
-    figures = epoch_figures(layout, totals)
+    metrics = epoch_metrics(layout, totals)
     job = lane_sums(totals)
     is_over = 0 < job.lanes == job.done
-    fraction = 1.0 if is_over else _fraction(layout, "", figures.sources)
+    fraction = 1.0 if is_over else _fraction(layout, "", metrics.sources)
     if 0 < job.lanes == job.sized:
         fraction = job.rows / job.size
     counters = position.step, position.rows, min(1.0, fraction), position.bad_rows, position.bad_places
-    return FinishedEpoch(position.epoch, *counters, figures)
+    return FinishedEpoch(position.epoch, *counters, metrics)
 
 
-def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceFigures]) -> float:
+def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceMetrics]) -> float:
     """How near a source or a mixture is to its end."""
     if not (mixture := (layout.mixtures or {}).get(key)):
-        return sources.get(key, SourceFigures()).passes
+        return sources.get(key, SourceMetrics()).passes
     passes = {name: _fraction(layout, step_into(key, name), sources) for name in mixture.recipe.names}
     endings = [fraction for name, fraction in passes.items() if mixture.recipe.cap(name) is None]
     if mixture.until == "first" and endings:
@@ -178,33 +178,33 @@ def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceFigures]) ->
         return min(passes.values())
     # It ends when every member has left, so each counts by its size.
     wanted = {name: mixture.recipe.cap(name) or 1 if mixture.until == "first" else 1 for name in passes}
-    sizes = {name: sources.get(step_into(key, name), SourceFigures()).size or 1 for name in passes}
+    sizes = {name: sources.get(step_into(key, name), SourceMetrics()).size or 1 for name in passes}
     done = sum(min(passes[name], wanted[name]) * sizes[name] for name in passes)
     return done / sum(wanted[name] * sizes[name] for name in passes)
 
 
-def _run_totals(layout: Layout, figures: Figures) -> dict[str, SourceFigures]:
+def _run_totals(layout: Layout, metrics: EpochMetrics) -> dict[str, SourceMetrics]:
     totals = dict(layout.totals or {})
-    for key, own in figures.sources.items():
-        totals[key] = added(totals.get(key, SourceFigures()), own)
+    for key, source in metrics.sources.items():
+        totals[key] = added(totals.get(key, SourceMetrics()), source)
     return totals
 
 
-def _by_member(layout: Layout, sources: Mapping[str, SourceFigures]) -> dict[str, SourceFigures]:
+def _by_member(layout: Layout, sources: Mapping[str, SourceMetrics]) -> dict[str, SourceMetrics]:
     """By the name of each member of the outermost mixture. It is empty until one has yielded anything."""
     mixture = (layout.mixtures or {}).get("")
     if not mixture or not any(source.rows or source.tokens for source in sources.values()):
         return {}
-    members = dict.fromkeys(mixture.recipe.weights, SourceFigures())
-    for key, own in sources.items():
+    members = dict.fromkeys(mixture.recipe.weights, SourceMetrics())
+    for key, part in sources.items():
         if key:
             name = unquote(key.split("/")[1])
-            total = added(members.get(name, SourceFigures()), own)
-            members[name] = total._replace(passes=_fraction(layout, step_into("", name), sources), repeats=own.repeats)
+            total = added(members.get(name, SourceMetrics()), part)
+            members[name] = total._replace(passes=_fraction(layout, step_into("", name), sources), repeats=part.repeats)
     return members
 
 
-def _source_report(layout: Layout, source: SourceFigures) -> SourceProgress:
+def _source_report(layout: Layout, source: SourceMetrics) -> SourceProgress:
     report: SourceProgress = {"rows": source.rows, "passes": source.passes}
     if layout.settings.by:
         report["tokens"] = int(source.tokens) if source.tokens % 1 == 0 else source.tokens
@@ -212,7 +212,7 @@ def _source_report(layout: Layout, source: SourceFigures) -> SourceProgress:
 
 
 def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> EpochProgress:
-    members = _by_member(layout, epoch.figures.sources)
+    members = _by_member(layout, epoch.metrics.sources)
     mixture = (layout.mixtures or {}).get("")
     counted = {name: member.tokens if mixture and mixture.by else member.rows for name, member in members.items()}
     whole = sum(counted.values()) or 1
@@ -229,7 +229,7 @@ def _epoch_report(layout: Layout, epoch: FinishedEpoch) -> EpochProgress:
         "sources": sources,
         "skipped_rows": epoch.bad_rows,
         "last_skipped": list(epoch.bad_places),
-        "overlong": {"rows": epoch.figures.overlong_rows, "tokens": epoch.figures.overlong_tokens},
+        "overlong": {"rows": epoch.metrics.overlong_rows, "tokens": epoch.metrics.overlong_tokens},
     }
 
 
@@ -245,7 +245,7 @@ def _lane_report(lane: LaneView) -> LaneProgress:
 
 MOST_SOURCES_LOGGED = 32
 
-_FIGURES = ("share", "passes", "tokens")
+_LOGGED_METRICS = ("share", "passes", "tokens")
 
 
 def metrics_of(position: Position, totals: np.ndarray, names: Sequence[str], waiting: float) -> dict[str, float]:
@@ -258,7 +258,7 @@ def metrics_of(position: Position, totals: np.ndarray, names: Sequence[str], wai
     }
     for name in names:
         source: Mapping[str, Any] = progress["sources"].get(name) or {}
-        metrics |= {f"data/{name}/{figure}": float(source[figure]) for figure in _FIGURES if figure in source}
+        metrics |= {f"data/{name}/{metric}": float(source[metric]) for metric in _LOGGED_METRICS if metric in source}
     return metrics
 
 

@@ -60,16 +60,16 @@ class Settings(NamedTuple):
 
     def described(self, omitted: Collection[str] = ()) -> dict[str, Any]:
         """Each setting under the name that a message gives it, such as "seed of web"."""
-        own = {
+        values = {
             name: value
             for name, value in self._asdict().items()
             if name not in ("members", "widens", "samples", "arguments")
         }
-        own["source"] = self.source and str(self.source)
-        own["transforms"] = ", ".join(map(str, self.transforms)) or None
+        values["source"] = self.source and str(self.source)
+        values["transforms"] = ", ".join(map(str, self.transforms)) or None
         if self.widens:
-            own["open_shards"] = f"about {self.open_shards}"
-        described = {name: value for name, value in own.items() if value is not None and name not in omitted}
+            values["open_shards"] = f"about {self.open_shards}"
+        described = {name: value for name, value in values.items() if value is not None and name not in omitted}
         for member, settings in (self.members or {}).items():
             described |= {f"{name} of {member}": value for name, value in settings.described(omitted).items()}
         return described

@@ -46,7 +46,7 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, list | tuple) and depth:
-        return [_plain(each, depth - 1) for each in _spread(value)]
+        return [_plain(item, depth - 1) for item in _spread(value)]
     return None
 
 

@@ -23,7 +23,7 @@ class StockState(NamedTuple):
 
     @property
     def cause(self) -> str:
-        return f"This is the state of {self.owner}, whose position is in another order of the rows than ours."
+        return f"This is the state of {self.owner}, whose position is in another order of the rows than resumable's."
 
     def refusal(self) -> StateMismatchError:
         return StateMismatchError(

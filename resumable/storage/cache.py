@@ -41,7 +41,7 @@ def default_folder() -> Path:
 
 def default_size(folder: Path) -> int:
     """A fifth of the disk that contains the folder, up to a fixed size."""
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
     return min(LARGEST_DEFAULT_SIZE, shutil.disk_usage(existing).total // 5)
 
 

@@ -73,7 +73,9 @@ class _Lent(io.RawIOBase):
     """A file for a decompressor, which closes what it reads from when it is collected."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.read, self.seek, self.tell = file.read, file.seek, file.tell  # type: ignore[method-assign]
+        self.read = file.read  # type: ignore[method-assign]
+        self.seek = file.seek  # type: ignore[method-assign]
+        self.tell = file.tell  # type: ignore[method-assign]
 
     def readable(self) -> bool:
         return True

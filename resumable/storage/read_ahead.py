@@ -72,8 +72,8 @@ class _Queue(Generic[Item]):
             if not self._items:
                 raise self._error or StopIteration
             item, size = self._items.popleft()
-            self._held = self._held - size
-            self._taken = self._taken + size
+            self._held -= size
+            self._taken += size
             self._changed.notify_all()
             return item
 

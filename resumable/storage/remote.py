@@ -33,7 +33,7 @@ class Identity:
     size: int | None = None
     version: str | None = None
 
-    def hold(self, url: str, size: int | None, version: str | None) -> None:
+    def require_same(self, url: str, size: int | None, version: str | None) -> None:
         """Note what an answer says, and raise if an earlier one said otherwise. None means that it says nothing."""
         self.size = size if self.size is None else self.size
         self.version = self.version or version
@@ -113,7 +113,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         size, version = self.retrier.call(self._stored.describe, self._url)
         if size is None:
             raise UnknownSizeError(f"The store does not give the size of {self._url}. Serve it with a Content-Length.")
-        self._identity.hold(self._url, int(size), version)
+        self._identity.require_same(self._url, int(size), version)
         return int(size)
 
     def _hold(self, start: int, stop: int, limit: int, beyond: int = 0) -> None:
@@ -148,7 +148,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         download = self._downloads[0]
         try:
             part = self._stored.next_part(download)
-            self._identity.hold(self._url, part.answer.file_size, part.answer.version)
+            self._identity.require_same(self._url, part.answer.file_size, part.answer.version)
             data = part.data if part.is_as_asked else self._useful_bytes(part, download)
         except BaseException:
             download.cancel()
@@ -169,7 +169,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
             return data
         if start is not None and stop == start + len(data) and start <= download.start < stop:
             return data[download.start - start : download.stop - start]
-        self._identity.hold(self._url, *self._stored.describe())
+        self._identity.require_same(self._url, *self._stored.describe())
         sent = f"{len(data):,} bytes" + ("" if start is None else f" from byte {start:,}")
         raise ConnectionError(f"asked {self._url} for bytes {download.start:,} to {download.stop:,}, and got {sent}")
 

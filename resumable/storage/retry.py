@@ -76,7 +76,8 @@ def _response(error: Any) -> tuple[int, Any] | None:
         status = 403
         headers = None
     elif hasattr(response, "status_code"):
-        status, headers = response.status_code, response.headers  # type: ignore[union-attr]
+        status = response.status_code  # type: ignore[union-attr]
+        headers = response.headers  # type: ignore[union-attr]
     else:
         code = getattr(error, "code", None) if "http" in type(error).__name__.lower() else None  # gcsfs
         status = getattr(error, "status", code)

@@ -86,12 +86,12 @@ class Traits(NamedTuple):
 
     # Each of these five applies if it applies for any plan beneath.
     maybe_endless: bool = False
-    gives_packed_rows: bool = False  # some rows may contain several documents
+    yields_packed_rows: bool = False  # some rows may contain several documents
     merges_rows: bool = False  # what it gives for one row depends on other rows
     lane_state: str | None = None  # the name of a part that keeps state for its lane, so that lanes cannot change
     iterates_a_class: bool = False  # each lane runs its own copy of the user's `IterableDataset`
     # These two describe its rows, so a plan that passes those on has them too.
-    gives_lists: bool = False  # each row is a list of rows, which a loader must not batch again
+    yields_lists: bool = False  # each row is a list of rows, which a loader must not batch again
     ends_with_first_source: bool = False  # they come from a mixture with until="first"
     # These two describe the plan itself.
     is_bare_mixture: bool = False  # such a mixture with no buffered rows above it, which can continue past its end
@@ -121,7 +121,7 @@ class Plan:
         beneath = [child.traits for child in self.children()]
         return Traits(
             maybe_endless=any(traits.maybe_endless for traits in beneath),
-            gives_packed_rows=any(traits.gives_packed_rows for traits in beneath),
+            yields_packed_rows=any(traits.yields_packed_rows for traits in beneath),
             merges_rows=any(traits.merges_rows for traits in beneath),
             iterates_a_class=any(traits.iterates_a_class for traits in beneath),
             lane_state=next((traits.lane_state for traits in beneath if traits.lane_state), None),

@@ -11,9 +11,9 @@ from resumable.errors import DataChangedError, InvalidRowError, ResumableError, 
 from resumable.formats.rules import LAST_WITH_LATE_SWITCHES, rules_of
 from resumable.order.steps import BadRow, LaneBatch
 from resumable.state import codec
-from resumable.state.figures import totals_of, view_of
 from resumable.state.lanes import LaneCursor, read_lane
 from resumable.state.layout import Layout
+from resumable.state.metrics import totals_of, view_of
 from resumable.storage.retry import Retrier
 from resumable.streams.base import Plan, Stream, restored
 from resumable.streams.context import ROWS_READ_AHEAD_AT_ONCE, TIMEOUT, Consumer, Context, Ending, LaneServices
@@ -155,8 +155,8 @@ class Lane:
                     count, batch, origins = self._batch(stream, batching, bad_rows)
                     self._done = count < size
                     listed = listed_rows(origins.groups) if origins else 0
-                    self.rows = self.rows + count
-                    self.listed = self.listed + listed
+                    self.rows += count
+                    self.listed += listed
                     count = listed or count
                     self._at = stream.cursor()
                     self._forget_passed_switches()
@@ -200,11 +200,11 @@ class Lane:
                     if not decoded:
                         self._last_fields = fields[self._into]
                         self._last = marks[self._into]
-                        self._into = self._into + 1
+                        self._into += 1
                     for row in decoded:
                         self._last_fields = fields[self._into]
                         self._last = marks[self._into]
-                        self._into = self._into + 1
+                        self._into += 1
                         self._through = int(rows.origins[self._into - 1, LABEL]) + 1 if services.exclusions else 0
                         self.rows += 1
                         yield row

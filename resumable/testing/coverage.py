@@ -18,14 +18,15 @@ def assert_gives_source(loader: Any, source: Any, max_steps: int | None) -> None
     vars(loader)["drop_last"] = False  # torch refuses to set it, as a batch sampler would not follow
     members = range(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else range(1)
     if isinstance(loader, ResumableDataLoader):
-        loader.last_step, group = "uneven", control_of(loader).group
+        loader.last_step = "uneven"
+        group = control_of(loader).group
         members = group.members or range(1)  # type: ignore[assignment]
     batches = list(islice(loader, max_steps))
     ranks: list[Any] = [(len(batches), [Leaf(*row) for batch in batches for row in batch])]
     if len(members) > 1:
-        own = ranks[0]
+        local = ranks[0]
         ranks = [None] * dist.get_world_size()
-        dist.all_gather_object(ranks, own)
+        dist.all_gather_object(ranks, local)
         ranks = [ranks[member] for member in members]
     if any(steps == max_steps for steps, _ in ranks):
         raise AssertionError(f"source= compares a whole epoch, and it has not ended after max_steps={max_steps}.")
@@ -39,7 +40,7 @@ def assert_gives_source(loader: Any, source: Any, max_steps: int | None) -> None
         raise AssertionError(
             f"An epoch gives {len(found)} rows and the source {len(expected)}: {lost.total()} rows lost, and "
             f"{extra.total()} repeated or other, such as {sketches[next(iter(lost or extra))]}. Likely cause: the "
-            "source divides itself among ranks or workers, or a function draws or keeps state between calls."
+            "source divides itself among ranks or workers, or a function is random or keeps state between calls."
         )
 
 

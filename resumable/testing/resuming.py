@@ -172,8 +172,8 @@ class ResumeCheck:
                 repeated = sum(count for row, count in extra.items() if row in known)
                 changed = extra.total() - repeated
                 raise AssertionError(
-                    f"Not exact with the cut: {where}. The first batch that differs is batch {step}: {difference}. "
-                    f"From the cut on: {lost} rows lost, {repeated} rows repeated, {changed} rows that the "
+                    f"Not exact when {where}. The first batch that differs is batch {step}: {difference}. "
+                    f"From that step on: {lost} rows lost, {repeated} rows repeated, {changed} rows that the "
                     f"uninterrupted run does not give. Likely cause: {_cause(resumed, lost, repeated, changed)}"
                 )
 
@@ -186,7 +186,7 @@ def _cause(resumed: bool, lost: int, repeated: int, changed: int) -> str:
     if changed and changed >= lost / 2:
         return (
             "the values differ, so a function keeps state between calls (a counter, a carried remainder), or "
-            "draws from a generator of its own."
+            "uses an RNG of its own."
         )
     if not resumed:
         return "fresh loaders already differ, so a shuffle has no seed, or make_loader shares state between calls."
@@ -194,4 +194,4 @@ def _cause(resumed: bool, lost: int, repeated: int, changed: int) -> str:
         return "the state lacks rows that were read ahead, such as those in a shuffle buffer."
     if repeated:
         return "the state is behind the batches given, or is not loaded."
-    return "the rows come in another order, so the state lacks the shuffle's generator or the epoch."
+    return "the rows come in another order, so the state lacks the shuffle's RNG state or the epoch."

@@ -54,7 +54,8 @@ class Bounds:
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping) or "position_ids" not in batch:
             return batch
-        batch, shape = dict(batch), batch["position_ids"].shape
+        batch = dict(batch)
+        shape = batch["position_ids"].shape
         if self.flattens and "attention_mask" not in batch:
             batch |= {
                 name: column.reshape(1, -1) for name, column in batch.items() if getattr(column, "shape", 0) == shape

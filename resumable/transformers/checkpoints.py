@@ -38,7 +38,7 @@ class Start(NamedTuple):
     folder: Path | None = None
     state: dict[str, Any] | None = None  # None also for a checkpoint from before this library was used
     trainer_state: dict[str, Any] | None = None
-    figures: RunProgress = RunProgress()
+    progress: RunProgress = RunProgress()
 
     @property
     def global_step(self) -> int:
@@ -61,11 +61,11 @@ class Start(NamedTuple):
         return (int(epoch) + 1, False) if is_at_end else (max(0, int(-(-epoch // 1)) - 1), bool(step))
 
 
-def save(folder: Path, state: dict[str, Any], trainer_state: Any, figures: RunProgress) -> None:
-    """Write our file. Call it before the Trainer's own save, whose state then names it and contains the `figures`."""
+def save(folder: Path, state: dict[str, Any], trainer_state: Any, progress: RunProgress) -> None:
+    """Write our file. Call it before the Trainer's own save, whose state then names it and contains the `progress`."""
     (folder / TRAINER_STATE).unlink(missing_ok=True)  # of an earlier run that came to the same step
     write(folder / TRAINER_FILE, state)
-    attributes = {"checksum": state["checksum"], **figures._asdict()}
+    attributes = {"checksum": state["checksum"], **progress._asdict()}
     trainer_state.stateful_callbacks[KEY] = {"args": {}, "attributes": attributes}
 
 
@@ -76,10 +76,10 @@ def load(folder: Path) -> Start:
     if not mark and not path.exists():
         return Start(folder, None, trainer_state)
     state = read(path, "the position of the data")
-    figures = dict(mark["attributes"] if mark else {})
-    if mark and (not isinstance(state, dict) or state.get("checksum") != figures.pop("checksum")):
+    progress = dict(mark["attributes"] if mark else {})
+    if mark and (not isinstance(state, dict) or state.get("checksum") != progress.pop("checksum")):
         raise _damaged(path, "the position of the data", "damaged (it belongs to another checkpoint)")
-    return Start(folder, state, trainer_state, RunProgress(**figures))
+    return Start(folder, state, trainer_state, RunProgress(**progress))
 
 
 def write(path: Path, value: Any) -> None:

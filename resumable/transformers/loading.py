@@ -56,7 +56,9 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         self.args.average_tokens_across_devices = False
         try:
             with hiding_source_ids(self.model, dataloader.loader):
-                return super().evaluation_loop(dataloader, *args, **kwargs)._replace(num_samples=dataloader.rows_given)
+                return (
+                    super().evaluation_loop(dataloader, *args, **kwargs)._replace(num_samples=dataloader.rows_yielded)
+                )
         finally:
             self.args.average_tokens_across_devices = averages
             stack_loader(dataloader.loader).close()
@@ -79,7 +81,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         collator, finish = self._collation(dataset, description)
         if description == "Training":
             dataset = self._shuffled(dataset)
-            drop_last = self.args.dataloader_drop_last and not dataset_info(dataset).gives_batches
+            drop_last = self.args.dataloader_drop_last and not dataset_info(dataset).yields_batches
             loader = self._loader(dataset, batch_size, collator, drop_last=drop_last, **self._train_options)
             self._require_even_batches(loader)
         elif getattr(self.args, "use_legacy_prediction_loop", False):
@@ -107,19 +109,19 @@ class LoadingMixin(_Base):  # type: ignore[misc]
             collator = PackedCollator(self.data_collator, without_unused_columns, separates)
             masking = replace(collator, label_masks=trl_options.label_masks(dataset, self.args))
             return masking, Separation(self, collator) if separates else _unchanged
-        own = self._get_collator_with_removed_columns(self.data_collator, description=description)
+        model_collator = self._get_collator_with_removed_columns(self.data_collator, description=description)
         if trl_options.is_packed_by_trl(self.args, description):
-            return own, Separation(self, PackedCollator(self.data_collator, without_unused_columns))
-        is_unprepared = any(dataset is each for each in self._unprepared)
+            return model_collator, Separation(self, PackedCollator(self.data_collator, without_unused_columns))
+        is_unprepared = any(dataset is unprepared for unprepared in self._unprepared)
         if is_unprepared and getattr(self.args, "max_length", None):
-            return trl_options.WithinLength(own, self.args.max_length), _unchanged
-        return own, _unchanged
+            return trl_options.WithinLength(model_collator, self.args.max_length), _unchanged
+        return model_collator, _unchanged
 
     def _loader(self, dataset: ResumableDataset, size: int, collator: Collator, **options: Any) -> ResumableDataLoader:
         settings = self.args
         return ResumableDataLoader(
             dataset,
-            None if dataset_info(dataset).gives_batches else size,
+            None if dataset_info(dataset).yields_batches else size,
             collate_fn=collator,
             num_workers=settings.dataloader_num_workers,
             pin_memory=settings.dataloader_pin_memory,

@@ -12,10 +12,10 @@ def strategy_of(args: Any) -> str:
     return getattr(args, "train_sampling_strategy", old_strategy)
 
 
-def seed_for_tables(args: Any, gives_batches: bool = False) -> int | None:
+def seed_for_tables(args: Any, yields_batches: bool = False) -> int | None:
     """The seed by which a Trainer shuffles a dataset that it can index, or None if it keeps the order."""
     strategy = strategy_of(args)
-    if strategy not in PLAIN_STRATEGIES and not gives_batches:
+    if strategy not in PLAIN_STRATEGIES and not yields_batches:
         raise OptionError(
             f"The sampling strategy {strategy!r} needs a dataset that a sampler can index. Pass the dataset without "
             "the ResumableDataset, or group a stream's rows with batch_by_length(source, max_tokens)."

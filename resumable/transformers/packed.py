@@ -55,10 +55,10 @@ class PackedCollator:
             return self.collator(self.without_unused_columns(rows))
         rows = [self._with_masked_labels(row) for row in rows]
         names = [name for name in _OWN_COLUMNS if name in rows[0]]
-        own = {name: torch.cat([torch.as_tensor(row[name]) for row in rows]) for name in names}
+        original = {name: torch.cat([torch.as_tensor(row[name]) for row in rows]) for name in names}
         batch = self._collated(rows)
-        if _has_tokens(batch, own["input_ids"]):
-            return self._restored(dict(batch), own)
+        if _has_tokens(batch, original["input_ids"]):
+            return self._restored(dict(batch), original)
         if self.separates and not _has_bounds(batch):
             raise OptionError(
                 "The data_collator changes the tokens, and it drops position_ids or adds an attention_mask. The "
@@ -79,22 +79,22 @@ class PackedCollator:
             return collate(used)
         if self.separates:
             pairs = zip(used, rows, strict=True)
-            return self.collator([_PackedRow(each, torch.as_tensor(row["position_ids"])) for each, row in pairs])
+            return self.collator([_PackedRow(columns, torch.as_tensor(row["position_ids"])) for columns, row in pairs])
         # The model numbers plain text itself, and RoBERTa does not begin at 0.
         return self.collator([{name: row[name] for name in row if name != "position_ids"} for row in used])
 
-    def _restored(self, batch: dict[str, Any], own: dict[str, torch.Tensor]) -> dict[str, Any]:
+    def _restored(self, batch: dict[str, Any], original: dict[str, torch.Tensor]) -> dict[str, Any]:
         shape = batch["input_ids"].shape
         if self.separates:
-            batch["position_ids"] = own["position_ids"].view(shape)
+            batch["position_ids"] = original["position_ids"].view(shape)
             if _has_padding_mask(batch):
                 del batch["attention_mask"]
         elif type(self.collator).__module__.startswith("trl.") and "position_ids" not in batch:
             batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))  # TRL counts the tokens by it
-        if SOURCE_IDS in own:
-            batch[SOURCE_IDS] = own[SOURCE_IDS].view(shape)
-        if "labels" in own and "shift_labels" not in batch:
-            labels = own["labels"].view(shape)
+        if SOURCE_IDS in original:
+            batch[SOURCE_IDS] = original[SOURCE_IDS].view(shape)
+        if "labels" in original and "shift_labels" not in batch:
+            labels = original["labels"].view(shape)
             given = batch.get("labels", labels)
             if given.shape == shape:
                 batch["labels"] = given.masked_fill(labels == IGNORED_LABEL, IGNORED_LABEL)

@@ -28,7 +28,10 @@ class TrainBatches:
     """What the Trainer iterates: no length, and no `set_epoch` by which it would discard a loaded position."""
 
     def __init__(self, run: "Run", finish: Callable[[Any], Any]) -> None:
-        self._run, self._finish, self.loader, self.dataset = run, finish, run.loader, run.loader.dataset
+        self._run = run
+        self._finish = finish
+        self.loader = run.loader
+        self.dataset = run.loader.dataset
 
     def __getattr__(self, name: str) -> Any:
         """A callback gets this object as `train_dataloader`, and may use the loader's members."""
@@ -59,7 +62,7 @@ class Run(TrainerCallback):
         self._keys: deque[Key] = deque()
         self._batches: Batches | None = None
         self._batch: Any = None  # while it has repeats left
-        self._repeats_done = self._repeats_trained = start.figures.repeats_done % use.repeats
+        self._repeats_done = self._repeats_trained = start.progress.repeats_done % use.repeats
         self._fetched = 0
         self._at_end = False
         self._is_short = False
@@ -75,14 +78,14 @@ class Run(TrainerCallback):
             self._left = self._control.steps_left()
         except TypeError:
             if self._needs_steps_ahead():
-                self._estimated = start.figures.estimated_steps or max(1, self._control.estimate()["steps"])
+                self._estimated = start.progress.estimated_steps or max(1, self._control.estimate()["steps"])
         self.max_steps = max_steps if max_steps > 0 else self._steps_for_epochs(start.global_step)
         self._outlasts_estimate = bool(self._estimated) and not args.num_train_epochs % 1
         is_at_limit = start.global_step >= self.max_steps and not self._outlasts_estimate
         self.finished = is_at_limit or loader.epoch >= (self._epochs or math.inf)
 
     @property
-    def figures(self) -> RunProgress:
+    def progress(self) -> RunProgress:
         return RunProgress(self._estimated, self._repeats_trained)
 
     def batches(self) -> Iterator[Any]:
@@ -177,7 +180,9 @@ class Run(TrainerCallback):
         self._goes_on = not self._at_end and self._fetched >= self.max_steps * self._accumulation
         if not self._at_end and not self._goes_on and not control.should_training_stop:  # a callback has ended it
             self.loader.set_epoch(self.loader.epoch + 1)
-            self._batch, self._repeats_done, self._left = None, 0, self._length
+            self._batch = None
+            self._repeats_done = 0
+            self._left = self._length
             self._note_trained()
             control.should_training_stop = self.loader.epoch >= (self._epochs or math.inf)
 

@@ -20,10 +20,10 @@ class LossSums(TrainerCallback):
 
     def __init__(self, trainer: Any, start: Start) -> None:
         self._trainer = trainer
-        self._saved = start.figures
-        self._first_step = start.figures.first_step if start.figures.losses else start.global_step
+        self._saved = start.progress
+        self._first_step = start.progress.first_step if start.progress.losses else start.global_step
         self._sum: torch.Tensor | None = None
-        losses = start.figures.losses or (0.0,)
+        losses = start.progress.losses or (0.0,)
         job = whole_job()
         self._unadded = losses[job.rank] if len(losses) == job.world_size else sum(losses) / len(losses)
 
@@ -42,13 +42,13 @@ class LossSums(TrainerCallback):
         self._sum = loss_sum.add_(self._unadded) if self._unadded else loss_sum
         self._unadded = 0.0
 
-    def added_to(self, figures: RunProgress) -> RunProgress:
+    def added_to(self, progress: RunProgress) -> RunProgress:
         """The run's progress with these sums added. Every rank must call it."""
         trainer = self._trainer
         losses = [self._unadded if self._sum is None else self._sum.item()] * whole_job().world_size
         if len(losses) > 1:
             dist.all_gather_object(losses, losses[0])
-        return figures._replace(
+        return progress._replace(
             losses=tuple(losses),
             logged_step=trainer._globalstep_last_logged,
             logged_loss=trainer._total_loss_scalar,
@@ -86,10 +86,10 @@ def restore_callbacks(callbacks: list[Any], start: Start) -> None:
     for callback in callbacks:
         if isinstance(callback, ExportableState):
             by_name[type(callback).__name__].append(callback)
-    for name, own in by_name.items():
+    for name, instances in by_name.items():
         states = saved.get(name, [])
-        latest = states[-len(own) :] if isinstance(states, list) else [states]  # each save appends to a list
-        for callback, state in zip(own, latest, strict=False):
+        latest = states[-len(instances) :] if isinstance(states, list) else [states]  # each save appends to a list
+        for callback, state in zip(instances, latest, strict=False):
             for attribute, value in state.get("attributes", {}).items():
                 setattr(callback, attribute, value)
 

@@ -140,12 +140,12 @@ def _for_a_trial(trainer: Any) -> Iterator[Any]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.enable_grad(), forked_generators(device), torch.compiler.set_stance("force_eager"):
+        with torch.enable_grad(), forked_rngs(device), torch.compiler.set_stance("force_eager"):
             yield model
     finally:
         for module, mode in modes.items():
             module.training = mode
 
 
-def forked_generators(device: torch.device, enabled: bool = True) -> Any:
+def forked_rngs(device: torch.device, enabled: bool = True) -> Any:
     return torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=enabled)

@@ -28,7 +28,7 @@ from resumable.transformers.loading import FinishingLoader, LoadingMixin, hiding
 from resumable.transformers.own_loader import replaced, resumable_form, with_reproducible_masks
 from resumable.transformers.run import BatchUse, Run, TrainBatches
 from resumable.transformers.same_run import JitCheckpointing, LossSums, has_stopped_early, restore_callbacks
-from resumable.transformers.separation import forked_generators
+from resumable.transformers.separation import forked_rngs
 
 _SET_DURING_A_RUN = ("max_steps", "ignore_data_skip", "gradient_accumulation_steps", "eval_on_start")
 
@@ -72,7 +72,7 @@ class ResumableTrainerMixin(LoadingMixin):
         self._start: tuple[Start, int] | None = None  # with the user's `max_steps`, while `train` runs
         self._undo_run = ExitStack()
         self._unprepared = []
-        if any(isinstance(each, ResumableDataset) for each in (*args, kwargs.get("train_dataset"))):
+        if any(isinstance(passed, ResumableDataset) for passed in (*args, kwargs.get("train_dataset"))):
             self._refuse_own_sampler()
         datasets = {name: self._stand_in(value) for name, value in kwargs.items() if name.endswith("_dataset")}
         args = tuple(
@@ -150,7 +150,7 @@ class ResumableTrainerMixin(LoadingMixin):
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         dataset = self._stand_in(eval_dataset) if self._is_trl else eval_dataset
         # How often a run evaluates must not move the training's random values.
-        with forked_generators(self.args.device, enabled=self._run is not None):
+        with forked_rngs(self.args.device, enabled=self._run is not None):
             return super().evaluate(dataset, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -167,7 +167,7 @@ class ResumableTrainerMixin(LoadingMixin):
         super()._maybe_log_save_evaluate(loss_sum, *args, **kwargs)
 
     def _shuffled(self, dataset: ResumableDataset) -> ResumableDataset:
-        tables_seed = order.seed_for_tables(self.args, dataset_info(dataset).gives_batches)
+        tables_seed = order.seed_for_tables(self.args, dataset_info(dataset).yields_batches)
         own_seed = self.args.seed if getattr(self.args, "shuffle_dataset", False) else None  # TRL's
         return shuffled_for_trainer(dataset, own_seed if tables_seed is None else tables_seed, own_seed)
 
@@ -196,18 +196,18 @@ class ResumableTrainerMixin(LoadingMixin):
         if self._run:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             state = stack_loader(self._run.loader).state_dict(gather=True)
-            figures = self._loss_sums.added_to(self._run.figures)._replace(own=self._save_own_state(folder))
+            progress = self._loss_sums.added_to(self._run.progress)._replace(own=self._save_own_state(folder))
             if self.args.should_save:
-                checkpoints.save(folder, state, self.state, figures)
+                checkpoints.save(folder, state, self.state, progress)
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_own_state(self, folder: Path) -> dict[str, Any] | None:
         """What a subclass sums between steps, as data for JSON. It may also write files of its own, on each rank."""
         return trl_options.trl_sums(self) if self._is_trl else None
 
-    def _load_own_state(self, own: dict[str, Any], folder: Path) -> None:
+    def _load_own_state(self, saved: dict[str, Any], folder: Path) -> None:
         if self._is_trl:
-            trl_options.restore_trl_sums(self, own)
+            trl_options.restore_trl_sums(self, saved)
 
     def _save_rng_state(self, *args: Any, **kwargs: Any) -> None:
         super()._save_rng_state(*args, **kwargs)
@@ -253,24 +253,25 @@ class ResumableTrainerMixin(LoadingMixin):
         self._run = run = Run(loader, self.args, max_steps, start, BatchUse(repeats, turns))
         self._undo_run.callback(run.close)
         self._undo_run.enter_context(hiding_source_ids(self.model, loader))
-        self.args.max_steps, self._loss_sums = run.max_steps, LossSums(self, start)
+        self.args.max_steps = run.max_steps
+        self._loss_sums = LossSums(self, start)
         self._add_callbacks(run)
-        if start.figures.own and start.folder:
-            self._load_own_state(start.figures.own, start.folder)
+        if start.progress.own and start.folder:
+            self._load_own_state(start.progress.own, start.folder)
         restore_callbacks(self.callback_handler.callbacks, start)
         run.finished |= bool(start.folder) and has_stopped_early(self.callback_handler.callbacks)
         return run
 
     def _add_callbacks(self, run: Run) -> None:
         callbacks = self.callback_handler.callbacks
-        ours: list[Any] = [run, self._loss_sums]
+        added_callbacks: list[Any] = [run, self._loss_sums]
         for stock in [callback for callback in callbacks if getattr(callback, "jit_manager", None)]:
             callbacks.remove(stock)
             self._undo_run.callback(callbacks.append, stock)
-            ours.append(JitCheckpointing(stock, run, self.accelerator))
-        callbacks[:0] = ours  # first, so that the others see the right epoch
-        for each in ours:
-            self._undo_run.callback(callbacks.remove, each)
+            added_callbacks.append(JitCheckpointing(stock, run, self.accelerator))
+        callbacks[:0] = added_callbacks  # first, so that the others see the right epoch
+        for added in added_callbacks:
+            self._undo_run.callback(callbacks.remove, added)
 
     def _end_run(self) -> None:
         self._undo_run.close()

@@ -51,13 +51,13 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         dataset = undivided(self._shuffled(self.train_dataset))
         if self.accelerator.split_batches:
             raise OptionError("GRPO divides each generation among the ranks itself. Leave out split_batches=True.")
-        if dataset_info(dataset).gives_batches:
+        if dataset_info(dataset).yields_batches:
             raise OptionError("GRPO needs as many prompts in each batch. Leave out batch_by_length or bucket.")
         prompts = args.generation_batch_size // self.num_generations
-        own = self._train_batch_size * args.steps_per_generation
-        first = self.accelerator.process_index * own
+        rank_rows = self._train_batch_size * args.steps_per_generation
+        first = self.accelerator.process_index * rank_rows
         collator = self._get_collator_with_removed_columns(self.data_collator, description="Training")
-        collator = partial(_own_part, collator, prompts, self.num_generations, range(first, first + own))
+        collator = partial(_own_part, collator, prompts, self.num_generations, range(first, first + rank_rows))
         last_step = self._train_options["last_step"]
         start = self._start[0] if self._start else Start()
         drops = last_step == "drop" or (last_step is None and start.rules.follows_trainer_options)
@@ -67,24 +67,24 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         stack_loader(loader).configure(StackSettings(chose_lanes=True))
         if not self._start:
             return loader
-        self._step = start.figures.repeats_done
+        self._step = start.progress.repeats_done
         self._buffered_inputs = None
         self._load(loader)
         run = self._begin_run(loader, repeats=self.num_iterations * args.steps_per_generation)
         return TrainBatches(run, lambda batch: batch)
 
     def _save_own_state(self, folder: Path) -> dict[str, Any] | None:
-        own = {**(super()._save_own_state(folder) or {}), "step": self._step}
-        if self._run and self._run.figures.repeats_done and self._buffered_inputs is not None:
+        saved = {**(super()._save_own_state(folder) or {}), "step": self._step}
+        if self._run and self._run.progress.repeats_done and self._buffered_inputs is not None:
             checkpoints.write(self._completions_file(folder), self._buffered_inputs)
-            own["generation"] = self._generation_shape()
-        return own
+            saved["generation"] = self._generation_shape()
+        return saved
 
-    def _load_own_state(self, own: dict[str, Any], folder: Path) -> None:
-        super()._load_own_state(own, folder)
-        if own["step"] % (self.num_iterations * self.args.steps_per_generation) == self._step:
-            self._step = own["step"]
-        if own.get("generation") == self._generation_shape():
+    def _load_own_state(self, saved: dict[str, Any], folder: Path) -> None:
+        super()._load_own_state(saved, folder)
+        if saved["step"] % (self.num_iterations * self.args.steps_per_generation) == self._step:
+            self._step = saved["step"]
+        if saved.get("generation") == self._generation_shape():
             path = self._completions_file(folder)
             device = self.args.device
             self._buffered_inputs = checkpoints.read(path, "the completions in use", device)

@@ -27,7 +27,7 @@ class WrappingMixin(ResumableTrainerMixin):
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if self._moves_reference and is_sharded and self.args.save_strategy != "no":
             raise OptionError(
-                "With sync_ref_model=True a checkpoint must hold the reference model, which we cannot save "
+                "With sync_ref_model=True a checkpoint must contain the reference model, which cannot be saved "
                 'from shards. Train without FSDP and DeepSpeed, leave that option out, or set save_strategy="no".'
             )
         dataset: Any = self.train_dataset
@@ -56,9 +56,9 @@ class WrappingMixin(ResumableTrainerMixin):
             checkpoints.write(folder / REFERENCE_FILE, self.accelerator.unwrap_model(self.ref_model).state_dict())
         return {**(super()._save_own_state(folder) or {}), "has_reference": self._moves_reference}
 
-    def _load_own_state(self, own: dict[str, Any], folder: Path) -> None:
-        super()._load_own_state(own, folder)
-        if self._moves_reference and own.get("has_reference"):
+    def _load_own_state(self, saved: dict[str, Any], folder: Path) -> None:
+        super()._load_own_state(saved, folder)
+        if self._moves_reference and saved.get("has_reference"):
             weights = checkpoints.read(folder / REFERENCE_FILE, "the reference model")
             self.accelerator.unwrap_model(self.ref_model).load_state_dict(weights)
 
@@ -79,7 +79,7 @@ def _has_single_rows(sample: Any) -> bool:
     if (dataset := stand_ins.real(sample)) is sample:
         return False
     info = dataset_info(dataset)
-    return not info.gives_batches and not info.gives_packed_rows
+    return not info.yields_batches and not info.yields_packed_rows
 
 
 class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]
@@ -102,9 +102,9 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, packing: bool, *others: Any) -> Any:
         if not _has_single_rows(dataset):
             return super()._prepare_dataset(dataset, processing_class, args, packing, *others)
-        own = copy.copy(args)
-        own.shuffle_dataset = False
-        own.max_length = None if packing else args.max_length
+        sample_args = copy.copy(args)
+        sample_args.shuffle_dataset = False
+        sample_args.max_length = None if packing else args.max_length
 
         def prepare(sample: Any) -> Any:
             """As the constructor would for a dataset that begins with this sample."""
@@ -118,7 +118,7 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]
             if args.completion_only_loss is None:
                 self.completion_only_loss = "prompt" in row and "completion" in row
             try:
-                return SFTTrainer._prepare_dataset(self, sample, processing_class, own, False, *others)
+                return SFTTrainer._prepare_dataset(self, sample, processing_class, sample_args, False, *others)
             finally:
                 self.completion_only_loss = before
 

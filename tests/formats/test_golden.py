@@ -1,4 +1,4 @@
-"""A failure here means that released checkpoints would resume on other rows. Mend the code, not the files."""
+"""A failure here means that released checkpoints would resume on other rows. Fix the code, not the files."""
 
 import json
 from itertools import islice

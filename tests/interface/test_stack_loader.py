@@ -2,7 +2,7 @@
 
 import pytest
 
-from resumable import OptionError
+from resumable.errors import OptionError
 from resumable.interface import StackLoader, StackSettings, stack_loader
 from tests.support import data
 from tests.support.data import flat, ids, loader_over

@@ -75,7 +75,7 @@ def test_a_checkpoint_that_rank_0_wrote_alone_says_what_it_lacks(tmp_path, monke
     monkeypatch.setattr("resumable.lightning.preemption.WAIT_FOR_OTHERS_TO_RAISE", 0.2)
     run_ranks(2, cut)
     (said, first), (_, second) = run_ranks(2, go_on)
-    assert sum("lacks the others' random generators" in each for each in said) == 1
+    assert sum("lacks the others' RNG states" in each for each in said) == 1
     whole = run(2)[0][2]
     assert first == whole[5:] and not set(second) & set(whole)
 

@@ -119,15 +119,15 @@ class Channel:
         if self._finish_last:
             self._finish_last()
         rank, size, _ = self.group
-        own = torch.tensor([flags], device="cpu")
-        theirs = torch.empty_like(own)
+        combined = torch.tensor([flags], device="cpu")
+        theirs = torch.empty_like(combined)
         with self._waiting_for(what):
             for level in range((size - 1).bit_length()):
-                sending = self._gloo.send([own], (rank + (1 << level)) % size, _UNION_TAG)
+                sending = self._gloo.send([combined], (rank + (1 << level)) % size, _UNION_TAG)
                 self._gloo.recv([theirs], (rank - (1 << level)) % size, _UNION_TAG).wait()
                 sending.wait()
-                own |= theirs
-        return int(own)
+                combined |= theirs
+        return int(combined)
 
     def trade(self, outgoing: dict[int, bytes], sender: int | None, what: str) -> bytes | None:
         """Send to some ranks, or receive from one."""

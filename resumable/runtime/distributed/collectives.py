@@ -21,13 +21,13 @@ def share_jobs(
 ) -> list[Any]:
     """Each rank runs its share. All get every result, and an error on one is raised on all."""
     rank, size, _ = channel.group
-    own: list[Any] | Failure
+    outcome: list[Any] | Failure
     with (collector := Collector()):
         try:
-            own = run(jobs[rank::size])
+            outcome = run(jobs[rank::size])
         except Exception as error:
-            own = Failure(error)
-    shares = channel.gather((own, collector.drain()), "the other ranks to prepare the pass")
+            outcome = Failure(error)
+    shares = channel.gather((outcome, collector.drain()), "the other ranks to prepare the pass")
     results: list[Any] = [None] * len(jobs)
     for other, (theirs, notices) in enumerate(shares):
         for notice in notices:
@@ -40,8 +40,8 @@ def share_jobs(
 
 def with_all_buffers(channel: Channel, position: Position, max_bytes: int) -> Position:
     rank, world_size, _ = channel.group
-    own = dict(list(enumerate(position.buffers))[rank::world_size])
-    size = sum(len(buffer) for buffers in own.values() for buffer in buffers)
+    hosted = dict(list(enumerate(position.buffers))[rank::world_size])
+    size = sum(len(buffer) for buffers in hosted.values() for buffer in buffers)
     what = "the other ranks to call gather_state_dict()"
     steps, sizes = zip(*channel.gather(((position.epoch, position.step), size), what), strict=True)
     if len(set(steps)) > 1:
@@ -50,5 +50,5 @@ def with_all_buffers(channel: Channel, position: Position, max_bytes: int) -> Po
         raise TooManyRowsError(
             f"The buffered rows of all ranks take {sum(sizes):,} bytes, over max_bytes={max_bytes:,}. {SMALLER}"
         )
-    gathered = {lane: buffers for theirs in channel.gather(own, what) for lane, buffers in theirs.items()}
+    gathered = {lane: buffers for theirs in channel.gather(hosted, what) for lane, buffers in theirs.items()}
     return position._replace(buffers=tuple(gathered[lane] for lane in range(len(position.buffers))))

@@ -62,7 +62,7 @@ def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
         return job
     data_ranks: list[Any] = [None] * job.world_size
     dist.all_gather_object(data_ranks, rank)
-    holders = [[member for member in job.members if data_ranks[member] == each] for each in range(world_size)]
+    holders = [[member for member in job.members if data_ranks[member] == data_rank] for data_rank in range(world_size)]
     if len(set(map(len, holders))) > 1:
         raise OptionError(f"Each of the {world_size} data ranks needs as many processes, unlike in {data_ranks}.")
     place = holders[rank].index(job.rank)

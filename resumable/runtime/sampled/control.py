@@ -254,11 +254,11 @@ class SampledControl(TorchControl):
             samplers.restore_between_passes(order, state, position.epoch)
         else:
             state = samplers.saved_state(order)
-        own = RankData(length_of(self.dataset), self._samples, state)
-        position, by_rank = self._agreed({"last_step": settings.last_step}, own)
+        rank_data = RankData(length_of(self.dataset), self._samples, state)
+        position, by_rank = self._agreed({"last_step": settings.last_step}, rank_data)
         plan = self._plan = self._planned(position)
         if order.is_shuffle and not position.cursors and not self.is_saved_by_trainer and not self.options.generator:
-            self._draw()  # as torch's RandomSampler does
+            self._random_seed()  # as torch's RandomSampler does
         self._sampler_layout = self._with_states(
             saved, tuple(by_rank if len(set(by_rank)) > 1 else by_rank[:1])
         )._replace(

@@ -95,17 +95,17 @@ class IndexPass:
         units = self._read()
         if len(self._first_units) < self._step_size and len(self._first_units) == before:
             self._first_units = [*self._first_units, *units]
-        own = plan.division.share(
+        rank_units = plan.division.share(
             units, self._first_units, order.batch_size or 1, plan.rank, plan.ranks, order.drop_last
         )
         if units:
             checked = units[-CHECKED_UNITS:]
             state = "" if self.units_read is None else self._state()  # at its end, a sampler may reset itself
             self._at = SamplerCursor(before + len(units), len(checked), _digest(checked), state)
-        if not own:
+        if not rank_units:
             self._is_done = True
             return None
-        indices = own if order.batch_size else own[0]
+        indices = rank_units if order.batch_size else rank_units[0]
         rows = max(1, len(indices)) if order.collates_lists and hasattr(indices, "__len__") else 1
         self._rows += rows
         return IndexBatch(indices, (plan.seed, "rows", plan.epoch, before, plan.rank)), rows

@@ -99,9 +99,9 @@ class _Requests:
             size = self.batches_a_request
             batches = list(islice(self.batches, size * self._workers)) if size > 1 else []
             for worker in range(self._workers):
-                if not (own := batches[worker :: self._workers] if size > 1 else list(islice(self.batches, 1))):
+                if not (assigned := batches[worker :: self._workers] if size > 1 else list(islice(self.batches, 1))):
                     return
-                yield _Request(own, False, None)
+                yield _Request(assigned, False, None)
 
 
 class FetchingPool:

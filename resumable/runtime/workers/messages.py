@@ -142,7 +142,7 @@ class _SharedWriter:
     def write(self, data: Any) -> None:
         data = pickle.PickleBuffer(data).raw()
         start = self.end
-        self.end = self.end + len(data)
+        self.end += len(data)
         if self.end > len(self._memory):
             before = self._memory
             self.shared = shared_bytes(max(self.end + _SMALLEST_BUFFER, 2 * len(self._memory)))
@@ -154,8 +154,8 @@ class _SharedWriter:
         data = buffer.raw()
         if len(data) < _WORTH_OWN_MEMORY:
             return True
-        if (own := self._shared.get(id(buffer))) is None:
-            own = shared_bytes(len(data))
-            own.numpy()[:] = np.frombuffer(data, np.uint8)
-        self.large.append(own)
+        if (memory := self._shared.get(id(buffer))) is None:
+            memory = shared_bytes(len(data))
+            memory.numpy()[:] = np.frombuffer(data, np.uint8)
+        self.large.append(memory)
         return False

@@ -65,7 +65,8 @@ class _Worker(Dataset[Reply]):
             if self._is_persistent:  # its copies miss the script's calls, and a resumed job's would not
                 announce_epoch(filterfalse(is_stream, self._spec.datasets), request.task.epoch)
             self._lanes = LaneGroup(self._spec, self._batching, request.task)
-            self._made, self._budget = 0, PrefetchBudget(self._prefetch_factor)
+            self._made = 0
+            self._budget = PrefetchBudget(self._prefetch_factor)
             self._writer = MessageWriter()  # the last pass may have left messages unopened
         assert self._lanes
         made = self._made

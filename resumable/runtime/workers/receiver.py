@@ -36,8 +36,8 @@ class Reply:
 
     def pin_memory(self) -> "Reply":
         """Called by the DataLoader's pinning thread."""
-        for each in self.message.open() if self.message else ():
-            for made in each.batches:
+        for one_round in self.message.open() if self.message else ():
+            for made in one_round.batches:
                 made.batch = pinned(made.batch)
         return self
 

@@ -77,7 +77,8 @@ class _ChunkedStream(Stream):
                 for chunk, digest in self._reader.digests.items()
                 if chunk in self._needed_until
             }
-            self._digests, self._openings = checks.packed_digests(digests), self._reader.openings
+            self._digests = checks.packed_digests(digests)
+            self._openings = self._reader.openings
         return ChunksCursor(self.inner.cursor(by_value), self._digests)
 
     def _key(self, chunk: int) -> int:
@@ -88,7 +89,7 @@ class _ChunkedStream(Stream):
         self._look_ahead(self._look)
         for chunk in self._needed_until:
             key = self._key(chunk)
-            if checks.holds(self._digests, key) and checks.differs(self._digests, key, self._reader.digest(chunk)):
+            if checks.contains(self._digests, key) and checks.differs(self._digests, key, self._reader.digest(chunk)):
                 raise DataChangedError(f"shard {self._plan.chunk_format.chunks[chunk].name!r}")
 
     def _look_ahead(self, count: int) -> None:

@@ -150,7 +150,8 @@ class ChunkReader(RowDecoder):
                 f"Could not read chunk {info.name!r} from {info.origin}{into}: {type(error).__name__}: {error}. "
                 "Check the source, the network and the free disk space; then resume."
             ) from error
-        self._open[chunk], self.openings = opened, self.openings + 1
+        self._open[chunk] = opened
+        self.openings = self.openings + 1
         self.digests[chunk] = _sampled_digest(opened.lease.path if opened.lease else Path(info.origin))
         if opened.lease and opened.lease.over_size:
             diagnostics.warn(

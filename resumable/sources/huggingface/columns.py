@@ -31,15 +31,15 @@ class Column:
 
 
 def is_viewed_in_pieces(column: pa.ChunkedArray, format: str) -> bool:
-    long_lists = _holds_number_lists(column) and column.nbytes >= LONG_LIST_BYTES * len(column)
-    return long_lists or _holds_strings(column, format)
+    long_lists = _contains_number_lists(column) and column.nbytes >= LONG_LIST_BYTES * len(column)
+    return long_lists or _contains_strings(column, format)
 
 
 def view(column: pa.ChunkedArray, format: str) -> Column | None:
     """A view of the column, or None where `datasets` has to convert it."""
-    if _holds_strings(column, format):
+    if _contains_strings(column, format):
         return _Strings(column, format)
-    if _holds_number_lists(column):
+    if _contains_number_lists(column):
         return _NumberLists(column, format)
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if not array.null_count and column.type in _NUMBERS:
@@ -47,12 +47,12 @@ def view(column: pa.ChunkedArray, format: str) -> Column | None:
     return _PythonValues(array) if format == "python" else None
 
 
-def _holds_strings(column: pa.ChunkedArray, format: str) -> bool:
+def _contains_strings(column: pa.ChunkedArray, format: str) -> bool:
     plain = format != "numpy" and not column.null_count and column.type in _OFFSET_BYTES
     return plain and all(chunk.get_total_buffer_size() <= _MOST_VIEWED_BYTES for chunk in column.chunks)
 
 
-def _holds_number_lists(column: pa.ChunkedArray) -> bool:
+def _contains_number_lists(column: pa.ChunkedArray) -> bool:
     plain = isinstance(column.type, _LISTS) and column.type.value_type in _NUMBERS and not column.null_count
     return plain and not any(chunk.flatten().null_count for chunk in column.chunks)
 
@@ -152,7 +152,7 @@ class _NumberLists(Column):
         if self._even:
             arrays = list(self._stacked(index))
         else:
-            arrays = [self._joined([each]) for each in _cut(self._pieces, self._spans, index)]
+            arrays = [self._joined([values]) for values in _cut(self._pieces, self._spans, index)]
         if self._format == "torch":
             return [torch.from_numpy(array) for array in arrays]
         return [array.tolist() for array in arrays] if self._format == "python" else arrays

@@ -143,7 +143,7 @@ class _Compiler:
             self.compile(child, above)  # for the fingerprint
         self.stages.append([type(node).__name__])
         remedy = "Apply that stage once and save the result."
-        return self._whole_stream(node, above, f"a stage that we do not know ({type(node).__name__})", remedy)
+        return self._whole_stream(node, above, f"a stage that resumable does not know ({type(node).__name__})", remedy)
 
     def window(self, plan: Plan, shuffle: Shuffle | None) -> Plan:
         if not shuffle:
@@ -175,7 +175,7 @@ class _Compiler:
         generator = node.generator.bit_generator
         seeds = generator.seed_seq
         if hasattr(seeds.entropy, "__len__"):
-            seed = int(digest([int(each) for each in seeds.entropy]), 16)
+            seed = int(digest([int(word) for word in seeds.entropy]), 16)
         elif (seed := int(seeds.entropy)) >= 1 << 64:
             return None
         self.names_seed = True
@@ -271,15 +271,15 @@ class _Compiler:
 
     def _whole_stream(self, node: Node, above: _Above, cause: str, remedy: str) -> Plan:
         inside = list(nodes.walk(node))
-        if any(self._seed_of(each) is None for each in inside if kind(each) in (SHUFFLE, _INTERLEAVES[1])):
+        if any(self._seed_of(inner) is None for inner in inside if kind(inner) in (SHUFFLE, _INTERLEAVES[1])):
             raise UnsupportedSourceError(
                 f"Because of {cause}, the rows depend on a shuffle or interleave that has no seed, so they "
                 "would differ in each process. Pass seed= to it."
             )
-        own = [each for each in inside if kind(each) == SHUFFLE]
-        self.stages.append([[each.buffer_size, self._seed_of(each)] for each in own])
-        if own and getattr(self._dataset, "_shuffling", None):  # `datasets` 3 and 4 reorder shards late
-            last = own[0] if self._options.rules.restores_shard_order else self._dataset._shuffling
+        shuffles = [inner for inner in inside if kind(inner) == SHUFFLE]
+        self.stages.append([[inner.buffer_size, self._seed_of(inner)] for inner in shuffles])
+        if shuffles and getattr(self._dataset, "_shuffling", None):  # `datasets` 3 and 4 reorder shards late
+            last = shuffles[0] if self._options.rules.restores_shard_order else self._dataset._shuffling
             node = node.shuffle_data_sources(copy.deepcopy(last.generator))
         elif self._restores_order(above):
             node = in_original_order(node, above.reorderings)
@@ -291,11 +291,11 @@ class _Compiler:
             cause,
             remedy,
             digest([self.identities, self.stages]),
-            self.shards[-sum(each.num_shards for each in inside if kind(each) in LEAVES) :],
+            self.shards[-sum(inner.num_shards for inner in inside if kind(inner) in LEAVES) :],
             self._options.retrier(),
         )
         # The rows are those of epoch 0. A window of ours gives them a new order in each epoch.
-        shuffle = self._shuffle_of(own[0]) if own and not above.shuffle else None
+        shuffle = self._shuffle_of(shuffles[0]) if shuffles and not above.shuffle else None
         return self.window(Sharded([Entry(shard)], above.shuffle), shuffle)
 
 

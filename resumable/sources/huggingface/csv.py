@@ -39,7 +39,7 @@ class CsvShard(SequentialShard):
         for table in self.tables(lines):
             span = self.span_of(offset, lines.offset, request.piece) if lines.offset else None
             yield Chunk(table, row, table_digest(table, self.stored_size), offset, span=span)
-            row = row + len(table)
+            row += len(table)
             offset = lines.offset
             lines.due = config.chunksize
 
@@ -67,7 +67,7 @@ class _Lines(io.TextIOBase):
     def read(self, size: int | None = -1) -> str:
         lines = list(islice(self._lines, min(max(1, self.due), LINES_AT_ONCE)))
         data = b"".join(lines)
-        self.due = self.due - len(lines)
+        self.due -= len(lines)
         if self._offset is not None:
             # A lone carriage return ends a row too, and then a line may contain rows of the next chunk.
             self._offset = self._offset + len(data) if data.count(b"\r") == data.count(b"\r\n") else None

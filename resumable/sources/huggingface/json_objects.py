@@ -84,7 +84,7 @@ def first_object_line(file: IO[bytes], first_byte: int) -> int:
     while line := file.readline():
         blank = 0
         while line.isspace():
-            blank = blank + len(line)
+            blank += len(line)
             line = file.readline()
         if last not in (b"{", b"[", b",", b":") and line.lstrip()[:1] not in (b"}", b"]", b",", b":"):
             break

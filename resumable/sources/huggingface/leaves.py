@@ -41,8 +41,8 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
         )
     described = [""] * len(order)
     if not all(paths) or is_generator(builder):
-        own = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
-        described = [name.recorded for name in describe_arguments(own, order, rules, names.plain)]
+        shard_lists = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
+        described = [name.recorded for name in describe_arguments(shard_lists, order, rules, names.plain)]
     shards = []
     for index, label, path, arguments in zip(order, labels, paths, described, strict=True):
         shard = LeafShard(leaf, builder, index, label.shown, path, arguments)

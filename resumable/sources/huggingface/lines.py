@@ -68,13 +68,13 @@ class LineShard(SequentialShard):
     def resolve(self, piece: Piece) -> Piece:
         if (piece.parts == 1 and not piece.turn) or piece.split != "bytes":
             return piece
-        if (piece.multiple > 1 and self.stored_size < LEAST_BYTES_TO_CUT_BATCHES) or not self._holds_lines():
+        if (piece.multiple > 1 and self.stored_size < LEAST_BYTES_TO_CUT_BATCHES) or not self._contains_lines():
             return piece._replace(split="strides")
         first, stop = (self.stored_size * (piece.part + end) // piece.parts for end in (0, 1))
         return piece._replace(part=0, parts=1, first_byte=first, stop_byte=stop)
 
     def split_bytes(self, piece: Piece, parts: int) -> list[Piece] | None:
-        if not self.splits_by_bytes or piece.parts > 1 or piece.stop is not None or not self._holds_lines():
+        if not self.splits_by_bytes or piece.parts > 1 or piece.stop is not None or not self._contains_lines():
             return None
         stop = self.stored_size if piece.stop_byte is None else piece.stop_byte
         resume = PieceCursor.expect(piece.resume) or PieceCursor(0)
@@ -164,7 +164,7 @@ class LineShard(SequentialShard):
             yield offset, data
             offset += len(data)
 
-    def _holds_lines(self) -> bool:
+    def _contains_lines(self) -> bool:
         if not self._is_json:
             return True
         self.fetch_only(0, PROBED_BYTES + SMALLEST_BLOCK)

@@ -55,8 +55,8 @@ class Skip(NamedTuple):
             found: dict[int, list[int]] = defaultdict(list)
             for row in islice((row for row in rows if row["is_kept"]), self.rows):
                 found[row["shard"]].append(row["row"])
-        for place, own in found.items():
-            _mark(shards[place].shard, np.sort(own), retrier)
+        for place, shard_rows in found.items():
+            _mark(shards[place].shard, np.sort(shard_rows), retrier)
         found_digest = digest([[shards[place].shard.identity(), sorted(found[place])] for place in sorted(found)])
         for shard, _, _ in shards:  # no change may move a row across the split
             shard.reading = digest([shard.reading, found_digest])
@@ -75,14 +75,14 @@ def findable(node: Node, as_tables: bool) -> Skip | None:
     """None unless this is a `skip` that needs its rows found, and whose rows can be."""
     rows = 0
     while kind(node) == "SkipExamples":
-        rows = rows + max(0, node.n)
+        rows += max(0, node.n)
         node = node.ex_iterable
     skip = Skip(rows, node, None, False, 0)
     stages = 0
     while kind(node) not in LEAVES:
         if kind(node) in STAGES and keeps_rows_apart(node):
             as_tables = reads_tables(node, as_tables)
-            stages = stages + 1
+            stages += 1
             node = split_stage(node)[1]
         elif kind(node) == SHUFFLE and not skip.shuffle:
             skip = skip._replace(shuffle=node, as_tables=as_tables, later_stages=stages)
@@ -106,10 +106,10 @@ class _FilteredShard(NamedTuple):
 def _filtered_shards(plan: Plan, later_stages: int) -> list[_FilteredShard]:
     *above, bottom = walk(plan)
     assert isinstance(bottom, Sharded)
-    staged = [stage for each in reversed(above) for stage in split_stages(each)[1]]
+    staged = [stage for node in reversed(above) for stage in split_stages(node)[1]]
     shards = []
-    for shard, own, _ in bottom.entries:
-        stages = [*own, *staged]
+    for shard, shard_stages, _ in bottom.entries:
+        stages = [*shard_stages, *staged]
         earlier = len(stages) - later_stages
         shards.append(_FilteredShard(shard, stages[:earlier], stages[earlier:]))
     return shards
@@ -172,7 +172,8 @@ class _RowNumbers:
     def _raw_rows(self, shard: Shard) -> Iterator[Rows]:
         for _, chunk in self.open_files.enter_context(closing(read_piece(shard, Request(key=KEY), self._retrier))):
             origins = np.zeros((len(chunk.data), COLUMNS), np.int64)
-            origins[:, ROW], origins[:, SPAN] = chunk.row + np.arange(len(origins)), 1
+            origins[:, ROW] = chunk.row + np.arange(len(origins))
+            origins[:, SPAN] = 1
             rows = Rows.of([chunk.data], origins)
             yield from (rows[start : start + ROWS_AT_ONCE] for start in range(0, len(rows), ROWS_AT_ONCE))
 

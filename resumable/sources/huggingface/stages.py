@@ -221,7 +221,7 @@ def _places_by_key(made: list[Data], name: str, keys: list[Any]) -> np.ndarray |
 def _reindexed(function: Callable[..., Any], indices: list[int]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         *inputs, local = args
-        whole = indices[local] if isinstance(local, int) else [indices[each] for each in local]
+        whole = indices[local] if isinstance(local, int) else [indices[place] for place in local]
         return function(*inputs, whole, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:

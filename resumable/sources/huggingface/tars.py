@@ -38,7 +38,9 @@ class TarShard(SequentialShard):
                 if len(rows) == CHUNK_ROWS or members.bytes >= CHUNK_BYTES:
                     through = self.stored.tell() / self.stored_size
                     yield Chunk(rows, row, members.take_digest(), offset, span=(before, through))
-                    rows, row, offset = [], row + len(rows), members.offset if archive.fileobj is file else 0
+                    row += len(rows)
+                    rows = []
+                    offset = members.offset if archive.fileobj is file else 0
                     before = through
             yield Chunk(rows, row, members.take_digest(), offset, span=(before, 1.0))
 

@@ -15,7 +15,7 @@ from resumable.sources.chunked.source import cache_for, chunked_source
 from resumable.streams.mixing.mixture import Until
 from resumable.streams.mixing.sequence import Repeated
 
-_MOVED = "litdata {} lacks what we build on ({}). Install litdata 0.2.78, or upgrade resumable."
+_MOVED = "litdata {} lacks what resumable needs ({}). Install litdata 0.2.78, or upgrade resumable."
 
 try:
     from litdata.streaming.cache import _resolve_max_cache_size
@@ -53,8 +53,8 @@ def adapt(dataset: Any, options: Options) -> Source | None:
     for method in ("__iter__", "__next__"):
         if getattr(type(dataset), method, None) is not getattr(base, method, None):
             raise UnsupportedSourceError(
-                f"{type(dataset).__name__} overrides {method}, which would never run: the order is ours. Move "
-                "that code into __getitem__ or transform=."
+                f"{type(dataset).__name__} overrides {method}, which would never run: resumable sets the order. "
+                "Move that code into __getitem__ or transform=."
             )
     try:
         source = _single(dataset, options) if base is kinds[0] else _combined(dataset, options)
@@ -115,7 +115,7 @@ def _combined(dataset: Any, options: Options) -> Source:
     # Weights that it took from lengths depend on the ranks that it happened to find, so we count again.
     lengths = [len(member) for member in dataset._datasets]
     by_length = all(
-        math.isclose(size / sum(lengths), each) for size, each in zip(lengths, dataset._weights, strict=True)
+        math.isclose(size / sum(lengths), share) for size, share in zip(lengths, dataset._weights, strict=True)
     )
     recounts = dataset._iterate_over_all and (by_length or not follows or not hasattr(dataset, "_weight_mode"))
     members = {}
@@ -127,7 +127,8 @@ def _combined(dataset: Any, options: Options) -> Source:
             if passes and passes[place] != 1:
                 settings = source.settings._replace(passes=passes[place] or 0)
                 source = replace(source, plan=Repeated(source.plan, passes[place]), settings=settings)
-            members[name], weights[name] = source, weight
+            members[name] = source
+            weights[name] = weight
     mixed = mixed_source(members, fixed_recipe(weights), until, options.seed_or(dataset._seed))
     return replace(mixed, watches=(*mixed.watches, watch))
 

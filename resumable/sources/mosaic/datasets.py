@@ -35,8 +35,8 @@ def adapt(source: Any, options: Options) -> Source | None:
         return None
     if type(source).__iter__ is not streaming.StreamingDataset.__iter__:
         raise UnsupportedSourceError(
-            f"{type(source).__name__} overrides __iter__, which would never run: the order is ours. Move that "
-            "code into __getitem__."
+            f"{type(source).__name__} overrides __iter__, which would never run: resumable sets the order. Move "
+            "that code into __getitem__."
         )
     try:
         if (source.replication or 1) > 1:
@@ -50,8 +50,8 @@ def adapt(source: Any, options: Options) -> Source | None:
         adapted = _streams(source, options, overrides)
     except AttributeError as error:
         raise UnsupportedSourceError(
-            f"mosaicml-streaming {streaming.__version__} lacks what we build on ({error}). Install 0.13, or use "
-            "open_mds."
+            f"mosaicml-streaming {streaming.__version__} lacks what resumable needs ({error}). Install 0.13, or "
+            "use open_mds."
         ) from error
     _watch(source)
     upstream_options.refuse_unknown_options(source, streaming.StreamingDataset, ARGUMENTS)
@@ -77,11 +77,11 @@ def _streams(dataset: Any, options: Options, overrides: bool) -> Source:
         for stream in dataset.streams
     ]
     shards = MosaicShards(
-        dataset.shards, [folders[each] for each in dataset.stream_per_shard], dataset if overrides else None
+        dataset.shards, [folders[entry] for entry in dataset.stream_per_shard], dataset if overrides else None
     )
     copied = (stream for stream, folder in zip(dataset.streams, folders, strict=True) if folder.copied)
     # Without `local=`, Mosaic takes a folder that every user may read.
-    own_cache = next((each.local for each in copied if each.local != each._get_temporary_directory()), None)
+    own_cache = next((entry.local for entry in copied if entry.local != entry._get_temporary_directory()), None)
     cache = cache_for(shards, options, own_cache, dataset.cache_limit)
     members = {}
     weights = {}
@@ -90,7 +90,8 @@ def _streams(dataset: Any, options: Options, overrides: bool) -> Source:
             size = EpochSize(rows, fixed=dataset.sampling_method == "fixed")
             numbers = np.flatnonzero(dataset.stream_per_shard == place).tolist()
             source = chunked_source(shards, numbers, cache, options, dataset.shuffle, dataset.shuffle_seed, size)
-            members[f"{place:02}"], weights[f"{place:02}"] = source, rows
+            members[f"{place:02}"] = source
+            weights[f"{place:02}"] = rows
     if len(members) == 1:
         return members.popitem()[1]
     return mixed_source(members, fixed_recipe(weights), "each", options.seed_or(dataset.shuffle_seed))

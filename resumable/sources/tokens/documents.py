@@ -70,7 +70,7 @@ def document_files(paths: Paths, shuffle: bool, seed: int | None) -> DocumentFil
 
 def _inspect_indexed(location: Location, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
     url = location.on_hub.url if location.on_hub else location.url
-    if not any(each.documents is not None for each in stated_beside(url, retrier)):
+    if not any(stated.documents is not None for stated in stated_beside(url, retrier)):
         raise UnsupportedSourceError(
             f"{location.url} has no index of its documents beside it. Pass Megatron's .bin with its .idx, or "
             "datatrove's .ds with its .ds.index. For other files of tokens, use open_tokens."

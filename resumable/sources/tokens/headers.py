@@ -50,45 +50,47 @@ def inspect_file(location: Location, dtype: np.dtype[Any] | None, retrier: Retri
             raise UnsupportedSourceError(f"{url} {remedy}")
     header = _npy(url, head) or _llmc(url, head)
     statements = [header] if header else list(stated_beside(stored_url, retrier))
-    own = _type_of_tokens(url, size, statements, dtype)
+    token_type = _type_of_tokens(url, size, statements, dtype)
     offset = header.offset if header else 0
-    tokens, rest = divmod(size - offset, own.itemsize)
+    tokens, rest = divmod(size - offset, token_type.itemsize)
     for stated in statements:
         if stated.tokens is not None and (rest or tokens != stated.tokens):
             raise OptionError(
-                f"{url} has {size:,} bytes, which does not fit the {stated.tokens:,} tokens of type {own} that "
+                f"{url} has {size:,} bytes, which does not fit the {stated.tokens:,} tokens of type {token_type} that "
                 f"{'it' if stated.where == url else stated.where} states. Check dtype=, or copy it again."
             )
     if rest:
         raise OptionError(
-            f"{url} has {size:,} bytes, which does not fit tokens of type {own}. Check dtype=, or copy it again."
+            f"{url} has {size:,} bytes, which does not fit tokens of type {token_type}. Check dtype=, or copy it again."
         )
-    sample = np.frombuffer(head[offset:], own, max(0, len(head) - offset) // own.itemsize)
+    sample = np.frombuffer(head[offset:], token_type, max(0, len(head) - offset) // token_type.itemsize)
     index = next((statement for statement in statements if statement.documents is not None), Stated(url, None, None))
     extras = index.loose_sequences, index.doubt, None if header else loss_mask_beside(stored_url, tokens, retrier)
     doubt = None if statements else _doubt(sample)
-    return TokenFile(location, own, offset, tokens, bytes_digest(head, size), doubt, index.documents, *extras)
+    return TokenFile(location, token_type, offset, tokens, bytes_digest(head, size), doubt, index.documents, *extras)
 
 
 def _type_of_tokens(url: str, size: int, statements: list[Stated], dtype: np.dtype[Any] | None) -> np.dtype[Any]:
     stated = next((statement for statement in statements if statement.dtype is not None), None)
-    own = stated.dtype if stated else dtype
-    if own is None:
+    token_type = stated.dtype if stated else dtype
+    if token_type is None:
         widths = [
             size / statement.tokens if statement.tokens else 2
             for statement in statements
             if statement.tokens or not size
         ]
-        own = np.dtype(f"<u{widths[0]:.0f}") if widths and widths[0] in (2, 4) else None
-    if own is None:
+        token_type = np.dtype(f"<u{widths[0]:.0f}") if widths and widths[0] in (2, 4) else None
+    if token_type is None:
         raise OptionError(f'{url} has no header that gives the type of its tokens. Pass it, as in dtype="uint16".')
-    if own.kind not in "iu":
-        raise UnsupportedSourceError(f"{url} holds values of type {own}, which are no tokens. Save them as integers.")
-    if stated and dtype is not None and own.newbyteorder("=") != dtype.newbyteorder("="):
-        raise OptionError(
-            f"{stated.where} states that its tokens are {own}, and dtype= says {dtype}. Leave dtype= out."
+    if token_type.kind not in "iu":
+        raise UnsupportedSourceError(
+            f"{url} holds values of type {token_type}, which are no tokens. Save them as integers."
         )
-    return own
+    if stated and dtype is not None and token_type.newbyteorder("=") != dtype.newbyteorder("="):
+        raise OptionError(
+            f"{stated.where} states that its tokens are {token_type}, and dtype= says {dtype}. Leave dtype= out."
+        )
+    return token_type
 
 
 def _doubt(sample: np.ndarray) -> str | None:

@@ -53,10 +53,10 @@ class Sidecar:
 @contextmanager
 def sidecar(url: str, ending: str, own_ending: str, retrier: Retrier) -> Iterator[Sidecar | None]:
     """The file whose name has `own_ending` in place of the token file's `ending`, if there is one."""
-    own = beside(url, ending, own_ending)
-    opened = _opened_if_there(own, url, retrier) if own else None
+    sidecar_url = beside(url, ending, own_ending)
+    opened = _opened_if_there(sidecar_url, url, retrier) if sidecar_url else None
     with opened[0] if opened else nullcontext():
-        yield Sidecar(own, *opened) if own and opened else None
+        yield Sidecar(sidecar_url, *opened) if sidecar_url and opened else None
 
 
 def beside(url: str, ending: str, own_ending: str) -> str | None:
@@ -64,7 +64,7 @@ def beside(url: str, ending: str, own_ending: str) -> str | None:
     return f"{path.removesuffix(ending)}{own_ending}{mark}{query}" if path.endswith(ending) else None
 
 
-def _opened_if_there(own: str, url: str, retrier: Retrier) -> tuple[IO[bytes], int] | None:
+def _opened_if_there(sidecar_url: str, url: str, retrier: Retrier) -> tuple[IO[bytes], int] | None:
     """Open a file that may be missing.
 
     A store that forbids listing answers 403 for it. If the token file can still be read, that is no passing refusal.
@@ -74,13 +74,13 @@ def _opened_if_there(own: str, url: str, retrier: Retrier) -> tuple[IO[bytes], i
     impatient.stopped = retrier.stopped
     for is_last in (False, True):
         try:
-            return Location(own).open(impatient, limit=0)
+            return Location(sidecar_url).open(impatient, limit=0)
         except FileNotFoundError as error:
             if status_of(error) not in (None, 404):
                 raise
             return None
         except PermissionError:
-            if "://" not in own:
+            if "://" not in sidecar_url:
                 raise
             if not is_last:
                 Location(url).version(retrier)

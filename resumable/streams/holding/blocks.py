@@ -186,7 +186,7 @@ class BlockStream(Stream):
         return BlockCursor(self._number, self._start, self._taken, self._used, self._check, self._mark, held)
 
     def _finish_block(self) -> None:
-        self._number = self._number + 1
+        self._number += 1
         self._taken = 0
         self._used = 0
 

@@ -83,7 +83,8 @@ class Ledger:
         """
         table = self._table[:, start:stop]
         self._stale.update(table[_SOURCE].tolist())
-        table[_BEGUN], table[_GIVEN] = 1, table[_LENGTH]
+        table[_BEGUN] = 1
+        table[_GIVEN] = table[_LENGTH]
         cuts = list(filter(None, table[_CUT].tolist()))
         return overlong[0] + len(cuts), overlong[1] + int(sum(cuts))
 
@@ -93,7 +94,7 @@ class Ledger:
         self._table = self._table[:, count:]
         self._stale.update(table[_SOURCE].tolist())
         beyond = table[_GIVEN] * table[_PER_TOKEN] + table[_BEGUN] * table[_AT_ONCE] - table[_COST]
-        for source, tokens in zip(*(each[beyond != 0].tolist() for each in (table[_SOURCE], beyond)), strict=True):
+        for source, tokens in zip(*(line[beyond != 0].tolist() for line in (table[_SOURCE], beyond)), strict=True):
             if self._passes:
                 key = self._passes[int(source)]
                 self._added[key] = self._added.get(key, 0) + _plain(tokens)
@@ -136,7 +137,7 @@ def _given(waiting: np.ndarray, stop: int) -> Given:
         whole[waiting[_NUMBER].astype(np.int64) - first] = False
         bits = given_from(whole, {}).bits
     cut = waiting.take(waiting[_GIVEN].nonzero()[0], 1).T.tolist()
-    return Given(first, bits, tuple((int(each[_NUMBER]), int(each[_TRIM] + each[_GIVEN])) for each in cut))
+    return Given(first, bits, tuple((int(column[_NUMBER]), int(column[_TRIM] + column[_GIVEN])) for column in cut))
 
 
 def _plain(number: float) -> float:

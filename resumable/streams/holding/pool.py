@@ -14,10 +14,10 @@ from resumable.errors import require
 from resumable.order.rng import Key
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor, rewind
-from resumable.state.figures import Tally
 from resumable.state.given import Given
 from resumable.state.lanes import stops_beneath
 from resumable.state.layout import LaneStop, MixtureLayout
+from resumable.state.metrics import Tally
 from resumable.streams.base import Stream, Traits, Wrapping
 from resumable.streams.context import Context
 from resumable.streams.holding.ledger import Ledger, SourceUse
@@ -60,7 +60,7 @@ class Pooling(Wrapping):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(merges_rows=True, gives_lists=False)
+        return super().traits._replace(merges_rows=True, yields_lists=False)
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None
@@ -97,7 +97,7 @@ class PoolCursor(Cursor, tag="o"):
 
 
 class PoolStream(Stream):
-    """A subclass reads each block in `read_block`, and says what it has yielded in `note_given` and `finish`.
+    """A subclass reads each block in `read_block`, and says what it has yielded in `note_yielded` and `finish`.
 
     Documents are numbered from the start of the first block that is still needed.
     """
@@ -191,7 +191,7 @@ class PoolStream(Stream):
             end += 1
         return self.lengths[self.finished : end], False
 
-    def note_given(self, documents: Sequence[int], tokens: Sequence[float] | None = None) -> None:
+    def note_yielded(self, documents: Sequence[int], tokens: Sequence[float] | None = None) -> None:
         """These documents have been yielded: up to so many tokens each, or else whole."""
         self._ledger.give(documents, tokens)
 
@@ -245,11 +245,11 @@ class PlannedStream(PoolStream):
         """
         raise NotImplementedError
 
-    def note_planned_given(self, planned: list[Any]) -> None:
+    def note_planned_yielded(self, planned: list[Any]) -> None:
         """This is right where each planned row is an array of whole documents."""
         documents = [document for row in planned for document in row.tolist()]
         self._yielded = (self._yielded + sum(hash((document, 1)) for document in documents)) % _DIGEST_VALUES
-        self.note_given([self.finished + document for document in documents])
+        self.note_yielded([self.finished + document for document in documents])
 
     def make(self, planned: list[Any], bad_rows: list[BadRow]) -> Rows:
         """The rows for some of those plans."""
@@ -259,7 +259,7 @@ class PlannedStream(PoolStream):
         super().restore()
         if self.given:
             self._size, self._planned = self.plan_pool([])
-            self.note_planned_given(self._planned[: self.given])
+            self.note_planned_yielded(self._planned[: self.given])
             if self.opened_at.yielded not in (0, self._yielded):  # the same rows are arranged in another way
                 checks.found_other_rows(self.context)
 
@@ -277,7 +277,7 @@ class PlannedStream(PoolStream):
                 break
             chosen = self._planned[self.given : self.given + count]
             taken.append(self.make(chosen, bad_rows))
-            self.note_planned_given(chosen)
+            self.note_planned_yielded(chosen)
             self.given += len(chosen)
             count -= len(taken[-1])
             if self.given >= len(self._planned):

@@ -52,7 +52,7 @@ class Mixed(Plan):
         return beneath._replace(
             maybe_endless=is_endless,
             lane_state="a Schedule beneath another stage or mixture" if self.recipe.later else beneath.lane_state,
-            gives_lists=all(member.gives_lists for member in members.values()),
+            yields_lists=all(member.yields_lists for member in members.values()),
             ends_with_first_source=bool(self.enders),
             is_bare_mixture=bool(self.enders),
             loads_late=not self.by and any(member.loads_late for member in members.values()),

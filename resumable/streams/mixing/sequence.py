@@ -149,8 +149,8 @@ class _SequenceStream(Stream):
                 break
             if self._context.services.purpose == "survey":
                 self._finished.append(self._stream)
-            self._part = self._part + 1
-            self._empty = self._empty + 1
+            self._part += 1
+            self._empty += 1
             self._stream = restored(self._open(None))
         return Rows.join(taken)
 

@@ -10,9 +10,9 @@ from resumable.errors import require
 from resumable.order.recipes import Recipe, Weights
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
-from resumable.state.figures import Tally
 from resumable.state.lanes import stops_beneath
 from resumable.state.layout import LaneStop, MixtureLayout, repeats_of, step_into
+from resumable.state.metrics import Tally
 from resumable.streams.base import Reach, Stream
 from resumable.streams.context import Context
 from resumable.streams.mixing.members import MeasuredMember, Member, MemberCursor
@@ -67,7 +67,8 @@ class MixtureCursor(Cursor, tag="m"):
         for name, member in self.members.items():
             inner = step_into(key, name)
             if member.exhausted and mixtures[key].repeats(name):
-                stops[inner], inner = LaneStop(done=True, used=member.first_pass_rows), repeats_of(inner)
+                stops[inner] = LaneStop(done=True, used=member.first_pass_rows)
+                inner = repeats_of(inner)
             stops |= stops_beneath(member.at, inner, mixtures, member.skip, member.through, member.last)
             if inner not in mixtures:
                 stop = stops.get(inner, LaneStop())
@@ -144,8 +145,8 @@ class MixtureStream(Stream):
         )
 
     def hand_over(self) -> dict[str, Cursor]:
-        own = MixtureCursor({}, key=self._key, earlier=self._earlier + self.cursor().given)
-        return super().hand_over() | ({self._context.reading.name("mixture"): own} if self._key else {})
+        handed = MixtureCursor({}, key=self._key, earlier=self._earlier + self.cursor().given)
+        return super().hand_over() | ({self._context.reading.name("mixture"): handed} if self._key else {})
 
     def report(self, reach: Reach) -> None:
         reach.exhausted -= {self._context.reading.at(name).address for name in self._names}  # of an earlier opening
@@ -234,18 +235,20 @@ class MixtureStream(Stream):
         drawn = {}
         ran_out_at = {}
         end = len(picks)
-        for source, own in places.items():
+        for source, source_places in places.items():
             was_empty = self._members[source].empty
-            drawn[source], given = self._members[source].draw(len(own), bad_rows)
+            drawn[source], given = self._members[source].draw(len(source_places), bad_rows)
             if given is not None:
-                ran_out_at[source] = int(own[given])
+                ran_out_at[source] = int(source_places[given])
             if not was_empty:
                 self._log_if_it_left(source)
         if ends := [place for source, place in ran_out_at.items() if self._ends_with(source)]:
             self._ended = True
             end = min(ends) if self._plan.enders else max(ends)
-            for source, own in places.items():
-                self._members[source].keep_only(int(np.count_nonzero(own < end)), ends_mixture=end in own)
+            for source, source_places in places.items():
+                self._members[source].keep_only(
+                    int(np.count_nonzero(source_places < end)), ends_mixture=end in source_places
+                )
         place_of_row = np.concatenate([places[source][: len(rows)] for source, rows in drawn.items()])
         order = np.argsort(place_of_row)[: np.count_nonzero(place_of_row < end)]
         return Rows.join(list(drawn.values()))[order]

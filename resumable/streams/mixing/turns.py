@@ -151,7 +151,8 @@ class StaggeredTurns(Turns):
 
     def _begin(self, stretch: Stretch) -> None:
         require(len(stretch.dues) == len(self._members), "the dues of a mixture's members")
-        self._current, position = stretch, self._position(stretch.start)
+        self._current = stretch
+        position = self._position(stretch.start)
         self._shares, end = shares_in(stretch, self._recipe, position, self._lanes)
         if not self._is_share and not any(self._shares):  # rows that were read for it are given, whatever their weight
             self._shares = [float(source not in stretch.out) for source in range(len(self._members))]
@@ -187,8 +188,8 @@ def shares_in(stretch: Stretch, recipe: Recipe, position: float, lanes: int) -> 
     weights, end = recipe.stretch(position, lanes)
     out = set(stretch.out)
     shares: list[float] = []
-    for each in chain([weights], recipe.coming(position)):
-        shares = [0 if source in out else each[name] for source, name in enumerate(recipe.names)]
+    for candidate in chain([weights], recipe.coming(position)):
+        shares = [0 if source in out else candidate[name] for source, name in enumerate(recipe.names)]
         if any(shares):
             break
     return shares, end

@@ -31,7 +31,7 @@ class Bucketed(Pooling):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(gives_lists=True)
+        return super().traits._replace(yields_lists=True)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _BucketStream(self, context, PoolCursor.expect(cursor) or PoolCursor())
@@ -125,11 +125,13 @@ class _BucketStream(PoolStream):
         waiting = self._buckets.pop(key)
         size = self.plan.batch_size
         if len(waiting) > size:  # the user's keys have changed since the state was saved
-            self._buckets = dict(sorted([*self._buckets.items(), (key, waiting[size:])], key=lambda each: each[1][0]))
+            self._buckets = dict(
+                sorted([*self._buckets.items(), (key, waiting[size:])], key=lambda bucket: bucket[1][0])
+            )
         return waiting[:size]
 
     def _release(self, documents: list[int]) -> None:
-        self.note_given(documents)
+        self.note_yielded(documents)
         for document in documents:
             self.documents[document] = None
 

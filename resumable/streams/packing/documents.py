@@ -86,7 +86,11 @@ def _unmasked(arrays: _Arrays) -> _Arrays:
             "padding. Change both together, or remove it."
         )
     real = mask.astype(bool)
-    return tokens[real], {name: each[real] if len(each) == len(real) else each for name, each in others.items()}, kept
+    return (
+        tokens[real],
+        {name: array[real] if len(array) == len(real) else array for name, array in others.items()},
+        kept,
+    )
 
 
 def _packed_type(arrays: list[np.ndarray]) -> PackedType:
@@ -114,7 +118,7 @@ class DocumentReader:
     def __call__(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
         numbered = rows.with_column(LABEL, np.arange(len(rows)))
         found, _ = self._policy.run(self._arrays, numbered, key if rows.uses_rng else None, bad_rows)
-        arrays = {place: each for place, each in (found or {}).items() if len(each[0])}
+        arrays = {place: row_arrays for place, row_arrays in (found or {}).items() if len(row_arrays[0])}
         with_others = [array for array in arrays.values() if array[1]]
         self._choose_columns(with_others, has_documents=bool(arrays))
         if self.columns or any("labels" in others for _, others, _ in with_others):

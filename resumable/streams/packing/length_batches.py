@@ -26,7 +26,7 @@ class ByLength(Pooling):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(gives_lists=True)
+        return super().traits._replace(yields_lists=True)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return _LengthStream(self, context, PoolCursor.expect(cursor) or PoolCursor())

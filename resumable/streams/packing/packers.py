@@ -44,7 +44,7 @@ class Packed(Pooling):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(gives_packed_rows=True)
+        return super().traits._replace(yields_packed_rows=True)
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         stream = _SplitStream if self.method == "split" else _FitStream
@@ -212,13 +212,13 @@ class _SplitStream(_PackingStream):
                     free = self.plan.length
                 size = left if left < free else free
                 rows[-1].append((document, given, given + size))
-                given = given + size
-                free = free - size
-                left = left - size
+                given += size
+                free -= size
+                left -= size
                 if len(rows[-1]) == self.plan.most_documents:
                     free = 0
             if left <= 0:
-                document = document + 1
+                document += 1
                 given = 0
         self.given = given
         written = self._write(rows)
@@ -228,7 +228,7 @@ class _SplitStream(_PackingStream):
 
     def _note_begun(self) -> None:
         if self.given and self.finished < len(self.lengths):
-            self.note_given([self.finished], [self.given])
+            self.note_yielded([self.finished], [self.given])
 
 
 class _FitStream(PlannedStream, _PackingStream):
@@ -237,9 +237,9 @@ class _FitStream(PlannedStream, _PackingStream):
         lengths, last = self.fill(FIT_POOL_ROWS * length, bad_rows)
         return (len(lengths), best_fit(lengths, length)) if last else fit_leading(lengths, length)
 
-    def note_planned_given(self, planned: list[list[Span]]) -> None:
+    def note_planned_yielded(self, planned: list[list[Span]]) -> None:
         stops = {self.finished + document: stop for spans in planned for document, _, stop in spans}
-        self.note_given(list(stops), list(stops.values()))
+        self.note_yielded(list(stops), list(stops.values()))
 
     def make(self, planned: list[list[Span]], bad_rows: list[BadRow]) -> Rows:
         first = self.finished

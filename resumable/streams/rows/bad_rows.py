@@ -126,7 +126,7 @@ def admit(bad_row: BadRow, position: Position, limit: int, warn: Callable[[str],
 
 def _over_limit(error: Exception, limit: int) -> Exception:
     error.add_note(
-        f"That is one bad row more than max_bad_rows={limit} allows in an epoch. Mend it, or raise the limit."
+        f"That is one bad row more than max_bad_rows={limit} allows in an epoch. Fix it, or raise the limit."
         if limit
         else "To skip rows that raise, set max_bad_rows= on the ResumableDataset."
     )

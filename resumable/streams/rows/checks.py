@@ -75,7 +75,7 @@ def differs(packed: bytes, key: int, digest: int) -> bool:
     return any(int.from_bytes(entry[:-2]) == key and int.from_bytes(entry[-2:]) != digest & 0xFFFF for entry in entries)
 
 
-def holds(packed: bytes, key: int) -> bool:
+def contains(packed: bytes, key: int) -> bool:
     return differs(packed, key, 0) or differs(packed, key, 1)
 
 

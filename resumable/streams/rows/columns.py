@@ -31,7 +31,7 @@ class _NumberLists:
         return [self._values[chunk][start:stop] for chunk, start, stop in spans]
 
 
-def _holds_numbers(kind: pa.DataType) -> bool:
+def _contains_numbers(kind: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
     return isinstance(kind, _LISTS) and any(check(kind.value_type) for check in checks)
 
@@ -39,7 +39,7 @@ def _holds_numbers(kind: pa.DataType) -> bool:
 class _TableViews:
     def __init__(self, table: pa.Table) -> None:
         self.table = table
-        lists = [name for name in table.column_names if _holds_numbers(table[name].type)]
+        lists = [name for name in table.column_names if _contains_numbers(table[name].type)]
         chunks = (chunk for name in lists for chunk in table[name].chunks)
         has_nulls = any(chunk.null_count or chunk.flatten().null_count for chunk in chunks)
         self.lists = {} if has_nulls else {name: _NumberLists(table[name]) for name in lists}
@@ -83,12 +83,12 @@ def values_of(rows: Rows, column: str) -> list[Any]:
     for (data, decoder), positions, index in rows.by_part():
         assert decoder
         if decoder.keeps_values:
-            own = _stored_values(data, decoder, index, column)
+            part_values = _stored_values(data, decoder, index, column)
         elif decoder.takes_whole_batch:
-            own = [decoder.rows(data, index[row : row + 1])[0] for row in range(len(index))]
+            part_values = [decoder.rows(data, index[row : row + 1])[0] for row in range(len(index))]
         else:
-            own = decoder.rows(data, index)
-        for position, value in zip(positions.tolist(), own, strict=True):
+            part_values = decoder.rows(data, index)
+        for position, value in zip(positions.tolist(), part_values, strict=True):
             values[position] = value
     return values
 

@@ -42,7 +42,7 @@ def measured(rows: Rows, cost: Cost, context: Context, key: Key, counts_text: bo
         if len(rows) == 1:
             return failed_row(error, rows), [1]
     singles = [measured(rows[row : row + 1], cost, context, (*key, row), counts_text) for row in range(len(rows))]
-    return Rows.join([each for each, _ in singles]), [costs[0] for _, costs in singles]
+    return Rows.join([single for single, _ in singles]), [costs[0] for _, costs in singles]
 
 
 def _measure(cost: Cost, counts_text: bool, context: Context, rows: Rows) -> tuple[Rows, list[float]]:

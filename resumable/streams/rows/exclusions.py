@@ -64,10 +64,14 @@ class Exclusions:
 
     def digest(self, source: str | None = None) -> str | None:
         """Of all that is excluded, or of what is in one source and those inside it."""
-        own = {
+        selected = {
             name: sorted(shards) for name, shards in self._by_source.items() if not source or is_within(name, source)
         }
-        return digest([[name.removeprefix(source or ""), own[name]] for name in sorted(own)]) if own else None
+        return (
+            digest([[name.removeprefix(source or ""), selected[name]] for name in sorted(selected)])
+            if selected
+            else None
+        )
 
     def warning(self) -> str | None:
         if not self.unknown:
@@ -92,15 +96,15 @@ class Exclusions:
         """
         excluded = np.zeros(len(origins), bool)
         for shard in np.unique(origins[:, SHARD]).tolist():
-            own = origins[:, SHARD] == shard
+            is_in_shard = origins[:, SHARD] == shard
             if shard in self._whole:
-                excluded[own] = True
+                excluded[is_in_shard] = True
             elif (listed := self._rows.get(shard)) is not None:
-                rows = origins[own, ROW]
+                rows = origins[is_in_shard, ROW]
                 if shard not in self._spelled_both_ways and (listed[-1] >= 0 if rows[0] < 0 else listed[0] < 0):
                     listed = self._rows[shard] = np.union1d(listed, other_spellings(listed))
                     self._spelled_both_ways.add(shard)
-                excluded[own] = listed[np.searchsorted(listed, rows).clip(max=len(listed) - 1)] == rows
+                excluded[is_in_shard] = listed[np.searchsorted(listed, rows).clip(max=len(listed) - 1)] == rows
         return excluded
 
 
@@ -119,9 +123,11 @@ def _signed_anew(name: Name, names: ShardNames) -> list[int]:
     if plain == name[1]:
         return []
     start = name[1].partition("?")[0] if "... " in name[1] else None
-    own = ((number, shard) for number, (source, shard) in enumerate(names) if name[0] in (None, source))
+    candidates = ((number, shard) for number, (source, shard) in enumerate(names) if name[0] in (None, source))
     return [
-        number for number, shard in own if shard == plain or (start and shard.startswith((f"{start},", f"{start}]")))
+        number
+        for number, shard in candidates
+        if shard == plain or (start and shard.startswith((f"{start},", f"{start}]")))
     ]
 
 
@@ -143,8 +149,8 @@ def flattened(exclude: Any) -> Iterator[Origin]:
     if origin := _as_origin(exclude):
         yield _checked(origin)
     elif isinstance(exclude, Iterable) and not isinstance(exclude, str | bytes | Mapping):
-        for each in exclude:
-            yield from flattened(each)
+        for item in exclude:
+            yield from flattened(item)
     else:
         raise OptionError(f"exclude= takes Origins, as loader.origins() gives them, and not {exclude!r:.60}.")
 

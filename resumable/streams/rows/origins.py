@@ -175,7 +175,7 @@ class ShardNames:
             if row < 0:
                 yield Origin(*self._names[shard], None, ~row)
             else:
-                yield from (Origin(*self._names[shard], each) for each in range(row, row + span))
+                yield from (Origin(*self._names[shard], number) for number in range(row, row + span))
 
 
 def row_mark(origins: np.ndarray) -> Any:
@@ -185,7 +185,11 @@ def row_mark(origins: np.ndarray) -> Any:
 
 def groups_of(lines: list[list[int]], groups: Iterable[Group] | None) -> list[Group]:
     """Each row's group, which for most rows is its own line."""
-    return lines if groups is None else [line if own is None else own for line, own in zip(lines, groups, strict=True)]
+    return (
+        lines
+        if groups is None
+        else [line if group is None else group for line, group in zip(lines, groups, strict=True)]
+    )
 
 
 def lines_in(group: Group) -> Iterator[list[int]]:

@@ -124,7 +124,7 @@ _VALUES = (
 _CONTAINERS = (Counter, OrderedDict, deque)
 _OWN = (_rows_with_origins, _record, _table, _array, _tensor, _zone, _failure)
 # The names are part of the state format.
-BUILDERS: dict[str, Callable[..., Any]] = {each.__name__: each for each in (*_OWN, *_VALUES, *_CONTAINERS)}
+BUILDERS: dict[str, Callable[..., Any]] = {builder.__name__: builder for builder in (*_OWN, *_VALUES, *_CONTAINERS)}
 
 
 class NotPlainError(Exception):

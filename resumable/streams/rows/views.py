@@ -127,9 +127,9 @@ class Rows:
         parts = []
         index = np.empty(len(self), np.int64)
         size = 0
-        for part, positions, own in self.by_part():
+        for part, positions, in_part in self.by_part():
             parts.append(part)
-            index[positions] = own + size
+            index[positions] = in_part + size
             size += len(part.data)
         return Rows(parts, index, self.origins, self.groups)
 
@@ -183,8 +183,8 @@ class Rows:
                 continue
             for position, row in zip(positions.tolist(), decoder.rows(data, index), strict=True):
                 decoded[position] = row
-        for decoder, own in whole.items():
-            positions = np.sort(np.concatenate(own))
+        for decoder, parts_positions in whole.items():
+            positions = np.sort(np.concatenate(parts_positions))
             (data,) = self[positions].runs()
             for position, row in zip(positions.tolist(), decoder.rows(data, np.arange(len(data))), strict=True):
                 decoded[position] = row

@@ -94,7 +94,7 @@ def places_in(table: FileTable, shards: Sequence[Shard]) -> list[int | None]:
 
 def require_distinct(ids: Sequence[bytes], known: Collection[bytes]) -> None:
     """Refuse if two files have an id that a state knows, as it cannot be told which of them was meant."""
-    shared = {each for each, files in Counter(ids).items() if files > 1}
+    shared = {file_id for file_id, files in Counter(ids).items() if files > 1}
     if shared and shared.intersection(known):
         raise StateMismatchError(
             "Two files have the same id in this state, whose ids are short. Resume once with the old files under "

@@ -76,8 +76,8 @@ class PieceStream(Stream):
         self._context = context
         self._resumes = cursor is not None
         # The stages of an absent file do not run, so their cursors are passed over.
-        own = PieceCursor.expect(cursor) if shard.available else PieceCursor.find(cursor)
-        self._at = at = own or PieceCursor.expect(self._piece.resume)
+        saved = PieceCursor.expect(cursor) if shard.available else PieceCursor.find(cursor)
+        self._at = at = saved or PieceCursor.expect(self._piece.resume)
         require(not at or (at.chunk_row <= at.row and len(at.fields) % 2 == 0), "a piece's row")
         self._read_to = max(self._read_to, at.row if at else 0)
         self._ended = is_empty(self._piece)

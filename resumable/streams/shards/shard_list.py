@@ -154,11 +154,11 @@ class ShardList:
 
     def pieces_of(self, context: Context) -> tuple[Sequence[Piece], int]:
         """A lane's pieces in their order, and how many of them hold anything."""
-        if (own := context.reading.own_pieces()) is not None:
-            listed = [Piece(0, stop=0)] * own.assigned
-            for place, piece in zip(own.places, own.pieces, strict=True):
+        if (exact := context.reading.own_pieces()) is not None:
+            listed = [Piece(0, stop=0)] * exact.assigned
+            for place, piece in zip(exact.places, exact.pieces, strict=True):
                 listed[place] = piece
-            return listed, max(own.places, default=-1) + 1
+            return listed, max(exact.places, default=-1) + 1
         left = context.reading.pieces_to_assign()
         key = (
             context.epoch,
@@ -186,22 +186,22 @@ class ShardList:
             return piece
         split = self._split(context)
         if piece.parts == 1:
-            own = piece._replace(split=split, multiple=self.multiple(context, strides=not self.seekable))
+            prepared = piece._replace(split=split, multiple=self.multiple(context, strides=not self.seekable))
         else:
-            own = piece
+            prepared = piece
         if split != "strides":
             # After an epoch that ended early, it must be able to start inside a group, or those rows are never reached.
             if self._follows_row_groups(context) and not reading.partial_passes().epochs:
-                own = own._replace(turns_at_group=True)
+                prepared = prepared._replace(turns_at_group=True)
             turn = rotation.turn_in(context.epoch, (shuffle.seed, piece.shard, "turn"))
-            return rotation.rotated(own, turn) if turn else piece
+            return rotation.rotated(prepared, turn) if turn else piece
         # Such a shard has to be read up to the place. So only the first ones move, as far as partial passes have come.
         width = shuffle.width(pieces, 0, seekable=False)
         passes = reading.partial_passes()
         turn = max(passes.rows, passes.epochs * shuffle.buffer) * piece.parts // width if place < width else 0
         if self.has_endless_shard:
             turn %= rotation.MOST_GENERATED_ROWS_PASSED
-        return rotation.rotated(own, turn) if turn else piece
+        return rotation.rotated(prepared, turn) if turn else piece
 
     def _follows_row_groups(self, context: Context) -> bool:
         return context.reading.layout.follows_row_groups and self._has_row_groups
@@ -219,8 +219,8 @@ class ShardList:
         That is one batch of a stage. In a mixture it is one row, so that a small source reaches every lane.
         """
         stage = self._batched_stage
-        own = stage.batch_rows if stage and (stage.drops_short_batch or not context.consumer.in_mixture) else 1
-        return max(own, context.consumer.runs[0] if strides and not context.consumer.in_mixture else 1)
+        stage_rows = stage.batch_rows if stage and (stage.drops_short_batch or not context.consumer.in_mixture) else 1
+        return max(stage_rows, context.consumer.runs[0] if strides and not context.consumer.in_mixture else 1)
 
     def splits_by_bytes(self, context: Context) -> bool:
         """Whether its files may be split by bytes. A stage that drops short batches would lose rows at each cut."""

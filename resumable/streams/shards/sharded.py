@@ -10,8 +10,8 @@ from resumable.order.assignment import Piece, share
 from resumable.order.rng import digest
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
-from resumable.state.figures import Tally
 from resumable.state.layout import ReadPieces
+from resumable.state.metrics import Tally
 from resumable.streams.base import Plan, Reach, Stream, Traits
 from resumable.streams.context import Context
 from resumable.streams.holding.stepwise import ROWS_IN_A_BLOCK, through_in_steps
@@ -39,7 +39,7 @@ class Sharded(ShardList, Plan):
         if shuffle and self.derives_buffer:
             shuffle = shuffle._replace(buffer=0)
         stages = sorted(
-            {digest([stage.settings() for stage in own]) for own in {entry.stages for entry in self.entries}}
+            {digest([stage.settings() for stage in chain]) for chain in {entry.stages for entry in self.entries}}
         )
         unnamed = [] if self.table.ids else [entry.shard.identity() for entry in self.entries]
         reading = sorted({entry.shard.reading for entry in self.entries})
@@ -144,11 +144,11 @@ class _OpenPieces(Stream):
                 del self._open[self._current]
                 self._in_run = 0
             elif self._in_run == run:
-                self._current = self._current + 1
+                self._current += 1
                 self._in_run = 0
             # It widens only at the end of a piece or a run, so that the order depends on no size of a `take`.
             if self._may_widen() and (ended or not self._in_run) and (size := current.raw.shard_rows(ended)):
-                self._current = self._current + bool(self._in_run)
+                self._current += bool(self._in_run)
                 self._in_run = 0
                 self._widen(size)
             if current.raw.fetched:

@@ -66,7 +66,7 @@ def _rows(context: Context, data: list[Any], index: np.ndarray, places: list[Any
     """In format 1 each row came with its shard's name and its number, and not with its source."""
     source = "/".join(str(name) for step, name in pairwise(context.path) if step == "source") or None
     # Those of this source come last, and so take the place of others with the same name.
-    known = sorted(enumerate(context.services.names), key=lambda each: each[1][0] == source)
+    known = sorted(enumerate(context.services.names), key=lambda entry: entry[1][0] == source)
     numbers = {name: number for number, (_, name) in known}
     origins = np.zeros((len(places), COLUMNS), np.int64)
     origins[:, SHARD] = [numbers.get(shard, 0) for shard, _, _ in places]

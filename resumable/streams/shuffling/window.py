@@ -191,7 +191,7 @@ class _WindowStream(Stream):
         if self._window is not None:
             if not len(self._window):
                 return False
-            self._number = self._number + 1
+            self._number += 1
             self._given = 0
             self._start = self._next_start
             self._saved = self._saved and self._saved.next()

@@ -30,5 +30,6 @@ class _DecodedStream(Stream):
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
         rows = self.inner.take(count, bad_rows)
         if rows.parts is not self._stored:  # they stay the same for a whole window
-            self._stored, self._decoded = rows.parts, rows.decoded_by(self._decoder).parts
+            self._stored = rows.parts
+            self._decoded = rows.decoded_by(self._decoder).parts
         return Rows(self._decoded, rows.index, rows.origins, rows.groups)

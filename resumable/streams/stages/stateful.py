@@ -54,7 +54,7 @@ class Stateful(Wrapping):
     @property
     def traits(self) -> Traits:
         name = f"the stateful stage {name_of_function(self.make_stage)}"
-        return super().traits._replace(merges_rows=True, gives_lists=False, lane_state=name)
+        return super().traits._replace(merges_rows=True, yields_lists=False, lane_state=name)
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None

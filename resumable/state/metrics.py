@@ -10,12 +10,12 @@ import numpy as np
 from resumable.state.cursors import Cursor
 from resumable.state.lanes import LaneCursor, lane_stops, read_lane
 from resumable.state.layout import (
-    Figures,
+    EpochMetrics,
     LaneStop,
     Layout,
     MixtureLayout,
-    SourceFigures,
     SourceLayout,
+    SourceMetrics,
     is_within,
     repeats_of,
     step_into,
@@ -44,8 +44,8 @@ class LaneView(NamedTuple):
 
 def tally_of(cursor: Cursor | None) -> Tally:
     tally = Tally()
-    for each in cursor.walk() if cursor else ():
-        each.tally(tally)
+    for inner in cursor.walk() if cursor else ():
+        inner.tally(tally)
     return tally
 
 
@@ -116,22 +116,22 @@ def lane_sums(totals: np.ndarray) -> LaneSums:
     return LaneSums(*totals[: len(LaneSums._fields)].tolist())
 
 
-def epoch_figures(layout: Layout, totals: np.ndarray) -> Figures:
+def epoch_metrics(layout: Layout, totals: np.ndarray) -> EpochMetrics:
     """Return what the job has yielded in this epoch, from the sum of its lanes' totals."""
-    earlier = layout.earlier or Figures({})
+    earlier = layout.earlier or EpochMetrics({})
     job = lane_sums(totals)
     by_source = totals[len(job) :].reshape(-1, len(_SourceSums._fields)).tolist()
     sources = dict(earlier.sources)
     for (key, source), sums in zip((layout.sources or {}).items(), by_source, strict=True):
-        sources[key] = _source_figures(key, source, sources.get(key, SourceFigures()), _SourceSums(*sums), job.lanes)
-    return Figures(
+        sources[key] = _source_metrics(key, source, sources.get(key, SourceMetrics()), _SourceSums(*sums), job.lanes)
+    return EpochMetrics(
         sources, earlier.overlong_rows + int(job.overlong_rows), earlier.overlong_tokens + int(job.overlong_tokens)
     )
 
 
-def _source_figures(
-    key: str, source: SourceLayout, earlier: SourceFigures, sums: _SourceSums, lanes: float
-) -> SourceFigures:
+def _source_metrics(
+    key: str, source: SourceLayout, earlier: SourceMetrics, sums: _SourceSums, lanes: float
+) -> SourceMetrics:
     used = earlier.used + int(sums.used)
     rows = earlier.rows + int(sums.rows) if key else used
     estimated_size = sums.size * lanes / sums.sized if sums.sized else 0
@@ -143,16 +143,16 @@ def _source_figures(
         passes = min(passes, 1.0)
     mean_repeats = max(earlier.repeats, sums.repeats / max(1, lanes))
     tokens = int(sums.tokens) if sums.tokens.is_integer() else sums.tokens
-    return SourceFigures(rows, earlier.tokens + tokens, passes, mean_repeats, used, size)
+    return SourceMetrics(rows, earlier.tokens + tokens, passes, mean_repeats, used, size)
 
 
 def amounts(stops: Mapping[str, LaneStop], key: str, mixture: MixtureLayout) -> dict[str, float]:
     """What one lane has yielded of each member of a mixture, as the mixture counts it."""
     names = {step_into("", name): name for name in mixture.recipe.names}
     given = dict.fromkeys(names.values(), 0.0)
-    for own, stop in stops.items():
-        if own != key and is_within(own, key):
-            given[names["/" + own[len(key) :].split("/")[1]]] += stop.cost if mixture.by else stop.rows
+    for stop_key, stop in stops.items():
+        if stop_key != key and is_within(stop_key, key):
+            given[names["/" + stop_key[len(key) :].split("/")[1]]] += stop.cost if mixture.by else stop.rows
     return given
 
 
@@ -168,5 +168,5 @@ def positions(layout: Layout, lanes: Sequence[LaneView]) -> dict[str, float]:
     return reached
 
 
-def added(one: SourceFigures, other: SourceFigures) -> SourceFigures:
-    return SourceFigures(one.rows + other.rows, one.tokens + other.tokens, one.passes + other.passes)
+def added(one: SourceMetrics, other: SourceMetrics) -> SourceMetrics:
+    return SourceMetrics(one.rows + other.rows, one.tokens + other.tokens, one.passes + other.passes)

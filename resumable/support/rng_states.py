@@ -8,17 +8,17 @@ import torch
 
 from resumable.support.torch_internals import tree_map
 
-Generators = dict[str, Any]  # each one's state, by its library or its kind of device
+RankRngStates = dict[str, Any]  # each one's state, by its library or its kind of device
 
 
-def current_generators(device: torch.device) -> Generators:
+def current_rng_states(device: torch.device) -> RankRngStates:
     states = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
     if module := _module_of(device):
         states[device.type] = module.get_rng_state(device)
     return states
 
 
-def plain_generators(states: Generators) -> Generators:
+def plain_rng_states(states: RankRngStates) -> RankRngStates:
     """The same states without NumPy's arrays, which `weights_only` rejects."""
     return {
         **states,
@@ -26,7 +26,7 @@ def plain_generators(states: Generators) -> Generators:
     }
 
 
-def restore_generators(states: Generators, device: torch.device) -> None:
+def restore_rng_states(states: RankRngStates, device: torch.device) -> None:
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["cpu"].cpu())

@@ -80,9 +80,10 @@ def apply(
         if node.key in comparison.carried
     ]
     for one_pass in passes:
-        if one_pass.node.traits.lane_state and len(one_pass.lanes) != lanes:
+        lane_state = one_pass.node.traits.lane_state
+        if lane_state and len(one_pass.lanes) != lanes:
             raise cannot_continue(
-                f"{one_pass.node.traits.lane_state} keeps something for each of {len(one_pass.lanes)} lanes, which {lanes} "
+                f"{lane_state} keeps something for each of {len(one_pass.lanes)} lanes, which {lanes} "
                 "lanes cannot share. Change lanes at the start of an epoch"
             )
     generation = saved.generation + 1

@@ -15,6 +15,7 @@ Data = Any  # a pyarrow.Table, or an array or list with one element a row
 
 # Arrow's offsets have 32 bits, so tables are joined only up to a size well inside them.
 LARGEST_TABLE = 1 << 30
+LARGEST_TINY_TABLE = 32  # rows
 LEAST_ROWS_A_JOINED_PART = 4  # smaller parts of a batch are faster to collate row by row
 
 
@@ -170,10 +171,10 @@ class Rows:
         return runs
 
     def decode(self) -> list[Any]:
-        if len(self.parts) == 1:
-            data, decoder = self.parts[0]
+        if (single := self._in_one_part()) is not None:
+            data, decoder = single.parts[0]
             assert decoder
-            return decoder.rows(data, self.index)
+            return decoder.rows(data, single.index)
         decoded: list[Any] = [None] * len(self)
         whole: dict[RowDecoder, list[np.ndarray]] = {}
         for (data, decoder), positions, index in self.by_part():
@@ -192,10 +193,10 @@ class Rows:
 
     def collate(self) -> Any:
         """What `default_collate` makes of the decoded rows."""
-        if len(self.parts) == 1:
-            data, decoder = self.parts[0]
+        if (single := self._in_one_part()) is not None:
+            data, decoder = single.parts[0]
             assert decoder
-            return decoder.batch(data, self.index)
+            return decoder.batch(data, single.index)
         if all(
             isinstance(data, pa.Table) and decoder and not decoder.takes_whole_batch for data, decoder in self.parts
         ):
@@ -226,6 +227,22 @@ class Rows:
         starts, owners = self._owners()
         shifts = np.array([new_start[id(part.data), id(part.decoder)] for part in self.parts]) - starts[:-1]
         return Rows(list(distinct.values()), self.index + shifts[owners], self.origins, self.groups)
+
+    def _in_one_part(self) -> "Rows | None":
+        """Return these rows if they lie in one part, or in tiny tables that can be joined into one.
+
+        A decoder takes longer to set up for a tiny table than that takes to copy.
+        """
+        if len(self.parts) == 1:
+            return self
+        if not len(self):
+            return None
+        first = self.parts[0].decoder
+        for data, decoder in self.parts:
+            if decoder is not first or not isinstance(data, pa.Table) or len(data) > LARGEST_TINY_TABLE:
+                return None
+        joined = self.compact()
+        return joined.decoded_by(first) if first and len(joined.parts) == 1 else None
 
     def _owners(self) -> tuple[np.ndarray, np.ndarray]:
         starts = np.cumsum([0, *(len(part.data) for part in self.parts)])

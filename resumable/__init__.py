@@ -1,4 +1,4 @@
-"""Resume a streamed training job on exactly the next batch."""
+"""A resumable PyTorch dataloader with exact mid-epoch checkpoints under DDP."""
 
 from resumable.dataset import ResumableDataset
 from resumable.errors import ResumableError, ResumableWarning, StateMismatchError

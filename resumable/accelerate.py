@@ -34,7 +34,7 @@ _END = object()
 
 
 def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
-    """Use this in place of `accelerator.prepare(loader)`. `save_state` and `load_state` then include the position.
+    """Use this in place of `accelerator.prepare(loader)`. `save_state` and `load_state` then include the data position.
 
     Args:
         accelerator: The `Accelerator`.
@@ -64,7 +64,7 @@ def prepare(accelerator: Any, loader: Any) -> "PreparedLoader":
 
 
 def taken_over(accelerator: Any, loader: Any) -> ResumableDataLoader:
-    """A loader that divides the data among the ranks as `accelerator.prepare` would."""
+    """Return a resumable loader that shards the data among the ranks as `accelerator.prepare` would."""
     resumable = as_resumable(loader)
     group = None
     sharing = _ranks_sharing_a_batch(accelerator)
@@ -86,7 +86,7 @@ def _permutes(loader: Any) -> bool:
 
 
 def _data_seed(accelerator: Any) -> int:
-    """The seed of Accelerate's `SeedableRandomSampler`, from rank 0."""
+    """Return rank 0's seed for Accelerate's `SeedableRandomSampler`."""
     seed = accelerator.dataloader_config.data_seed
     return int(broadcast_object_list([torch.initial_seed() if seed is None else seed])[0])
 
@@ -97,7 +97,7 @@ def split_batches(accelerator: Any, loader: ResumableDataLoader) -> None:
 
 
 def ulysses_ranks(accelerator: Any) -> int:
-    """How many ranks pool their batches under DeepSpeed's sequence parallelism, and then train on each in turn."""
+    """Return how many ranks pool their batches under DeepSpeed's sequence parallelism, and train on each in turn."""
     parallelism = getattr(accelerator.state, "parallelism_config", None)
     return getattr(parallelism, "sp_size", 1) if getattr(parallelism, "sp_backend", None) == "deepspeed" else 1
 
@@ -126,7 +126,7 @@ def on_device(accelerator: Any, batch: Any) -> Any:
 
 
 class PreparedLoader:
-    """A `ResumableDataLoader` as Accelerate expects its own loaders to be."""
+    """Wraps a `ResumableDataLoader` with the attributes that Accelerate expects of its own loaders."""
 
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
         self._control = stack_loader(loader)
@@ -159,7 +159,7 @@ class PreparedLoader:
 
     @property
     def remainder(self) -> int:
-        """The rows that `gather_for_metrics` keeps of a sampler's last step, which is filled from its start."""
+        """The rows that `gather_for_metrics` keeps of a sampler's last step, which is padded with the first rows."""
         loader = self.loader
         if is_stream(loader.dataset) or loader.drop_last or not loader.batch_size:
             return 0
@@ -199,7 +199,10 @@ class PreparedLoader:
 
 
 class _SavedLoader(PreparedLoader):
-    """A loader that `save_state` carries. Gradients are not saved, so a resume goes on from the last optimizer step."""
+    """A loader that `save_state` includes.
+
+    Gradients are not saved, so a resume continues from the last optimizer step.
+    """
 
     def __init__(self, accelerator: Any, loader: ResumableDataLoader) -> None:
         super().__init__(accelerator, loader)
@@ -216,14 +219,14 @@ class _SavedLoader(PreparedLoader):
         accelerator.register_load_state_pre_hook(self._before_load)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state. If every rank saves, it has the rows of `snapshot="rows"`."""
+        """Return the state. If every rank is saving, it includes the buffered rows of `snapshot="rows"`."""
         held = self._still_held()
         state = self._control.state_dict(gather=self._all_ranks_save)
         state = state if self._all_ranks_save else {**state, SAVED_ALONE: True}
         return {**state, _STEP: held.step} if held else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load the state, and rewind Accelerate's count of batches and the generators, which it has loaded by now."""
+        """Load the state. Also rewind Accelerate's batch count and the RNG states, which it has loaded by now."""
         self.loader.load_state_dict(state_dict)
         split_batches(self._accelerator, self.loader)
         self._held = None
@@ -267,7 +270,10 @@ class _SavedLoader(PreparedLoader):
             yield batch
 
     def _still_held(self) -> "_AccumulationStart | None":
-        """Releases the batches unless their gradients await an optimizer step."""
+        """Return the start of the current accumulation, if gradients await an optimizer step.
+
+        Otherwise release the batches.
+        """
         accelerator = self._accelerator
         held = self._held
         is_waiting = held and not accelerator.sync_gradients and accelerator.step != held.step
@@ -308,7 +314,7 @@ class _AccumulationStart(NamedTuple):
 def _gather_rows(
     accelerator: Any, original: Callable[..., Any], input_data: Any, use_gather_object: bool = False
 ) -> Any:
-    """`gather_for_metrics` for our steps, in which any rank's batch may be short, or only pad the last step."""
+    """Replace `gather_for_metrics` for steps in which any rank's batch may be short, or may only be padding."""
     active = accelerator.gradient_state.active_dataloader
     info = active._control.info() if isinstance(active, PreparedLoader) else None
     if not info or all(rows == active.batch_size for rows in info.rows_by_rank):

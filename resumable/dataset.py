@@ -33,7 +33,7 @@ MOST_ROWS_PEEKED = 1024
 
 
 class ResumableDataset(IterableDataset[Any]):
-    """A source, divided among ranks and workers, whose state resumes on exactly the next row.
+    """Wraps a source and shards it among ranks and workers. A saved state resumes on exactly the next row.
 
     Args:
         source: A `datasets` IterableDataset or Dataset, a litdata or Mosaic StreamingDataset, a WebDataset, a torch
@@ -50,11 +50,12 @@ class ResumableDataset(IterableDataset[Any]):
         max_bad_rows: How many rows that raise are skipped in an epoch, over the whole job.
         on_change: What a resume does when the state does not fit. "refuse" raises. "continue" continues from the
             same point with other lanes, weights, sources, files, exclusions or later stages.
-            "restart" starts the data afresh.
-        exclude: Rows to leave out in every epoch: the `Origin`s that `loader.origins()` gave, in any nesting of lists.
+            "restart" starts the epoch's data from its beginning.
+        exclude: Rows to leave out in every epoch: the `Origin`s that `loader.origins()` returned, in any nesting of
+            lists.
         verify: Refuse a source whose rows differ between ranks, lanes or runs. False trusts them and continues by
             counting rows. Files are checked either way.
-        retry_timeout: The seconds for which a passing failure of a store is retried, 600 by default.
+        retry_timeout: The seconds for which a transient failure of a store is retried, 600 by default.
         cache_dir: Where litdata and MDS chunks are cached. None follows the source.
         cache_size: The cache's limit, in bytes or as in "20GB".
         group: The data-parallel process group or one-dimensional DeviceMesh. None means the whole job.
@@ -137,7 +138,7 @@ class ResumableDataset(IterableDataset[Any]):
         return any(dataset is source for dataset in self._runtime.builds.fresh.source.datasets)
 
     def __len__(self) -> int:
-        """The source's length. It raises a TypeError if the source has none."""
+        """Return the source's length. Raises a TypeError if the source has none."""
         length = self._length if self._source is None else length_of(self._source)
         if length is None:
             raise TypeError("This ResumableDataset has no len(), since its source has none.")
@@ -170,7 +171,7 @@ class ResumableDataset(IterableDataset[Any]):
             super().__setattr__(name, value)
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next pass. The epoch of a loaded state keeps its position."""
+        """Set the epoch of the next pass. Naming the epoch of a loaded state keeps that state's position."""
         if refusal := self._runtime.refusal_of_callers():
             raise ResumableError(refusal)
         self._runtime.follow_source_epoch(self._run)
@@ -181,8 +182,9 @@ class ResumableDataset(IterableDataset[Any]):
         self._reading = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position of this process's one lane, when you iterate the dataset itself. Under a loader, use that
-        one's.
+        """Return this process's position, for a script that iterates the dataset directly.
+
+        Under a loader, call the loader's `state_dict` instead.
         """
         if self._runtime.choices.is_read_elsewhere:
             raise ResumableError(
@@ -196,7 +198,7 @@ class ResumableDataset(IterableDataset[Any]):
         return self._start().dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from what `state_dict` returned, on the same rank and worker."""
+        """Make the next pass continue from a state that `state_dict` returned on the same rank and worker."""
         if stock := stock_state(state_dict):
             return self.set_epoch(self._runtime.positions.adopt(stock).epoch)
         runtime = self._runtime
@@ -274,7 +276,7 @@ class ResumableDataset(IterableDataset[Any]):
             raise scrubbed(error)  # noqa: B904 (a stand-in must not show the error that it replaces)
 
     def _peeked_rows(self, reading: DirectPass) -> Iterator[Any]:
-        """A look at the first rows needs no process group. Reading more, or reading to the end, is training."""
+        """Yield the first rows without a process group. Reading more than that counts as training, and raises."""
         self._reading = None
         yield from islice(self._rows(reading), MOST_ROWS_PEEKED)
         raise no_process_group()
@@ -304,7 +306,10 @@ class ResumableDataset(IterableDataset[Any]):
 
 
 def _runtime_for_own_part(arguments: DatasetArguments) -> DatasetRuntime:
-    """For a source that is only this rank's part. It is read as a stateful class that shards by rank and worker."""
+    """Build the runtime for a source that contains only this rank's data.
+
+    The source is read as a stateful `IterableDataset` that shards by rank and worker.
+    """
     require_plain_options(arguments, "sharded_by=")
     part = ResumableDataset.__new__(ResumableDataset)
     options = replace(arguments.options, sharded_by=None)
@@ -320,7 +325,7 @@ def runtime_of(dataset: ResumableDataset) -> DatasetRuntime:
 
 
 def users_dataset(dataset: Any) -> Any:
-    """The user's own dataset object behind a wrapper, or None. Anything else is returned as it is."""
+    """Return the user's dataset object behind a wrapper, or None if it has none. Other values pass through."""
     return dataset._source if isinstance(dataset, ResumableDataset) else dataset
 
 
@@ -331,7 +336,7 @@ def arguments_of(dataset: ResumableDataset) -> DatasetArguments:
 
 
 def rebuilt(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
-    """The same dataset, with other values for some of its `DatasetArguments`."""
+    """Return a copy of the dataset with other values for some of its `DatasetArguments`."""
     other = copy.copy(dataset)
     other._arguments = arguments_of(dataset)._replace(**changes)
     other._begin(other._arguments)
@@ -339,5 +344,5 @@ def rebuilt(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
 
 
 def undivided(dataset: ResumableDataset, **changes: Any) -> ResumableDataset:
-    """As `rebuilt`, and each rank reads all of it."""
+    """Like `rebuilt`, but every rank reads the whole copy."""
     return rebuilt(dataset, group=None, stated_ranks=(0, 1), **changes)

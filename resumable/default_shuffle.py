@@ -1,4 +1,4 @@
-"""The shuffle that a training stack adds to the sources of a `ResumableDataset` that name none."""
+"""The default shuffle that a training stack adds to the unshuffled sources of a `ResumableDataset`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class _Shuffled(SourceSpec):
 def shuffled_for_trainer(
     dataset: ResumableDataset, tables_seed: int | None, streams_seed: int | None = None
 ) -> ResumableDataset:
-    """The dataset as a Hugging Face Trainer would shuffle it. A seed is None where the Trainer keeps the order."""
+    """Shuffle the dataset as a Hugging Face Trainer would. A seed of None keeps the order."""
 
     def shuffle(source: Any, must_keep_order: bool) -> Any:
         seed = tables_seed if map_style.is_map_style(source) else streams_seed
@@ -53,7 +53,7 @@ def shuffled_for_trainer(
 
 
 def shuffled_for_lightning(dataset: ResumableDataset) -> ResumableDataset:
-    """The dataset with each indexed source permuted by the script's seed."""
+    """Return the dataset with each indexed source permuted by the script's seed."""
 
     def shuffle(source: Any, must_keep_order: bool) -> Any:
         is_kept = must_keep_order or not map_style.is_map_style(source)
@@ -82,7 +82,7 @@ def _with_shuffles(dataset: ResumableDataset, shuffle: Callable[[Any, bool], Any
 
 
 def _sources_that_keep_their_order(source: Any) -> list[Any]:
-    """Those beneath a stage that joins neighboring rows."""
+    """Return the sources beneath a stage that joins neighboring rows, which a shuffle would corrupt."""
     spec = spec_of(source) if isinstance(source, Pipeline) else source
     plan = spec.plan_over(Plan(), 0) if isinstance(spec, OwnStep) else None
     found: list[Any] = []

@@ -1,17 +1,17 @@
-"""The errors that we raise, and the category of our warnings."""
+"""The errors that `resumable` raises, and the category of its warnings."""
 
 from resumable.support.text import without_secrets
 
 
 class ResumableError(RuntimeError):
-    """The base of every error that this library raises on its own account."""
+    """The base class of this library's own errors."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(without_secrets(argument) if isinstance(argument, str) else argument for argument in args))
 
 
 class StateMismatchError(ResumableError):
-    """A state does not fit the dataset or loader that it was given to."""
+    """A state does not fit the dataset or loader that it was loaded into."""
 
 
 class DamagedStateError(StateMismatchError):
@@ -19,7 +19,7 @@ class DamagedStateError(StateMismatchError):
 
 
 class DataChangedError(StateMismatchError):
-    """The data behind a saved position is not what it was. `cause` says so in one sentence, without the remedy."""
+    """The data behind a saved position has changed. `cause` describes that in one sentence, without the remedy."""
 
     def __init__(self, where: str, advice: str = "") -> None:
         self.cause = f"The source differs: {where} holds other data than when the state was saved."
@@ -31,7 +31,7 @@ class DataChangedError(StateMismatchError):
 
 
 class OtherRowsError(DataChangedError):
-    """The user's functions make other rows of the same raw data than when the state was saved."""
+    """The user's functions produce different rows from the same raw data than when the state was saved."""
 
     def __init__(self, cause: str = "", remedy: str = "") -> None:
         self.cause = cause or (
@@ -51,11 +51,11 @@ class OptionError(ResumableError, ValueError):
 
 
 class UnsupportedSourceError(ResumableError, TypeError):
-    """A source cannot be read with the promises kept."""
+    """A source cannot be read in a way that resumes exactly."""
 
 
 class InvalidRowError(ResumableError, ValueError):
-    """A row lacks what a stage of ours needs. `max_bad_rows` can skip it."""
+    """A row lacks something that a built-in stage needs. `max_bad_rows` can skip such a row."""
 
 
 class ResumableWarning(UserWarning):

@@ -1,4 +1,4 @@
-"""The loader whose state, on any rank, is the whole job's."""
+"""`ResumableDataLoader`, whose state on any rank is the state of the whole job."""
 
 import inspect
 import math
@@ -51,11 +51,12 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         lanes: The number of independent streams, which fixes the order. None means one for each worker of the job,
             or as many as a loaded state has. It has no effect on a sampler's order.
         last_step: What an epoch's last step does when it has too few batches for all ranks: "pad" repeats some,
-            "drop" leaves it out, and "uneven" gives some ranks none. None means "pad", or "drop" with `drop_last`.
+            "drop" leaves it out, and "uneven" leaves some ranks without a batch. None means "pad", or "drop" with
+            `drop_last`.
         sync_timeout: The seconds that a rank waits for the others, 1800 by default.
         seed_steps: Before each batch is trained on, seed `random`, NumPy and torch from the seed, the epoch, the
-            step and the data rank. Dropout then repeats after a resume.
-        auto_ack: With False, a batch counts as given only once `ack` says so. Use it if anything fetches ahead of the
+            step and the data rank. Dropout is then reproducible after a resume.
+        auto_ack: With False, a batch counts as consumed only after `ack`. Use it if anything fetches ahead of the
             loop.
         **kwargs: As for torch's DataLoader. Batches are always in order, whatever `in_order` says. `timeout`
             also bounds a call on the threads of a `map`. Its default is the largest of 1800 s, `sync_timeout` and
@@ -163,19 +164,19 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
 
     @property
     def ticket(self) -> Ticket:
-        """Names the batch yielded last, for `ack` and `origins`. It is the pair of its epoch and its step."""
+        """Identifies the latest batch, for `ack` and `origins`. It is the pair of the batch's epoch and step."""
         if not self._control.ticket:
             raise ResumableError("This loader has given no batch yet. Ask for its ticket or its origins() after one.")
         return self._control.ticket
 
     @property
     def source_names(self) -> list[str]:
-        """The sources of the outermost mixture, as `pack(source_ids=True)` numbers them. Each keeps its index."""
+        """The names of the outermost mixture's sources. A source keeps its index in `pack(source_ids=True)`."""
         return self._control.source_names
 
     @property
     def is_padding(self) -> bool:
-        """Whether the batch yielded last only repeats another, to fill the last step. Leave it out of your sums."""
+        """Whether the latest batch only repeats another to fill the last step. Leave it out of your metrics."""
         return self._control.last is not None and not self._control.own_rows
 
     def set_epoch(self, epoch: int) -> None:
@@ -191,10 +192,10 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self._control.skip(require_count("n", n, 0) * self._control.group.world_size)
 
     def ack(self, ticket: Ticket | None = None) -> None:
-        """Say that a batch has been trained on, with `auto_ack=False`. Any thread may call it.
+        """Mark a batch as trained on, for a loader with `auto_ack=False`. Any thread may call it.
 
         Args:
-            ticket: What `loader.ticket` was for that batch. None means the oldest batch that waits.
+            ticket: What `loader.ticket` was for that batch. None means the oldest unacknowledged batch.
 
         Examples:
             >>> def make():
@@ -218,7 +219,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         another thread fetches the batches, they apply from the first step that no rank has begun to fetch.
 
         Args:
-            weights: A share for each source, in any scale. A source with weight 0 waits where it is.
+            weights: A share for each source, in any scale. A source with weight 0 keeps its position.
 
         Examples:
             >>> from resumable import mix
@@ -230,7 +231,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self._control.set_weights(require_weights(weights))
 
     def metrics(self) -> dict[str, float]:
-        """This epoch's metrics for a logger, as one flat dict of numbers. It talks to no other rank.
+        """Return this epoch's metrics for a logger, as a flat dict of numbers. No other rank is involved.
 
         `data/waiting` is the share of the time since the first pass that this rank has spent waiting for batches.
 
@@ -244,7 +245,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return self._control.metrics()
 
     def progress(self) -> Progress:
-        """How far the job has come, as plain data. Between two epochs, its metrics are those of the finished one.
+        """Return the job's progress as plain data. Between two epochs, it describes the finished epoch.
 
         Examples:
             >>> loader = ResumableDataLoader(ResumableDataset(range(8)), batch_size=2)
@@ -254,13 +255,14 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return {**progress_of(self._state()), "step": self.step}
 
     def estimate(self, steps: int | None = None) -> Estimate:
-        """This rank's `steps` in a whole epoch, whether those are `exact`, and the `passes` over each of the `sources`.
+        """Estimate this rank's `steps` in an epoch, and the `passes` over each of the `sources`.
 
-        Where metadata does not count the rows, it runs the pipeline on a sample of each source. It moves nothing,
-        talks to no other rank, and returns the same passes on each.
+        The key `exact` says whether the steps are exact. If metadata does not count the rows, the pipeline runs on a
+        sample of each source. The call does not move the loader or involve other ranks. Every rank gets the same
+        passes.
 
         Args:
-            steps: Give the passes in so many steps from this epoch's start, and not in one epoch.
+            steps: Count the passes over this many steps from the current epoch's start, instead of over one epoch.
 
         Examples:
             >>> from resumable import mix
@@ -273,7 +275,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return self._estimate(None, optional_count("steps", steps, 0), most_footers)
 
     def profile(self) -> dict[str, float]:
-        """The seconds that this rank's lanes have spent in each stage, workers included, with the largest first.
+        """Return the seconds that this rank and its workers have spent in each stage, with the largest first.
 
         Your functions are listed by their names. `waiting` is how long the loop has waited for its batches.
 
@@ -285,12 +287,13 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         return dict(sorted(self._control.seconds.items(), key=lambda item: -item[1]))
 
     def origins(self, ticket: Ticket | None = None) -> list[tuple[Origin, ...]]:
-        """Where the batch just yielded came from: for each of its rows, the raw rows that it was made of.
+        """Return, for each row of the latest batch, the raw rows that it was made from.
 
-        A packed row has several. Where a batched stage hides which row became which, each has all the candidates.
+        A packed row has several origins. If a batched stage hides which row became which, each row lists all
+        candidates.
 
         Args:
-            ticket: Name the rows of this batch, which waits for `ack`, and not of the one just yielded.
+            ticket: Describe this unacknowledged batch instead of the latest one.
 
         Examples:
             >>> loader = ResumableDataLoader(ResumableDataset([10, 11, 12]), batch_size=2)
@@ -306,21 +309,21 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole job's state. It communicates with nobody, so one rank may call it alone."""
+        """Return the state of the whole job. No other rank is involved, so one rank may call it alone."""
         refuse_sharded_fabric_save()
         return self._control.public_state_dict()
 
     def gather_state_dict(self, max_bytes: int = GATHER_BYTES) -> dict[str, Any]:
-        """The state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank.
+        """Return the state with every rank's buffered rows, for `snapshot="rows"`. Call it on every rank.
 
         Args:
-            max_bytes: It raises if the rows take more. The default is 1 GiB.
+            max_bytes: Raise an error if the rows take more bytes than this. The default is 1 GiB.
         """
         control = self._control
         return control.state(control.with_all_buffers(control.position_to_save(), max_bytes)).dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass go on from what `state_dict` returned. Load the same state on every rank."""
+        """Make the next pass continue from a state that `state_dict` returned. Load the same state on every rank."""
         # `torch.distributed.checkpoint` fills the dict that it was passed, with each key from any one rank.
         by_key = state_dict is self._control.handed_out
         if stock := stock_state(state_dict):
@@ -395,7 +398,7 @@ def control_of(loader: ResumableDataLoader) -> LoaderControl:
 
 
 def wrapped_dataset(loader: ResumableDataLoader) -> ResumableDataset:
-    """The dataset that the loader reads. It is not `loader.dataset` if the loader has wrapped or shuffled that."""
+    """Return the dataset that the loader reads. It differs from `loader.dataset` if that was wrapped or shuffled."""
     return loader._wrapped
 
 

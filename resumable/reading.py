@@ -20,7 +20,7 @@ class LoaderSetup(NamedTuple):
 
 
 def reading_of(arguments: dict[str, Any]) -> LoaderSetup:
-    """From the arguments that the user has passed to the loader, by name."""
+    """Choose how to read the dataset, from the loader's arguments by name."""
     dataset = arguments["dataset"]
     if not is_stream(dataset):
         # As in torch, an error is not retried.
@@ -73,6 +73,6 @@ def is_indexed(dataset: ResumableDataset) -> bool:
 
 
 def following(other: ResumableDataset, dataset: ResumableDataset) -> ResumableDataset:
-    """Make a rebuilt dataset follow `set_epoch` on the one that the user holds."""
+    """Make a rebuilt dataset follow `set_epoch` calls on the user's original one."""
     runtime_of(other).choices = runtime_of(dataset).choices
     return other

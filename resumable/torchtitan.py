@@ -44,12 +44,12 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
 
     Args:
         config: A `ResumableTitanLoader.Config`.
-        dp_world_size: The number of data ranks.
-        dp_rank: This process's data rank.
+        dp_world_size: The data-parallel world size.
+        dp_rank: This process's data-parallel rank.
         tokenizer: What `config.source` is called with.
         max_context_length: The tokens in a packed row.
-        num_tokens_per_microbatch: A microbatch is so many tokens of rows, end to end. A short one at an epoch's end is
-            filled with padding.
+        num_tokens_per_microbatch: The tokens in a microbatch, which consists of rows joined end to end. A short one at
+            an epoch's end is filled with padding.
 
     Examples:
         ```python
@@ -64,7 +64,7 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
         source: Callable[[Any], Any] | None = None
         """A function from the tokenizer to a source of tokenized documents."""
         infinite: bool = True
-        """Whether the next epoch follows each."""
+        """Whether to start the next epoch whenever one ends."""
         repeat: bool = True
         """torchtitan's validator sets it to False for a single pass."""
 
@@ -152,11 +152,11 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
                 raise ResumableError("A whole epoch gave no batch. Check the source's files and its filters.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The whole job's position, the same on every rank."""
+        """Return the state of the whole job, which is the same on every rank."""
         return self.loader.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` returned, on any number of ranks."""
+        """Continue from a state that `state_dict` returned, on any world size."""
         self.loader.load_state_dict(state_dict)
 
     def close(self) -> None:
@@ -177,7 +177,7 @@ def _documents_a_row(config: ResumableTitanLoader.Config, rows: int) -> int:
 
 
 def _joined(batch_size: int, pad: int, rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    """Each label is of the next token. That leaves the last token of each document without one."""
+    """Flatten packed rows into one microbatch. Labels are shifted, so the last token of each document has none."""
     tokens, labels, positions, sources = (
         torch.stack([row[name] for row in rows]) for name in ("input_ids", "labels", "position_ids", SOURCE_IDS)
     )

@@ -1,4 +1,4 @@
-"""From a position under an old layout to the same point under a new one."""
+"""Translates a position under an old layout to the same point under a new layout."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ from resumable.support import diagnostics
 CHANGES_KEPT = 200
 
 Result = TypeVar("Result")
-Stops = dict[str, tuple[LaneStop, ...]]  # by the key of a pass over a source: where each old lane stood
+Stops = dict[str, tuple[LaneStop, ...]]  # by the key of a pass over a source: each old lane's position
 
 
 class Share(Protocol):
@@ -54,13 +54,13 @@ class _OldPass(NamedTuple):
 def apply(
     comparison: Comparison, position: Position, lanes: int, current: Layout, spec: PipelineSpec, share: Share
 ) -> Position:
-    """The position from which the new lanes start. `current` is the dataset's own layout, as at an epoch's start."""
+    """Return the position from which the new lanes start. `current` is the dataset's layout at an epoch's start."""
     saved = position.layout.value
     change = _change(comparison, position, lanes)
     changes = (*saved.changes, change)[-CHANGES_KEPT:]
     layout = current._replace(changes=changes, last_epoch=saved.last_epoch, totals=saved.totals).in_run_of(saved)
     layout = layout._replace(partial_passes=saved.partial_passes, earlier_names=earlier_names(saved, comparison))
-    if saved.has_mixture_of(current):  # else the script's new weights hold
+    if saved.has_mixture_of(current):  # else the script's new weights apply
         layout = layout._replace(live_weights=saved.live_weights)
     if not position.cursors:
         return position._replace(layout=WrittenLayout(layout._replace(balances=saved.balances)))
@@ -127,7 +127,7 @@ def earlier_names(saved: Layout, comparison: Comparison) -> tuple[str, ...]:
 
 
 def _first_cursor(old_lanes: Sequence[LaneView], was_alone: str | None) -> str:
-    """The cursor of each new lane. It contains only the old samples, which the sources must still fit."""
+    """Return the cursor of each new lane. It contains only the old samples, which the sources must still match."""
     member = source_name(was_alone or "") or ""
     samples = [lane.cursor.samples.by_name for lane in old_lanes[:1] if lane.cursor.samples]
     by_name = {member + name: sample for saved in samples for name, sample in saved.items()}
@@ -142,7 +142,7 @@ def _change(comparison: Comparison, position: Position, lanes: int) -> Change:
 
 
 def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Context]]:
-    """Each pass over a source: the first, and the repeats."""
+    """Yield each source's first pass and its repeats, with their contexts."""
     if isinstance(plan, Changeable):
         yield plan, context
     elif isinstance(plan, Mixed):
@@ -154,7 +154,7 @@ def _sources_in(plan: Plan, context: Context) -> Iterator[tuple[Changeable, Cont
 
 
 def _resized(metrics: SourceMetrics, carried: Carried) -> SourceMetrics:
-    """The same metrics, with the source's estimated size scaled to its new number of files."""
+    """Scale a source's estimated size to its new number of files."""
     before, after = (
         sum(table.files - len(table.removed) for table in tables) for tables in (carried.old.tables, carried.tables)
     )
@@ -186,7 +186,7 @@ def _old_lanes(stops: Sequence[LaneStop], context: Context) -> list[tuple[LaneSt
 def _replay_all(
     passes: Sequence[_OldPass], sources: dict[str, SourceLayout], verdicts: Sequence[Verdicts], share: Share
 ) -> list[list[Replayed]]:
-    """For each pass, the result of each old lane. `verdicts` are those that each lane's cursor had noted."""
+    """Replay every old lane of every pass. `verdicts` are the filter results recorded in each lane's cursor."""
     by_lane = dict(enumerate(verdicts))  # a source that returns may have had more lanes
     jobs = [
         partial(replay, node, carried, sources[node.key].stages, stop, context, by_lane.get(context.lane, {}))

@@ -1,4 +1,4 @@
-"""Carries each mixture's position, and what it owes its members, over a change."""
+"""Carries each mixture's position, and each member's deficit against its share, over a change."""
 
 from collections.abc import Sequence
 
@@ -35,8 +35,8 @@ def balances_after(saved: Layout, current: Layout, old_lanes: Sequence[LaneView]
 def _owed(
     key: str, mixture: MixtureLayout, balance: Balance, lane: LaneView, number: int, lanes: int
 ) -> dict[str, float]:
-    """What one lane owes each member, at the last row that was trained on."""
-    if not key and lane.cursor.switches:  # its weights may have changed among the rows that a packer holds
+    """Return how far each member is behind its share in one lane, at the last row that was trained on."""
+    if not key and lane.cursor.switches:  # its weights may have changed among the rows that a packer has buffered
         return {}
     at = MixtureCursor.expect(lane.stops.get(key, LaneStop()).at) or MixtureCursor({})
     recipe = mixture.recipe

@@ -1,4 +1,4 @@
-"""From an adapted source to the plan that runs, and to the layout that describes it in a state."""
+"""Builds the runnable plan of an adapted source, and the layout that describes it in a state."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +45,7 @@ def build(source: Source, rules: Rules, exclude: Sequence[Origin]) -> tuple[Plan
 
 @singledispatch
 def _register_shards(plan: Plan, names: ShardNames, source: str | None) -> None:
-    """Give each shard beneath this plan a number, for `origins()`."""
+    """Assign a number to each shard beneath this plan, for `origins()`."""
     for child in plan.children():
         _register_shards(child, names, source)
 
@@ -68,7 +68,7 @@ def _register_class(plan: Iterated, names: ShardNames, source: str | None) -> No
 
 
 def _require_no_repeated_schedule(node: Changeable, mixtures: dict[str, MixtureLayout]) -> None:
-    """Each repetition is a new stream, which would begin the schedule anew."""
+    """Refuse to repeat a mixture that has a schedule, since each repetition would restart the schedule."""
     outer, _, step = node.key.rpartition("/")
     repeated: list[Plan] = [node] if node.key and mixtures[outer].repeats(unquote(step)) else []
     for mixture in nodes_of(node, Mixed):
@@ -85,7 +85,7 @@ def nodes_of(plan: Plan, kind: type[P]) -> list[P]:
 
 
 def changeables(plan: Plan) -> list[Changeable]:
-    """The first pass over each source."""
+    """Return the node for the first pass over each source."""
     return nodes_of(plan, Changeable)
 
 
@@ -101,7 +101,7 @@ def shard_lists(node: Changeable) -> list[Sharded]:
 
 
 def source_layout(node: Changeable, depth: int) -> SourceLayout:
-    """The layout at an epoch's start, for the source with its first `depth` stages."""
+    """Return the source's layout at an epoch's start, with only its first `depth` stages."""
     inner = cast(Sharded, node.inner).with_stages(()) if node.in_pieces else node.inner
     top = Staged(inner, list(node.stages[node.in_pieces : depth]))
     lists = shard_lists(node)
@@ -141,7 +141,7 @@ class _Divider:
 
     @singledispatchmethod
     def divided(self, plan: Plan) -> Plan:
-        """Most plans are one source, with all that lies beneath them."""
+        """Wrap the sources in this plan. By default, a plan and everything beneath it is one source."""
         return self._source(plan)
 
     @divided.register
@@ -186,7 +186,7 @@ class _Divider:
 
 
 def _stages_in_pieces(plan: Plan) -> Sequence[Stage]:
-    """The row-wise stages that a list of shards runs itself, with no shuffle after them."""
+    """Return the row-wise stages that run inside a list of shards, if no shuffle follows them."""
     if not isinstance(plan, Sharded) or plan.shuffle:
         return ()
     chains = {entry.stages for entry in plan.entries}

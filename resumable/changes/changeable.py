@@ -1,4 +1,4 @@
-"""The top of one source.
+"""The top node of one source's plan.
 
 After a change, a lane reads a source in *segments*: first the remnants of old lanes, and then its new pieces. Before
 any change there is only that last segment.
@@ -43,17 +43,17 @@ from resumable.streams.stages.dropping import take_kept
 class Changeable(Wrapping):
     """One source, as a change sees it.
 
-    `inner` gives the rows up to and including the last shuffle. A change may alter the `stages` after that.
+    `inner` yields the rows up to and including the last shuffle. A change may alter the `stages` after that.
     """
 
     key: str
     stages: Sequence[Stage] = ()
-    in_pieces: int = 0  # without a shuffle, so many leading stages run inside `inner`, on each piece
+    in_pieces: int = 0  # without a shuffle, this many leading stages run inside `inner`, on each piece
     repeats: bool = False  # whether this is a member's repeats, and not its first pass
     label: int = 0  # the number of `pass_key` in `ShardNames.passes`
     max_passes: int | None = None
     excludes_rows: bool = False
-    is_outermost: bool = False  # whether no mixture or pool lies above it, to ask which of its rows they hold
+    is_outermost: bool = False  # whether no mixture or pool lies above it, which would need its rows to be numbered
 
     @property
     def pass_key(self) -> str:
@@ -79,7 +79,7 @@ class Changeable(Wrapping):
         return _SourceStream(self, layout, context, SourceCursor.expect(cursor) or SourceCursor())
 
     def body(self, layout: SourceLayout, depth: int) -> Plan:
-        """The plan with only its first `depth` stages."""
+        """Return the source's plan with only its first `depth` stages."""
         inner = self.inner
         if depth < self.in_pieces:
             inner = cast(Sharded, inner).with_stages(self.stages[:depth])
@@ -90,14 +90,17 @@ class Changeable(Wrapping):
         return layout.repeats if self.repeats else layout.remaining
 
     def remnants(self, layout: SourceLayout, context: Context) -> tuple[Remnant, ...]:
-        """The remnants that this lane has to give."""
+        """Return the remnants that this lane has to yield."""
         remaining = self.remaining(layout)
         if remaining and self.traits.lane_state:
             return tuple(remnant for remnant in remaining.remnants if remnant.host == context.lane)
         return remaining.remnants[context.lane :: context.lanes] if remaining else ()
 
     def segment_context(self, layout: SourceLayout, context: Context, remnant: Remnant | None = None) -> Context:
-        """The context for one remnant, which is its old lane's. Without one, the context for the new pieces."""
+        """Return the context of a remnant, which is its old lane's.
+
+        Without a remnant, return that of the new pieces.
+        """
         whole = context.reading.layout
         if layout.lone_seed is not None:  # it keeps the order that it had before it became a member
             context = context._replace(seed=layout.lone_seed, path=whole.root_path).consumed(in_mixture=False)
@@ -119,7 +122,7 @@ class Changeable(Wrapping):
 
 
 def _open_layer(stages: Sequence[Stage], depth: int, opener: Opener, context: Context, cursor: Cursor | None) -> Stream:
-    """Some more stages, over the rows of `opener` that have not been yielded."""
+    """Open further stages over the rows of `opener` that have not been yielded yet."""
 
     def skipping(inner: Context, at: Cursor | None) -> Stream:
         return SkipStream(opener, inner._replace(path=context.path), SkipCursor.expect(at) or SkipCursor(Given()))
@@ -148,7 +151,10 @@ class SourceCursor(Cursor, tag="g"):
 
 
 class _SourceStream(Stream):
-    """Numbers the source's rows for the streams above, and drops those that are excluded, also by an edited filter."""
+    """Numbers a source's rows for the streams above.
+
+    It drops rows that are excluded, or that an edited filter rejects.
+    """
 
     def __init__(self, plan: Changeable, layout: SourceLayout, context: Context, at: SourceCursor) -> None:
         self._plan = plan
@@ -204,6 +210,6 @@ def with_handed(context: Context, handed: dict[str, Cursor]) -> Context:
 
 
 def not_taken(handed: dict[str, Cursor], stream: Stream) -> dict[str, Cursor]:
-    """The part of the handed state that is meant for streams which are not open yet."""
+    """Return the part of the handed-over state that belongs to streams which are not open yet."""
     taken = stream.hand_over() if handed else {}
     return {name: cursor for name, cursor in handed.items() if name not in taken}

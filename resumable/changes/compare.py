@@ -21,7 +21,7 @@ _CHANGEABLE = ("source", "transforms", "exclude")
 
 
 def difference(saved: Layout, current: Layout) -> str:
-    """What differs, in words. It is empty if the state fits."""
+    """Describe how the layouts differ. The text is empty if the state fits."""
     if found := differences(described(saved), described(current), "in the state", "here"):
         return found
     shapes = [
@@ -32,7 +32,7 @@ def difference(saved: Layout, current: Layout) -> str:
 
 
 def described(layout: Layout) -> dict[str, Any]:
-    """All that a state must match, under the names that a message gives it."""
+    """Return every setting that a state must match, under the name that error messages use."""
     recipes = {key: mixture.recipe for key, mixture in (layout.mixtures or {}).items()}
     weights = {_weights_name(key): _recipe_text(recipe) for key, recipe in recipes.items()}
     for key, source in (layout.sources or {}).items():
@@ -59,7 +59,7 @@ class Comparison(NamedTuple):
 
 
 def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
-    """Raises unless every difference is one that `on_change="continue"` carries over."""
+    """Compare a saved layout with the current one. Raises unless `on_change="continue"` supports every difference."""
     nodes = {node.key: node for node in changeables(plan)}
     member = _member_that_was_alone(saved, current, nodes)
     if saved.settings.seed != current.settings.seed and member is None:
@@ -92,7 +92,7 @@ def compare(saved: Layout, current: Layout, plan: Plan) -> Comparison:
 
 
 def _require_same_indices(lone: Settings, mixture: Settings, key: str) -> None:
-    """For a source that has become the member with this key."""
+    """Check that a lone source still has the same rows, now that it is the member with this key."""
     member = mixture
     for step in key.split("/")[1:]:
         member = (member.members or {}).get(unquote(step), member)
@@ -112,12 +112,12 @@ def _setting_changes(old: Settings, new: Settings, key: str = "") -> Iterator[st
 
 
 def _packs(layout: Layout) -> bool:
-    """Whether the dataset has a packer, which alone can give the rest of a document that was cut."""
+    """Whether the dataset has a packer. Only a packer can yield the rest of a partly consumed document."""
     return any(transform.kind == "pack" for transform in layout.settings.transforms)
 
 
 def _member_that_was_alone(saved: Layout, current: Layout, nodes: dict[str, Changeable]) -> str | None:
-    """If a lone source has become a mixture, the key of the member that has its files."""
+    """If a lone source has become a mixture, return the key of the member that has its files."""
     old = (saved.sources or {}).get("")
     if not old or "" in nodes:
         return None
@@ -185,7 +185,7 @@ def _recipe_text(recipe: Recipe, digits: int = 9) -> str:
 
 
 def fixed_difference(saved: Layout, current: Layout) -> str:
-    """What differs among the settings that no change may touch, in words."""
+    """Describe the differences among the settings that no change may touch."""
     old, new = (layout.settings.described(omitted=_CHANGEABLE) for layout in (saved, current))
     shared = [{name: settings[name] for name in old if name in new} for settings in (old, new)]
     return differences(shared[0], shared[1], "in the state", "here")

@@ -16,7 +16,7 @@ class Edit(NamedTuple):
 
 
 def edits_between(old: Settings, new: Settings, key: str = "") -> Iterator[Edit]:
-    """How each list, table or Subset compares, in the sources that have the same settings otherwise."""
+    """Compare the rows of each list, table or Subset, in the sources whose other settings are equal."""
     for name in (old.members or {}).keys() & (new.members or {}).keys():
         yield from edits_between((old.members or {})[name], (new.members or {})[name], step_into(key, name))
     if _has_same_shape(old, new):
@@ -32,7 +32,7 @@ def is_edited(old: Settings, new: Settings) -> bool:
 
 
 def without_values(settings: Settings) -> Settings:
-    """The settings without the digests of rows that lie in memory."""
+    """Return the settings without the digests of in-memory rows."""
     members = settings.members and {name: without_values(member) for name, member in settings.members.items()}
     contents = settings.source
     if contents and settings.samples:
@@ -41,7 +41,7 @@ def without_values(settings: Settings) -> Settings:
 
 
 def with_current_values(saved: Layout, current: Layout, trusts_old_states: bool) -> Layout:
-    """The saved layout, as if it had been made over the values that such sources contain now.
+    """Update the saved layout to the current values of the in-memory sources.
 
     A state of an earlier format has no samples. Its digests are replaced only with `trusts_old_states`.
     """
@@ -71,7 +71,7 @@ def with_current_values(saved: Layout, current: Layout, trusts_old_states: bool)
 
 
 def _has_same_shape(old: Settings, new: Settings) -> bool:
-    """Whether both read as many rows in memory in the same order. Later stages may differ."""
+    """Whether both settings read the same number of in-memory rows in the same order. Later stages may differ."""
     if not (new.samples and old.source and new.source):
         return False
     if old.samples and _sizes(old) != _sizes(new):

@@ -25,7 +25,7 @@ class Matched(NamedTuple):
 
 
 def match(old: FileTable, shards: ShardList) -> Matched:
-    """Old files keep their numbers, and new ones follow them."""
+    """Match the current files with a saved table. Old files keep their numbers, and new files are appended."""
     if not old.ids and not shards.table.ids:
         return Matched(old, old)
     files = file_tables.files_of([entry.shard for entry in shards.entries]) or []
@@ -68,7 +68,7 @@ def overlap(tables: Sequence[FileTable], lists: Sequence[ShardList]) -> bool:
 
 
 def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]:
-    """By the place of each file that the table knows, its number there."""
+    """Map the index of each current file that the saved table knows to its number in that table."""
     ids = file_tables.ids_in(old)
     width = file_tables.id_width(old)
     number_of = {file_id: number for number, file_id in enumerate(ids)}
@@ -88,7 +88,7 @@ def _old_numbers(old: FileTable, files: list[File], root: str) -> dict[int, int]
 def _numbers_under_old_root(
     files: list[File], number_of: dict[bytes, int], old_root: int, width: int
 ) -> dict[int, int]:
-    """By each file's place, its old number. New files may lie outside the old root, and all may have moved."""
+    """Map each file's index to its old number. New files may be outside the old root, and all may have moved."""
     below: dict[str, list[int]] = defaultdict(list)
     for place, (path, _) in enumerate(files):
         for end in [0, *(at + 1 for at, character in enumerate(path) if character == "/")]:

@@ -21,7 +21,7 @@ from resumable.streams.shards import file_tables
 
 
 def completed(position: Position, current: Layout, source: Source, plan: Plan, continues: bool) -> Position:
-    """The same position with all the layout that this dataset can give it. Other formats pass through unchanged."""
+    """Fill in the layout of a format 1 position from the dataset. Other formats pass through unchanged."""
     saved = position.layout.value
     if saved.sources is not None:
         return _with_returning_sources(position, current, source, plan) if continues else position

@@ -1,4 +1,4 @@
-"""Keeps track of which rows were yielded, while the stages after a shuffle come and go."""
+"""Tracks which rows were yielded while stages after a shuffle are added and removed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from resumable.streams.mixing.sequence import SequenceCursor
 
 
 class StagesInUseError(Exception):
-    """A stage cannot be taken off, since it cannot be told which of its input rows have been trained on."""
+    """A stage cannot be removed, since it is unknown which of its input rows have been trained on."""
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Layers:
 
     Rows that were yielded before a change are left out at the depth where they were counted. Say that a source had one
     stage, and then a change added two. Its remnant runs the old stage, leaves out what that had yielded, and runs the
-    two new ones. Then `depths` is (1,), `depth` is 3, and `at` holds a `SkipCursor` between the stages' cursors.
+    two new ones. Then `depths` is (1,), `depth` is 3, and `at` contains a `SkipCursor` between the stages' cursors.
     """
 
     at: Cursor | None
@@ -29,7 +29,7 @@ class Layers:
 
     @classmethod
     def of(cls, remnant: Remnant | None, cursor: Cursor | None, depth: int) -> "Layers":
-        """The layers of a remnant or of the new pieces, at a cursor or else at their start."""
+        """Build the layers of a remnant or of the new pieces, at a cursor or else at their start."""
         if remnant:
             return cls(cursor or remnant.at, remnant.depths, depth)
         return cls(cursor, (), depth)
@@ -39,7 +39,7 @@ class Layers:
         return self.depths[-1:] == (self.depth,)
 
     def skip(self, given: Given) -> None:
-        """Also leave out these of its next rows."""
+        """Also leave out these rows, which are numbered from the segment's next row."""
         if not self._ends_in_skip:
             self.at = SkipCursor(Given(), self.at)
             self.depths = (*self.depths, self.depth)
@@ -47,7 +47,7 @@ class Layers:
         self.at = SkipCursor(combine(at.given, given), at.at)
 
     def take_off(self, stages: Sequence[StageLayout], kept: int, given: Given, repeats: bool) -> Given:
-        """Take off the stages after the first `kept`. Returns which of their input rows have been yielded.
+        """Remove the stages after the first `kept`. Return which of their input rows have been yielded.
 
         With `repeats`, the stages run inside the repetitions of a source.
         """
@@ -63,7 +63,7 @@ class Layers:
                 self.at = repetition.at
             start = self._start_of_last_group(stages)
             if start < kept and all(stage.keeps_rows for stage in stages[kept : self.depth]):
-                self.depth = kept  # they ran row for row in the blocks of stages that stay, so the cursor holds
+                self.depth = kept  # they ran row for row in the blocks of stages that stay, so the cursor stays valid
                 break
             one_for_one = all(stage.keeps_rows for stage in stages[start : self.depth])
             self.at, used = self.at.without_stages(not self.depths and not start) if self.at else (None, 0)
@@ -81,7 +81,10 @@ class Layers:
         return rows
 
     def _start_of_last_group(self, stages: Sequence[StageLayout]) -> int:
-        """Neighbouring stages that work row by row share their blocks, and so have one cursor."""
+        """Return where the last group of stages starts.
+
+        Adjacent row-wise stages share their blocks and their cursor.
+        """
         start = self.depth - 1
         while start > max(self.depths, default=0) and stages[start].row_by_row and stages[start - 1].row_by_row:
             start -= 1

@@ -12,7 +12,7 @@ from resumable.streams.reading_list import Files, Parts, ReadingList
 
 @dataclass(frozen=True)
 class AfterChange(ReadingList):
-    """The base of both lists. `removed` holds, for each table, the files that the current change takes out."""
+    """The base of both reading lists. `removed` lists, for each table, the files that the current change removes."""
 
     removed: tuple[tuple[int, ...], ...] = ()
     misses_removed: bool = False  # whether it is an error to want a row of those

@@ -1,4 +1,4 @@
-"""How changes are worded."""
+"""The wording of messages about changes."""
 
 from urllib.parse import unquote
 
@@ -6,7 +6,7 @@ from resumable.errors import StateMismatchError
 
 
 def source_name(key: str) -> str | None:
-    """As in an `Origin`."""
+    """Convert a source's key to its name in an `Origin`."""
     return unquote(key[1:]) if key else None
 
 

@@ -1,4 +1,4 @@
-"""Rebuilding what an old lane had in hand, to learn how far each of its pieces was read."""
+"""Rebuilds an old lane's buffers, to learn how far each of its pieces was read."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ PASSED_AT_ONCE = 1024
 
 
 class Replayed(NamedTuple):
-    """What one old lane leaves of one source."""
+    """What remains of one source in one old lane."""
 
     remnants: list[Remnant]
     # The segments that may have pieces left, each with how far it had read. None as a remnant is the lane's share.
@@ -113,7 +113,10 @@ def _take_off_changed_stages(
 def _survey(
     node: Changeable, layers: Layers, context: Context, carried: Carried, before: Remnant | None, misses_removed: bool
 ) -> tuple[Remnant, Reach, Given, dict[str, Cursor]]:
-    """Restore one segment, and see how far that reads. Also returns what is yielded of, and handed to, the next one."""
+    """Restore one segment, and record how far that reads.
+
+    It also returns the consumed rows and the handed-over state that belong to the next segment.
+    """
     context = _for_survey(context, carried, misses_removed)
     reach = Reach()
     reading = context.reading
@@ -148,9 +151,9 @@ def _survey(
 def _with_sequel(
     node: Changeable, remnant: Remnant, depth: int, context: Context, carried: Carried, reach: Reach
 ) -> list[Remnant]:
-    """The remnants of a lane whose mixture had ended, though the job might have gone on with it.
+    """Return the remnants of a lane whose mixture had ended, although the job might have extended it.
 
-    Its members have read rows that the mixture has not taken. A second remnant gives those.
+    Its members have read rows that the mixture has not taken. A second remnant yields those.
     """
     inside = with_handed(node.segment_context(carried.old, context, remnant), remnant.handed or {})
     inside = _for_survey(inside, carried, misses_removed=False)

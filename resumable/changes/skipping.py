@@ -29,7 +29,7 @@ class SkipCursor(Cursor, tag="k"):
 
 
 class SkipStream(Stream):
-    """It reads as far as the last row that was given in one go, when it is restored."""
+    """Drops the rows that were consumed before a change. On restore, it reads up to the last of them at once."""
 
     def __init__(self, opener: Opener, context: Context, at: SkipCursor) -> None:
         require(max([at.given.leading, *(row for row, _ in at.given.partly)]) < MOST_GIVEN, "the rows already given")

@@ -10,7 +10,7 @@ from resumable.streams.shards.shard_list import ShardList
 
 
 def prepared(shards: ShardList, context: Context, pieces: Iterable[Piece], lanes: int) -> list[Piece]:
-    """The same rows, in pieces that suit so many lanes. Those of absent files come last, and are left as they are."""
+    """Regroup the unread pieces for this number of lanes. Pieces of absent files come last, unchanged."""
     pieces = (piece for piece in pieces if not is_empty(piece))
     pieces = sorted(pieces, key=lambda piece: (piece.shard, piece.first_byte, piece.start, piece.part))
     if shards.counted:
@@ -36,7 +36,7 @@ def _joined_ranges(pieces: list[Piece]) -> list[Piece]:
 
 
 def _joined_parts(pieces: list[Piece]) -> list[Piece]:
-    """The same pieces, with the parts of a shard joined again if no lane has begun any."""
+    """Join the parts of a shard again if no lane has begun any of them."""
     unread = [
         piece for piece in pieces if piece == Piece(piece.shard, 0, None, *piece[3:7], least_parts=piece.least_parts)
     ]
@@ -49,9 +49,7 @@ def _joined_parts(pieces: list[Piece]) -> list[Piece]:
 
 
 def _split_piece(shards: ShardList, context: Context, piece: Piece, wanted: int, needed: int) -> list[Piece]:
-    """Split into `wanted` parts if that costs nothing. Each stride reads the whole shard, so those are only
-    `needed`.
-    """
+    """Split a piece into `wanted` parts if that is free. Each stride reads the whole shard, so strides use `needed`."""
     by_bytes = shards.splits_by_bytes(context)
     parts = wanted if shards.seekable or by_bytes else needed
     multiple = shards.multiple(context, not shards.seekable)

@@ -34,7 +34,7 @@ class Unread:
 
 @singledispatch
 def collect_unread(plan: Plan, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-    """Add what these lanes have not read beneath this plan. `whole` is the context of their common shares."""
+    """Add the unread pieces beneath this plan to `unread`. `whole` is the context that all old lanes had in common."""
     raise NotImplementedError
 
 
@@ -65,7 +65,7 @@ def _in_members(plan: Mixed, unread: Unread, whole: Context, readers: Sequence[R
 
 @collect_unread.register
 def _in_parts(plan: Sequential, unread: Unread, whole: Context, readers: Sequence[Reader]) -> None:
-    """Parts that some lane has reached get pieces of their own. Later ones are assigned as usual."""
+    """Collect explicit pieces for the parts that some lane has reached. Later parts are assigned as usual."""
     if plan.parts == 0:
         return
     address = whole.reading.address

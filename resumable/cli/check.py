@@ -37,7 +37,7 @@ STEPS_AFTER_BLOCKS = 4
 
 
 class Report(TypedDict, total=False):
-    """What `--json` prints. A check that stops at a problem lacks the later parts."""
+    """The report that `--json` prints. If the check stops at a problem, the later keys are missing."""
 
     pipeline: list[str]
     ranks: int
@@ -68,7 +68,7 @@ def check(recipe: str, ranks: int, steps: int, as_json: bool) -> int:
 
 
 def _check_on_rank(steps: int, recipe: LoaderFunction) -> Iterator[Report]:
-    """Every rank reads. Rank 0 reports."""
+    """Run the check on one rank. Every rank reads, and only rank 0 reports."""
     is_first = dist.get_rank() == 0
     tell("Building the loader")
     loader = recipe.loader()
@@ -106,7 +106,10 @@ def _check_on_rank(steps: int, recipe: LoaderFunction) -> Iterator[Report]:
 
 
 def _steps_past_first_blocks(loader: ResumableDataLoader) -> int:
-    """A resume runs a stage's current block again, so state that the stage hides shows only in a later block."""
+    """Return the steps needed to get past every stage's first block.
+
+    A resume runs a stage's current block again, so hidden state in the stage only shows in a later block.
+    """
     control = control_of(loader)
     plans = list(walk(control.runtime.plan))
     stages = [stage for plan in plans for stage in getattr(plan, "stages", ())]

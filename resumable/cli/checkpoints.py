@@ -15,7 +15,7 @@ _LEAVES = ("format_version", KEY, "checksum")
 
 
 class _Inert(dict[Any, Any]):
-    """Stands for every class and function that a pickle names, and keeps only the items and attributes set on it."""
+    """Replaces every class and function that a pickle names. It only stores the items and attributes set on it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -42,7 +42,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def find_states(path: Path) -> list[tuple[str, State]]:
-    """Each state, with the keys that lead to it."""
+    """Return each state in a checkpoint, with the keys that lead to it."""
     try:
         contents = _read_folder(path) if path.is_dir() else _read_archive(path)
     except (FileNotFoundError, PermissionError) as error:
@@ -68,7 +68,7 @@ def _read_archive(file: Path | IO[bytes]) -> Any:
 
 
 def _read_folder(folder: Path) -> Any:
-    """The Trainer of transformers and Accelerate's `save_state` keep a state in a file of its own."""
+    """Read a checkpoint folder. The transformers Trainer and Accelerate save a state in a separate file."""
     by_step = {int(path.name.rpartition("-")[2]): path for path in _trainer_checkpoints(folder)}
     if by_step and not (folder / TRAINER_FILE).exists():  # a Trainer's `output_dir`
         newest = by_step[max(by_step)]
@@ -85,7 +85,7 @@ def _trainer_checkpoints(folder: Path) -> list[Path]:
 
 
 def _read_distributed(folder: Path) -> Any:
-    """`torch.distributed.checkpoint` flattens keys, and stores each leaf as an archive inside a larger file."""
+    """Read a `torch.distributed.checkpoint` folder. It flattens keys, and stores each leaf inside a larger file."""
     with (folder / ".metadata").open("rb") as file:
         stored = {index["fqn"]: info for index, info in _InertUnpickler(file).load()["storage_data"].items()}
 

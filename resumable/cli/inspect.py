@@ -1,4 +1,4 @@
-"""`resumable inspect`: where the data of a checkpoint stands. It runs no code of the user's."""
+"""`resumable inspect`: prints the data position of a checkpoint, without running any of the user's code."""
 
 import json
 import statistics

@@ -29,7 +29,7 @@ class _Ended(NamedTuple):
 
 
 def results_of_ranks(work: Work, recipe: LoaderFunction, ranks: int) -> Iterator[Any]:
-    """All that `work` yields on any rank, as it comes. The first failure ends the job, and is raised here."""
+    """Yield whatever `work` yields on any rank, as it arrives. The first failure ends the job, and is raised here."""
     processes = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     started = []
     running = {}
@@ -54,7 +54,7 @@ def results_of_ranks(work: Work, recipe: LoaderFunction, ranks: int) -> Iterator
 
 
 def tell(progress: str) -> None:
-    """Say on rank 0 what the job is busy with."""
+    """Print a progress message on rank 0."""
     if diagnostics.is_leader():
         print(f"{progress} ...", file=sys.stderr, flush=True)
 
@@ -79,7 +79,7 @@ def _receive(running: dict[Any, Any]) -> Iterator[Any]:
 def _run_rank(work: Work, recipe: LoaderFunction, rank: int, ranks: int, store: str, pipe: Connection) -> None:
     os.setpgid(0, 0)
     threading.Thread(target=_end_with_command, daemon=True).start()
-    os.dup2(2, 1)  # what the recipe prints is no part of our output
+    os.dup2(2, 1)  # what the recipe prints is not part of the command's output
     sys.stdout = sys.stderr
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), CUDA_VISIBLE_DEVICES="")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

@@ -1,4 +1,4 @@
-"""Finding the user's function that makes a loader, and wording what goes wrong in it."""
+"""Finds the user's function that builds a loader, and formats the errors that it raises."""
 
 import importlib
 import importlib.util
@@ -29,7 +29,7 @@ class LoaderFunction:
         self._file = os.path.abspath(self._place)
 
     def loader(self) -> ResumableDataLoader:
-        """A fresh one, which counts each batch as it gives it."""
+        """Build a new loader with `auto_ack=True`."""
         module = self._module = self._module or self._import()
         self._file = module.__file__ or self._file
         if not callable(function := getattr(module, self._function, None)):
@@ -46,7 +46,7 @@ class LoaderFunction:
         return loader
 
     def describe(self, error: BaseException) -> str:
-        """The error with its notes, and the last line of the recipe that it passed through."""
+        """Format an error with its notes, and with the last line of the recipe that it passed through."""
         text = "".join(traceback.format_exception_only(error)).strip()
         if isinstance(error, ResumableError):
             text = text.partition(": ")[2]
@@ -56,7 +56,7 @@ class LoaderFunction:
         return without_secrets(f"{os.path.basename(self._file)}, line {lines[-1]}: {text}" if lines else text)
 
     def _import(self) -> ModuleType:
-        """As `python file.py` and `python -m module` do, it lets the recipe import its neighbours."""
+        """Import the recipe. As under `python file.py` and `python -m module`, it can import its neighbors."""
         if not self._place.endswith(".py"):
             sys.path.insert(0, os.getcwd())
             return importlib.import_module(self._place)

@@ -97,7 +97,7 @@ def _show_on_rank(request: ShowRequest, recipe: LoaderFunction) -> Iterator[Show
 
 
 def _state_for(loader: ResumableDataLoader, states: list[State]) -> State:
-    """A checkpoint may also contain the states of other loaders."""
+    """Pick this loader's state, since a checkpoint may also contain the states of other loaders."""
     of_jobs = [state for state in states if state.lane is None]
     if not of_jobs:
         raise OptionError("The checkpoint holds the state of one lane. show needs that of a ResumableDataLoader.")

@@ -15,7 +15,7 @@ class Span(TypedDict):
 
 
 def documents_in(row: dict[str, Any], tokenizer: Any) -> list[list[Span]]:
-    """`row` is plain data. A document begins where `position_ids` is 0, so a packed row's padding counts as one."""
+    """Split a row of plain data into documents. One begins where `position_ids` is 0, so padding counts as one."""
     tokens = row.get("input_ids")
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         return []

@@ -15,12 +15,12 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def columns_of(batch: Any) -> dict[str, str]:
-    """Each column's type and shape."""
+    """Describe each column's type and shape."""
     return {name: _kind(value) for name, value in fields_of(batch).items()}
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """A batch's or a row's columns. Anything but a mapping, or a list of tensors, has only one."""
+    """Return the columns of a batch or a row. Only a mapping or a list of tensors has more than one."""
     if isinstance(value, Mapping):
         return {str(name): item for name, item in value.items()}
     if isinstance(value, list | tuple) and any(isinstance(item, _ARRAYS) for item in value[:LONGEST_LIST]):
@@ -41,7 +41,7 @@ def _kind(value: Any) -> str:
 
 
 def rows_of(batch: Any, count: int) -> tuple[list[Any], dict[str, Any]]:
-    """A batch's `count` rows, and the columns that a collator has made for all of them together."""
+    """Split a batch into `count` rows. Also return the columns that a collator made for all rows together."""
     if not isinstance(batch, Mapping):
         rows = _split(batch, count)
         return ([{}] * count, fields_of(batch)) if rows is None else (rows, {})
@@ -66,7 +66,7 @@ def _split(value: Any, count: int) -> list[Any] | None:
 
 
 def plain(value: Any) -> Any:
-    """What JSON can hold. Images, bytes and arrays of several dimensions are only described."""
+    """Convert a value to JSON data. Images, bytes and multi-dimensional arrays are replaced by a description."""
     if isinstance(value, (*_ARRAYS, np.generic)):
         return plain(value.tolist()) if value.ndim < 2 else f"<{_kind(value)}>"
     if isinstance(value, Mapping):
@@ -83,7 +83,7 @@ def plain(value: Any) -> Any:
 
 
 def shortened(value: Any) -> str:
-    """A plain value on one line, without the middle of anything long."""
+    """Format a plain value on one line, and omit the middle of anything long."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{name}: {shortened(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list) and len(value) > LONGEST_LIST:

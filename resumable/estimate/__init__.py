@@ -1,1 +1,1 @@
-"""How many rows a plan will give, from metadata and from samples. Nothing here moves a lane."""
+"""Estimates how many rows a plan will yield, from metadata and from samples. Nothing here moves a lane."""

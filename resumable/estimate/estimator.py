@@ -94,7 +94,7 @@ class Estimator:
 
     @of.register
     def _by_sample(self, plan: Wrapping, context: Context) -> Expected:
-        """For a plan over one other. It runs on a sample of that one's rows, unless it yields as many."""
+        """Estimate a plan over one other plan. Unless it keeps the row count, it runs on a sample of its input."""
         inner = self.of(plan.inner, plan.inner_context(context))
         keeps_count = replace(plan, inner=Counted(np.ones(1))).count(0, 1) is not None
         portions = []
@@ -148,7 +148,7 @@ class Estimator:
         return Expected(portions, is_exact, stand_in, passes, float(amounts[-1]), shares)
 
     def _amounts(self, plan: Mixed, member: Expected, context: Context) -> np.ndarray:
-        """A member's first pass in each lane, as its mixture counts."""
+        """Return the size of a member's first pass in each lane, in rows or in the mixture's cost."""
         if not plan.by:
             return member.rows
         amounts = np.zeros(context.lanes)
@@ -164,14 +164,14 @@ class Estimator:
 
 
 def _times_given(plan: Mixed, recipe: Recipe) -> list[int]:
-    """How often an epoch yields each member whole. It is empty where that depends on the weights."""
+    """Return how often an epoch reads each member fully. The list is empty if that depends on the weights."""
     caps = [1 if plan.until == "each" else recipe.cap(name) or 0 for name in plan.plans]
     reaches_caps = plan.until != "all" or max(caps) == 1
     return caps if all(caps) and reaches_caps and not recipe.later and not recipe.paused else []
 
 
 def _over_passes(rows: np.ndarray, passes: int) -> np.ndarray:
-    """Each lane's rows in so many passes, of which each takes the next lane's share."""
+    """Return each lane's rows over several passes. Each pass takes the next lane's share."""
     cycles, rest = divmod(passes, len(rows))
     return sum((np.roll(rows, -turn) for turn in range(rest)), np.full(len(rows), cycles * rows.sum()))
 
@@ -186,7 +186,7 @@ def _mean_cost(cost: Cost, sample: Callable[[], Rows], context: Context) -> floa
 
 
 def _merged(portions: Sequence[Portion]) -> list[Portion]:
-    """Those that share a sample, as one."""
+    """Merge the portions that share a sample."""
     rows: dict[Callable[[], Rows], np.ndarray] = {}
     for portion in portions:
         rows[portion.sample] = rows.get(portion.sample, 0) + portion.rows

@@ -1,4 +1,4 @@
-"""What is expected of a plan, and stand-ins for plans that let a node run on a sample."""
+"""The types of an estimate, and placeholder plans that let a node run on a sample."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,7 +74,7 @@ class _SampledStream(Stream):
 
 @dataclass
 class Counted(Plan):
-    """Yields so many blank rows for each lane's assignment."""
+    """Yields a fixed number of blank rows for each lane's assignment."""
 
     rows: np.ndarray
 

@@ -1,4 +1,4 @@
-"""How much a mixture yields of each member, worked out for amounts that flow and not row by row."""
+"""Estimates how much a mixture yields of each member, by treating rows as a continuous flow."""
 
 import math
 from collections.abc import Mapping
@@ -66,7 +66,10 @@ class Flow:
         return np.fromiter(map(weights.__getitem__, self._names), float)
 
     def _rates(self, weights: np.ndarray, next_point: int, drains: bool) -> np.ndarray:
-        """Each member's share in each lane. A lane whose weighted members have all left takes a later point's."""
+        """Return each member's share in each lane.
+
+        A lane whose weighted members are exhausted uses a later point's weights.
+        """
         is_live = self.given < self._limit * (1 - 1e-9)
         is_awaited = (weights > 0) | self._has_weight_from[next_point : next_point + 1].any(axis=0)
         rates = weights * is_live

@@ -1,4 +1,4 @@
-"""How many rows a list of shards holds."""
+"""Estimates how many rows a list of shards contains."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,13 +28,13 @@ FOOTERS_AT_ONCE = 16
 
 
 def sampled_shards(shards: ShardList) -> list[int]:
-    """The places of a few shards, spread over the list."""
+    """Return the indices of a few shards, spread over the list."""
     count = min(SHARDS_SAMPLED, len(shards.entries))
     return [(2 * place + 1) * len(shards.entries) // (2 * count) for place in range(count)]
 
 
 def shard_sizes(shards: ShardList, context: Context, most_footers: float) -> tuple[list[float], bool]:
-    """The raw rows of each shard, and whether those are exact."""
+    """Return the number of raw rows in each shard, and whether those numbers are exact."""
     retrier = context.services.retrier
     if shards.counted or (shards.seekable and len(shards.entries) <= most_footers):
         with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
@@ -51,7 +51,7 @@ def shard_sizes(shards: ShardList, context: Context, most_footers: float) -> tup
 
 
 def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
-    """The rows of a shard, and whether those are exact."""
+    """Return the number of rows in a shard, and whether it is exact."""
     if shard.seekable:
         return shard.count(), True
     chunks = read_piece(shard, Request(key=(context.seed, "estimate"), rules=context.rules), context.services.retrier)
@@ -72,7 +72,7 @@ def _measure(shard: Shard, context: Context) -> tuple[float, bool]:
 
 
 def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np.ndarray:
-    """The raw rows of each lane's pieces, less those that are excluded."""
+    """Return the number of raw rows in each lane's pieces, without the excluded rows."""
     rows = np.zeros(context.lanes)
     exclusions = context.services.exclusions
     for lane in range(context.lanes):
@@ -91,7 +91,7 @@ def lane_rows(shards: ShardList, sizes: Sequence[float], context: Context) -> np
 
 
 def sample_of(shards: ShardList, sizes: Sequence[float], rows: int, context: Context) -> tuple[Rows, int]:
-    """What the stages make of rows from all over some shards, and how many raw rows those were."""
+    """Run the stages on rows from several shards. Return the result, and the number of raw rows that were read."""
     made = []
     taken = 0
     pieces = _sampled_pieces(shards, sizes, rows)
@@ -106,7 +106,7 @@ def sample_of(shards: ShardList, sizes: Sequence[float], rows: int, context: Con
 
 
 def _sampled_pieces(shards: ShardList, sizes: Sequence[float], rows: int) -> list[Piece]:
-    """A file may be sorted, so each is sampled at several places if it can seek. Each file has other places."""
+    """Choose the pieces to sample. A file may be sorted, so a seekable one is sampled at several offsets."""
     places = sampled_shards(shards)
     each_file = PLACES_SAMPLED // max(1, len(places))
     pieces = []

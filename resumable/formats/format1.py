@@ -18,7 +18,7 @@ Plain = Any  # what `json` reads and writes
 
 
 def migrate(lines: list[str], buffers: Sequence[tuple[bytes, ...]]) -> list[str]:
-    """The lines of the same state in format 2. Their values are checked when those are read."""
+    """Convert the lines of a state to format 2. The values are validated when the lines are read."""
     first, *lanes = lines
     head = json.loads(first)
     cursors = [
@@ -34,7 +34,7 @@ def _lane(lane: Plain, buffers: tuple[bytes, ...]) -> str:
 
 
 class CursorMigration:
-    """For the cursors of one lane, whose saved rows are `buffers`."""
+    """Migrates the cursors of one lane, whose saved rows are `buffers`."""
 
     def __init__(self, buffers: tuple[bytes, ...] = ()) -> None:
         self._buffers = buffers
@@ -44,7 +44,7 @@ class CursorMigration:
         return cursor
 
     def cursor(self, old: Plain) -> Plain:
-        """A cursor's kind shows in its type and its keys."""
+        """Migrate one cursor. Format 1 had no tags, so the kind is inferred from the value's type and keys."""
         if old is None:
             return None
         if isinstance(old, list):

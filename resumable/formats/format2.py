@@ -23,7 +23,7 @@ _SOURCE_DEFAULTS: list[Any] = [None, None, [], None, False, [1, False], 0, 0, No
 
 
 def migrate(lines: list[str]) -> list[str]:
-    """The lines of the same state in format 3. Their values are checked when those are read."""
+    """Convert the lines of a state to format 3. The values are validated when the lines are read."""
     flat, shards, rules, sources, mixtures, changes, generation, dropped, totals = _filled(
         json.loads(lines[0]), _LAYOUT_DEFAULTS
     )
@@ -47,7 +47,10 @@ def migrate(lines: list[str]) -> list[str]:
 
 
 def with_source_cursors(lane: str, mixtures: Collection[str]) -> str:
-    """Format 2 marked a source's cursor only after a change. `mixtures` are the keys of those above the sources."""
+    """Add a cursor for each source, which format 2 only had after a change.
+
+    `mixtures` are the keys of the mixtures above the sources.
+    """
     if not lane:
         return lane
     rows, size, at, *others = _filled(json.loads(lane), [0, 0, None])

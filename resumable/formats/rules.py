@@ -52,7 +52,7 @@ class Rules(NamedTuple):
 
     @property
     def sampled_text(self) -> Callable[[str | bytes], object]:
-        """What a digest of rows covers of a string."""
+        """The function that selects the part of a string that a digest covers."""
         return whole_text if self.digests_cover_more else _end_of_text
 
 
@@ -78,7 +78,7 @@ LAST_WITH_LATE_SWITCHES = 4
 
 
 def _before(version: int, first_new_rule: str) -> Rules:
-    """The rules of the format that came before this rule and all that follow it."""
+    """Return the rules of an older format, in which `first_new_rule` and all later rules are off."""
     return Rules(version, **dict.fromkeys(Rules._fields[Rules._fields.index(first_new_rule) :], False))
 
 
@@ -95,7 +95,7 @@ def rules_of(layout: Layout) -> Rules:
 
 
 def order_id(layout: Layout) -> int:
-    """A number above 0 that stands for all that a run keeps of its format's order.
+    """A number above 0 that identifies the order rules that a run keeps from its format.
 
     Format 3 began to stagger the lanes of a mixture. An earlier run does so too from its next change on, so this is not
     one of its `Rules`.
@@ -104,13 +104,13 @@ def order_id(layout: Layout) -> int:
 
 
 def layout_in_order(layout_of: Callable[[int], Layout], order: int) -> Layout:
-    """A dataset's layout for a run with this `order_id`, from its layout under a version of the rules."""
+    """Return a dataset's layout for a run with this `order_id`. `layout_of` builds it for a version of the rules."""
     version, staggers = divmod(order, 2)
     return layout_of(version) if staggers else _unstaggered(layout_of(version))
 
 
 def _unstaggered(layout: Layout) -> Layout:
-    """The same layout for a run whose lanes all mix their sources alike."""
+    """Return the layout for a run in which all lanes mix their sources in the same order."""
     mixtures = {
         key: mixture._replace(recipe=mixture.recipe._replace(staggered=False))
         for key, mixture in (layout.mixtures or {}).items()

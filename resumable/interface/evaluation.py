@@ -68,7 +68,7 @@ class EvaluationLoader:
 
 
 def _one_row_batch(loader: ResumableDataLoader) -> tuple[Any, BatchOrigins | None]:
-    """A batch of the dataset's first row and its origins, from this rank alone."""
+    """Return a batch of the dataset's first row and its origins. No other rank is involved."""
     options = loader._worker_options()
     options |= {"num_workers": min(1, loader.num_workers), "persistent_workers": False, "generator": torch.Generator()}
     alone = ResumableDataLoader(undivided(loader.dataset), 1, collate_fn=loader.collate_fn, **options)

@@ -16,14 +16,14 @@ from resumable.sources import is_stream
 
 
 def can_take_over(loader: Any) -> bool:
-    """Whether this is a DataLoader that yields what its arguments say. A subclass may only set those."""
+    """Whether this is a DataLoader whose batches follow from its arguments alone, with no `__iter__` of its own."""
     is_litdatas = type(loader).__iter__.__module__.startswith("litdata.") if isinstance(loader, DataLoader) else False
     known = (DataLoader.__iter__, StatefulDataLoader.__iter__, ResumableDataLoader.__iter__)
     return is_litdatas or (isinstance(loader, DataLoader) and type(loader).__iter__ in known)
 
 
 def as_resumable(loader: Any, **changes: Any) -> ResumableDataLoader:
-    """A torch or torchdata loader as a `ResumableDataLoader` with the same arguments, apart from these `changes`."""
+    """Convert a torch or torchdata loader to a `ResumableDataLoader` with the same arguments, except `changes`."""
     if isinstance(loader, ResumableDataLoader) and not changes:
         return loader
     if not can_take_over(loader):

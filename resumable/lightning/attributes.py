@@ -127,7 +127,7 @@ def is_small_tensor(value: Any) -> bool:
 
 
 def comparable(value: Any) -> str | None:
-    """Plain data as text that is equal for equal values. None for anything else."""
+    """Return plain data as text that is equal for equal values. Return None for any other value."""
     if is_immutable(value) or isinstance(value, np.generic):
         return repr(value)
     if is_small_tensor(value) and not value.is_meta:

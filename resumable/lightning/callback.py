@@ -18,7 +18,7 @@ from resumable.lightning.progress import KEY, TrainerProgress
 from resumable.lightning.rank_state import plain
 from resumable.state.progress import bounded
 
-# A Trainer accepts only its own distribution's Callback, so ours is one of each that is installed.
+# A Trainer accepts only its own distribution's Callback, so this class derives from each that is installed.
 _DISTRIBUTIONS = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.split(".")[0])]
 _Callback: Any = type(
     "_Callback", tuple(import_module(name).Callback for name in _DISTRIBUTIONS or ["lightning.pytorch"]), {}
@@ -115,7 +115,7 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         _ = trainer.progress_bar_metrics
 
     def _log_row(self, original: Callable[..., None], metrics: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """The data's metrics go into the same row as the step's own."""
+        """Add the data's metrics to the row that Lightning logs for this step."""
         if self._logs_data and self._fit and self._fit.fetcher and self._lightning.trainer.loggers:
             metrics = {**_data_metrics(self._fit.fetcher.loaders), **metrics}
         self._logs_data = False
@@ -136,8 +136,9 @@ class ResumeCallback(_Callback):  # type: ignore[misc]
         return replace(point.progress, loaders=states, spent=point.spent, ranks=ranks)
 
     def _rank_states(self, point: Point, gather: bool) -> list[Any]:
-        """Each rank's state. None stands for a rank that does not save, or that an error has stopped at another
-        point.
+        """Return each rank's state.
+
+        It is None for a rank that is not saving, or that an error stopped at another point.
         """
         job = self._preemption.job
         place = (point.progress.total_batches, point.progress.begun)

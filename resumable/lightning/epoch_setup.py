@@ -54,7 +54,7 @@ class SavedSetup(TypedDict):
 class _Tracked(NamedTuple):
     slot: Slot
     owner: str
-    container: Any = MISSING  # a list as the hook left it; what the script then adds is the script's to save
+    container: Any = MISSING  # a list as the hook left it, without the items that the script adds later
 
 
 class _Seen(NamedTuple):
@@ -86,7 +86,7 @@ class EpochSetup:
         self.has_searched = False  # whether the hook has run a finder, which must not run again
 
     def note_script(self, owners: Mapping[str, Any]) -> None:
-        """Take the digest of each hook's code and settings. Call it before anything is loaded from a checkpoint."""
+        """Record a digest of each hook's code and settings. Call it before anything is loaded from a checkpoint."""
         codes = {name: HookCode.of(owner) for name, owner in owners.items() if overrides_epoch_start(owner)}
         self._names = {name: code.names for name, code in codes.items() if code.text}
         names = frozenset().union(*(code.names for code in codes.values()))
@@ -98,14 +98,14 @@ class EpochSetup:
             self._scripts[name] = digest([code.text, named_settings(owner_slots, code.names)])
 
     def keep_unloaded_weights(self, state_dict: Mapping[str, Any]) -> None:
-        """A checkpoint may have weights of a module that only a hook makes."""
+        """Keep the checkpoint's weights for submodules that do not exist until a hook creates them."""
         known = dict(self._weights())
         self._unloaded_weights = {
             name: value for name, value in state_dict.items() if name not in known and isinstance(value, torch.Tensor)
         }
 
     def note_start(self, owners: Mapping[str, Any]) -> None:
-        """Note the values with which this job starts to train. Later calls change nothing."""
+        """Record the values with which this job starts to train. Later calls change nothing."""
         if self._owners:
             return
         self._owners = owners
@@ -186,7 +186,7 @@ class EpochSetup:
         return values
 
     def _apply(self, values: Mapping[Path, SavedValue], slots: Mapping[Path, Slot]) -> list[tuple[Path, Slot]]:
-        """Set the values whose start is unchanged, and return their slots."""
+        """Restore the attributes whose initial value is unchanged, and return their slots."""
         holders = {path[:-1]: slot.holder for path, slot in slots.items()} | self._attributes.roots_of(self._owners)
         applied = []
         for path, saved in values.items():
@@ -201,7 +201,7 @@ class EpochSetup:
         return {path: _Seen.of(slot) for path, slot in self._attributes.slots(self._owners).items()}
 
     def _call_again(self) -> None:
-        """Rebuild the objects that hooks made. Anything else that those hooks change is then put back."""
+        """Rebuild the objects that hooks created. Any other change that those hooks make is then undone."""
         owners = list(self._owners)
         calls = [(owner, call) for owner, calls in self._calls.items() for call in calls]
         if not calls:
@@ -221,7 +221,7 @@ class EpochSetup:
 
     @contextmanager
     def _keeping_weights(self) -> Iterator[None]:
-        """Afterwards, the weights and the optimizers are the checkpoint's again."""
+        """Restore the checkpoint's weights and optimizer states when the block ends."""
         weights = {name: value.detach().to("cpu", copy=True) for name, value in self._weights()}
         weights |= self._unloaded_weights
         optimizers = self._trainer.optimizers
@@ -251,7 +251,7 @@ def _without(calls: list[HookCall], replaced: list[Path]) -> list[HookCall]:
 
 
 def _migrated(saved: Mapping[str, Any], epoch: int, is_mid_epoch: bool) -> dict[str, SavedHook]:
-    """From format 2 of the Trainer's progress, which has no start values and no digests."""
+    """Migrate from format 2 of the Trainer's progress, which has no initial values and no digests."""
     hooks = {}
     for owner, values in saved["values"].items():
         migrated = {

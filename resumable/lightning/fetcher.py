@@ -1,4 +1,4 @@
-"""Takes the place of Lightning's fetcher. It knows an epoch's last batch without taking the next one."""
+"""Replaces Lightning's fetcher. It detects an epoch's last batch without prefetching the next one."""
 
 import copy
 import math
@@ -40,7 +40,7 @@ class _Feed:
 
     @property
     def may_continue(self) -> bool:
-        """Whether it may never end, and so continues in the next epoch of the Trainer."""
+        """Whether the loader may be endless, and therefore continues in the Trainer's next epoch."""
         return self.is_resumable and not self.is_unwrapped and self.control.info().may_be_endless
 
     def has_next(self) -> bool:
@@ -62,7 +62,7 @@ class _Feed:
         return batch
 
     def foreign_state(self) -> tuple[Any, bool] | None:
-        """The state of a loader that is not a resumable one, and whether that is of a pass which has been left."""
+        """Return the state of a loader of another library, and whether its pass has been left."""
         if self.is_resumable or self._batches is None:
             return self._left_pass and (self._left_pass, True)
         return self._before_peek or copy.deepcopy(self.loader.state_dict()), False
@@ -71,7 +71,7 @@ class _Feed:
         self.loader.load_state_dict(state)
         self._batches = self._before_peek = None
         self.has_next()
-        if is_left:  # its sampler's generator continues from there
+        if is_left:  # its sampler's RNG continues from there
             self.start_again()
 
     def continue_from(self, previous: Any, is_limited: bool) -> None:
@@ -81,7 +81,7 @@ class _Feed:
         self.loaded_skip = self.control.position().batches_to_skip - asked
 
     def load(self, state: Any, strict: bool) -> None:
-        """Load a state. Unless `strict`, a state of other data leaves the loader at its beginning."""
+        """Load a state. Unless `strict`, a state of other data is ignored, and the loader stays at its beginning."""
         asked = self.control.position().batches_to_skip
         try:
             self.loader.load_state_dict(state)
@@ -142,7 +142,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
         return [feed.spent for feed in self._feeds]
 
     def hold_positions(self) -> None:
-        """Until they are released, resumable loaders' states leave out the batches that come from here on."""
+        """Keep the batches from here on out of the loaders' states, until `release_positions`."""
         for control in self.controls:
             control.release()
             control.hold()
@@ -183,7 +183,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
     def pass_ends(self) -> None:
         """Move each loader whose data ended exactly at the epoch's limit to its next epoch.
 
-        A reload would else take it for endless.
+        Otherwise a reload would treat that loader as endless.
         """
         for feed in self._feeds:
             if feed.may_continue and not feed.has_next():
@@ -197,7 +197,7 @@ class Fetcher(FetcherBase, Iterator[Any]):
                 feed.drain()
 
     def put_off_new_skips(self) -> None:
-        """Keep for the next epoch any skip that was asked for while resuming at an epoch's end."""
+        """Defer to the next epoch any skip that the script requested while resuming at an epoch's end."""
         for feed in self._feeds:
             if feed.is_resumable:
                 position = feed.control.position()

@@ -1,4 +1,4 @@
-"""Follows the fit loop: what is trained and what is still to do, at any moment that it may be saved."""
+"""Tracks the fit loop, so that a checkpoint from any moment records what was trained on and what is still due."""
 
 import math
 from collections.abc import Callable
@@ -20,11 +20,11 @@ from resumable.lightning.train_loaders import TrainLoaders
 
 Original = Callable[..., Any]
 
-_LOGGER = "the logger"  # it stands among the hooks that end an epoch
+_LOGGER = "the logger"  # its entry among the hooks that end an epoch
 
 
 class Point(NamedTuple):
-    """A moment from which the run can continue."""
+    """A point of the run from which a resume can continue."""
 
     progress: TrainerProgress
     spent: list[bool]
@@ -41,7 +41,7 @@ class FitLoopAdapter:
         self.now = TrainerProgress()  # its counters are filled in by `_live`
         self.has_begun = self.is_running = self._stepped = self._resuming = False
         self._before_batch: Point | None = None  # while batches await an optimizer step
-        self._held: RankState | None = None  # while the loop is in something that a resume begins anew
+        self._held: RankState | None = None  # while the loop is in something that a resume restarts
         self._unrestored: RankState | None = None
         self._validated: dict[int, RankState] = {}  # see `RankState`
         self.hooks = Hooks(lightning)
@@ -62,7 +62,7 @@ class FitLoopAdapter:
         self.now = replace(self.now, validated_at=self._lightning.total_batches)
 
     def point(self) -> Point:
-        """The latest point that agrees with the weights."""
+        """Return the latest point that is consistent with the weights."""
         lightning = self._lightning
         live = self._live()
         if self._before_batch and not self._has_stepped():
@@ -136,7 +136,7 @@ class FitLoopAdapter:
         if not self.now.begun:
             self._begin_data()
             self._stop_if_decided()
-            if not self.now.total_batches and not self.now.started_hooks:  # `on_train_start` has yet to draw
+            if not self.now.total_batches and not self.now.started_hooks:  # `on_train_start` may still use the RNGs
                 self._restore_rank()
         self._held = self._unrestored or self._rank_state()
         self.has_begun = self.is_running = True
@@ -161,7 +161,7 @@ class FitLoopAdapter:
                 hook.remove()
 
     def _search(self, original: Original) -> None:
-        """Run a finder's trial, and then put the data and our own counters back where they were."""
+        """Run a trial of the learning rate or batch size finder. Then restore the data position and the counters."""
         fetcher = self.loaders.set_up()
         kept = dict(vars(self))
         positions = [control.position() for control in fetcher.controls] if fetcher else []
@@ -288,8 +288,9 @@ class FitLoopAdapter:
             self._mark_done(interval)
 
     def _step_epoch_schedulers(self) -> None:
-        """Step them if that is still due. Lightning does it in the last batch, which a skip or a resume may reveal
-        late.
+        """Step the epoch schedulers if that is still due.
+
+        Lightning steps them in the last batch, but a skip or a resume may reveal only later which batch that was.
         """
         if self.now.last and EPOCH_SCHEDULERS in self.now.owed:
             self._lightning.call("step_schedulers", EPOCH_SCHEDULERS, update_plateau_schedulers=False)
@@ -352,7 +353,7 @@ class FitLoopAdapter:
         return None
 
     def _end_hook(self, name: str, owner: Any, call: Callable[[], None]) -> None:
-        """Run each hook once. A checkpoint that a hook saves counts that hook as run, unless it raises."""
+        """Run one `on_train_epoch_end` once. A checkpoint that the hook saves counts it as run, unless it raises."""
         before = self.now
         state = self._rank_state()
         if name in before.ended_hooks and owner is not self._trainer.progress_bar_callback:

@@ -13,7 +13,7 @@ _LIBRARIES = ("lightning", "pytorch_lightning", "torch")  # an upgrade of these 
 
 
 class HookCode(NamedTuple):
-    """Of the hook, and of the methods of its owner and the functions of its file that it calls."""
+    """Describes a hook, including the methods of its owner and the functions of its file that it calls."""
 
     names: frozenset[str]  # the attributes and string constants
     text: tuple[Any, ...]  # the source, and the plain global and enclosing variables
@@ -45,7 +45,7 @@ def overrides_epoch_start(owner: Any) -> bool:
 
 
 def named_settings(slots: Mapping[Path, Slot], names: frozenset[str]) -> list[tuple[str, str | None]]:
-    """The plain attributes that a hook names. Where it names some members of one, only those count."""
+    """Return the plain attributes that a hook's code names. If it names members of one, only those members count."""
     partly_named = {path[:-1] for path in slots if path[-1] in names}
 
     def is_read(path: Path) -> bool:
@@ -74,7 +74,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _source_of(function: FunctionType) -> str:
-    """Without comments and formatting."""
+    """Return the function's source without comments and formatting."""
     try:
         return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(function))))
     except (OSError, SyntaxError):  # typed at a prompt, or a lambda within a longer statement

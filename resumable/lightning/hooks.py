@@ -25,11 +25,11 @@ class Hooks:
         lightning.wrap("log_step", self._log_step)
 
     def is_searching(self) -> bool:
-        """Whether a finder of the rate or the batch size runs the loop. It takes the callbacks out meanwhile."""
+        """Whether the learning rate or batch size finder is running the loop. It removes the callbacks meanwhile."""
         return all(callback is not self._own for callback in self._trainer.callbacks)
 
     def owners(self) -> dict[str, Any]:
-        """The callbacks and the module, under names that a resumed job gives them too."""
+        """Return the callbacks and the module, under names that are the same in a resumed job."""
         kinds: list[str] = []
         owners = {}
         for owner in (*self._trainer.callbacks, self._trainer.lightning_module):
@@ -93,7 +93,7 @@ class Hooks:
         self._round = None
 
     def finish_round(self) -> None:
-        """Call the hooks that are still to come, since a resume no longer has their batch or their results."""
+        """Call the remaining hooks of this round now, since a resume would not have their batch or their results."""
         if current := self._round:
             current.finish(is_in_callback=bool(self.running))
             if current.hook == "on_train_batch_end" and not self._has_logged:

@@ -1,4 +1,4 @@
-"""Every private name of Lightning that is used, but for those of its logged results: see `logs`."""
+"""All uses of Lightning's private names, except those of its logged results, which are in `logs`."""
 
 import multiprocessing
 import os
@@ -23,7 +23,8 @@ from resumable.lightning.private_paths import ATTRIBUTES, COUNTERS, EVALUATION_L
 class ValidationState(TypedDict):
     steps: dict[int, int]  # of each loader so far, which number the rows that it logs
     loaded_in_epoch: float
-    have_workers: list[bool]  # whether each loader has started persistent workers, which draws a seed only once
+    # Whether each loader has started persistent workers, which consumes a random seed only once.
+    have_workers: list[bool]
     seconds_since: float  # for a `val_check_interval` that is a time
 
 
@@ -90,11 +91,11 @@ class Internals:
         return _follow(self.trainer, ".".join(METHODS[method]))(*args, **kwargs)
 
     def public(self, module: str, name: str) -> Any:
-        """A class of the same distribution as the Trainer's."""
+        """Import a class from the same Lightning distribution as the Trainer."""
         return getattr(import_module(f"{self._package}.{module}"), name)
 
     def run_one_epoch(self) -> None:
-        """The body of the fit loop, for when its own check would skip it."""
+        """Run the body of the fit loop once, in a case where the loop's own check would skip it."""
         for step in ("reset", "on_run_start", "on_advance_start", "advance", "on_advance_end", "on_run_end"):
             getattr(self._fit, step)()
 
@@ -153,7 +154,7 @@ class Internals:
             loop._restarting = loop._loaded_from_state_dict = False
 
     def place_epoch_end(self, batch: int, last: bool, length: float) -> None:
-        """Make the data, and not a length, say whether the nth batch is the last."""
+        """Tell Lightning whether the nth batch is the epoch's last, so that the data decides that and not a length."""
         self._epoch.batch_progress.is_last_batch = last
         self._fit.max_batches = length if last else max(length, batch + 1)
         interval = getattr(self.trainer, "val_check_interval", None)  # a time sets none
@@ -179,7 +180,7 @@ class Internals:
         return cast(str | None, self.trainer._logger_connector._current_fx)
 
     def resume_logging(self, logged_last: str | None) -> None:
-        """Tell the logger that the epoch has begun. It resets a hook's sums in what it takes for the first batch."""
+        """Tell the logger that the epoch has begun. Otherwise it would reset the hooks' sums at the next batch."""
         connector = self.trainer._logger_connector
         begun = self._fit.epoch_progress.current.started > self.epoch
         connector._current_fx = logged_last
@@ -223,7 +224,7 @@ class Internals:
         return isinstance(callback, self.public("callbacks", "EarlyStopping"))
 
     def saver_states(self, saving: Iterable[Any]) -> dict[str, tuple[int, bool]]:
-        """What each `ModelCheckpoint` leaves out of its own state: its last step, and whether a save is put off."""
+        """Return what each `ModelCheckpoint` omits from its own state: its last step, and whether a save is deferred."""
         states = {}
         for saver in self._savers():
             current = saver._last_global_step_saved, getattr(saver, "_defer_save_until_validation", False)
@@ -249,12 +250,12 @@ class Internals:
         module._current_fx_name, progress.processed, progress.completed = before
 
     def framework_attributes(self) -> set[str]:
-        """The attributes that torch and Lightning keep in a module for themselves."""
+        """Return the names of the attributes that torch and Lightning set on every module."""
         names = vars(self.public("core", "LightningModule")())
         return {name for name in names if name.startswith("_")} | {"_hparams_initial", "_trainer"}
 
     def newest_checkpoint(self, chosen: Any) -> Any:
-        """Under SLURM, the newer of the requeue's checkpoint and the last one. Lightning looks at only one of them."""
+        """Under SLURM, return the newer of the requeue checkpoint and the last one. Lightning considers only one."""
         connector = self.trainer._checkpoint_connector
         if not self.public("plugins.environments", "SLURMEnvironment").detect() or not connector._hpc_resume_path:
             return chosen
@@ -269,7 +270,7 @@ class Internals:
     def all_ranks_save() -> bool:
         """Whether the call comes from `Trainer.save_checkpoint`, which ends in a barrier.
 
-        No hook tells that from a lone `dump_checkpoint`, and our overrides are already undone when an exception saves.
+        No hook tells that from a lone `dump_checkpoint`, and the overrides are already undone when an exception saves.
         """
         return any(frame.f_code.co_name == "save_checkpoint" for frame, _ in traceback.walk_stack(None))
 

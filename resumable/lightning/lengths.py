@@ -1,4 +1,4 @@
-"""How many steps a fit will take, where its loaders have no length."""
+"""Computes how many steps a fit will take, for loaders without a length."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def needs_length(trainer: Any) -> bool:
 def stepping_batches(
     trainer: Any, stock: Callable[[], float], loaders: Sequence[Any], mode: str, limit: float
 ) -> float:
-    """The value of `Trainer.estimated_stepping_batches`. `limit` is the most batches that an epoch may have."""
+    """Implement `Trainer.estimated_stepping_batches`. `limit` is the most batches that an epoch may have."""
     if trainer.max_epochs == -1 or all(map(_length, loaders)):
         return stock()
     epochs = max(1, trainer.max_epochs)

@@ -1,4 +1,4 @@
-"""Finding the loaders to take over among those that a hook returns, and standing in for them."""
+"""Finds the loaders that a hook returns, and replaces them with resumable ones."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -16,7 +16,7 @@ from resumable.support.torch_internals import tree_map
 
 
 def map_loaders(replace: Callable[[Any], Any], loaders: Any) -> Any:
-    """The same collection, with each loader replaced."""
+    """Return the same collection with `replace` applied to each loader."""
     if type(loaders).__name__ == "CombinedLoader":
         # A copy: the user may return the same object again, and it must then contain their own loaders.
         return type(loaders)(tree_map(replace, loaders.iterables), combined_mode(loaders))
@@ -30,7 +30,7 @@ def taken_over(loader: Any, group: DataParallelGroup, **changes: Any) -> Resumab
 
 
 class LengthOnly:
-    """Shows Lightning a train loader's length, but no batch to fetch before the position is restored."""
+    """Shows Lightning a train loader's length, but yields no batch, since the position is not restored yet."""
 
     def __init__(self, loader: ResumableDataLoader, needs_length: bool) -> None:
         self.loader = loader

@@ -12,7 +12,7 @@ _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_da
 
 
 class Sum(TypedDict):
-    """What one name has collected in an epoch, and how it was logged."""
+    """The running value of one logged name in an epoch, and the options that it was logged with."""
 
     hook: str
     name: str
@@ -27,7 +27,7 @@ Sums = dict[str, Sum]
 
 
 def sums_in(results: Any) -> Sums:
-    """The running sums, by name. Lightning replaces these tensors at each step, so they need no copy."""
+    """Return the running sums by name. Lightning replaces these tensors at each step, so they need no copy."""
     sums: Sums = {}
     for key, entry in results.items():
         if not entry.has_reset:
@@ -50,7 +50,7 @@ def sums_in(results: Any) -> Sums:
 
 
 def merged_sums(by_rank: Sequence[Sums], ranks: int) -> Sums:
-    """An equal share of all that the old ranks had collected, for each of so many new ones."""
+    """Merge the sums of the old ranks, and return an equal share for each of `ranks` new ones."""
     merged: Sums = {}
     for key, first in by_rank[0].items():
         every = [sums[key] for sums in by_rank if key in sums]
@@ -101,12 +101,12 @@ def restore_sums(results: Any, sums: Sums, trainer: Any, overrides: Overrides) -
 
 
 def logged_metrics(results: Any) -> list[Any]:
-    """The metrics of torchmetrics that Lightning is going to reset."""
+    """Return the torchmetrics metrics that Lightning is going to reset."""
     return [entry.value for entry in results.values() if not entry.is_tensor and not entry.has_reset]
 
 
 def take_back_step(results: Any, before: Sums) -> None:
-    """Make the epoch's sums what they were before a step."""
+    """Restore the epoch's sums to their values before a step."""
     for key, entry in results.items():
         if not entry.is_tensor or not entry.meta.on_epoch or entry.has_reset:
             continue
@@ -117,7 +117,7 @@ def take_back_step(results: Any, before: Sums) -> None:
             value = entry._defaults["value"].to(entry.value)
             count = torch.zeros_like(entry.value)
         else:
-            continue  # this rank's own figure would be of no rows
+            continue  # this rank's own metric would cover no rows
         entry.value = value
         if entry.meta.is_mean_reduction:
             entry.cumulated_batch_size = count

@@ -17,7 +17,7 @@ _UNREGISTERED = ("_num_vals_seen", "min_val", "max_val")
 
 class MetricState(TypedDict):
     updates: int  # of a `MetricTracker`, its increments
-    values: dict[str, Any]  # a tensor or a list, by the name that `add_state` gave it
+    values: dict[str, Any]  # a tensor or a list, by its name in `add_state`
     unregistered: NotRequired[dict[str, Any]]
 
 
@@ -45,7 +45,7 @@ class ModuleMetrics:
         self._increments = [tracker.n_steps for tracker in self._trackers.values()]
 
     def states(self, omitted: Collection[Metric] = ()) -> MetricStates:
-        """A copy of the state of each metric that has one."""
+        """Return a copy of the state of each metric that has one."""
         if self._increments != [tracker.n_steps for tracker in self._trackers.values()]:
             self._find_metrics()
         for collection in self._collections:
@@ -76,7 +76,7 @@ class ModuleMetrics:
                     setattr(metric, key, _moved(value, device))
 
     def allow_uneven_lists(self, overrides: Overrides) -> None:
-        """torchmetrics gathers a list without a reduction item by item, which needs as many items on every rank."""
+        """Gather list states whole. torchmetrics gathers them item by item, which needs equal lengths on all ranks."""
         for metric in self._metrics.values():
             if _unreduced_lists(metric) and "_sync_dist" not in vars(metric):
                 overrides.wrap(metric, "_sync_dist", partial(_gather_whole_lists, metric))
@@ -97,7 +97,7 @@ class ModuleMetrics:
                     setattr(metric, key, _moved(earlier[key], metric.device))
 
     def merged(self, by_rank: Sequence[MetricStates], rank: int, ranks: int) -> MetricStates:
-        """One new rank's part of all that the old ranks had collected."""
+        """Merge the states of the old ranks, and return one new rank's part."""
         merged: MetricStates = {}
         for name, first in by_rank[0].items():
             metric = self._metrics.get(name)

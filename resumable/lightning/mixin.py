@@ -1,4 +1,4 @@
-"""The mixin that adds our callback to a datamodule's Trainer."""
+"""The mixin that adds a `ResumeCallback` to a datamodule's Trainer."""
 
 from typing import Any
 

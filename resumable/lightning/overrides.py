@@ -1,4 +1,4 @@
-"""Replacing methods for a while."""
+"""Temporarily replaces methods and properties of single objects."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,19 +13,22 @@ class Overrides:
         self._classes: list[tuple[Any, type]] = []
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """The wrapper is called with the original, and then its arguments."""
+        """Replace a method. `wrapper` is called with the original method, followed by the arguments."""
         self._made.append((owner, name, vars(owner).get(name)))
         vars(owner)[name] = partial(wrapper, getattr(owner, name))
 
     def wrap_property(self, owner: Any, name: str, wrapper: Callable[[Callable[[], Any]], Any]) -> None:
-        """Only a class can have a property, so the owner gets a subclass of its own."""
+        """Replace a property.
+
+        Lightning has no hook for it and only a class can have one, so the owner gets a subclass.
+        """
         kind = type(owner)
         self._classes.append((owner, kind))
         wrapped = property(lambda instance: wrapper(partial(getattr(kind, name).__get__, instance)))
         owner.__class__ = type(kind.__name__, (kind,), {name: wrapped, "__module__": kind.__module__})
 
     def undo(self, only: Any = None) -> None:
-        """For all owners, or for the methods of one."""
+        """Undo all replacements, or only the replaced methods of the object `only`."""
         undone = [override for override in self._made if only is None or override[0] is only]
         self._made = [override for override in self._made if only is not None and override[0] is not only]
         for owner, name, before in reversed(undone):

@@ -18,7 +18,7 @@ WAIT_FOR_OTHERS_TO_RAISE = 5.0
 
 
 class Preemption:
-    """A handler only takes note of a signal. Between steps, the ranks compare notes and act together."""
+    """Records signals when they arrive. Between steps, the ranks share them and act together."""
 
     def __init__(self, lightning: Internals) -> None:
         self._lightning = lightning
@@ -53,7 +53,7 @@ class Preemption:
         return self._channel.gather(message, what) if self._channel else [message]
 
     def data_group(self) -> DataParallelGroup:
-        """The ranks that the strategy gives different data. Tensor-parallel peers are in different groups."""
+        """Return the data-parallel ranks of the strategy. Tensor-parallel peers are in different groups."""
         sampler = self._lightning.trainer.distributed_sampler_kwargs
         if not sampler or sampler["num_replicas"] == self.job.world_size:
             return self.job

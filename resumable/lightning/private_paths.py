@@ -1,4 +1,4 @@
-"""Where the private methods and attributes that `internals` uses lie, as paths from the Trainer."""
+"""The private methods and attributes that `internals` uses, as paths from the Trainer."""
 
 EVALUATION_LOOPS = {
     "fit_validation": "fit_loop.epoch_loop.val_loop",
@@ -6,7 +6,7 @@ EVALUATION_LOOPS = {
     "test": "test_loop",
     "predict": "predict_loop",
 }
-# By our name for it: the owner's path from the Trainer, and the attribute.
+# By the name that `Internals.wrap` takes: the owner's path from the Trainer, and the attribute.
 METHODS = {
     "run": ("fit_loop", "run"),
     "set_up_data": ("fit_loop", "setup_data"),

@@ -1,4 +1,4 @@
-"""What a Trainer checkpoint holds of ours: a point at which the weights and the data agree."""
+"""What `resumable` adds to a Lightning checkpoint: a point at which the weights and the data position agree."""
 
 from dataclasses import dataclass, field
 from typing import Any

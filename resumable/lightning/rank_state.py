@@ -1,4 +1,4 @@
-"""What one rank needs beside the weights and the data to continue as if it had never stopped."""
+"""The state that one rank needs, beside the weights and the data, to continue like the uninterrupted run."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict, cast
@@ -28,7 +28,7 @@ class RankState(TypedDict):
 
 
 class RankRecorder:
-    """Takes and restores this rank's state. Taking it is quick, since that happens before each optimizer step."""
+    """Captures and restores this rank's state. Capturing is fast, since it happens before each optimizer step."""
 
     def __init__(self, lightning: Internals) -> None:
         self._lightning = lightning
@@ -56,9 +56,9 @@ class RankRecorder:
         )
 
     def own_part(self, by_rank: Sequence[RankState | None]) -> RankState:
-        """This rank's saved state, or one that is merged from the saved ones and has no generators.
+        """Return this rank's saved state. If there is none, merge one from the saved states, without RNG states.
 
-        The list has None for a rank that the checkpoint lacks.
+        `by_rank` has None for a rank that the checkpoint lacks.
         """
         rank = self._trainer.global_rank
         ranks = self._trainer.world_size
@@ -75,7 +75,7 @@ class RankRecorder:
         return made
 
     def new_rng_states(self, by_rank: Sequence[RankState | None], data_rank: int) -> RankRngStates:
-        """RNG states that no rank has used. Ranks that share a model and its data get the same."""
+        """Create RNG states that no rank has used. Ranks that share a model and its data get the same states."""
         saved = next(filter(None, by_rank))["generators"]
         seed_training((digest(saved["cpu"].tolist()), self._lightning.total_batches, data_rank))
         return current_rng_states(self._trainer.strategy.root_device)
@@ -97,7 +97,7 @@ class RankRecorder:
 
 
 def _statistics_of(module: torch.nn.Module) -> list[list[torch.Tensor]]:
-    """Flat views of the batch norms' buffers, in groups that one call can copy."""
+    """Return flat views of the batch norms' buffers, in groups that one call can copy."""
     groups: dict[Any, list[torch.Tensor]] = {}
     for norm in module.modules():
         for buffer in norm.buffers(recurse=False) if getattr(norm, "track_running_stats", False) else ():
@@ -106,7 +106,7 @@ def _statistics_of(module: torch.nn.Module) -> list[list[torch.Tensor]]:
 
 
 def plain(state: RankState) -> RankState:
-    """A rank's state in the form that a checkpoint holds, and that can travel to another rank."""
+    """Convert a rank's state to plain CPU data, for a checkpoint or another rank."""
     validated = {batches: plain(later) for batches, later in state["validated"].items()}
     rest = tree_map(_on_cpu, {name: value for name, value in state.items() if name not in ("generators", "validated")})
     return {**rest, "generators": plain_rng_states(state["generators"]), "validated": validated}  # type: ignore[typeddict-item]

@@ -21,7 +21,7 @@ from resumable.support.rng_states import current_rng_states
 
 
 class StockCheckpoint(NamedTuple):
-    """Where a checkpoint stands that was written without this library."""
+    """The position of a checkpoint that was saved without `resumable`."""
 
     epoch: int  # the epoch to start
     batches: int  # of that epoch, which were trained on and would come again
@@ -37,7 +37,7 @@ class StockCheckpoint(NamedTuple):
 
 
 class FitStart:
-    """Sets a fit up. It keeps a loaded checkpoint until then, so that one saved after a refusal still holds it."""
+    """Sets up a fit. It keeps a loaded checkpoint's progress until then, so that a save after a refusal includes it."""
 
     def __init__(
         self, lightning: Internals, loaders: TrainLoaders, recorder: RankRecorder, hooks: Hooks, data_rank: int
@@ -64,7 +64,10 @@ class FitStart:
             self._loaders.stock_epoch = self.stock.epoch
 
     def set_up(self) -> tuple[TrainerProgress, RankState | None]:
-        """Set up the train loaders and the counters. Returns the point, and what this rank has yet to restore."""
+        """Set up the train loaders and the counters.
+
+        Return the progress, and the rank state that is still to be restored.
+        """
         found = self._resume(self.progress) if self.progress else (self._fresh_start(), None)
         self.progress = self.stock = None
         return found
@@ -105,7 +108,7 @@ class FitStart:
         reloads = bool(every) and not progress.begun and progress.epoch - progress.loaded_in_epoch >= every
         self._set_counters(progress)
         rank_state = self._own_state(progress.ranks) if any(progress.ranks) else None
-        if rank_state and reloads:  # the hook may draw
+        if rank_state and reloads:  # the hook may use the RNGs
             self._recorder.restore_rng_states(rank_state)
         # The hook may choose its data by the epoch, so it sees the epoch in which it was last called.
         lightning.set_epoch(progress.loaded_in_epoch if every and not reloads else progress.epoch, False)

@@ -55,7 +55,7 @@ class TrainLoaders:
         return map_loaders(replace, request())
 
     def _taken_over(self, loader: Any) -> ResumableDataLoader:
-        """A loader that yields what Lightning would make this one yield."""
+        """Return a resumable loader that yields the same batches as this one would under Lightning."""
         lightning = self._lightning
         overfits = bool(lightning.trainer.overfit_batches)
         divides = lightning.divides(loader.sampler)

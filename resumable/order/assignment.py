@@ -42,7 +42,7 @@ class Piece(NamedTuple):
 
 
 class WholeShards(Sequence[Piece]):
-    """A piece for each of these shards, made when it is asked for, since a process needs few of a job's pieces."""
+    """A lazy sequence with one piece for each shard. A process needs only a few of a job's pieces."""
 
     def __init__(self, shards: Sequence[int]) -> None:
         self._shards = shards
@@ -55,12 +55,12 @@ class WholeShards(Sequence[Piece]):
 
 
 def share(total: int, part: int, parts: int) -> int:
-    """The size of one of `parts` nearly equal parts."""
+    """Return the size of one of `parts` nearly equal parts."""
     return total // parts + (part < total % parts)
 
 
 def cut(total: int, part: int, parts: int, multiple: int = 1) -> int:
-    """Where a part begins."""
+    """Return the first row of one of `parts` nearly equal parts, rounded to a `multiple`."""
     return _snap(part * (total // parts) + min(part, total % parts), total, multiple)
 
 
@@ -80,7 +80,7 @@ def rows_in(piece: Piece) -> int:
 
 
 def split_ranges(ranges: Sequence[Piece], pieces: int, multiple: int = 1) -> list[Piece]:
-    """The same ranges, or at least `pieces` of them where they are fewer and the rows allow."""
+    """Split the ranges until there are at least `pieces` of them, as far as their rows allow."""
     sizes = list(map(rows_in, ranges))
     longest = max(1, sum(sizes) // pieces) if len(sizes) < pieces else max(sizes)
     longest = max(multiple, longest - longest % multiple) if longest < max(sizes, default=0) else max(1, longest)
@@ -92,7 +92,7 @@ def split_ranges(ranges: Sequence[Piece], pieces: int, multiple: int = 1) -> lis
 
 
 def assign_ranges(ranges: Sequence[Piece], total: int, lanes: int, multiple: int = 1) -> list[list[Piece]]:
-    """Give each lane an equal share of the first `total` rows: to the row, or to the nearest `multiple`."""
+    """Assign each lane an equal share of the first `total` rows, rounded to the nearest `multiple`."""
     assignments: list[list[Piece]] = [[] for _ in range(lanes)]
     lane = passed = 0
     for piece in ranges:
@@ -110,15 +110,15 @@ def assign_ranges(ranges: Sequence[Piece], total: int, lanes: int, multiple: int
 
 
 def parts_for(place: int, shards: int, lanes: int, seekable: bool) -> int:
-    """Into how many parts to split one of so many shards.
+    """Return the number of parts for the shard at index `place` among `shards`.
 
-    Shards that can seek are split until a lane has about four pieces, and others only to leave no lane empty.
+    Seekable shards are split until a lane has about four pieces. Others are split only so that no lane is empty.
     """
     return min(lanes, -(-PIECES_PER_LANE * lanes // shards)) if seekable else max(1, share(lanes, place, shards))
 
 
 def assign_in_order(order: Sequence[int], lanes: int, seekable: bool) -> Sequence[Sequence[Piece]]:
-    """Give shards of unknown size, or their parts, to one lane after another."""
+    """Assign shards of unknown size, or their parts, to the lanes in turn."""
     if len(order) >= PIECES_PER_LANE * lanes:  # none is split
         return [WholeShards(order[lane::lanes]) for lane in range(lanes)]
     pieces: list[Piece] = []
@@ -129,7 +129,7 @@ def assign_in_order(order: Sequence[int], lanes: int, seekable: bool) -> Sequenc
 
 
 def size_class(size: int) -> int:
-    """A file's size to within 12%, as a number that a state keeps in one byte."""
+    """Encode a file's size to within 12%, as a number that fits one byte of a state."""
     return round(math.log2(max(1, size)) * SIZE_CLASSES_A_DOUBLING)
 
 
@@ -144,7 +144,7 @@ def is_uneven(assignments: Sequence[Sequence[Piece]], classes: Sequence[int]) ->
 
 
 def assign_by_size(order: Sequence[int], classes: Sequence[int], lanes: int, splittable: bool) -> list[list[Piece]]:
-    """Give each piece, the largest first, to the lane with the fewest bytes. A lane keeps them in `order`."""
+    """Assign each piece, largest first, to the lane with the fewest bytes. A lane reads its pieces in `order`."""
     weights = [_weight(Piece(shard), classes) for shard in order]
     largest = max(1, sum(weights) // (PIECES_PER_LANE * lanes))
     pieces: list[Piece] = []

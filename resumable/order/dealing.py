@@ -19,7 +19,7 @@ class Dealing(NamedTuple):
     lanes: int
 
     def bounds(self, rows: int) -> np.ndarray:
-        """The first place of each lane, and then the end."""
+        """Return the first place of each lane, followed by the end of the last lane."""
         batches = -(-rows // self.batch_size)
         counts = (batches // self.lanes + (np.arange(self.lanes) < batches % self.lanes)) * self.batch_size
         counts[(batches - 1) % self.lanes] -= batches * self.batch_size - rows
@@ -43,7 +43,7 @@ class Division(NamedTuple):
     fills: bool = True  # whether the last step is filled from the sequence's start, so that all ranks get as much
 
     def last_step_size(self, units: int, size: int, ranks: int, drop_last: bool) -> int:
-        """How many units the ranks share in a last step for which too few are left. `size` is a rank's full share."""
+        """Return how many units the ranks share in an incomplete last step. `size` is one rank's full share."""
         if self.kind == "consecutive":
             return 0 if drop_last or not units else size * ranks if self.fills else units
         share = -(-units // ranks) if self.fills else units // ranks
@@ -59,6 +59,6 @@ class Division(NamedTuple):
         return units[rank * size : (rank + 1) * size] if self.kind == "consecutive" else units[rank::ranks]
 
     def steps(self, units: int, size: int, rank: int, ranks: int, drop_last: bool) -> int:
-        """The steps that one rank takes over so many units."""
+        """Return the steps that one rank takes over this many units."""
         whole, rest = divmod(units, size * ranks)
         return whole + bool(self.share(range(rest), [0], size, rank, ranks, drop_last))

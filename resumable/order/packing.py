@@ -13,7 +13,7 @@ Span = tuple[int, int, int]  # a document, and the start and stop of some of its
 
 
 def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
-    """Rows that contain every document, the longest first, each in the fullest row that has room.
+    """Pack the documents, longest first, each into the fullest row that has room.
 
     A document longer than a row fills whole rows, which come just before the row that contains its end.
     """
@@ -43,9 +43,10 @@ def best_fit(lengths: Sequence[int], length: int) -> list[list[Span]]:
 
 
 def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Span]]]:
-    """Pack the leading documents, leaving the last few for the next pool if that saves a nearly empty row.
+    """Pack the leading documents, and leave the last few for the next pool if that avoids a nearly empty row.
 
-    Returns their number, and the rows."""
+    Returns the number of packed documents, and the rows.
+    """
     count = len(lengths)
     rows = best_fit(lengths, length)
     for _ in range(POOL_TRIMS):
@@ -62,7 +63,7 @@ def fit_leading(lengths: Sequence[int], length: int) -> tuple[int, list[list[Spa
 
 
 def length_batches(lengths: Sequence[float], max_tokens: float) -> list[np.ndarray]:
-    """Groups of rows of similar length, whose count times longest row is within the budget."""
+    """Group rows of similar length, so that a group's size times its longest row is within `max_tokens`."""
     order = np.argsort(-np.asarray(lengths, np.float64), kind="stable")
     starts: list[int] = []
     longest = 0.0

@@ -30,7 +30,7 @@ def next_picks(weights: Sequence[int], picked: Sequence[int], count: int) -> lis
 
 
 def furthest_behind(weights: Sequence[int], tokens: Sequence[float], sources: Sequence[int]) -> int:
-    """Of these sources, the one with the fewest tokens for its weight. A tie goes to the first."""
+    """Return the source with the fewest tokens relative to its weight. A tie goes to the first."""
     best = sources[0]
     for source in sources:
         if tokens[source] * weights[best] < tokens[best] * weights[source]:
@@ -39,6 +39,6 @@ def furthest_behind(weights: Sequence[int], tokens: Sequence[float], sources: Se
 
 
 def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
-    """Shares as integers, so that the order is the same on every machine and for any scale of weights."""
+    """Convert weights to integers, so that the order is the same on every machine and at any scale."""
     whole = sum(weights.values())
     return {name: max(1, round(weights[name] / whole * WEIGHT_STEPS)) for name in sorted(weights) if weights[name]}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from resumable.order.quota import WEIGHT_STEPS, whole_weights
 
-STEPS_A_RAMP = 4096  # part of the state format: moving weights are held for this share of the way between two points
+STEPS_A_RAMP = 4096  # part of the state format: interpolated weights change in this many steps between two points
 
 Weights = dict[str, int]  # they add up to about `WEIGHT_STEPS`
 
@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
         return [name for name in self.weights if name in ever]
 
     def steered(self, weights: Weights) -> "Recipe":
-        """With these weights in place of its own and of its schedule."""
+        """Return the recipe with these weights in place of its own weights and its schedule."""
         paused = tuple(name for name in self.names if not weights[name])
         return Recipe(weights, staggered=True, max_passes=self.max_passes, paused=paused)
 
@@ -41,9 +41,9 @@ class Recipe(NamedTuple):
         return (self.max_passes or {}).get(name)
 
     def stretch(self, position: float, least: float, steps: int | None = None) -> tuple[Mapping[str, float], float]:
-        """The weights that hold from this position, and the position at which they end.
+        """Return the weights that apply from this position, and the position at which they end.
 
-        Moving weights are held for at least `least`.
+        Interpolated weights stay constant for at least `least`.
         """
         place = self.points_passed(position)
         start, before = self.later[place - 1] if place else (0.0, self.weights)
@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
 
 
 def scaled(weights: Mapping[str, float]) -> Weights:
-    """The weights as integers, in the order of their names, including those that are 0."""
+    """Convert weights to integers, sorted by name and including those that are 0."""
     return dict.fromkeys(sorted(weights), 0) | whole_weights(weights)
 
 

@@ -14,7 +14,7 @@ _as_json = json.JSONEncoder(default=int).encode
 
 
 def entropy(key: Key) -> int:
-    """128 bits that depend on the key alone."""
+    """Return 128 random bits that depend only on the key."""
     return int.from_bytes(hashlib.blake2b(_as_json(key).encode(), digest_size=16).digest(), "little")
 
 
@@ -29,7 +29,7 @@ def digest(value: object) -> str:
 
 
 def permute(positions: np.ndarray, size: int, key: Key) -> np.ndarray:
-    """The values at these positions of a permutation of `range(size)`, which is never held in memory.
+    """Return the values at these positions of a permutation of `range(size)`, without storing the permutation.
 
     It is a Feistel network over the next square number. Values past `size` go through it again.
     """
@@ -51,5 +51,5 @@ def permute(positions: np.ndarray, size: int, key: Key) -> np.ndarray:
 
 
 def seed_from(key: Key) -> int:
-    """A seed of 63 bits, which torch's generators accept."""
+    """Derive a 63-bit seed, which torch's RNGs accept."""
     return entropy(key) >> 65

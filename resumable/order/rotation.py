@@ -9,18 +9,18 @@ from resumable.order.assignment import Piece
 from resumable.order.rng import Key, entropy
 from resumable.order.row_groups import group_start_before
 
-TURN_STEPS = 1 << 16  # a place in rows or bytes is so many parts of its piece
+TURN_STEPS = 1 << 16  # a starting point in rows or bytes is measured in this many parts of its piece
 GOLDEN_TURN = 40503  # the golden ratio of those, which puts each epoch's place into the widest gap so far
 MOST_GENERATED_ROWS_PASSED = 100_000  # a generator may have no end, and has to make the rows that it passes
 
 
 def turn_in(epoch: int, key: Key) -> int:
-    """For a piece that can seek. The first epoch starts at the beginning."""
+    """Return where a seekable piece starts in this epoch, in `TURN_STEPS`. The first epoch starts at the beginning."""
     return (entropy(key) + epoch * GOLDEN_TURN) % TURN_STEPS if epoch else 0
 
 
 def rotated(piece: Piece, turn: int) -> Piece:
-    """The tail, followed by the head. `turn` counts rows if the piece is read in strides, and else `TURN_STEPS`."""
+    """Return the piece's tail, followed by its head. `turn` counts rows for strides, and `TURN_STEPS` otherwise."""
     if not turn:
         return piece
     tail = piece._replace(turn=turn)

@@ -29,7 +29,7 @@ def assign_groups(order: Sequence[int], lanes: int) -> list[list[Piece]]:
 
 
 def in_whole_groups(assigned: Sequence[Sequence[Piece]]) -> list[list[Piece]]:
-    """Keep an assignment by file size. The parts of a file with fewer groups than parts stay cut by rows."""
+    """Keep an assignment by file size. The parts of a file with fewer groups than parts stay split by rows."""
     return [[piece._replace(least_parts=piece.parts) for piece in pieces] for pieces in assigned]
 
 

@@ -20,7 +20,7 @@ _STRIDES = (0.0, 0.618034, 0.414214, 0.267949, 0.162278, 0.302776, 0.123106, 0.3
 
 @lru_cache(256)
 def _stride(depth: int, lanes: int) -> int:
-    """It has no factor in common with `lanes`, so stepping by it visits every lane once."""
+    """Return a stride that is coprime with `lanes`, so that stepping by it visits every lane once."""
     stride = max(1, round(_STRIDES[depth % len(_STRIDES)] * lanes))
     while math.gcd(stride, lanes) > 1:
         stride += 1
@@ -28,7 +28,7 @@ def _stride(depth: int, lanes: int) -> int:
 
 
 class ShareTree:
-    """Node 1 is the root, and the sides of node `n` are `2n` and `2n + 1`."""
+    """Chooses the next source in one lane. Node 1 is the root, and the children of node `n` are `2n` and `2n + 1`."""
 
     def __init__(self, sources: int, lane: int, lanes: int, key: Key, offset_in_step: float = 0.5) -> None:
         self._first_leaf = size = 1 << (sources - 1).bit_length()
@@ -43,10 +43,10 @@ class ShareTree:
         self._left_shares = [0.0] * size
         self._offsets = [0.0] * size
         self._costs: list[float] = [1.0] * (2 * size)  # of the row that each node would yield next
-        self._sources = [*[0] * size, *range(size)]  # the source that would give it
+        self._sources = [*[0] * size, *range(size)]  # the source of that row
 
     def start(self, weights: Sequence[float], dues: Sequence[float], given: Sequence[float]) -> None:
-        """Go on with these weights. Each source has yielded so much, and its share so far was its due."""
+        """Continue with these weights. `given` is what each source has yielded, and `dues` is what it should have."""
         self._weights = self._sums(weights, weights)
         self._given = self._sums(given, weights)
         due = self._sums(dues, weights)
@@ -61,7 +61,7 @@ class ShareTree:
         return self._sources[1]
 
     def update(self, source: int, given: float, next_cost: float) -> None:
-        """The source has yielded so much more, and its next row costs so much."""
+        """Record that a source has yielded `given` more, and that its next row costs `next_cost`."""
         node = self._first_leaf + source
         self._costs[node] = next_cost
         self._given[node] += given

@@ -40,7 +40,7 @@ class LaneBatch:
         return LaneBatch, (*self._reported(), self.buffers, self.batch, self.origins)
 
     def report(self) -> "LaneBatch":
-        """What the other ranks are told."""
+        """Return the part of this batch that is sent to the other ranks."""
         return LaneBatch(*self._reported())
 
     def _reported(self) -> tuple[Any, ...]:
@@ -53,7 +53,7 @@ def rank_of(lane: int, world_size: int) -> int:
 
 
 def assign_batches(lanes: Sequence[int], world_size: int, pad: bool) -> list[int | None]:
-    """For each rank, which batch of a step it takes. `lanes` are the lanes that the batches came from."""
+    """Return the index of the batch that each rank takes in a step. `lanes` are the lanes of the batches."""
     taken: list[int | None] = [None] * world_size
     surplus = []
     for batch, lane in enumerate(lanes):
@@ -96,7 +96,7 @@ class Sequencer:
         self.restart(next_lane, exhausted)
 
     def restart(self, next_lane: int, exhausted: Sequence[tuple[str, ...]] | None) -> None:
-        """Take every lane for live. What is queued stays in front."""
+        """Treat every lane as unfinished again. Queued batches stay in front."""
         self._first = next_lane
         self._exhausted = None if exhausted is None else list(exhausted)
         self._live = 0 if exhausted and any_source_whole(exhausted) else self._lanes
@@ -126,7 +126,10 @@ class Sequencer:
                     return
 
     def pop(self, batches: int) -> list[LaneBatch]:
-        """The next so many batches with the lanes' ends between them, or all that is left."""
+        """Remove and return the next `batches` batches, with any lane ends between them.
+
+        Fewer are returned at the end.
+        """
         popped = []
         while batches and self._queue:
             popped.append(self._queue.popleft())

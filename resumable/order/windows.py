@@ -23,7 +23,7 @@ class Shuffle(NamedTuple):
         """How many of a lane's pieces to open at once: unless strict, up to twice `open_shards`.
 
         A window keeps no row for the next one, so shards that end within a few windows would mix too little.
-        The extra ones hold about two buffers of rows in all. A few more may be added, where those would else
+        The extra shards contain about two buffers of rows in all. A few more may be added, where those would else
         be read alone at the end. `shard_rows` is 0 while it is unknown.
         """
         if self.strict:

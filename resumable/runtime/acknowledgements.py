@@ -1,4 +1,4 @@
-"""The one way to hold a saved position back: the batches that were yielded, and are not yet trained on."""
+"""Tracks batches that were yielded but not yet trained on. They keep the saved position behind the loader's."""
 
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
@@ -19,7 +19,7 @@ class _Waiting(NamedTuple):
 
 
 class Acknowledgements:
-    """The batches that wait for `ack`, and the later steps that are done.
+    """Stores the unacknowledged batches, and any later steps that are already acknowledged.
 
     One thread may fetch while another acknowledges or saves.
     """
@@ -29,7 +29,7 @@ class Acknowledgements:
         self.reset(None)
 
     def reset(self, ahead: Ahead | None) -> None:
-        """Forget what waits, as the loader has moved to another position."""
+        """Forget the unacknowledged batches. The loader calls this when it moves to another position."""
         with self.lock:
             self._waiting: OrderedDict[Ticket, _Waiting] = OrderedDict()
             self._done: list[DoneSteps] = list(ahead.done if ahead else ())  # in order
@@ -38,7 +38,7 @@ class Acknowledgements:
 
     @property
     def oldest(self) -> Position | None:
-        """The position before the oldest batch that waits."""
+        """The position before the oldest unacknowledged batch."""
         with self.lock:
             return next(iter(self._waiting.values())).before if self._waiting else None
 
@@ -54,7 +54,7 @@ class Acknowledgements:
     # Batches
 
     def hold(self, before: Position) -> Ticket:
-        """Make the step after this position wait. Call it before that step is fetched."""
+        """Mark the step after this position as unacknowledged. Call it before that step is fetched."""
         with self.lock:
             if len(self._waiting) >= MOST_WAITING:
                 raise ResumableError(
@@ -116,7 +116,7 @@ class Acknowledgements:
             self._done[start:stop] = [DoneSteps(epoch, first, last)]
 
     def done_after(self, epoch: int, step: int) -> int:
-        """How many steps can be passed over from here, before one that must be yielded or that has other weights."""
+        """Return how many of the next steps are acknowledged already, up to the next change of weights."""
         with self.lock:
             place = bisect_right(self._done, (epoch, step), key=lambda done: (done.epoch, done.last))
             if place == len(self._done) or self._done[place][:2] > (epoch, step + 1):
@@ -136,7 +136,7 @@ class Acknowledgements:
     # Weights
 
     def plan_change(self, change: WeightChange) -> None:
-        """Plan a call of `set_weights`. It replaces any that a resume still had to make from that step on."""
+        """Schedule a call of `set_weights`. It replaces any call that a resume had scheduled from that step on."""
         with self.lock:
             self._changes_to_make = [
                 *(planned for planned in self._changes_to_make if planned[:2] < change[:2]),
@@ -153,7 +153,7 @@ class Acknowledgements:
             return due
 
     def ahead_of(self, epoch: int, step: int, skipped_to: int) -> Ahead:
-        """What a state at this step must note of later ones. The position itself skips up to step `skipped_to`."""
+        """Return what a state at this step must record about later steps. Its own skip ends at step `skipped_to`."""
         with self.lock:
             done = (steps for steps in self._done if (steps.epoch, steps.last) > (epoch, skipped_to))
             made = (change for change in self._changes_made if change[:2] > (epoch, step))

@@ -9,7 +9,7 @@ from resumable.support.torch_internals import pinned
 
 
 class Batches(Iterator[Any]):
-    """One pass of a loader. Dropping it stops the workers, as when a loop breaks."""
+    """One pass of a loader. Dropping the iterator, as `break` does, stops the workers."""
 
     def __init__(self, control: LoaderControl, pins: bool) -> None:
         self._control = control
@@ -22,6 +22,7 @@ class Batches(Iterator[Any]):
         return self._control.open_pass is self._pass
 
     def has_next(self) -> bool:
+        """Whether the epoch has another batch. This does not advance the position."""
         with self._control.moving:
             return not self._ended and self._open_control().has_next()
 

@@ -1,4 +1,4 @@
-"""A dataset's arguments, and the pipeline that is built of them under each set of order rules."""
+"""A dataset's arguments, and the pipeline that is built from them under each version of the order rules."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ OnChange = Literal["refuse", "continue", "restart"]
 
 
 class DatasetArguments(NamedTuple):
-    """Those of a `ResumableDataset`, once they are checked."""
+    """The validated arguments of a `ResumableDataset`."""
 
     source: Any
     options: Options
@@ -46,7 +46,7 @@ class Build(NamedTuple):
 
 
 class Builds:
-    """The dataset's pipeline under each version of the order rules, since a loaded state decides which a run follows.
+    """Caches the dataset's pipeline for each version of the order rules. A loaded state decides which one a run uses.
 
     An older version is built when a state first needs it, and only if it differs in a flag that a build has read.
     """
@@ -73,12 +73,12 @@ class Builds:
         return build._replace(spec=self._change(build.spec)) if self._change else build
 
     def layout_in(self, order: int) -> Layout:
-        """The dataset's layout for a run with this `order_id`."""
+        """Return the dataset's layout for a run with this `order_id`."""
         return layout_in_order(lambda version: self._of_version(version).layout, order)
 
     @contextmanager
     def replaced(self, change: Callable[[PipelineSpec], PipelineSpec]) -> Iterator[None]:
-        """Inside the block, passes run what `change` makes of the pipeline."""
+        """Inside the block, every pass runs `change(pipeline)` instead of the pipeline."""
         self._change = change
         try:
             yield
@@ -134,6 +134,6 @@ def require_plain_options(arguments: DatasetArguments, reader: str) -> None:
 
 
 def _without_watches(source: Source) -> Source:
-    """The source without the functions that contain the user's own dataset, which a worker does not need."""
+    """Remove the callbacks that refer to the user's dataset, since a worker does not need them."""
     members = {key: _without_watches(member) for key, member in source.members.items()}
     return replace(source, watches=(), appended_since=None, members=members)

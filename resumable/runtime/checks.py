@@ -1,4 +1,4 @@
-"""What is checked before a pass starts."""
+"""The checks that run before a pass starts."""
 
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ Message = TypeVar("Message")
 def dataset_terms(
     runtime: DatasetRuntime, position: Position, batching: Batching, last_step: LastStep
 ) -> dict[str, Any]:
-    """What the ranks must agree on if they divide one dataset, under the names that a message uses."""
+    """Return the settings that must be equal on all ranks, under the names that an error message uses."""
     return {
         **runtime.settings,
         "the files on the Hub": digest(runtime.own_layout.hub_files.hex()),
@@ -65,7 +65,7 @@ def require_agreement(
 
 
 def in_step(messages: list[Message]) -> list[Message]:
-    """The messages of all ranks. Raises if some ranks begin a pass while the others continue with theirs."""
+    """Return the ranks' messages. Raises if some ranks begin a pass while the others continue theirs."""
     if len(set(map(type, messages))) > 1:
         raise ResumableError(
             "The ranks disagree: some have begun a new pass or called set_weights, and others have not. Make the same "

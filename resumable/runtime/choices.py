@@ -1,4 +1,7 @@
-"""What a dataset's processes must all see. It lies in shared memory, as persistent workers are forked only once."""
+"""Values that all of a dataset's processes must see.
+
+They are in shared memory, since persistent workers fork only once.
+"""
 
 from typing import cast
 
@@ -9,7 +12,7 @@ _EPOCH, _CHOICES, _CHOICES_USED, _READ_ELSEWHERE, _SOURCE_EPOCHS, _ORDER = _SLOT
 
 
 class SharedChoices:
-    """The epoch that `ResumableDataset.set_epoch` chose, who reads the dataset, and its run's order rules."""
+    """Stores the epoch that `ResumableDataset.set_epoch` chose, who reads the dataset, and the run's order rules."""
 
     def __init__(self, source_epochs: tuple[int, ...] = ()) -> None:
         self.__setstate__((torch.zeros(len(_SLOTS), dtype=torch.int64, device="cpu"),))
@@ -39,7 +42,7 @@ class SharedChoices:
         return cast(int, self._slots[_SOURCE_EPOCHS]) == hash(epochs)
 
     def follow_sources(self, epochs: tuple[int, ...], epoch: int) -> None:
-        """Choose the epoch that the sources were set to, unless another process has already seen theirs."""
+        """Switch to the epoch that the sources were set to, unless another process has already done so."""
         if not self.has_followed(epochs):
             self.choose_epoch(epoch)
             self._slots[_SOURCE_EPOCHS] = hash(epochs)
@@ -54,7 +57,7 @@ class SharedChoices:
 
     @property
     def is_read_elsewhere(self) -> bool:
-        """Whether the latest pass is a loader's or a worker's, of which the dataset in this process knows nothing."""
+        """Whether a loader or a worker ran the latest pass, so that this process's dataset does not know the position."""
         return bool(self._slots[_READ_ELSEWHERE]) and not get_worker_info()
 
     def note_reader(self, is_elsewhere: bool) -> None:

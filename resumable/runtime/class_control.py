@@ -44,7 +44,7 @@ class ClassControl(TorchControl):
         return self.options.num_workers > 0
 
     def replay_advice(self) -> str | None:
-        """What a late resume costs, if a dataset has to be replayed."""
+        """Return a message about the cost of a late resume, or None if no dataset has to be replayed."""
         names = [type(plan.dataset).__name__ for plan in self.classes if not has_state(plan.dataset)]
         if not names:
             return None
@@ -58,7 +58,7 @@ class ClassControl(TorchControl):
         return super().state(position)._replace(lanes=len(position.cursors) or self._fresh_lanes(False).lanes)
 
     def epoch_steps(self, drop_last: bool, last_step: LastStep) -> int:
-        """As torch's DataLoader estimates it from the dataset's length, which it takes to be one rank's."""
+        """Compute the steps from the dataset's length as torch's DataLoader does. That length is one rank's."""
         dataset = self.classes[0].dataset
         settings = self.runtime.own_layout.settings
         if settings.members or settings.transforms or not isinstance(dataset, Sized):
@@ -70,7 +70,7 @@ class ClassControl(TorchControl):
         return max(0, self.epoch_steps(drop_last, last_step) - self.step_of(self.current_position()))
 
     def start_of(self, epoch: int) -> Position:
-        """A dataset that outlives a pass takes its own state into the next epoch."""
+        """Return an epoch's start. A dataset object that outlives a pass keeps its state into the next epoch."""
         position = super().start_of(epoch)
         lanes = self._position.layout.value.class_lanes
         if lanes and self._position.cursors and self._is_bare and (lanes.is_persistent or not lanes.workers):
@@ -81,7 +81,7 @@ class ClassControl(TorchControl):
         super().load(state, may_lack_rows)
         lanes = self._position.layout.value.class_lanes
         if lanes and self._is_bare and not lanes.workers and lanes[:2] == self._fresh_lanes(False)[:2]:
-            # Now, since the script may continue to call the dataset's `set_epoch`, or leave this epoch.
+            # Now, since the script may go on to call the dataset's `set_epoch`, or leave this epoch.
             states = _states_in(self._position) or lanes.states
             encoded = states[self.group.rank % lanes.ranks] if states else ""
             if encoded and (own_state := from_text(encoded)[0]) is not None:
@@ -135,5 +135,5 @@ def _states_in(position: Position) -> tuple[str, ...]:
 
 
 def _cursor_from(state: str) -> str:
-    """The cursor of a lane that starts an epoch with this state in its dataset."""
+    """Return the cursor of a lane whose dataset starts an epoch in this state."""
     return codec.write(LaneCursor(at=SourceCursor(at=ClassCursor(anchor=Anchor(0, state)))))

@@ -1,4 +1,4 @@
-"""A loader's open pass. With its position, this is all that a training stack needs of us."""
+"""Runs a loader's passes. `ResumableDataLoader` and the training stacks' interface delegate to it."""
 
 import os
 import threading
@@ -53,7 +53,7 @@ class PassSettings(NamedTuple):
 
 
 class StackRules(NamedTuple):
-    """What a training stack would do with the user's own sampler or `IterableDataset`. The default is plain PyTorch."""
+    """How a training stack would shard the user's sampler or `IterableDataset`. The default is plain PyTorch."""
 
     division: Division = Division()
     reshuffle_seed: int | None = None  # if it shuffles a sampler's sequence, by this seed plus the epoch
@@ -61,10 +61,9 @@ class StackRules(NamedTuple):
 
 
 class LoaderControl(LoaderPosition):
-    """The part of a `ResumableDataLoader` that reads. It knows no framework.
+    """The part of a `ResumableDataLoader` that reads data and communicates with the other ranks.
 
-    A stack calls `hold` before the first batch of an optimizer step, `release` after that step, and `state_dict` at any
-    time. The iterator's `has_next` tells an epoch's last batch without taking another.
+    It does not depend on any training stack. Those reach it through `resumable.interface`.
     """
 
     def __init__(self, runtime: DatasetRuntime, options: LoaderOptions) -> None:
@@ -106,7 +105,10 @@ class LoaderControl(LoaderPosition):
     # The state
 
     def state_dict(self, gather: bool = False) -> dict[str, Any]:
-        """With `gather`, every rank must call it, and it contains all ranks' saved rows unless they are too large."""
+        """Return the state.
+
+        With `gather`, every rank must call it, and it includes all ranks' saved rows if they fit.
+        """
         position = self.position_to_save()
         try:
             position = self.with_all_buffers(position) if gather else position
@@ -116,7 +118,7 @@ class LoaderControl(LoaderPosition):
         return self.state(position).dump()
 
     def public_state_dict(self) -> dict[str, Any]:
-        """The state for the user, who may hand it to `torch.distributed.checkpoint`."""
+        """Return the state for the user, who may pass it to `torch.distributed.checkpoint`."""
         state = self.state_dict()
         self.handed_out = IdleState(state, digest(self.runtime.settings)) if self._may_idle() else state
         return self.handed_out
@@ -140,7 +142,7 @@ class LoaderControl(LoaderPosition):
     def epoch_to_estimate(
         self, batching: Batching, last_step: LastStep, epoch: int | None = None
     ) -> tuple[PipelineSpec, Position, StepShape]:
-        """The first arguments of the functions in `runtime.estimate`. None is the current epoch."""
+        """Return the first arguments of the functions in `runtime.estimate`. An epoch of None is the current one."""
         positions = self.runtime.positions
         lanes = self.options.lanes or self.state(self.current_position()).lanes
         start = positions.with_sizes(self.start_of(self._position.epoch if epoch is None else epoch), lanes)
@@ -148,7 +150,7 @@ class LoaderControl(LoaderPosition):
         return positions.spec_at(start), start, StepShape(lanes, batching, last_step, self.group)
 
     def epoch_steps(self, drop_last: bool, last_step: LastStep) -> int:
-        """This rank's steps in an undisturbed epoch. Raises a TypeError where they are not known."""
+        """Return this rank's steps in an epoch without changes. Raises a TypeError if they are unknown."""
         return lengths.epoch_steps(self, drop_last, last_step)
 
     def steps_left(self, drop_last: bool, last_step: LastStep) -> int:
@@ -162,7 +164,7 @@ class LoaderControl(LoaderPosition):
         return bool(position.step and not self._loaded and not position.to_skip and not self.acknowledgements.oldest)
 
     def leave_unfinished_pass(self) -> None:
-        """For a dataset that is not wrapped, whose every `iter()` starts a new pass as in torch."""
+        """Go to the next epoch after a `break`. As in torch, an unwrapped dataset restarts at each `iter()`."""
         if self.has_unfinished_pass():
             self.move_to(self.start_of(self.current_position().epoch + 1))
 
@@ -200,7 +202,7 @@ class LoaderControl(LoaderPosition):
 
     @property
     def open_pass(self) -> object:
-        """An object that is another for each pass, or None between passes."""
+        """An object that identifies the current pass, or None between passes."""
         return self._pass and self._settings
 
     @property
@@ -224,11 +226,11 @@ class LoaderControl(LoaderPosition):
             return self._advance(EpochPass.has_next) or self._position.epoch < self._runs_on_to
 
     def has_whole_step(self) -> bool:
-        """After `has_next`: whether the next step has a batch for every rank."""
+        """Whether the next step has a batch for every rank. Call `has_next` first."""
         return self._pass is not None and self._pass.waiting_batches >= self.group.world_size
 
     def next_step(self) -> Step | None:
-        """The next step. At the end it returns None, and moves the position to the next epoch."""
+        """Return the next step. At the epoch's end, return None and move to the next epoch."""
         with self.moving:
             self._prepare_step()
             step = self._advance(EpochPass.next_step) if self.options.auto_ack else self._next_waiting_step()
@@ -291,7 +293,7 @@ class LoaderControl(LoaderPosition):
         return step
 
     def _pass_done_steps(self) -> None:
-        """Pass over the steps that were acknowledged ahead of the saved position, and repeat their `set_weights`."""
+        """Skip the steps that were acknowledged beyond the saved position, and repeat their `set_weights` calls."""
         while self.acknowledgements.has_ahead:
             self._make_due_weight_change()
             position = self._position
@@ -348,11 +350,14 @@ class LoaderControl(LoaderPosition):
 
     @property
     def _reads_a_round_ahead(self) -> bool:
-        """That hides the ranks' exchange. User code that keeps its position after a `break` would lose a batch."""
+        """Whether to overlap the ranks' exchange with training.
+
+        This is False where the user's code keeps its position after a `break`, since it would lose a batch.
+        """
         return True
 
     def _prepare_pass(self, settings: PassSettings) -> tuple[Position, int]:
-        """The position at which the lanes start, and their number. Every rank calls it."""
+        """Return the position at which the lanes start, and the number of lanes. Every rank calls it."""
         runtime = self.runtime
         lanes = (runtime.on_change == "continue" and self.options.lanes) or self.state(self._position).lanes
         terms = dataset_terms(runtime, self._position, settings.batching, settings.last_step)
@@ -372,7 +377,7 @@ class LoaderControl(LoaderPosition):
         return self.with_division(position, lanes), lanes
 
     def _agreed(self, terms: dict[str, Any], message: Result) -> tuple[Position, list[Result]]:
-        """Check that all ranks stand at the same position. Returns it with their seeds, and each rank's `message`."""
+        """Check that all ranks are at the same position. Return it with the ranks' seeds, and each rank's `message`."""
         position = self._position
         by_rank = [(position.layout.value.seed or 0, message)]
         if channel := self._connect():
@@ -390,7 +395,7 @@ class LoaderControl(LoaderPosition):
             self._amend(self._agreed({}, None)[0])
 
     def _worker_options(self) -> dict[str, Any]:
-        """With a generator that is seeded from the position, so that a resumed worker repeats no random values."""
+        """Return the workers' options. Their RNG is seeded from the position, so a resume repeats no random values."""
         assert self._settings
         generator = torch.Generator(torch.get_default_device()).manual_seed(self.worker_seed())
         return {**self._settings.worker_options, "generator": generator}

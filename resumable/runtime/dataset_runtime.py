@@ -1,4 +1,4 @@
-"""What a dataset shares with its loaders and their workers: its pipeline, its epoch and the ranks."""
+"""The state that a dataset shares with its loaders and their workers: its pipeline, its epoch and the ranks."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ class DatasetRuntime:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All that the ranks must agree on."""
+        """The settings that must be equal on all ranks."""
         layout = self.builds.fresh.layout
         return described(layout._replace(settings=without_values(layout.settings)))
 
@@ -64,15 +64,15 @@ class DatasetRuntime:
 
     @property
     def yields_batches(self) -> bool:
-        """Whether its rows are lists of rows, which a loader must not batch again."""
+        """Whether the dataset's rows are lists of rows, which a loader must not batch again."""
         return self.plan.traits.yields_lists
 
     # The run and the epoch
 
     def in_loaded_run(self, run: Position) -> Position:
-        """The position, under the order rules of any state that was loaded.
+        """Return the position under the order rules of a loaded state, if there is one.
 
-        A worker that is started anew for each epoch must follow a state that an earlier worker loaded.
+        A worker that is restarted for each epoch must follow a state that an earlier worker loaded.
         """
         loaded = self.choices.loaded_order
         if loaded in (0, order_id(run.layout.value)):
@@ -126,7 +126,7 @@ class DatasetRuntime:
         return default if default.members else launched_group()
 
     def refusal_of_callers(self) -> str | None:
-        """Why the framework that is calling must not read this data, if there is such a one."""
+        """Return an error message if a framework on the call stack would read this dataset incorrectly."""
         world_size = self._group.world_size if self._group else (self._stated or whole_job())[1]
         return self._refusal_at_pickling or refusal_of_callers(world_size)
 
@@ -136,7 +136,7 @@ class DatasetRuntime:
         return not self._stated and self.group().world_size > 1 and not self.group().members
 
     def check_before_pass(self, run: Position) -> None:
-        """Refuse a set-up that would be wrong without any error."""
+        """Raise for a set-up that would silently produce wrong data."""
         rules = rules_of(run.layout.value)
         for doubt in self.builds.for_run(run.layout.value).source.doubts[:1]:
             if rules.refuses_doubtful_rows and self.verifies:

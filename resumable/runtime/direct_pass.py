@@ -1,3 +1,5 @@
+"""Iterating a `ResumableDataset` without a `ResumableDataLoader`."""
+
 import os
 
 from resumable.order.steps import BadRow

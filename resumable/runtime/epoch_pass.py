@@ -1,4 +1,4 @@
-"""One pass over what is left of an epoch: rounds in, this rank's batches out."""
+"""One pass over the rest of an epoch. It turns the lanes' rounds into this rank's batches."""
 
 import pickle
 from collections.abc import Callable
@@ -42,12 +42,12 @@ class Step(NamedTuple):
 
 
 class EpochPass:
-    """Invariant: all ranks start the same collectives in the same order, as they plan from the same reports.
+    """Plans an epoch's steps from the lanes' reports. Without a channel, this process runs every lane.
 
-    A mixture with until="first" first runs until each lane has run out of some source. If no source is whole by
-    then, every lane is *extended*: it continues with its other sources until one has run out in every lane.
+    Invariant: all ranks start the same collectives in the same order, since they plan from the same reports.
 
-    With no channel, this process runs every lane.
+    A mixture with until="first" first runs until each lane has exhausted its share of some source. If no source is
+    exhausted in all lanes by then, every lane is *extended*: it continues with its other sources until one is.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class EpochPass:
         return self._sequencer.batches
 
     def has_next(self) -> bool:
-        """Whether the job has another step, or an error to raise in its place. It gives out nothing."""
+        """Whether the job has another step, or an error to raise instead. This yields no batch."""
         sequencer = self._sequencer
         size = self._group.world_size
         while self._fill() and self.position.to_skip:
@@ -157,9 +157,9 @@ class EpochPass:
         return sequencer.batches
 
     def _checked(self, first_round: list[LaneBatch]) -> list[LaneBatch]:
-        """The first round, or only its refusals.
+        """Return the first round, or only its state mismatches if it has any.
 
-        A pass over other data must yield no batch, whichever lane finds out.
+        A pass over changed data must not yield a batch, whichever lane detects the change.
         """
         refused = [
             batch for batch in first_round if batch.failure and isinstance(batch.failure.error, StateMismatchError)
@@ -206,7 +206,7 @@ class EpochPass:
         return joined
 
     def _step(self, count: int) -> list[LaneBatch]:
-        """Move past the next so many batches. An error leaves the position before them."""
+        """Advance by `count` batches. After an error, the position stays before them."""
         batches = self._sequencer.pop(count)
         position = self.position
         for batch in batches:

@@ -1,4 +1,4 @@
-"""The steps of an epoch and the passes over each source, before any is taken."""
+"""Estimates an epoch's steps and the passes over each source, without reading the epoch."""
 
 from collections import Counter
 from collections.abc import Iterator, Sized
@@ -65,7 +65,7 @@ class StepShape(NamedTuple):
 
 
 def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int | None, most_footers: float) -> Estimate:
-    """What `loader.estimate` returns. `start` is the start of an epoch, from which `steps` count."""
+    """Implement `loader.estimate`. `start` is the start of an epoch, from which `steps` are counted."""
     layout = start.layout.value
     estimator = Estimator(len(layout.sources or {}), most_footers)
     with _sampling(spec, start, shape) as (sampling, context):
@@ -91,7 +91,7 @@ def estimate(spec: PipelineSpec, start: Position, shape: StepShape, steps: int |
 
 
 def estimate_by_length(loader: Sized, is_exact: bool, steps: int | None) -> Estimate:
-    """For a loader whose rows the user's sampler or class decides. Only its length says anything about those."""
+    """Estimate from `len(loader)`, which is all that is known of the user's sampler or `IterableDataset`."""
     try:
         length = len(loader)
     except TypeError:
@@ -104,7 +104,7 @@ def estimate_by_length(loader: Sized, is_exact: bool, steps: int | None) -> Esti
 
 
 def quick_estimate(spec: PipelineSpec, start: Position, shape: StepShape) -> EpochEstimate:
-    """An estimate of one epoch, in a time that does not grow with the number of files."""
+    """Estimate one epoch, in a time that does not grow with the number of files."""
     estimator = Estimator(len(start.layout.value.sources or {}), MOST_FOOTERS_WHEN_QUICK)
     with _sampling(spec, start, shape) as (sampling, context):
         epoch = _epoch(estimator, sampling, context, start, shape)
@@ -116,12 +116,12 @@ def _sampling(spec: PipelineSpec, start: Position, shape: StepShape) -> Iterator
     # Bad rows in a sample are left out, however many there are.
     spec = replace(spec, max_bad_rows=spec.max_bad_rows and MOST_REHEARSED_BATCHES, saves_rows=False, verifies=False)
     context = spec.context(start.layout.value, start.epoch, 0, shape.lanes, "job")
-    with context.services.resources, diagnostics.Collector():  # the run itself gives any warnings
+    with context.services.resources, diagnostics.Collector():  # the run itself shows any warnings
         yield spec, context
 
 
 def _after(context: Context, amount: float) -> Context:
-    """The context of the next epoch, in which a schedule has moved on."""
+    """Return the context of the next epoch, in which any schedule has advanced by `amount`."""
     layout = context.reading.layout
     scheduled = [key for key, recipe in layout.recipes.items() if recipe.later]
     balances = {key: Balance((layout.balances or {}).get(key, Balance()).position + amount) for key in scheduled}
@@ -163,7 +163,7 @@ def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[in
 
 
 def _ending_at(passes: dict[str, np.ndarray], given: Counter[str], mixture: Mixed, lanes: int) -> dict[str, np.ndarray]:
-    """The same curves, scaled to end on the rows that were counted."""
+    """Scale each source's curve of passes so that it ends at the rows that were counted."""
     scaled = dict(passes)
     for name, plan in mixture.plans.items():
         if (size := total([plan.count(lane, lanes) for lane in range(lanes)])) and passes[name][-1]:

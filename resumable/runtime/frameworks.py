@@ -1,7 +1,7 @@
-"""Noticing a framework that reads our data in a way that would be wrong without any error.
+"""Detects frameworks that would silently read the data incorrectly.
 
-They offer no hook to a dataset, and we patch nothing. So the only sign of them is the stack of the call that
-reaches us, which a forked worker inherits.
+They offer no hook to a dataset, and `resumable` patches nothing. The only evidence is therefore the call stack, which a
+forked worker inherits.
 """
 
 import sys
@@ -19,6 +19,7 @@ _ACCELERATE = (
 
 
 def refusal_of_callers(world_size: int) -> str | None:
+    """Return an error message if Accelerate's or Lightning's own loader is on the call stack."""
     # Without this function's own frame, which would form a cycle and keep its callers' variables alive.
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
     if any(_module(frame) == "accelerate.data_loader" for frame in frames):
@@ -39,7 +40,7 @@ def refusal_of_callers(world_size: int) -> str | None:
 
 
 def refusing(message: str) -> Iterator[Any]:
-    """An iterator that raises at the first batch. Lightning would hide an error from `iter()` behind its own."""
+    """Return an iterator that raises at the first batch. Lightning would hide an error from `iter()` behind its own."""
     raise ResumableError(message)
     yield
 
@@ -61,7 +62,10 @@ def offer_members_to_fabric(loader: object, epoch_of_next_pass: Callable[[], int
 
 
 def refuse_sharded_fabric_save() -> None:
-    """Fabric's sharded `load` never calls `load_state_dict`. Only the caller of `state_dict` shows such a save."""
+    """Raise if Fabric is saving a sharded checkpoint, since its `load` would never call `load_state_dict`.
+
+    Fabric has no hook for that, so this inspects the caller of `state_dict`.
+    """
     frame = sys._getframe(2)
     if ".strategies." not in _module(frame) or "fabric" not in _module(frame):
         return

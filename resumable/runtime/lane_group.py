@@ -1,4 +1,4 @@
-"""Runs some lanes, in whichever process it is made."""
+"""Runs a group of lanes in the current process, which is a worker or the training process."""
 
 from collections.abc import Mapping
 from time import perf_counter
@@ -15,7 +15,7 @@ SECONDS_BETWEEN_PROFILES = 0.005
 
 
 class Seconds(dict[str, float]):
-    """Seconds, by the name of a stage."""
+    """The seconds spent in each stage, by the stage's name."""
 
     def add(self, more: Mapping[str, float] | None) -> None:
         for name, seconds in (more or {}).items():
@@ -41,7 +41,7 @@ class Task(NamedTuple):
 
 
 class Round(NamedTuple):
-    """One batch from each live lane, and the warnings that making them raised."""
+    """One batch from each unfinished lane, and the warnings that were raised while making them."""
 
     batches: list[LaneBatch]
     notices: list[Notice]
@@ -94,7 +94,10 @@ class LaneGroup:
         return Round(made, self._collector.drain(), self._pop_seconds())
 
     def _pop_seconds(self) -> dict[str, float] | None:
-        """The profile since the last call, or None if that was just now. It costs more than a quick round."""
+        """Return the profile since the last call, or None if that call was recent.
+
+        Profiling costs more than a fast round.
+        """
         if self._live and perf_counter() - self._popped_at < SECONDS_BETWEEN_PROFILES:
             return None
         self._popped_at = perf_counter()

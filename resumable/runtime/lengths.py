@@ -1,4 +1,4 @@
-"""A loader's steps, where its rows are counted without reading them."""
+"""Counts a loader's steps, for sources whose rows can be counted without reading them."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,10 @@ from resumable.streams.lane import rows_of_lane
 
 
 def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) -> int:
-    """In this epoch. After a change it is an upper bound, as the lanes' shares are then not known."""
+    """Return the remaining steps of this epoch.
+
+    After a change it is an upper bound, since the lanes' shares are unknown.
+    """
     position = control.current_position()
     ranks = control.group.world_size
     lanes = max(control.options.lanes or 0, len(position.cursors))
@@ -21,7 +24,7 @@ def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) ->
 
 
 def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
-    """This rank's steps in an epoch, after each lane has yielded so many rows."""
+    """Return this rank's steps in an epoch, not counting the rows that each lane has already yielded (`given`)."""
     batches = []
     spec = control.runtime.positions.spec_at(control.current_position())
     lanes = control.state(control.current_position()).lanes

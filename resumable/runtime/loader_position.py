@@ -1,4 +1,4 @@
-"""Where a loader stands, and the position that its state holds."""
+"""A loader's current position, and the position that its state saves."""
 
 import threading
 from collections.abc import Mapping
@@ -28,10 +28,10 @@ LEAST_UNCHOSEN_SEED = 1 << 32  # in a script that sets no seed, torch's has 64 r
 
 
 class LoaderPosition:
-    """The part of a `LoaderControl` that reads no data and talks to no other rank.
+    """The part of a `LoaderControl` that reads no data and involves no other rank.
 
-    Any thread may call any method. One that moves the position takes `moving`, and so waits for a fetch that is under
-    way. Saving, acknowledging and `set_weights` do not wait. `moving` is acquired before the acknowledgements' lock.
+    Any thread may call any method. A method that moves the position acquires `moving`, and so waits for a running
+    fetch. Saving, acknowledging and `set_weights` do not wait. `moving` is acquired before the acknowledgements' lock.
     """
 
     def __init__(self, runtime: DatasetRuntime, options: LoaderOptions) -> None:
@@ -87,7 +87,7 @@ class LoaderPosition:
         return self._position
 
     def position_to_save(self) -> Position:
-        """The position from which a resume continues. It lies before the oldest batch that waits."""
+        """Return the position from which a resume continues. It is before the oldest unacknowledged batch."""
         self.choose_seed()
         with self.acknowledgements.lock:
             current = self._position
@@ -110,7 +110,7 @@ class LoaderPosition:
         return self.runtime.positions.spec_at(self._position).plan.traits.maybe_endless
 
     def step_of(self, position: Position) -> int:
-        """The steps yielded or skipped."""
+        """Return the number of steps yielded or skipped at this position."""
         return position.step + -(-position.to_skip // self.group.world_size)
 
     def state(self, position: Position) -> State:
@@ -124,7 +124,8 @@ class LoaderPosition:
     def move_to(self, position: Position) -> None:
         """Go to this position.
 
-        That ends the open pass, forgets the batches that wait, and overrules an earlier `set_epoch` on the dataset.
+        This ends the open pass, forgets the unacknowledged batches, and overrides an earlier `set_epoch` on the
+        dataset.
         """
         with self.moving:
             self.end_pass()
@@ -233,7 +234,7 @@ class LoaderPosition:
         return accept(self.runtime, state, may_lack_rows)
 
     def _completed(self, position: Position) -> Position:
-        """A position to save. One that was held from before the pass's start gets what that start has decided."""
+        """Prepare a position for saving. One from before the pass began gets the layout that the pass then chose."""
         if self._begun and position.layout is self._begun[0] and position is not self._position:
             return position._replace(layout=self._begun[1])
         return position
@@ -242,7 +243,7 @@ class LoaderPosition:
         self.move_to(self.runtime.positions.adopt(stock))
 
     def continue_from(self, other: "LoaderPosition") -> None:
-        """Take over from another loader of the same data."""
+        """Take over the position of another loader of the same data."""
         self.move_to(other._position)
         self._loaded_lanes = other._loaded_lanes
 
@@ -271,13 +272,13 @@ class LoaderPosition:
         return seed, purpose, epoch, step, self.group.rank, *position.layout.value.root_path
 
     def step_key(self, ticket: Ticket | None = None) -> Key:
-        """The key that `seed_training` takes for a batch. None is the batch that was fetched last."""
+        """Return the key that `seed_training` takes for a batch. None means the latest batch."""
         position = self._position
         epoch, step = ticket or (position.epoch, position.step)
         return self._key("step", epoch, step)
 
     def worker_seed(self) -> int:
-        """A seed for the random values that no key covers, such as those on the threads of a `map`."""
+        """Return a seed for the random values that no key covers, such as those on the threads of a `map`."""
         return seed_from(self._key("workers", self._position.epoch, self._position.step))
 
     def _continue_at(self, position: Position) -> None:
@@ -298,7 +299,7 @@ class LoaderPosition:
         self._amend(self._position)
 
     def _weight_change(self, weights: Weights) -> WeightChange:
-        # Steps that a resume has yet to pass over were trained on under the weights of then.
+        # Steps that a resume has yet to pass over were trained on with the earlier weights.
         epoch, step = max((self._position.epoch, self._position.step), self._last_done_ahead())
         return WeightChange(epoch, step, weights)
 

@@ -1,4 +1,4 @@
-"""Whether a loaded state fits a dataset, and what `on_change` makes of one that does not."""
+"""Decides whether a loaded state fits a dataset, and applies `on_change` if it does not."""
 
 from itertools import islice
 
@@ -16,7 +16,7 @@ from resumable.support.garbage import without_garbage_collection
 
 @without_garbage_collection()
 def accept(runtime: DatasetRuntime, state: State, may_lack_rows: bool = False) -> Position:
-    """The position to continue from. Under "continue" it may still need `apply_change`."""
+    """Validate a state, and return the position to continue from. Under "continue" it may still need `apply_change`."""
     position = runtime.positions.completed(state.position, continues=runtime.on_change == "continue")
     saved = position.layout.value
     if changed := hub_files.changed_file(saved.hub_files, runtime.positions.spec_at(position).names.hub_blobs):
@@ -61,7 +61,7 @@ def _without_rows(position: Position) -> Position:
 
 
 def _remedy(runtime: DatasetRuntime, state: State) -> str:
-    """What to do about a state that does not fit. It names "continue" only where that would work."""
+    """Return advice for a state that does not fit. It mentions "continue" only if that would work."""
     saved = state.position.layout.value
     try:
         runtime.positions.compare(runtime.positions.completed(state.position, continues=True).layout.value)

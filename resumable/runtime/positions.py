@@ -23,7 +23,7 @@ from resumable.support import diagnostics
 
 
 class Positions:
-    """Works out positions, and keeps none of its own. So a dataset and all its loaders can share it."""
+    """Computes positions without storing any, so that a dataset and all its loaders can share one instance."""
 
     def __init__(self, builds: Builds, on_change: OnChange, announcer: diagnostics.Announcer) -> None:
         self._builds = builds
@@ -36,7 +36,7 @@ class Positions:
         return self._builds.for_run(position.layout.value).spec
 
     def start_of(self, epoch: int, run: Position | None = None) -> Position:
-        """The start of an epoch, in a fresh run or in the run that `run` belongs to."""
+        """Return the start of an epoch, in a fresh run or in the run that the position `run` belongs to."""
         if not run:
             return Position(self._written, epoch)
         old = run.layout.value
@@ -53,7 +53,7 @@ class Positions:
         return Position(self._written if layout == self._written.value else WrittenLayout(layout), epoch)
 
     def source_names(self, position: Position) -> list[str]:
-        """The names of the sources, with any that the next pass will add by a change."""
+        """Return the names of the sources, including any that a change at the next pass will add."""
         saved = position.layout.value
         if not self.needs_change(position, len(position.cursors)):
             return saved.source_names
@@ -61,7 +61,7 @@ class Positions:
         return self._builds.for_run(saved).layout._replace(earlier_names=earlier).source_names
 
     def layout_for(self, run: Layout) -> Layout:
-        """The dataset's layout, under the order rules that this run follows."""
+        """Return the dataset's layout under the order rules of this run."""
         return self._builds.layout_in(order_id(run))
 
     def with_sizes(self, position: Position, lanes: int, share: Share = run_here) -> Position:
@@ -92,7 +92,7 @@ class Positions:
         }
 
     def completed(self, position: Position, continues: bool) -> Position:
-        """The same position, with any part of its layout that only the dataset can supply."""
+        """Fill in any part of an old state's layout that only the dataset can supply."""
         layout = position.layout.value
         build = self._builds.for_run(layout)
         return format1_layout.completed(position, self.layout_for(layout), build.source, build.spec.plan, continues)
@@ -102,19 +102,19 @@ class Positions:
             f'{cause} The data starts afresh, at the beginning of epoch {position.epoch} (on_change="restart").'
         )
         fresh = self.start_of(position.epoch)
-        # The run's counts go on, as the model's do.
+        # The run's totals continue, as the model's do.
         return fresh._replace(
             layout=WrittenLayout(carried_over(position, fresh.layout.value)._replace(last_epoch=None))
         )
 
     def adopt(self, stock: StockState) -> Position:
-        """The position for another library's state, which can only tell which epoch to start."""
+        """Return the position for another library's state. Such a state only tells which epoch to start."""
         if self._on_change != "restart":
             raise stock.refusal()
         return self.restart(self.start_of(stock.epoch), stock.cause)
 
     def can_get_past(self, error: BaseException) -> bool:
-        """Whether `on_change` has an answer to what a resume has found."""
+        """Whether `on_change` can handle this error, which a resume has raised while reading."""
         if self._on_change == "continue":
             return isinstance(error, OtherRowsError)
         return self._on_change == "restart" and isinstance(error, DataChangedError)
@@ -141,7 +141,7 @@ class Positions:
     def apply_change(
         self, position: Position, lanes: int, share: Share = run_here, found: Sequence[str] = ()
     ) -> Position:
-        """The same point under the dataset as it is now. `found` are the changes that only reading has shown."""
+        """Translate a position to the dataset as it is now. `found` lists changes that only reading has revealed."""
         build = self._builds.for_run(position.layout.value)
         comparison = self.compare(position.layout.value)
         comparison.changes.extend(found)
@@ -153,13 +153,13 @@ class Positions:
         return position
 
     def fits(self, position: Position) -> bool:
-        """Whether this is a position in the very same data, with no edit."""
+        """Whether this position belongs to exactly the same data, without any edit."""
         saved = self.completed(position, continues=False).layout.value
         current = self.layout_for(saved)
         return not difference(saved, current) and not is_edited(saved.settings, current.settings)
 
     def shares_rows_with(self, position: Position) -> bool:
-        """Whether some source of this position's dataset is here too, with the same order and some of its files."""
+        """Whether this dataset and the position's share a source, with the same order and some of the same files."""
         try:
             carried = self.compare(self.completed(position, continues=True).layout.value).carried.values()
         except StateMismatchError:
@@ -168,5 +168,5 @@ class Positions:
         return any(len(after.removed) < before.files for before, after in tables)
 
     def compare(self, saved: Layout) -> Comparison:
-        """The differences from a saved layout. Raises unless on_change="continue" can follow them."""
+        """Return the differences from a saved layout. Raises unless on_change="continue" supports all of them."""
         return compare(saved, self._builds.for_run(saved).layout, self._builds.for_run(saved).spec.plan)

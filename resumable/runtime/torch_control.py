@@ -1,4 +1,4 @@
-"""What the loaders over a sampler and over the user's `IterableDataset` share: torch's way of choosing seeds."""
+"""The base of the loaders over a sampler and over the user's `IterableDataset`. It chooses seeds as torch does."""
 
 import torch
 
@@ -8,7 +8,7 @@ from resumable.support import diagnostics
 
 
 class TorchControl(LoaderControl):
-    """A run's seed is the first value that torch's DataLoader would draw. Later epochs derive theirs from it."""
+    """A run's seed is the first random value that torch's DataLoader would take. Later epochs derive theirs from it."""
 
     def _script_seed(self) -> int:
         seed = self._random_seed()

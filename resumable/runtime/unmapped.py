@@ -1,6 +1,6 @@
-"""A pipeline that stands where another does at every step, without mapping or decoding the rows.
+"""A copy of a pipeline that has the same position at every step, but does not map or decode the rows.
 
-It is for passing over steps whose batches nobody looks at. A map stays if anything above it reads its rows' values.
+`skip_steps` and `resumable show` use it to skip batches. A map is kept if any later stage reads its results.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ from resumable.streams.stages.threaded import Threaded
 
 
 def unmapped(spec: PipelineSpec) -> PipelineSpec:
-    """Where bad rows may be skipped, only the real functions can tell which rows are yielded."""
+    """Return that copy. With `max_bad_rows`, the real functions stay, since they decide which rows are skipped."""
     return replace(spec, plan=spec.plan if spec.max_bad_rows else _unmapped(spec.plan), saves_rows=False)
 
 
@@ -43,14 +43,14 @@ class _Blank(RowDecoder):
 
 
 class _Unfetched(PassingOn, is_stateless=True):
-    """Stands for a `Chunked` plan, which also opens at the cursor of the plan beneath it."""
+    """Replaces a `Chunked` plan. Like that plan, it also accepts the cursor of the plan beneath it."""
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
         return Decoded(self.inner, _Blank()).open(context, cursor.at if isinstance(cursor, ChunksCursor) else cursor)
 
 
 class _Idle:
-    """Stands for a stage that keeps each row, in blocks of the same size."""
+    """Replaces a stage that keeps every row. It uses the same block size."""
 
     batch_rows = 1
     keeps_count = never_adds_rows = True
@@ -75,7 +75,7 @@ def _idle_at_end(stages: Sequence[Stage]) -> list[Stage]:
 
 @singledispatch
 def _unmapped(plan: Plan) -> Plan:
-    """A plan that has no function here may read its rows' values, so it stays as it is, with all beneath it."""
+    """Strip the maps from a plan. A plan without a registered function may read its rows, so it stays unchanged."""
     return plan
 
 

@@ -1,10 +1,10 @@
-"""Calls of `set_weights` from another thread than the one that fetches the batches."""
+"""Calls of `set_weights` from a thread other than the one that fetches the batches."""
 
 from resumable.order.recipes import Weights
 
 
 class WeightRequests:
-    """Calls that wait for the fetching thread to apply them between two steps.
+    """Queues calls until the fetching thread applies them between two steps.
 
     The fetching threads of two ranks are at different steps when their training loops make the same call. So each rank
     reports its `count` with every round, and a call applies once all ranks have reported it.
@@ -24,7 +24,7 @@ class WeightRequests:
         return self._requests[-1] if self._requests else None
 
     def pop(self, agreed_count: int) -> Weights | None:
-        """The weights to apply now that every rank has made `agreed_count` calls."""
+        """Return the weights to apply, now that every rank has made `agreed_count` calls."""
         due = max(0, len(self._requests) - (self.count - agreed_count))
         weights = self._requests[due - 1] if due else None
         del self._requests[:due]

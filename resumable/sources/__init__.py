@@ -1,4 +1,4 @@
-"""From what the user wraps to a plan. A library's adapter is imported only when its dataset is met."""
+"""Converts the user's source to a plan. A library's adapter is imported only when one of its datasets is wrapped."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -34,7 +34,10 @@ def adapt(source: Any, options: Options) -> Source:
 
 
 def described(source: Any) -> Any:
-    """A stand-in whose `describe` lists the stages of a `datasets` stream. Any other source is returned as it is."""
+    """Return an object whose `describe` lists the stages of a `datasets` stream.
+
+    Other sources are returned unchanged.
+    """
     is_pipeline = is_stream(source) and type(source).__module__.startswith("datasets.")
     return import_module("resumable.sources.huggingface.outline").Outline.of(source) if is_pipeline else source
 

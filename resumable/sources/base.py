@@ -1,4 +1,4 @@
-"""What every kind of source is turned into."""
+"""The types that every adapter takes and returns."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,7 +20,7 @@ ShardedBy = Literal["ranks", "workers", "both", "none"]
 
 @dataclass(frozen=True)
 class Options:
-    """The user's choices. None follows the source."""
+    """The user's options for a source. None means the source's own setting."""
 
     shuffle_buffer: int | None = None
     seed: int | None = None
@@ -35,18 +35,18 @@ class Options:
         return default if self.seed is None else self.seed
 
     def shuffle(self, buffer: int = 0, seed: int = 0, open_shards: int = USUAL_OPEN_SHARDS) -> Shuffle | None:
-        """The shuffle to use, given the source's own."""
+        """Return the shuffle to use. The arguments are the source's own settings, which these options override."""
         buffer = buffer if self.shuffle_buffer is None else self.shuffle_buffer
         chosen = self.open_shards is not None or open_shards != USUAL_OPEN_SHARDS
         return Shuffle(buffer, self.seed_or(seed), self.open_shards or open_shards, chosen) if buffer else None
 
     def retrier(self) -> Retrier:
-        """For what is read while the source is wrapped."""
+        """Return a retrier for the requests that are made while the source is being wrapped."""
         return Retrier(self.retry_timeout, logs=True)
 
 
 class Appended(NamedTuple):
-    """How many files and stages a source has at its end that it did not have under some earlier settings."""
+    """The numbers of files and stages that have been appended to a source since some earlier settings."""
 
     files: int = 0
     stages: int = 0
@@ -61,7 +61,7 @@ class OwnEpoch(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """What an adapter makes of the user's source: a plan, and what a state records of it."""
+    """The result of an adapter: a plan, and the description of it that a state records."""
 
     plan: Plan
     seed: int
@@ -69,7 +69,7 @@ class Source:
     settings: Settings
     stated_ranks: tuple[int, int] | None = None  # the rank and world size that the source was split for
     epochs: tuple[OwnEpoch, ...] = ()
-    # Each is called before a pass, and raises if the user has since steered the source in a way that we cannot follow.
+    # Each is called before a pass, and raises if the user has since changed the source in an unsupported way.
     watches: tuple[Callable[[], None], ...] = ()
     doubts: tuple[str, ...] = ()  # why its rows may be wrong: see `refuses_doubtful_rows`
     appended_since: Callable[[Settings], Appended | None] | None = None
@@ -90,16 +90,16 @@ class SourceSpec:
         raise NotImplementedError
 
     def with_leaves(self, change: Callable[[Any], Any]) -> Any:
-        """The same steps and mixtures, over `change(source)` for each source at the bottom."""
+        """Return the same steps and mixtures, with each innermost source replaced by `change(source)`."""
         return change(self)
 
     def each_alone(self) -> Iterator[tuple[str | None, Any]]:
-        """Each source that is mixed beneath it, by its name in an `Origin`, with all the steps that lie above it."""
+        """Yield each mixed source with its name in an `Origin`, and with all the steps above it."""
         yield None, self
 
 
 def shuffle_settings(seed: int, shuffle: Shuffle | None, source: Contents) -> Settings:
-    """The settings of a source that goes through a shuffle buffer, or could."""
+    """Return the settings of a source that supports a shuffle buffer."""
     if not shuffle:
         return Settings(seed, source, 0, 1, False)
     return Settings(seed, source, shuffle.buffer, shuffle.open_shards, not shuffle.strict, STRATA)
@@ -152,7 +152,7 @@ def length_of(sized: Any) -> int | None:
 
 
 def announce_epoch(targets: Iterable[Any], epoch: int) -> None:
-    """Call `set_epoch` on those of the user's datasets or samplers that have it."""
+    """Call `set_epoch` on each of the user's datasets or samplers that has this method."""
     for target in targets:
         if hasattr(target, "set_epoch"):
             target.set_epoch(epoch)

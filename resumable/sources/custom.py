@@ -56,7 +56,7 @@ class CustomShards(SourceSpec):
 
 
 def _file(path: str, name: names.ShardName) -> tuple[str, str]:
-    """The `Shard.file` of a shard that is one string. A query tells it apart only where its name has one."""
+    """Return the `Shard.file` of a shard that is one string. A URL's query counts only if the shard's name has one."""
     if name.recorded != name.shown or not name.earlier:
         return path, ""
     return without_credentials(path), name.shown.partition("?")[2] if "://" in path else ""
@@ -81,7 +81,10 @@ class _CustomShard(Shard):
         return generated.chunks_of(self._rows(first, request), request, first)
 
     def _rows(self, first: int, request: Request) -> Iterator[Any]:
-        """It is a generator, so that the call of `read` is seeded too."""
+        """Yield the rows from `first` on.
+
+        This is a generator, so that the call of `read` runs under the seeded RNGs too.
+        """
         if not first:
             yield from self._read(self._shard, 0)
             return

@@ -17,14 +17,14 @@ from resumable.streams.rows.sampling import SAMPLE_KEY, WAY_THROUGH, Sampler
 from resumable.streams.rows.views import detached
 from resumable.streams.shards.shard import UNCHECKED, Chunk, Request
 
-ROWS_AT_ONCE = 64  # part of the state format: the RNGs are seeded once for so many
+ROWS_AT_ONCE = 64  # part of the state format: the RNGs are seeded once for this many rows
 SECONDS_A_CHUNK = 0.002  # rows that take longer to make are large, or costly, and are not read ahead
 SAMPLED_ROWS = 16
 SAMPLED_SHARDS = 4
 
 
 def chunks_of(rows: Iterator[Any], request: Request, first: int = 0) -> Iterator[Chunk]:
-    """`first` is the number of the first row, and a multiple of `ROWS_AT_ONCE`.
+    """Group rows into chunks. `first` is the number of the first row, and a multiple of `ROWS_AT_ONCE`.
 
     A chunk that needs no digest may end early, so that few large rows are in memory. The RNG states are then kept for
     the next chunk. No row depends on where a chunk ends.
@@ -60,7 +60,7 @@ def _digest(rows: list[Any], request: Request) -> int:
 
 
 class FirstRows(Sampler):
-    """Samples the first rows of a generator's first shards, from the name of each and a function that starts it."""
+    """Samples the first rows of a generator's first shards. Each shard is a name and a function that starts it."""
 
     may_consume = True
 
@@ -91,7 +91,7 @@ class FirstRows(Sampler):
 
 
 def _first_rows(starts: Sequence[Callable[[], Iterable[Any]]]) -> tuple[Reading, tuple[int, ...]]:
-    """The rows, and how many of them each shard yielded."""
+    """Read the first rows of each shard. Return their hashes, and the number of rows from each shard."""
     reading = Reading()
     counts: list[int] = []
     with seeded(SAMPLE_KEY):

@@ -61,7 +61,7 @@ def _require_size(dataset: Any, size: int) -> None:
 
 
 def stored_samples(dataset: Any) -> tuple[Sample, ...]:
-    """What can be compared of a dataset without running the user's code."""
+    """Sample the parts of a dataset that can be compared without running the user's code."""
     if type(dataset) in (list, tuple):
         stride = 1 + len(dataset) // MOST_ROWS_HASHED
         return (sample_of(Reading(dataset[::stride]), is_whole=stride == 1),)
@@ -74,7 +74,7 @@ def stored_samples(dataset: Any) -> tuple[Sample, ...]:
 
 
 class Indices(Shard):
-    """Its rows are places in the epoch's order, and each contains the index that comes there."""
+    """A shard whose rows are the dataset's indices, in the epoch's order."""
 
     name = "dataset"
     seekable = True
@@ -104,7 +104,7 @@ class Indices(Shard):
 
 
 class ByIndex(RowDecoder):
-    """Asks the dataset for a whole batch at once if it can give that, as torch's DataLoader does."""
+    """Loads rows by index. Like torch's DataLoader, it uses `__getitems__` if the dataset has that."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset

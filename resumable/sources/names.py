@@ -29,7 +29,7 @@ def location(value: Any) -> str | None:
 
 
 def relative(locations: list[str]) -> list[str]:
-    """Without the folder that all share."""
+    """Remove the folder that all these locations share."""
     paths = list(map(without_query, locations))
     folder = len(common_root(paths))
     return [path[folder:] for path in paths]
@@ -76,7 +76,7 @@ def _joined_pairs(pairs: list[tuple[str, str]]) -> str:
 
 
 def _as_text(text: str) -> str:
-    """As `describe` gives a string that is not to be shortened."""
+    """Format a string as `describe` does, without shortening its path."""
     return _bounded(text.rpartition("::")[2] or text)
 
 
@@ -113,7 +113,7 @@ def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any
 def describe_arguments(
     lists: Mapping[str, list[Any]], places: Sequence[int], rules: Rules, plain: Callable[[Any], Any]
 ) -> list[ShardName]:
-    """As `describe_all`, for shards that each get `{name: values[place : place + 1]}` from some lists."""
+    """Like `describe_all`, for shards that each get `{name: values[place : place + 1]}` from some lists."""
 
     def name_of(place: int, plain: Callable[[Any], Any], shorten: Shorten) -> str:
         pairs = []
@@ -183,7 +183,7 @@ class _Naming:
 
 @lru_cache
 def _is_private_key(key: Any) -> bool:
-    """A field named "key" usually names an object in a store, unlike a URL's parameter of that name."""
+    """Whether a field is a credential. A field named "key" usually names an object in a store, so it is not."""
     return isinstance(key, str) and key != "key" and (is_credential(key) or key.lower() in ("headers", "cookies"))
 
 

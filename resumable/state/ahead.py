@@ -8,7 +8,7 @@ Ticket = tuple[int, int]  # a step's epoch, and `loader.step` after it
 
 
 class DoneSteps(NamedTuple):
-    """Steps in a row that a resume passes over, since they were acknowledged or skipped."""
+    """Consecutive steps that a resume skips, since they were acknowledged or skipped before."""
 
     epoch: int
     first: int

@@ -33,7 +33,7 @@ _Reader = Callable[[Any, Buffers | None], Any]
 
 @cache
 def _defaults(kind: Any) -> dict[str, Any]:
-    """Of the fields that are written, by their names."""
+    """Return the default of each field that is written, by name."""
     if issubclass(kind, tuple):
         return {name: kind._field_defaults.get(name, dataclasses.MISSING) for name in kind._fields}
     return {field.name: field.default for field in dataclasses.fields(kind) if field.metadata != UNWRITTEN}
@@ -58,7 +58,7 @@ class Writer:
         self._references = 0
 
     def write(self, value: Any) -> tuple[str, Buffers]:
-        """The text, and the saved rows that it refers to by number and checksum."""
+        """Return the value's text, and the saved rows that the text refers to by number and checksum."""
         text = self._text_of(value)
         buffers = tuple(self._buffers)
         self._buffers = []
@@ -98,7 +98,7 @@ class Writer:
         return f"[{','.join([tag, *parts] if tag else parts)}]"
 
     def _record(self, record: Record) -> str:
-        """A record's text. It is kept, since most of a lane's cursor is the same from one batch to the next."""
+        """Return a record's text. The text is cached, since most of a lane's cursor stays the same between batches."""
         references = self._references
         text = self._list_of_fields(record)
         if record.compresses:
@@ -162,7 +162,7 @@ def _reporting_damage(kind: type) -> Iterator[None]:
 
 
 def checked(value: Any, kind: type) -> Any:
-    """The value, if it is of this type. A compressed list is unpacked."""
+    """Return the value if it has this type, and raise otherwise. A compressed list is unpacked."""
     if kind is list and type(value) is dict and list(value) == ["z"]:
         value = unpack(value["z"])
     if type(value) is not kind:
@@ -183,7 +183,7 @@ def _read_number(value: Any, _: Buffers | None) -> float:
 
 
 def read_cursor(value: Any, buffers: Buffers | None = ()) -> Cursor:
-    """From the parsed text of any kind of cursor."""
+    """Build a cursor of any kind from its parsed JSON."""
     if isinstance(value, Cursor):
         return value
     values = checked(value, list)

@@ -23,14 +23,14 @@ class Cursor(Record):
 
     @classmethod
     def expect(cls, cursor: Record | None) -> Self | None:
-        """The same cursor, if it is of this kind."""
+        """Return the cursor, after checking that it is None or of this class."""
         if cursor is None or isinstance(cursor, cls):
             return cursor
         raise damaged(f"a {type(cursor).__name__} stands where a {cls.__name__} belongs")
 
     @classmethod
     def find(cls, cursor: "Cursor | None") -> Self | None:
-        """The first cursor of this kind, from the given one down to where the tree branches."""
+        """Return the first cursor of this class, searching inward from `cursor` until the tree branches."""
         while cursor is not None and not isinstance(cursor, cls):
             cursor = cursor.inner
         return cursor
@@ -58,17 +58,17 @@ class Cursor(Record):
         return inner.rows_before if inner else 0
 
     def fraction(self) -> float:
-        """About how much of the lane's share is behind it. It serves progress bars, and never the order."""
+        """Estimate the consumed fraction of the lane's share. It is used for progress, and never affects the order."""
         inner = self.inner
         return inner.fraction() if inner else 0.0
 
     def repetition(self) -> int:
-        """The part in which the outermost sequence stands, or 0 if there is none."""
+        """Return the current part of the outermost sequence, or 0 if there is none."""
         inner = self.inner
         return inner.repetition() if inner else 0
 
     def endless_parts(self) -> tuple[int, ...]:
-        """The repetition in which each sequence without an end stands, from the outermost in."""
+        """Return the current repetition of each endless sequence, from the outermost inward."""
         inner = self.inner
         return inner.endless_parts() if inner else ()
 
@@ -83,9 +83,9 @@ class Cursor(Record):
             yield from child.walk()
 
     def rewound(self) -> tuple["Cursor", int]:
-        """The cursor at the start of all that was read ahead, and how many rows were yielded since then.
+        """Return the cursor at the start of everything that is buffered, and the number of rows yielded since then.
 
-        A change goes back there when it has to do without a file that was open.
+        A change goes back there when a file that was open has been removed.
         """
         name = self._inner_field()
         if not name:
@@ -109,7 +109,7 @@ class Cursor(Record):
         return self, 0
 
     def exhausted_sources(self) -> tuple[str, ...]:
-        """The keys of the sources that could end the epoch, and of which this lane has yielded its whole share."""
+        """Return the keys of the sources that could end the epoch, and whose share this lane has exhausted."""
         inner = self.inner
         return inner.exhausted_sources() if inner else ()
 

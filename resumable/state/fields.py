@@ -28,7 +28,7 @@ _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 
 
 def fields_of(row: Any) -> Mapping[Any, Any]:
-    """A row's values by name. Dicts, tuples and objects are opened, and their fields get names such as "graph.x"."""
+    """Return a row's values by name. Nested dicts, tuples and objects are flattened, with names such as "graph.x"."""
     if type(row) is dict and len(row) <= MOST_FIELDS and _PLAIN_TYPES.issuperset(map(type, row.values())):
         return row
     fields: dict[str, Any] = {}
@@ -118,7 +118,7 @@ def _summary_of_image(image: Any) -> str:
 
 
 def shown(name: Any, value: Any) -> str:
-    """The start of a field's value, for a message. A state stores it, so it contains no credential."""
+    """Return the start of a field's value for a message. A state stores the text, so credentials are removed."""
     if is_credential(str(name).rpartition(".")[2]):
         return "..."
     text = without_credentials(value[:LONGEST_PATH]) if isinstance(value, str) else _summary(value).lstrip("0123456789")

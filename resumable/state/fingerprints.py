@@ -20,7 +20,7 @@ _OFFSETS = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.
 
 
 def short(hasher: Any) -> int:
-    """Never 0, which stands for no digest."""
+    """Shorten a hash to `DIGEST_BITS`. The result is never 0, which means "no digest"."""
     return cast(int, hasher.intdigest() % ((1 << DIGEST_BITS) - 1) + 1)
 
 
@@ -63,7 +63,7 @@ def _add_array(hasher: Any, array: pa.Array) -> None:
 
 
 def rows_digest(rows: list[Any], sampled_text: Callable[[str | bytes], object]) -> int:
-    """Of a sample of the plain values in the first, middle and last row."""
+    """Return a digest of some plain values in the first, middle and last row."""
     chosen = [rows[row] for row in sorted({0, len(rows) // 2, len(rows) - 1})] if rows else []
     text = repr([_sample(row, sampled_text) for row in chosen])
     return bytes_digest(text.encode("utf-8", "backslashreplace"))

@@ -11,7 +11,7 @@ class Given(NamedTuple):
     `Given(2, b"\\x40", ((2, 5),))` says that rows 0, 1 and 3 were fully read, and row 2 up to its fifth token.
     """
 
-    leading: int = 0  # the first so many rows
+    leading: int = 0  # the number of leading rows that are fully consumed
     bits: bytes = b""  # and those of the following rows whose bit is set
     partly: tuple[tuple[int, int], ...] = ()  # a row's number, and how many of its tokens
     last: int = 0  # the `row_mark` of the last of these rows, by which a resume notices a shift; 0 is unknown
@@ -25,12 +25,12 @@ def given_from(whole: np.ndarray, partly: dict[int, int], last: int = 0) -> Give
 
 
 def marked(given: Given, last: int) -> Given:
-    """With the mark of its last row, if it has any row."""
+    """Add the mark of the last consumed row, unless the set is empty."""
     return given if given == Given() else given._replace(last=last)
 
 
 def flags(given: Given) -> np.ndarray:
-    """Whether each row was fully read, up to the last that was yielded at all."""
+    """Return a mask of the fully consumed rows, up to the last row that was consumed at all."""
     if not given.bits and not given.partly:  # as for each source of a large mixture, at a resume
         return np.ones(given.leading, bool)
     bits = np.unpackbits(np.frombuffer(given.bits, np.uint8)).astype(bool)
@@ -39,7 +39,7 @@ def flags(given: Given) -> np.ndarray:
 
 
 def divide(given: Given, rows: int) -> tuple[Given, Given]:
-    """What is yielded of the first so many rows, and of those after them."""
+    """Split the set into its first `rows` rows and the rows after them."""
     whole = flags(given)
     first = given_from(whole[:rows], {row: tokens for row, tokens in given.partly if row < rows})
     then = given_from(whole[rows:], {row - rows: tokens for row, tokens in given.partly if row >= rows}, given.last)
@@ -47,9 +47,9 @@ def divide(given: Given, rows: int) -> tuple[Given, Given]:
 
 
 def combine(first: Given, then: Given) -> Given:
-    """The rows that are in either set. `then` numbers only the rows that `first` leaves.
+    """Return the union of two sets. `then` numbers only the rows that `first` leaves.
 
-    The tokens of a partly given row count from its own start in both.
+    In both sets, the tokens of a partly consumed row are counted from that row's start.
     """
     before = flags(first)
     after = flags(then)

@@ -13,7 +13,7 @@ def packed(blobs: Mapping[str, str]) -> bytes:
 
 
 def changed_file(saved: bytes, blobs: Mapping[str, str]) -> str | None:
-    """A file that the state knew with other contents."""
+    """Return the name of a file whose contents differ from those in the state, if there is one."""
     starts = range(0, len(saved), NAME_BYTES + BLOB_BYTES)
     known = {saved[at : at + NAME_BYTES]: saved[at + NAME_BYTES : at + NAME_BYTES + BLOB_BYTES] for at in starts}
     for name, blob in blobs.items():

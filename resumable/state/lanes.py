@@ -60,10 +60,10 @@ def stops_beneath(
     through: int = 0,
     last: int = 0,
 ) -> dict[str, LaneStop]:
-    """Where a lane stands in each source and mixture beneath a cursor, after `given` more of that cursor's rows.
+    """Return a lane's position in each source and mixture beneath a cursor, after `given` more rows.
 
-    If rows of the source may have been dropped among those, `through` is the number of its next row.
-    `last` is as in `Given`.
+    If some of those rows may have been dropped, `through` is the number of the source's next row. `last` is as in
+    `Given`.
     """
     stops = cursor.stops(key, mixtures) if cursor else {}
     if given and key in stops:

@@ -29,7 +29,7 @@ class FileGroup(NamedTuple):
 
     start: int
     stop: int
-    own: tuple[int, ...] = ()  # if it was split off another group: the only files whose rows it gives
+    own: tuple[int, ...] = ()  # if it was split off another group: the only files whose rows it yields
     parent: int | None = None
 
 
@@ -46,17 +46,17 @@ class FileTable(NamedTuple):
 
 
 class ReadPieces(NamedTuple):
-    """The pieces that a lane has read from at one address, each cut off where the reading stood."""
+    """The pieces that a lane has read from at one address, each truncated at the lane's position."""
 
     assigned: int  # how many pieces the lane had in all
-    places: tuple[int, ...]  # where each of `pieces` stood among those
+    places: tuple[int, ...]  # the index of each of `pieces` among those
     pieces: tuple[Piece, ...]
 
 
 class Remnant(NamedTuple):
     """What an old lane had read from a source, and not yet yielded, when a change came. That is about one window.
 
-    A new lane yields those rows by running the old lane's stream again, over pieces that end where the reading stood.
+    A new lane yields those rows by running the old lane's stream again, over pieces that end at its position.
     """
 
     lane: int
@@ -72,7 +72,7 @@ class Remnant(NamedTuple):
     absent: tuple[tuple[int, ...], ...] = ()  # those of each table that it does without, even if they return
     groups: tuple[int, ...] = ()  # how many each table listed at the time
     # These three are for a source whose streams keep something for their lane: see `Stream.hand_over`.
-    host: int | None = None  # the lane that must give it; None is any
+    host: int | None = None  # the lane that must yield it; None is any
     unfinished: tuple[str, ...] = ()  # the streams whose input continues in the next segment
     handed: dict[str, Cursor] | None = None  # what earlier segments had handed over, and no stream had yet taken
     verdicts: bytes = b""  # which of those rows its filters had dropped: see `streams.rows.verdicts`
@@ -128,7 +128,7 @@ class SourceLayout(NamedTuple):
 
 
 class LaneStop(NamedTuple):
-    """Where one lane stood in one pass over a source, or in a mixture."""
+    """One lane's position in one pass over a source, or in a mixture."""
 
     at: Cursor | None = None
     given: Given = Given()  # of the rows that follow `at`
@@ -147,7 +147,7 @@ class LaneStop(NamedTuple):
         return self.used + (self.at.rows_before if self.at else 0) + given
 
     def given_through(self, given: Given) -> "LaneStop":
-        """With these rows yielded, which are numbered from the lane's first row of the source."""
+        """Return this stop with these rows consumed. They are numbered from the lane's first row of the source."""
         before = self.at.rows_before if self.at else 0
         if given.leading - before < self.given.leading:
             return self
@@ -157,7 +157,7 @@ class LaneStop(NamedTuple):
 
 @dataclass
 class Dropped(Record, tag="dropped", writes_tag=False):
-    """A source that has left the mixture, as it stood then."""
+    """A source that has been removed from the mixture, with its position at that time."""
 
     layout: SourceLayout
     first: tuple[LaneStop, ...]
@@ -173,10 +173,10 @@ class Change(NamedTuple):
 
 
 class Balance(NamedTuple):
-    """Where a mixture stood at the last change, or at the epoch's start."""
+    """A mixture's position and deficits at the last change, or at the epoch's start."""
 
     position: float = 0  # what the job had yielded in the whole run
-    owed: tuple[dict[str, float], ...] = ()  # to each member, by lane; one entry stands for every lane
+    owed: tuple[dict[str, float], ...] = ()  # each member's deficit, by lane; a single entry applies to every lane
     phases: int = 0  # it goes into the key of the lanes' phases
 
 
@@ -208,7 +208,7 @@ class FinishedEpoch(NamedTuple):
 
 
 class PartialPasses(NamedTuple):
-    """The latest epochs in a row that each ended before a source did."""
+    """The latest consecutive epochs that each ended before a source was exhausted."""
 
     epochs: int = 0
     rows: int = 0  # that a lane took from the source in those, on average
@@ -252,14 +252,14 @@ class Layout(NamedTuple):
 
     @property
     def recipes(self) -> dict[str, Recipe]:
-        """Those of all mixtures, by their key or their `inner_key`."""
+        """The recipes of all mixtures, by their key or their `inner_key`."""
         recipes = {key: mixture.recipe for key, mixture in (self.mixtures or {}).items()}
         for key, source in (self.sources or {}).items():
             recipes |= {inner_key(key, number): recipe for number, recipe in (source.recipes or {}).items()}
         return recipes
 
     def in_run_of(self, other: "Layout") -> "Layout":
-        """This layout, with the choices that another one's run keeps through all its epochs and changes."""
+        """Return this layout with the choices that the run of `other` keeps through all epochs and changes."""
         return self._replace(
             seed=other.seed,
             rank_seeds=other.rank_seeds,
@@ -268,7 +268,7 @@ class Layout(NamedTuple):
         )
 
     def seed_of_rank(self, rank: int) -> int:
-        """A rank that the job has gained gets a seed of its own, unless all the others have the same."""
+        """Return a rank's seed. A newly added rank gets its own seed, unless all other ranks share one."""
         seeds = self.rank_seeds or (self.seed or 0,)
         return seeds[rank % len(seeds)] if len(seeds) == 1 or rank < len(seeds) else seed_from((seeds[0], rank))
 
@@ -278,7 +278,7 @@ class Layout(NamedTuple):
         return ("seed", self.seed) if self.seed else ()
 
     def has_mixture_of(self, other: "Layout") -> bool:
-        """Whether the script gives both the same outermost mixture, so that the same `live_weights` suit both."""
+        """Whether both layouts have the same outermost mixture, so that the same `live_weights` fit both."""
         mixtures = [(layout.mixtures or {}).get("") for layout in (self, other)]
         mine, theirs = (
             mixture and mixture._replace(recipe=mixture.recipe._replace(staggered=True)) for mixture in mixtures
@@ -291,12 +291,12 @@ class Layout(NamedTuple):
 
 
 def key_of_generation(generation: int) -> Key:
-    """A part for every random key, so that each change brings new random values."""
+    """Return the part of every random key that makes each change use new random values."""
     return ("change", generation) if generation else ()
 
 
 def step_into(path: str, name: str | int) -> str:
-    """A key or an address, one step further in."""
+    """Append one step to a key or an address."""
     return f"{path}/{str(name).replace('%', '%25').replace('/', '%2F').replace(REPEATS, '%2A')}"
 
 

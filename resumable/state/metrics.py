@@ -1,4 +1,4 @@
-"""What a job has yielded so far, added up from its lanes' cursors."""
+"""The metrics of a job so far, summed from its lanes' cursors."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,7 +31,8 @@ class Tally:
     shards: Counter[str] = field(default_factory=Counter)  # pieces that are "done", "open" or "waiting"
     overlong_rows: int = 0
     overlong_tokens: int = 0
-    scheduled: dict[str, float] = field(default_factory=dict)  # what each mixture with a schedule in a source has given
+    # The amount yielded by each scheduled mixture inside a source.
+    scheduled: dict[str, float] = field(default_factory=dict)
 
 
 class LaneView(NamedTuple):
@@ -147,7 +148,7 @@ def _source_metrics(
 
 
 def amounts(stops: Mapping[str, LaneStop], key: str, mixture: MixtureLayout) -> dict[str, float]:
-    """What one lane has yielded of each member of a mixture, as the mixture counts it."""
+    """Return what one lane has yielded of each member of a mixture, in rows or in the mixture's cost."""
     names = {step_into("", name): name for name in mixture.recipe.names}
     given = dict.fromkeys(names.values(), 0.0)
     for stop_key, stop in stops.items():
@@ -157,7 +158,7 @@ def amounts(stops: Mapping[str, LaneStop], key: str, mixture: MixtureLayout) -> 
 
 
 def positions(layout: Layout, lanes: Sequence[LaneView]) -> dict[str, float]:
-    """What the whole job has yielded of each mixture in the whole run."""
+    """Return what the whole job has yielded of each mixture, over all epochs."""
     reached = {key: balance.position for key, balance in (layout.balances or {}).items()}
     for lane in lanes:
         given = {

@@ -1,4 +1,4 @@
-"""How far a state has come, as plain data for the user."""
+"""A state's progress, as plain data for the user."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
@@ -119,7 +119,7 @@ def progress_of(state: State) -> Progress:
 
 
 def _latest_report(position: Position, now: FinishedEpoch) -> EpochProgress:
-    """Between two epochs nothing has been yielded yet, and a loop wants the metrics of the epoch that just ended."""
+    """Return the current epoch's metrics. Between two epochs, return those of the epoch that has just ended."""
     layout = position.layout.value
     last = layout.last_epoch
     is_between = not position.cursors and last and last.epoch + 1 == position.epoch
@@ -127,7 +127,7 @@ def _latest_report(position: Position, now: FinishedEpoch) -> EpochProgress:
 
 
 def carried_over(position: Position, layout: Layout) -> Layout:
-    """A later epoch's layout, with what the run has yielded up to this position."""
+    """Add the run's totals up to this position to the layout of a later epoch."""
     old = position.layout.value
     lanes = lane_views(old, position.cursors)
     balances = {key: Balance(reached) for key, reached in positions(old, lanes).items()} or None
@@ -141,7 +141,7 @@ def carried_over(position: Position, layout: Layout) -> Layout:
 
 
 def _partial_passes(layout: Layout, metrics: EpochMetrics, lanes: Sequence[LaneView]) -> dict[str, PartialPasses]:
-    """For the sources in which some lane still has a piece open."""
+    """Count this epoch as a partial pass over each source in which some lane still has an open piece."""
     found = {}
     for key, source in metrics.sources.items():
         stops = (lane.stops[key] for lane in lanes if key in lane.stops)
@@ -167,7 +167,7 @@ def _so_far(position: Position, totals: np.ndarray) -> FinishedEpoch:
 
 
 def _fraction(layout: Layout, key: str, sources: Mapping[str, SourceMetrics]) -> float:
-    """How near a source or a mixture is to its end."""
+    """Return the consumed fraction of a source or a mixture."""
     if not (mixture := (layout.mixtures or {}).get(key)):
         return sources.get(key, SourceMetrics()).passes
     passes = {name: _fraction(layout, step_into(key, name), sources) for name in mixture.recipe.names}
@@ -191,7 +191,7 @@ def _run_totals(layout: Layout, metrics: EpochMetrics) -> dict[str, SourceMetric
 
 
 def _by_member(layout: Layout, sources: Mapping[str, SourceMetrics]) -> dict[str, SourceMetrics]:
-    """By the name of each member of the outermost mixture. It is empty until one has yielded anything."""
+    """Sum the metrics for each member of the outermost mixture. The result is empty until one has yielded a row."""
     mixture = (layout.mixtures or {}).get("")
     if not mixture or not any(source.rows or source.tokens for source in sources.values()):
         return {}
@@ -263,7 +263,7 @@ def metrics_of(position: Position, totals: np.ndarray, names: Sequence[str], wai
 
 
 def bounded(metrics: Mapping[str, float]) -> dict[str, float]:
-    """What the resumable trainers log: of many sources, only those with the largest shares."""
+    """Limit the metrics that the trainers log to the sources with the largest shares."""
     shares = {key.removesuffix("/share"): share for key, share in metrics.items() if key.endswith("/share")}
     left_out = set(sorted(shares, key=lambda source: -shares[source])[MOST_SOURCES_LOGGED:])
     return {key: value for key, value in metrics.items() if key.rpartition("/")[0] not in left_out}

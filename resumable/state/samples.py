@@ -76,12 +76,12 @@ class Reading:
 
 
 def spread(size: int, count: int) -> np.ndarray:
-    """Up to `count` indices from all over a dataset of this size."""
+    """Return up to `count` indices, spread evenly over a dataset of this size."""
     return np.unique(np.linspace(0, size - 1, min(size, count)).astype(np.int64))
 
 
 def sample_of(first: Reading, second: Reading | None = None, is_whole: bool = False) -> Sample:
-    """From one or two reads of the same rows. `is_whole` says that those are all the source's rows."""
+    """Build a sample from one or two reads of the same rows. `is_whole` means that they are all the source's rows."""
     columns = first.columns()
     again = second.columns() if second else columns
     is_readable = np.array(list(map(bool, first.hashes)), bool)

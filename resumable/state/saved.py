@@ -1,4 +1,4 @@
-"""The state: where a job stands, as plain and versioned data."""
+"""The state: a job's position, as plain and versioned data."""
 
 import json
 import zlib
@@ -25,7 +25,7 @@ Snapshot = Literal["positions", "rows"]
 
 
 class WrittenLayout:
-    """A layout with its text and checksum, which may be long. They are made once, for the first state."""
+    """A layout with its text and checksum. The text may be long, so it is computed once, for the first state."""
 
     def __init__(self, value: Layout) -> None:
         self.value = value
@@ -40,7 +40,7 @@ class WrittenLayout:
 
 
 class Position(NamedTuple):
-    """Where a job stands. With no cursors, it stands at the start of the epoch."""
+    """A job's position. Without cursors, it is the start of the epoch."""
 
     layout: WrittenLayout
     epoch: int = 0
@@ -55,7 +55,7 @@ class Position(NamedTuple):
     ahead: Ahead | None = None  # only in a position that is saved or loaded
 
     def with_layout(self, **changes: Any) -> "Position":
-        """The same position, with other values in some fields of its layout."""
+        """Return this position with other values in some fields of its layout."""
         layout = self.layout.value._replace(**changes)
         return self if layout == self.layout.value else self._replace(layout=WrittenLayout(layout))
 
@@ -64,7 +64,7 @@ class Position(NamedTuple):
         return self._replace(bad_rows=self.bad_rows + 1, bad_places=places)
 
     def after(self, batches: Sequence[LaneBatch], lanes: int) -> "Position":
-        """The position after a step made of these."""
+        """Return the position after a step that consists of these batches."""
         layout, epoch, step, rows, _, to_skip, bad_rows, bad_places, *_ = self
         cursors = list(self.cursors or ("",) * lanes)
         buffers = list(self.buffers or ((),) * lanes)
@@ -107,7 +107,10 @@ class State(NamedTuple):
     snapshot: Snapshot
 
     def dump(self) -> dict[str, Any]:
-        """The state as a dict. It has the same four keys at any position, as `torch.distributed.checkpoint` needs."""
+        """Return the state as a dict.
+
+        It has the same four keys at any position, as `torch.distributed.checkpoint` needs.
+        """
         layout, epoch, step, rows, next_lane, to_skip, bad_rows, bad_places, cursors, buffers, ahead = self.position
         # A loop may ask at every step, and the JSON encoder is slow to start.
         rest = _end_of_head(bad_places, self.lanes, self.lane, self.snapshot)
@@ -115,7 +118,7 @@ class State(NamedTuple):
             rest = f"{rest[:-1]},{codec.write(ahead)}]"
         text = "\n".join((f"[{epoch},{step},{rows},{next_lane},{to_skip},{bad_rows},{rest}", *cursors))
         checksum = zlib.crc32(text.encode(), layout.checksum)
-        # The text vouches for itself, since a distributed checkpoint may take each key from another rank.
+        # The text contains its own checksum, since a distributed checkpoint may take each key from another rank.
         last_line = f"\n{checksum}"
         return {
             "format_version": FORMAT_VERSION,

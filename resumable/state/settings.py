@@ -12,7 +12,7 @@ Seed = Annotated[int, "of any size"]
 
 
 class Contents(NamedTuple):
-    """What a source holds, as in `Contents(3, "shards", "9f2c01")`."""
+    """Describes a source's data, as in `Contents(3, "shards", "9f2c01")`."""
 
     size: int
     unit: str
@@ -35,7 +35,7 @@ class Transform(NamedTuple):
 class Settings(NamedTuple):
     """The settings of one source or mixture. None marks those that its kind does not have.
 
-    A mixture's weights are not here: the layout holds them.
+    A mixture's weights are not here: they are in the layout.
     """
 
     seed: Seed
@@ -59,7 +59,7 @@ class Settings(NamedTuple):
     arguments: str | None = None  # a digest of a generator's shared arguments, which may differ at a resume
 
     def described(self, omitted: Collection[str] = ()) -> dict[str, Any]:
-        """Each setting under the name that a message gives it, such as "seed of web"."""
+        """Return each setting under the name that error messages use, such as "seed of web"."""
         values = {
             name: value
             for name, value in self._asdict().items()
@@ -76,7 +76,7 @@ class Settings(NamedTuple):
 
 
 def differences(one: Mapping[str, Any], other: Mapping[str, Any], here: str, there: str) -> str:
-    """The values that differ, in words. It is empty if there are none."""
+    """Describe the values that differ. The text is empty if there are none."""
     names = [name for name in {**one, **other} if one.get(name) != other.get(name)]
     sentences = (f"{name} is {one.get(name)!r} {here} and {other.get(name)!r} {there}" for name in names)
     return "; ".join(islice(sentences, MOST_DIFFERENCES_NAMED))

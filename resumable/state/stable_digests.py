@@ -17,7 +17,7 @@ DEEPEST_FIELD = 3
 
 
 def _fields_of(value: Any, name: str = "", depth: int = DEEPEST_FIELD) -> dict[str, Any]:
-    """A row's fields by their paths, such as "/image" or "/0". Each value is cut down to a little plain data."""
+    """Return a row's fields by path, such as "/image" or "/0". Each value is reduced to a little plain data."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if not depth or not isinstance(value, Mapping | tuple):
@@ -62,7 +62,7 @@ def _columns_of(rows: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def stable_digest(rows: Sequence[Any], varying: Collection[str]) -> int:
-    """Of the first, middle and last row, without the fields that vary."""
+    """Return a digest of the first, middle and last row, without the `varying` fields."""
     columns = _columns_of(rows[row] for row in (0, len(rows) // 2, -1))
     return _digest([values for name, values in columns.items() if name not in varying])
 

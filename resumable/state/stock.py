@@ -1,4 +1,4 @@
-"""Telling the state of another library from a damaged one of ours."""
+"""Recognizes the states of other libraries, so that they are not reported as damaged."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -32,7 +32,7 @@ LARGEST_DEFAULT_SIZE = 100 * 10**9
 
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)")
 
-Fetch = Callable[[Path], bytes]  # is given a folder for partial files, and returns the checked chunk
+Fetch = Callable[[Path], bytes]  # takes a folder for partial files, and returns the checked chunk
 
 
 def default_folder() -> Path:
@@ -40,7 +40,7 @@ def default_folder() -> Path:
 
 
 def default_size(folder: Path) -> int:
-    """A fifth of the disk that contains the folder, up to a fixed size."""
+    """Return a fifth of the disk that contains the folder, up to a fixed limit."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     return min(LARGEST_DEFAULT_SIZE, shutil.disk_usage(existing).total // 5)
 

@@ -11,7 +11,7 @@ LARGEST_PART = 1 << 20
 
 
 class Answer(NamedTuple):
-    """What a store says of the bytes that it sends. None is what it leaves open."""
+    """What a store's response says about its bytes. A field is None if the response omits it."""
 
     version: str | None = None
     start: int | None = None
@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 
 class BodyPart(NamedTuple):
-    """Some bytes of an answer."""
+    """Some bytes of a response."""
 
     data: bytes
     answer: Answer
@@ -54,7 +54,7 @@ class Download:
         self._arrived.put(BodyPart(data, answer, self._is_as_asked(len(data), answer)))
 
     async def add_body(self, read: Callable[[int], Awaitable[bytes]], size: int | None, answer: Answer) -> None:
-        """Only the range that was asked for is given out before its end. Any other has to be looked at whole."""
+        """Queue a response's body. The requested range is streamed in parts, and any other range is queued whole."""
         arrived: list[bytes] = []
         received = given = 0
         streams = size is not None and self._is_as_asked(size, answer)
@@ -71,7 +71,7 @@ class Download:
         self._arrived.put(BodyPart(b"".join(arrived), answer, self._is_as_asked(received, answer)))
 
     def take(self, seconds: float) -> BodyPart | None:
-        """None if nothing arrives in that time. Raises the request's error after its last part."""
+        """Return the next part, or None if none arrives in time. Raises the request's error after its last part."""
         try:
             part = self._arrived.get(timeout=seconds)
         except queue.Empty:

@@ -36,7 +36,7 @@ class Location:
         return "://" in self.url and not self.url.startswith("file://")
 
     def open(self, retrier: Retrier, limit: int | None = None, from_start: bool = False) -> tuple[IO[bytes], int]:
-        """The file as it is stored, and its size.
+        """Open the stored file without decompressing it. Return the file and its size.
 
         Args:
             retrier: For the requests to a remote store.
@@ -52,17 +52,17 @@ class Location:
         return io.BufferedReader(local, LOCAL_BUFFER), local.size
 
     def pinned(self, commits: Commits) -> "Location":
-        """On the Hub, the same file at its branch's commit."""
+        """For a file on the Hub, return its location at the branch's current commit."""
         on_hub = commits.file(self.url, self.options)
         return replace(self, on_hub=on_hub) if on_hub else self
 
     def version(self, retrier: Retrier) -> str | None:
-        """Raises if the file that the URL names is no longer the one that was first met there."""
+        """Return the file's version. Raises if the file has been replaced since this process first opened it."""
         RemoteFile(self.url, self.options, retrier, identity=self.identity).close()
         return self.identity.version and f"{self.identity.size} {self.identity.version}"
 
     def decompressed(self, file: IO[bytes]) -> IO[bytes]:
-        """Closing the result leaves `file` open."""
+        """Return a reader of the decompressed contents. Closing it leaves `file` open."""
         if not self.compression:
             return file
         # Not every codec's reader can read lines.
@@ -70,7 +70,7 @@ class Location:
 
 
 class _Lent(io.RawIOBase):
-    """A file for a decompressor, which closes what it reads from when it is collected."""
+    """Protects a file from a decompressor, which closes its input when it is garbage collected."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.read = file.read  # type: ignore[method-assign]
@@ -85,7 +85,7 @@ class _Lent(io.RawIOBase):
 
 
 def listed_sizes(locations: Sequence[Location], retrier: Retrier) -> list[int] | None:
-    """The files' sizes, if they can all be had without reading any. HTTP has no listing, so few are asked for."""
+    """Return the files' sizes, or None if that would need reading them. Over HTTP, only a few files are queried."""
     asked = [location for location in locations if location.url.startswith(("http://", "https://"))]
     if len(asked) > MOST_SIZES_ASKED:
         return None
@@ -108,6 +108,6 @@ def listed_sizes(locations: Sequence[Location], retrier: Retrier) -> list[int] |
     except (OSError, NotImplementedError, UnknownSizeError, KeyError, TypeError) as error:
         if is_transient(error):
             raise
-        return None  # a store may let us read and not list, and a missing file is reported when it is reached
+        return None  # a store may allow reading and not listing, and a missing file is reported when it is reached
     finally:
         retrier.warn()

@@ -24,7 +24,7 @@ class Commits:
         self._known: dict[tuple[str, str, str], str] = {}
 
     def file(self, url: str, options: Mapping[str, Any] | None) -> HubFile | None:
-        """None unless the URL names a file of a repository."""
+        """Resolve a URL to a file at a commit. Return None if the URL does not name a file of a repository."""
         if not url.startswith("hf://") or url.startswith("hf://buckets/"):
             return None
         return self._retrier.call(partial(self._file, url, options), url)

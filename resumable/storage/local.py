@@ -9,7 +9,7 @@ from weakref import WeakSet
 from resumable.errors import replaced
 from resumable.storage.seeking import Seeking
 
-MOST_DESCRIPTORS = 128  # that a process keeps; the other files are opened anew for each read
+MOST_DESCRIPTORS = 128  # that a process keeps; the other files are reopened for each read
 
 _holding: "WeakSet[LocalFile]" = WeakSet()
 

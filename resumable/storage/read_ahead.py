@@ -15,9 +15,10 @@ BYTES_AHEAD = 8 << 20  # for each open shard; one more chunk may be on its way
 
 
 class ReadAhead(Generic[Item]):
-    """Gives a generator's items and its error in order. The thread ends when this is closed or collected.
+    """Runs a generator on a thread, and yields its items and its error in order.
 
-    It starts with one item in hand, and holds more only as they are taken, so that a short look costs little.
+    The thread ends when this object is closed or garbage collected. It first buffers one item, and buffers more only as
+    items are taken, so that reading a few rows stays cheap.
     """
 
     def __init__(self, items: Generator[Item, None, None], size: Callable[[Item], int], retrier: Retrier) -> None:

@@ -26,15 +26,13 @@ class UnknownSizeError(ResumableError):
 
 @dataclass
 class Identity:
-    """A remote file's size and version. They come from the first answer of its store, and every later one must
-    agree.
-    """
+    """A remote file's size and version. The store's first response sets them, and every later one must agree."""
 
     size: int | None = None
     version: str | None = None
 
     def require_same(self, url: str, size: int | None, version: str | None) -> None:
-        """Note what an answer says, and raise if an earlier one said otherwise. None means that it says nothing."""
+        """Record a response's size and version, and raise if an earlier response differed. None means unknown."""
         self.size = size if self.size is None else self.size
         self.version = self.version or version
         if size not in (None, self.size) or version not in (None, self.version):
@@ -42,10 +40,11 @@ class Identity:
 
 
 class RemoteFile(Seeking, io.BufferedIOBase):
-    """Reads ahead in growing blocks, up to `limit`, so that a short look fetches little and a long read asks seldom.
+    """Reads ahead in growing blocks up to `limit`, so short reads fetch little and long reads need few requests.
 
-    The next block is on its way before the last one runs out, which hides the store's latency.
-    Invariant: the parts in hand and the downloads cover one unbroken range, in that order.
+    The next block is requested before the current one runs out, which hides the store's latency.
+
+    Invariant: the received parts, followed by the running downloads, cover one contiguous range.
     """
 
     def __init__(
@@ -102,7 +101,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
         return b"".join(found)
 
     def fetch(self, start: int, stop: int, limit: int = 0) -> None:
-        """Hold these bytes for the reads that follow. It reads ahead only up to this `limit`."""
+        """Fetch these bytes for the reads that follow, and read ahead only up to `limit`."""
         self._hold(start, min(stop, self.size), limit)
 
     def close(self) -> None:
@@ -159,7 +158,7 @@ class RemoteFile(Seeking, io.BufferedIOBase):
             self._downloads.popleft()
 
     def _useful_bytes(self, part: BodyPart, download: Download) -> bytes:
-        """Of an answer that is not the range that was asked for. The rest of that range is asked for again."""
+        """Extract the usable bytes of a response with the wrong range. The rest of the range is requested again."""
         data = part.data
         (_, start, stop, _) = part.answer
         download.cancel()

@@ -1,4 +1,4 @@
-"""Which failures pass, and how long we keep trying."""
+"""Decides which failures are transient, and how long they are retried."""
 
 import email.utils
 import random
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 RETRY_TIMEOUT = 600.0
 QUICK_TIMEOUT = 8.0  # for a host that has never answered, whose name is more likely wrong than its service down
-REFUSAL_TIMEOUT = 10.0  # for a 401 or 403 from a host that has answered before, as a CDN gives for a moment
+REFUSAL_TIMEOUT = 10.0  # for a 401 or 403 from a host that has answered before, as a CDN may send briefly
 FIRST_PAUSE = 0.1  # seconds; it doubles
 LONGEST_PAUSE = 30.0
 
@@ -48,7 +48,7 @@ _NETWORK_MODULES = tuple(
 )
 _GAVE_UP = "resumable gave up"
 _answered: set[str] = set()  # hosts; a forked worker inherits them
-_served: set[str] = set()  # those that have also let us in
+_served: set[str] = set()  # the hosts that have also granted access
 
 
 class Stopped(BaseException):
@@ -144,7 +144,7 @@ class AccessRefusedError(PermissionError):
 
 
 def _of_store(error: Exception, url: str) -> Exception:
-    """What the user is shown of a store's failure. Its client may have called a refusal a missing file."""
+    """Return the error to show for a store's failure. The client may have reported denied access as a missing file."""
     notes = getattr(error, "__notes__", [])
     status = status_of(error)
     if is_refusal(error) and not isinstance(error, AccessRefusedError):
@@ -169,7 +169,7 @@ class Retrier:
     """One lane's retries. Any thread may use it, and `stop` ends their waits.
 
     Args:
-        timeout: Seconds for which a passing failure is retried.
+        timeout: Seconds for which a transient failure is retried.
         logs: Whether to log an outage as it begins. Its warning has to wait for the lane's next batch.
     """
 
@@ -186,21 +186,21 @@ class Retrier:
         return Retrier, (self.timeout, self._logs)
 
     def another(self) -> "Retrier":
-        """The same settings, for work that stops on its own."""
+        """Return a retrier with the same settings that can be stopped separately."""
         return Retrier(self.timeout, self._logs)
 
     def stop(self) -> None:
         self.stopped.set()
 
     def warn(self) -> None:
-        """Give the warnings of outages. Call it on the lane's thread, where warnings are collected."""
+        """Emit the pending warnings about outages. Call it on the lane's thread, where warnings are collected."""
         while self._pending_warnings:
             diagnostics.warn(self._pending_warnings.pop())
 
     def call(
         self, work: Callable[[], Result], url: str = "", attempts: Callable[[BaseException], int] | None = None
     ) -> Result:
-        """Run `work`, and retry it after failures that pass.
+        """Run `work`, and retry it after transient failures.
 
         `url` is what it reads, if that is known. `attempts` says how often to try after any other failure.
         """

@@ -1,4 +1,4 @@
-"""Asking a store for a file's size and for ranges of it. Each answer names the file's version."""
+"""Requests a file's size and byte ranges from a store. Each response includes the file's version."""
 
 import asyncio
 import concurrent.futures
@@ -30,8 +30,9 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "la
 
 @cache
 def restart_fsspec(pid: int) -> None:
-    """Give a forked worker its own event loop. It lacks the parent's thread, for which some fsspec releases wait
-    forever.
+    """Create a new event loop in a forked worker.
+
+    The worker lacks the parent's I/O thread, and some fsspec releases would wait for that forever.
     """
     if pid != _FIRST_PROCESS and not (fsspec.asyn.iothread[0] and fsspec.asyn.iothread[0].is_alive()):
         fsspec.asyn.reset_lock()
@@ -46,7 +47,7 @@ def file_system(url: str, options: Mapping[str, Any] | None) -> tuple[Any, str]:
 
 
 class StoredFile:
-    """A file in any store that fsspec knows. Its answers name no version, so it asks for that after each."""
+    """A file in any store that fsspec supports. Its responses have no version, so that is requested after each one."""
 
     def __init__(self, system: Any, path: str, url: str, retrier: Retrier) -> None:
         self._system = system
@@ -60,7 +61,7 @@ class StoredFile:
         return self._longest_wait if has_answered(self._url) else min(self._longest_wait, QUICK_TIMEOUT)
 
     def describe(self) -> tuple[int | None, str | None]:
-        """Its size and version as they are now."""
+        """Return the file's current size and version."""
         self._forget_listings()
         info = (
             self._awaited(self._system._info(self._path)) if self._system.async_impl else self._system.info(self._path)
@@ -118,7 +119,7 @@ class StoredFile:
 
 
 def _on_a_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
-    """Run work on a daemon thread. An executor's thread would hold up the end of the process."""
+    """Run `work` on a daemon thread. An executor's thread would delay the exit of the process."""
     future: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     def run() -> None:
@@ -143,7 +144,7 @@ def _range_headers(start: int, stop: int) -> dict[str, str]:
 
 
 def _size_in(status: int, headers: Mapping[str, str]) -> int | None:
-    """The file's size, from the answer to a request for its first byte."""
+    """Return the file's size from the response to a request for its first byte."""
     size = Answer.of(None, headers.get("Content-Range")).file_size
     if status == 416:
         return size or 0
@@ -162,7 +163,7 @@ class _HttpFile(StoredFile):
         return cast(tuple[int | None, str | None], self._awaited(self._describe()))
 
     async def _describe(self) -> tuple[int | None, str | None]:
-        """By a GET, since some servers answer HEAD with a length of 0 or with another version."""
+        """Use a GET, since some servers answer HEAD with a length of 0 or with another version."""
         async with await self._request(0, 1) as response:
             if response.status != 416:
                 self._system._raise_not_found_for_status(response, self._path)
@@ -216,8 +217,9 @@ class _S3File(StoredFile):
 
 
 class _HubFile(StoredFile):
-    """A file on the Hub. Its client's files read 5 MiB ahead, and its listings name other versions than its
-    downloads.
+    """A file on the Hub, read with plain range requests.
+
+    The client's own file objects read 5 MiB ahead, and its listings name other versions than its downloads.
     """
 
     def describe(self) -> tuple[int | None, str | None]:

@@ -13,7 +13,10 @@ def regular_members(archive: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 
 
 def contents(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    """A member's bytes. `extractfile` is slow for small members, so it reads only sparse or truncated ones."""
+    """Read a member's bytes.
+
+    `extractfile` is slow for small members, so it is only used for sparse or truncated ones.
+    """
     file: Any = archive.fileobj
     file.seek(member.offset_data)
     if not member.issparse() and len(data := file.read(member.size)) == member.size:

@@ -12,7 +12,7 @@ from resumable.streams.context import Context
 from resumable.streams.rows.checks import FirstChunks
 from resumable.streams.rows.views import Rows
 
-# How often a repeated source may come out empty before it counts as ended. A filter that draws may empty it by chance.
+# How often a repeated source may come out empty before it counts as ended. A random filter may empty it by chance.
 EMPTY_CYCLES = 16
 
 
@@ -25,9 +25,9 @@ class Reach:
     parts: dict[str, tuple[int, int]] = field(default_factory=dict)  # each sequence's first and current part
     exhausted: set[str] = field(default_factory=set)  # members of mixtures that have run out
     ended: dict[str, bool] = field(default_factory=dict)  # whether each mixture has come to its end
-    may_go_on: set[str] = field(default_factory=set)  # those mixtures whose end holds only if the other lanes agree
+    may_go_on: set[str] = field(default_factory=set)  # those mixtures whose end is final only if the other lanes agree
     unfinished: set[str] = field(default_factory=set)  # the stateful stages that have not flushed
-    rows_to_repeat: int = 0  # rows that were yielded, and that `left` holds all the same
+    rows_to_repeat: int = 0  # rows that were yielded, and that `left` still contains
 
 
 class Stream:
@@ -39,18 +39,21 @@ class Stream:
     inner: "Stream"
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        """The next rows: fewer than `count` only at the end. Each skipped row is added to `bad_rows` once."""
+        """Return the next rows.
+
+        There are fewer than `count` only at the end. Each skipped row is added to `bad_rows` once.
+        """
         raise NotImplementedError
 
     def cursor(self, by_value: bool = False) -> Cursor | None:
-        """The position after the rows taken. By value, it also contains the rows that are read and not taken."""
+        """Return the position after the rows taken. With `by_value`, it also contains the buffered rows."""
         return self.inner.cursor(by_value)
 
     def children(self) -> list["Stream"]:
         return [self.inner]
 
     def restore(self) -> None:
-        """Read again the rows that this stream held at its cursor, and check them. Its children are restored first."""
+        """Read and verify the rows that this stream had buffered at its cursor. Its children are restored first."""
 
     def pop_first_chunks(self) -> FirstChunks:
         """The first chunk of each piece that was begun since the last call.
@@ -82,12 +85,12 @@ def restored(stream: Stream) -> Stream:
 
 
 class Traits(NamedTuple):
-    """What the plans above one, and the loader, need to know of it."""
+    """Properties of a plan that the plans above it and the loader need to know."""
 
     # Each of these five applies if it applies for any plan beneath.
     maybe_endless: bool = False
     yields_packed_rows: bool = False  # some rows may contain several documents
-    merges_rows: bool = False  # what it gives for one row depends on other rows
+    merges_rows: bool = False  # its output for one row depends on other rows
     lane_state: str | None = None  # the name of a part that keeps state for its lane, so that lanes cannot change
     iterates_a_class: bool = False  # each lane runs its own copy of the user's `IterableDataset`
     # These two describe its rows, so a plan that passes those on has them too.
@@ -99,21 +102,21 @@ class Traits(NamedTuple):
 
 
 class Plan:
-    """Says how to open a stream. A plan is made once, holds nothing open, and is pickled for the workers."""
+    """Describes how to open a stream. A plan is built once, keeps nothing open, and is pickled for the workers."""
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
-        """A stream at this cursor. It reads no row until it is restored."""
+        """Open a stream at this cursor. The stream reads no row until it is restored."""
         raise NotImplementedError
 
     def children(self) -> list["Plan"]:
         return []
 
     def count(self, assignment: int, lanes: int) -> int | None:
-        """The rows that a lane yields from one assignment of pieces. None if only reading can tell."""
+        """Return the rows that a lane yields from one assignment of pieces, or None if only reading can tell."""
         return None
 
     def outline(self) -> list[Any]:
-        """Its own settings that shape the order and that no change may touch, as plain data."""
+        """Return, as plain data, this plan's settings that affect the order. No change may touch them."""
         return []
 
     @property
@@ -151,7 +154,7 @@ class Wrapping(Plan):
         return self.inner.traits._replace(is_bare_mixture=False, loads_late=False)
 
     def inner_context(self, context: Context) -> Context:
-        """The context in which it opens the inner plan."""
+        """Return the context in which the inner plan is opened."""
         return context
 
 
@@ -159,8 +162,8 @@ class Wrapping(Plan):
 class PassingOn(Wrapping):
     """A stage that keeps the order of its rows and buffers none, so that a change can add or remove it.
 
-    What it does with a row must not depend on earlier rows: a change of lanes opens it afresh in mid-epoch. A subclass
-    confirms that with `class Stage(PassingOn, is_stateless=True)`.
+    What it does with a row must not depend on earlier rows: a change of lanes creates a new stream in mid-epoch. A
+    subclass confirms that with `class Stage(PassingOn, is_stateless=True)`.
     """
 
     def __init_subclass__(cls, is_stateless: bool = False) -> None:

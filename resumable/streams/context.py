@@ -104,21 +104,19 @@ class Context(NamedTuple):
 
     @property
     def assignment(self) -> int:
-        """Which lane's pieces to read.
+        """The number of the lane whose pieces this stream reads.
 
-        Each repetition takes the next lane's, so that rows in a small share do not come more often than the others.
+        Each repetition takes the next lane's pieces, so that the rows of a small share are not repeated more often.
         """
         return (self.lane + sum(self.repetitions)) % self.lanes
 
     @property
     def verifies(self) -> bool:
-        """Whether other rows than the state describes are refused. That needs digests which leave out varying
-        fields.
-        """
+        """Whether to refuse rows that differ from the state. That needs digests which leave out varying fields."""
         return self.services.verifies and (self.rules.digests_stable_fields or not self.services.sampling.varying())
 
     def key(self, *parts: int | str) -> Key:
-        """A random key for this stream in this lane and epoch. Put a seed before it."""
+        """Return a random key for this stream in this lane and epoch. The caller puts a seed before it."""
         return (self.epoch, self.lane, *self.reading.key, *self.path, *self.repetitions, *parts)
 
     def inside(self, *parts: int | str) -> "Context":
@@ -133,11 +131,11 @@ class Context(NamedTuple):
         return self._replace(repetitions=(*self.repetitions, number))
 
     def consumed(self, **changes: Any) -> "Context":
-        """The same context, with other values in some fields of its `Consumer`."""
+        """Return this context with other values in some fields of its `Consumer`."""
         return self._replace(consumer=self.consumer._replace(**changes))
 
     def apart(self, purpose: Purpose) -> "Context":
-        """The context of a stream that is read beside the lane's own. The caller closes its `resources`."""
+        """Return the context of a second stream beside the lane's own. The caller closes its `resources`."""
         services = self.services
         retrier = services.retrier.another()
         policy = services.bad_rows.another(retrier)

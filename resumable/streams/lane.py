@@ -1,4 +1,4 @@
-"""A lane: one independent stream of batches or rows, with a cursor that travels as text."""
+"""A lane: one independent stream of batches or rows, with a cursor that is serialized as text."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ MOST_CURSORS_PARSED = 64  # lanes times sources
 
 @dataclass(frozen=True)
 class PipelineSpec:
-    """All that a process needs to run any lane of a dataset."""
+    """Everything that a process needs to run any lane of a dataset."""
 
     plan: Plan
     names: ShardNames
@@ -77,7 +77,7 @@ class Batching:
 
 
 def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | None:
-    """The rows that a lane yields in an undisturbed epoch. None if only reading can tell."""
+    """Return how many rows a lane yields in an epoch without changes, or None if only reading can tell."""
     source = (layout.sources or {}).get("")
     if source and source.dealing and source.dealing.lanes == lanes and plan.count(0, 1) is not None:
         start, stop = source.dealing.bounds(source.rows)[lane : lane + 2].tolist()
@@ -86,7 +86,7 @@ def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | Non
 
 
 def reports_totals(layout: Layout, lanes: int) -> bool:
-    """Whether each batch carries its lane's totals. That costs a little, and keeps `metrics()` fast in a large job."""
+    """Whether each batch includes its lane's totals, which keeps `metrics()` fast in a large job."""
     return lanes > 1 and lanes * len(layout.sources or ()) > MOST_CURSORS_PARSED
 
 
@@ -124,18 +124,18 @@ class Lane:
         return LaneCursor(*place, None, self._last, self._steering.switches, samples, fields)
 
     def validate(self) -> None:
-        """Raise unless the cursor fits the plan. It reads nothing."""
+        """Raise unless the cursor fits the plan. No data is read."""
         services = self._context.services
         services.purpose = "validate"
         with services.resources:
             self._plan.open(self._context, self._at)
 
     def set_queue_rows(self, rows: int) -> None:
-        """Say how many rows the queue to the loop holds, so that it does not run empty during one read ahead."""
+        """Set the capacity in rows of the prefetch queue, so that it does not run empty during a read ahead."""
         self._context.services.rows_at_once = min(ROWS_READ_AHEAD_AT_ONCE, max(1, rows // 4))
 
     def batches(self, batching: Batching) -> Generator[LaneBatch, None, None]:
-        """Each batch, and then one with no rows."""
+        """Yield each batch, and then an empty one that marks the lane's end."""
         size = batching.size or 1
         lane = self._context.lane
         services = self._context.services
@@ -171,7 +171,7 @@ class Lane:
                     return
 
     def single_rows(self, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
-        """The rows one at a time, for a loader that does its own batching."""
+        """Yield the rows one at a time, for a loader that does its own batching."""
         services = self._context.services
         services.rows_at_once = ROWS_AT_ONCE  # such a loader queues only a few batches
         with services.resources:
@@ -191,7 +191,7 @@ class Lane:
                         digests_of(np.array([mark])) for mark in (self._last_fields, fields[self._into - 1])
                     )
                     require_same_fields(saved, found, self._context)
-                # A row that may draw or be skipped is decoded alone, so that no cut can change it.
+                # A row that may use an RNG or be skipped is decoded alone, so that no interruption can change it.
                 stride = 1 if rows.uses_rng or services.bad_rows.limit else ROWS_AT_ONCE
                 for start in range(self._into, len(rows), stride):
                     decoded, _ = self._decode(rows[start : start + stride], bad_rows)
@@ -217,7 +217,7 @@ class Lane:
                 self._done = len(rows) < ROWS_AT_ONCE
 
     def _rows_as_asked(self, stream: Stream, report: Callable[[BadRow], None]) -> Generator[Any, None, None]:
-        """Single rows with none taken ahead, so that a resume loads no row twice."""
+        """Yield single rows without reading ahead, so that a resume loads no row twice."""
         while not self._done:
             bad_rows: list[BadRow] = []
             rows = stream.take(1, bad_rows)
@@ -292,7 +292,7 @@ class Lane:
             raise
 
     def _decode(self, rows: Rows, bad_rows: list[BadRow], attempt: int = 0) -> tuple[list[Any], Rows]:
-        """The decoded values, and the rows that they belong to. Bad rows are left out of both."""
+        """Return the decoded values and their rows. Bad rows are left out of both."""
         context = self._context
         key = None
         if rows.uses_rng:

@@ -1,4 +1,4 @@
-"""Where a lane's time goes."""
+"""Timing the stages of a lane, for `profile()`."""
 
 import os
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 
 class Profile:
-    """Seconds by the name of a stage. `with profile.of(name):` counts what no stage inside it counts."""
+    """Seconds spent in each stage. `with profile.of(name):` excludes the time of the stages nested in it."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
@@ -32,14 +32,14 @@ class Profile:
         self._since = now
 
     def pop_seconds(self) -> dict[str, float]:
-        """What was counted since the last call."""
+        """Return the seconds counted since the last call."""
         seconds = self._seconds
         self._seconds = defaultdict(float)
         return dict(seconds)
 
 
 def name_of_function(function: Any) -> str:
-    """Its own name. A lambda has none, so it gets its place."""
+    """Return a function's name, or for a lambda the place where it is defined."""
     while isinstance(function, partial):
         function = function.func
     name = getattr(function, "__name__", type(function).__name__)

@@ -27,10 +27,10 @@ class Files(NamedTuple):
     """Which files a list of shards consists of."""
 
     table: FileTable
-    size: int  # so many leading entries of the table count
-    absent: tuple[int, ...]  # these give no rows
-    missed: tuple[int, ...] = ()  # of the absent ones, these raise if a row of them is wanted
-    groups: int | None = None  # so many leading groups of the table count; None is all
+    size: int  # the number of leading table entries that are used
+    absent: tuple[int, ...]  # the files that yield no rows
+    missed: tuple[int, ...] = ()  # the absent files that raise if one of their rows is needed
+    groups: int | None = None  # the number of leading table groups that are used; None means all
 
 
 class Parts(NamedTuple):
@@ -38,18 +38,18 @@ class Parts(NamedTuple):
 
     first: int
     stop: int | None
-    known_empty: int | None = 0  # so many may yield nothing without that meaning anything; None is all of them
+    known_empty: int | None = 0  # how many parts may be empty without ending the sequence; None means all
 
 
 @dataclass(frozen=True)
 class ReadingList:
-    """A plan asks this object what to read when it opens a stream. It is all that a stream sees of the layout.
+    """Tells a plan what to read when it opens a stream. Streams see the layout only through this class.
 
-    This class answers for an undisturbed epoch. The package `changes` has the answers for what a change has left.
+    This class describes an epoch without changes. Subclasses in `changes` describe what is left after a change.
     """
 
     layout: Layout
-    key: Key = ()  # it goes into every random key
+    key: Key = ()  # part of every RNG key
     source: SourceLayout | None = None  # None above the sources
     address: str = ""  # above the sources this is a source's key; see `state.layout` for both
 
@@ -57,34 +57,34 @@ class ReadingList:
     handed: Mapping[str, Cursor] | None = None  # see `Stream.hand_over`
     verdicts: EarlierVerdicts = field(default_factory=EarlierVerdicts)
 
-    # Whether it lists a lane's share of the source, and not only some rows that another lane had in hand.
+    # Whether it lists a lane's share of the source, and not only some rows that another lane had buffered.
     is_share: ClassVar[bool] = True
 
     @property
     def is_outermost(self) -> bool:
-        """Whether no mixture and no source lies above."""
+        """Whether this list is outside every mixture and source."""
         return not self.source and not self.address
 
     def at(self, step: int | str) -> Self:
-        """The list for one part or member."""
+        """Return the list for one part of a sequence or one member of a mixture."""
         return replace(self, address=step_into(self.address, step))
 
     def for_repeats(self) -> Self:
         return replace(self, address=repeats_of(self.address))
 
     def lenient(self) -> Self:
-        """The same list for a stream that only looks ahead. It does not raise for a removed file."""
+        """Return this list for a stream that only looks ahead, which must not raise for a removed file."""
         return self
 
     def files(self, number: int) -> Files:
-        """The files of the list of shards that has this number in its source."""
+        """Return the files of the shard list that has this number in its source."""
         assert self.source
         require(number < len(self.source.tables), "the number of file tables")
         table = self.source.tables[number]
         return Files(table, table.files, table.removed)
 
     def buffer(self) -> int:
-        """The size of a shuffle buffer that follows from the sizes of the files."""
+        """Return the size of a shuffle buffer that is derived from the file sizes."""
         assert self.source
         return self.source.buffer
 
@@ -92,22 +92,22 @@ class ReadingList:
         return (self.layout.partial_passes or {}).get(self.source_key, PartialPasses())
 
     def own_pieces(self) -> ReadPieces | None:
-        """The exact pieces that this lane must read. None means that they are assigned as usual."""
+        """Return the exact pieces that this lane must read, or None if they are assigned as usual."""
         return None
 
     def pieces_to_assign(self) -> tuple[Piece, ...] | None:
-        """The pieces to divide among the lanes. None means all the shards, whole."""
+        """Return the pieces to divide among the lanes, or None for all the whole shards."""
         return None
 
     def parts(self, parts: int | None) -> Parts:
         return Parts(0, parts)
 
     def last_listed_part(self) -> int:
-        """The last part of a sequence for which this list has pieces of its own."""
+        """Return the last part of a sequence for which this list names pieces."""
         return 0
 
     def recipe(self, number: int) -> Recipe:
-        """The weights of the mixture at this address. `number` tells the mixtures inside one source apart."""
+        """Return the weights of the mixture at this address. `number` identifies a mixture within its source."""
         if self.source:
             recipe = (self.source.recipes or {}).get(str(number))
         else:
@@ -124,7 +124,7 @@ class ReadingList:
         return (self.layout.balances or {}).get(self.mixture_key(number), Balance())
 
     def name(self, role: str) -> str:
-        """A name for the stream with this role at this address, which is unique in its source."""
+        """Return a name, unique within its source, for the stream with this role at this address."""
         return f"{self.address} {role}"
 
     def handed_to(self, role: str) -> Cursor | None:

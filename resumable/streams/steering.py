@@ -1,4 +1,4 @@
-"""Where the weights from `set_weights` begin in one lane."""
+"""The rows at which the weights from `set_weights` start to apply in one lane."""
 
 import math
 from collections.abc import Iterable
@@ -15,8 +15,8 @@ class Steering:
 
     def __init__(self, switches: Iterable[Switch] = ()) -> None:
         self.switches = tuple(switches)
-        self.rows = 0  # that the mixture has yielded
-        self.has_ended = False  # whether the mixture has, so that no weights can apply to it any more
+        self.rows = 0  # how many the mixture has yielded
+        self.has_ended = False  # whether the mixture has ended, so that new weights cannot apply
 
     def follow(self, weights: Weights | None) -> None:
         """Use these weights from the mixture's next row."""
@@ -27,11 +27,11 @@ class Steering:
             )
 
     def in_force(self) -> Weights | None:
-        """The weights under which the mixture yielded its latest row."""
+        """Return the weights that applied to the mixture's latest row."""
         return next((switch.weights for switch in reversed(self.switches) if switch.rows < self.rows), None)
 
     def due(self) -> Weights | None:
-        """The weights that begin with the mixture's next row, if any do."""
+        """Return the weights that start to apply at the mixture's next row, if any."""
         return next((switch.weights for switch in self.switches if switch.rows == self.rows), None)
 
     def rows_to_next_switch(self) -> float:

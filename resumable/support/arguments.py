@@ -56,14 +56,14 @@ def require_function(name: str, value: object) -> None:
 
 
 def require_amount(name: str, value: object) -> float:
-    """A number above 0. An integer stays one."""
+    """Require a number above 0. An integer is returned as an integer."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise OptionError(f"{name} must be a number above 0, not {value!r}.")
     return int(value) if isinstance(value, Integral) else float(value)
 
 
 def require_weights(weights: Mapping[str, float]) -> dict[str, float]:
-    """A weight may also be a tensor or an array of one number, such as a loss."""
+    """Validate weights by name. A weight may also be a scalar tensor or array, such as a loss."""
     if not isinstance(weights, Mapping):
         raise OptionError(f'Weights must be given by name, as in {{"web": 9, "math": 1}}, not as {weights!r}.')
     passed: Mapping[str, Any] = weights

@@ -28,7 +28,7 @@ def is_leader() -> bool:
 
 @dataclass(frozen=True)
 class Notice:
-    """A warning, or a log record if it has a level. It is plain data, so that it can travel."""
+    """A warning, or a log record if it has a level. It is plain data, so that it can be sent to another process."""
 
     text: str
     origin: str  # the category's "module:name", or the logger's name
@@ -65,7 +65,7 @@ def log(text: str) -> None:
 
 @contextmanager
 def telling_if_slow(doing: str) -> Iterator[None]:
-    """Log what a start is busy with, once it has taken long. No process may be forked meanwhile."""
+    """Log what the block is doing if it takes long. No process may be forked inside the block."""
     timer = threading.Timer(SLOW_SECONDS, log, [f"Still {doing}, after {SLOW_SECONDS:g} s."])
     timer.daemon = True
     timer.start()
@@ -129,7 +129,7 @@ class Announcer:
     """Shows each distinct text once, on rank 0."""
 
     # Shared by all announcers, so that two loaders do not both say a thing. Like Python's own record of
-    # shown warnings, it starts afresh inside `warnings.catch_warnings`, which swaps the list of filters.
+    # shown warnings, it is reset inside `warnings.catch_warnings`, which swaps the list of filters.
     scope: tuple[object, set[str]] = (None, set())
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Anyone's error: naming its place, and carrying it to another process."""
+"""Adds a row's location to an error, and sends errors between processes."""
 
 import pickle
 import traceback
@@ -13,7 +13,7 @@ MOST_CAUSES = 20
 
 
 class RemoteTraceback(Exception):
-    """Stands as the cause of an error from another process, to show where it was raised."""
+    """The `__cause__` of an error from another process. It shows the original traceback."""
 
 
 def locate(error: Exception, place: str) -> Exception:
@@ -53,7 +53,7 @@ def scrubbed(error: Exception) -> Exception:
 
 
 def _with_text(error: Exception, text: str) -> Exception:
-    """For an error whose `__str__` builds its text from other objects. An `except` clause still catches the result."""
+    """Copy an error whose `__str__` uses other objects, with a fixed text. `except` clauses still catch the copy."""
     kind: Any = type(type(error).__name__, (type(error),), {"__str__": lambda _: text})
     stand_in: Exception = kind.__new__(kind)
     stand_in.args = (text,)
@@ -96,7 +96,10 @@ class _ClassName(NamedTuple):
     pickled: bytes | None
 
     def find(self) -> Any:
-        """A class that was defined inside a function cannot be pickled, but a forked worker's parent has it too."""
+        """Look up the class.
+
+        One defined inside a function cannot be pickled, but a forked worker's parent has it too.
+        """
         if self.pickled:
             return _unpickled(self.pickled)
         # A class that was sent to a worker by value has only the last part of its name there.

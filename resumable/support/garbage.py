@@ -1,3 +1,5 @@
+"""Pauses the garbage collector."""
+
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -5,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Use it while building many objects that all stay alive. Collections would take half of that time."""
+    """Pause garbage collection while building many long-lived objects. It would take half of that time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

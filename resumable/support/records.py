@@ -1,4 +1,4 @@
-"""The base of the dataclasses that a state can hold."""
+"""The base of the dataclasses that a state can contain."""
 
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -7,7 +7,7 @@ TAGGED: dict[str, type["Record"]] = {}
 
 
 class Record:
-    """A dataclass that a state can hold. It is never changed once it is made, so its text can be kept.
+    """A dataclass that a state can contain. It is never modified after creation, so its text can be cached.
 
     A subclass states the `tag` that names it in the format, as in `class WindowCursor(Cursor, tag="w")`. The class
     may then be renamed freely. New fields go last and have a default, so that older states stay readable.

@@ -1,4 +1,4 @@
-"""The global RNG states of one rank, as data that a checkpoint can hold."""
+"""The global RNG states of one rank, as data for a checkpoint."""
 
 import random
 from typing import Any
@@ -19,7 +19,7 @@ def current_rng_states(device: torch.device) -> RankRngStates:
 
 
 def plain_rng_states(states: RankRngStates) -> RankRngStates:
-    """The same states without NumPy's arrays, which `weights_only` rejects."""
+    """Convert the NumPy arrays in these states to lists, since `weights_only` loading rejects arrays."""
     return {
         **states,
         "numpy": tree_map(lambda value: value.tolist() if hasattr(value, "tolist") else value, states["numpy"]),

@@ -44,5 +44,5 @@ def without_credentials(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal."""
+    """Escape control characters, so that the text is one line and cannot control a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

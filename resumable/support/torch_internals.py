@@ -28,7 +28,7 @@ def pinned(batch: Any) -> Any:
 
 
 def shared_bytes(size: int) -> torch.Tensor:
-    """A tensor of bytes in shared memory. The public `share_memory_` would first fill private memory, and copy it."""
+    """Allocate a byte tensor in shared memory. The public `share_memory_` would allocate private memory and copy it."""
     try:
         storage = torch.UntypedStorage._new_shared(size, device="cpu")  # type: ignore[no-untyped-call]
     except RuntimeError as error:
@@ -89,7 +89,7 @@ def tree_leaves(tree: Any) -> list[Any]:
 
 
 def persistent_buffers(module: torch.nn.Module, recurse: bool = True) -> list[tuple[str, torch.Tensor]]:
-    """The buffers that are part of the module's `state_dict`. Calling that itself may need all ranks."""
+    """Return the buffers in the module's `state_dict`, without calling that, since it may need all ranks."""
     return [
         (name, buffer)
         for path, inner in (module.named_modules() if recurse else [("", module)])

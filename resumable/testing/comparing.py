@@ -99,7 +99,10 @@ def _sketch(value: Any) -> str:
 
 
 def _row_digests(batch: Any) -> list[bytes]:
-    """One for each row, if the batch is a list of rows or has columns of one length; else one for all."""
+    """Return a digest for each row, if the batch is a list of rows or has equal columns.
+
+    Otherwise return one digest.
+    """
     if isinstance(batch, list) and batch and all(isinstance(row, Mapping) for row in batch):
         return [_digest(row) for row in batch]
     columns = [value for path, value in _leaves(batch, "") if not path.startswith("type(")]

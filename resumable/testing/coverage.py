@@ -13,7 +13,7 @@ from resumable.testing.comparing import Leaf, row_digest
 
 
 def assert_gives_source(loader: Any, source: Any, max_steps: int | None) -> None:
-    """`loader` is changed, so that it yields its rows as they are, before they are collated and with none dropped."""
+    """Assert that an epoch yields the source's rows. This changes `loader` to yield uncollated rows and drop none."""
     loader.collate_fn = _digests if loader.batch_size else _digest_alone
     vars(loader)["drop_last"] = False  # torch refuses to set it, as a batch sampler would not follow
     members = range(dist.get_world_size()) if dist.is_available() and dist.is_initialized() else range(1)

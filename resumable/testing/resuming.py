@@ -29,16 +29,15 @@ def assert_resumes_exactly(
     cuts: int | Sequence[int] = 4,
     seed: int = 0,
 ) -> None:
-    """Raise an AssertionError unless fresh loaders go on from saved states as the uninterrupted one does.
+    """Raise an AssertionError unless loaders that resume from saved states match the uninterrupted run.
 
-    It resumes at the start, at `cuts` sampled steps (or at those listed), twice in a row, after the last
-    batch and after the loop's end, and follows each into the next epoch. In a distributed job, call it on
-    every rank.
+    It resumes at the start, at `cuts` sampled steps (or at those listed), twice in a row, after the last batch and
+    after the loop's end. It follows each resume into the next epoch. In a distributed job, call it on every rank.
 
     Args:
         make_loader: Returns a fresh loader with `state_dict` and `load_state_dict`.
-        source: The unwrapped source. An epoch must then also give its rows, each once: a run can resume exactly
-            and still lose half of them. Leave it out where rows are random, or are not all given on purpose.
+        source: The unwrapped source. An epoch must then also yield its rows, each once: a run can resume exactly
+            and still lose half of them. Leave it out where rows are random, or where some are left out on purpose.
         max_steps: The steps to compare. An endless stream needs it.
         cuts: How many steps to resume at, or which.
         seed: Picks those steps.
@@ -81,7 +80,7 @@ def _summaries(batches: Iterator[Any], limit: int) -> list[Summary]:
 
 
 def _with_fixed_seed(make_loader: Callable[[], Any]) -> Any:
-    """A loader over a sampler or a class takes its seed from torch's RNG, which a new job would seed anew."""
+    """Build a loader with a fixed seed. One over a sampler or a class would take its seed from torch's RNG."""
     loader = make_loader()
     if isinstance(loader, ResumableDataLoader) and isinstance(control_of(loader), TorchControl):
         with seeded((0, "check")):
@@ -110,7 +109,7 @@ class ResumeCheck:
         return len(self.expected.first)
 
     def resume(self, cuts: list[int]) -> None:
-        """Run once, and go on in a fresh loader at each of these steps."""
+        """Run one epoch, and resume in a new loader at each of these steps."""
         loader = self._make()
         given = 0
         for cut in cuts:
@@ -131,7 +130,7 @@ class ResumeCheck:
         self._next_epochs.append((found[: len(self.expected.second)], f"{where}, in the next epoch"))
 
     def compare_next_epochs(self) -> None:
-        """Last, because a fault within the epoch says more about its cause."""
+        """Compare the following epochs. Call it last, since a difference within the epoch says more about its cause."""
         for found, where in self._next_epochs:
             self._compare(self.expected.second, found, 0, where)
 

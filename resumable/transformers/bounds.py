@@ -1,4 +1,4 @@
-"""The bounds of packed documents, in each form that a model may take them."""
+"""The boundaries of packed documents, in each form that a model may accept."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ FORMS = USUAL_FORMS | {"cu_seqlens", "max_seqlen"}
 
 @dataclass(frozen=True)
 class Bounds:
-    """Adds to a batch with `position_ids` what one model needs beside those."""
+    """Adds the document boundaries that one model needs to a batch that has `position_ids`."""
 
     parameters: frozenset[str]  # those that the model's `forward` names
     takes_any_keyword: bool
@@ -26,7 +26,7 @@ class Bounds:
 
     @classmethod
     def asked_for(cls, model: Any, collator: Any) -> Self:
-        """The forms that the model's signature names, and those that the collator's options ask for."""
+        """Choose the forms that the model's signature names, and those that the collator's options ask for."""
         model = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside a PEFT model
         parameters = inspect.signature(model.forward).parameters
         config = getattr(model, "config", None)
@@ -42,7 +42,7 @@ class Bounds:
 
     @property
     def are_named(self) -> bool:
-        """Whether the model's signature shows that it looks for documents."""
+        """Whether the model's `forward` names `position_ids` or another form of document boundaries."""
         return bool(self.parameters & (FORMS | {"position_ids"}))
 
     def by_positions(self) -> Self:

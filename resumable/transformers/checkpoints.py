@@ -1,4 +1,4 @@
-"""Our part of a Trainer's checkpoint folder."""
+"""The files and entries that `resumable` adds to a Trainer's checkpoint folder."""
 
 import json
 import os
@@ -21,7 +21,7 @@ TRAINER_STATE = "trainer_state.json"  # the last file that a Trainer writes, so 
 
 
 class RunProgress(NamedTuple):
-    """What a run needs beside the loader's state. `trainer_state.json` holds it."""
+    """What a resume needs beside the loader's state. It is stored in `trainer_state.json`."""
 
     estimated_steps: int = 0  # of an epoch, where a schedule was made from an estimate
     repeats_done: int = 0  # how often the next batch has been yielded, where each is yielded several times
@@ -33,7 +33,7 @@ class RunProgress(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Where a run begins."""
+    """The checkpoint from which a run starts. The default is a fresh run."""
 
     folder: Path | None = None
     state: dict[str, Any] | None = None  # None also for a checkpoint from before this library was used
@@ -49,7 +49,7 @@ class Start(NamedTuple):
         return order_rules_of(self.state)
 
     def stock_epoch(self, saves_by_epoch: bool) -> tuple[int, bool]:
-        """For a checkpoint without our state: the epoch to start, and whether some of its data has been trained on."""
+        """For a checkpoint saved without `resumable`, return the epoch to start and whether some of it was trained on."""
         assert self.trainer_state
         state = self.trainer_state
         step = self.global_step
@@ -62,7 +62,10 @@ class Start(NamedTuple):
 
 
 def save(folder: Path, state: dict[str, Any], trainer_state: Any, progress: RunProgress) -> None:
-    """Write our file. Call it before the Trainer's own save, whose state then names it and contains the `progress`."""
+    """Write the loader's state.
+
+    Call it before the Trainer's own save, which then includes its checksum and `progress`.
+    """
     (folder / TRAINER_STATE).unlink(missing_ok=True)  # of an earlier run that came to the same step
     write(folder / TRAINER_FILE, state)
     attributes = {"checksum": state["checksum"], **progress._asdict()}
@@ -99,7 +102,7 @@ def read(path: Path, contents: str, device: torch.device | str = "cpu") -> Any:
 
 
 def last_complete(output_dir: str) -> str | None:
-    """The latest complete checkpoint. The Trainer's own choice could be one that a killed run left unfinished."""
+    """Return the latest complete checkpoint. The Trainer might pick one that a killed run left unfinished."""
     folders = (re.fullmatch(r"checkpoint-(\d+)", name) for name in os.listdir(output_dir))
     for folder in sorted(filter(None, folders), key=lambda match: -int(match[1])):
         with suppress(OSError, ValueError):

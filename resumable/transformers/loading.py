@@ -1,4 +1,4 @@
-"""Our loaders in place of a Trainer's, for training and for evaluation."""
+"""Builds resumable loaders in place of a Trainer's own, for training and for evaluation."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ class FinishingLoader(PreparedLoader):
 
 
 class LoadingMixin(_Base):  # type: ignore[misc]
-    """The part of `ResumableTrainerMixin` that knows nothing of checkpoints."""
+    """The part of `ResumableTrainerMixin` that builds loaders. It does not handle checkpoints."""
 
     _sync_timeout: float
     _train_options: dict[str, Any]
@@ -69,7 +69,10 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         return result
 
     def _gather_evaluated(self, loader: PreparedLoader, data: Any) -> Any:
-        """Gather a step's results. The Trainer repeats its loss for a batch of a fixed size, and ours may have any."""
+        """Gather a step's results.
+
+        The Trainer repeats the loss for a fixed batch size, but this batch may have any size.
+        """
         if self._has_loss_to_gather:
             data = data[:1].repeat(stack_loader(loader.loader).info().rank_rows)
         self._has_loss_to_gather = False
@@ -143,7 +146,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
 
 @contextmanager
 def hiding_source_ids(model: Any, loader: ResumableDataLoader) -> Iterator[None]:
-    """`compute_loss` gets that column among its inputs. The model gets it only if its `forward` names it."""
+    """Keep `source_ids` from the model unless its `forward` names that argument. `compute_loss` still receives it."""
     has_them = any(packer.source_ids for packer in dataset_info(stack_loader(loader).info().dataset).packers)
     if not has_them or SOURCE_IDS in inspect.signature(model.forward).parameters:
         yield

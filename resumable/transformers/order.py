@@ -13,7 +13,7 @@ def strategy_of(args: Any) -> str:
 
 
 def seed_for_tables(args: Any, yields_batches: bool = False) -> int | None:
-    """The seed by which a Trainer shuffles a dataset that it can index, or None if it keeps the order."""
+    """Return the seed with which a Trainer shuffles an indexed dataset, or None if it keeps the order."""
     strategy = strategy_of(args)
     if strategy not in PLAIN_STRATEGIES and not yields_batches:
         raise OptionError(

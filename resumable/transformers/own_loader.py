@@ -19,7 +19,7 @@ from resumable.streams.rows.randomness import seeded
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one object for a while."""
+    """Set an attribute of one object for the duration of the block."""
     missing = object()
     before = vars(owner).get(name, missing)
     vars(owner)[name] = value
@@ -32,7 +32,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def resumable_form(accelerator: Any, make_loader: Callable[[], Any], **options: Any) -> ResumableDataLoader | None:
-    """The loader that `make_loader` builds, before Accelerate prepares it. None if it is no plain DataLoader."""
+    """Convert the loader that `make_loader` builds, before Accelerate prepares it.
+
+    None if it is no plain DataLoader.
+    """
     prepared: list[Any] = []
 
     def note(loader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +55,7 @@ def resumable_form(accelerator: Any, make_loader: Callable[[], Any], **options: 
 
 
 def with_reproducible_masks(collator: Any) -> Any:
-    """A masking collator with a `seed` has an RNG of its own, which a resume would start again."""
+    """Make a masking collator reproducible. With a `seed` it has its own RNG, which a resume would restart."""
     has_own_rng = hasattr(collator, "get_generator") and getattr(collator, "seed", None) is not None
     return _SeededByBatch(collator) if has_own_rng else collator
 

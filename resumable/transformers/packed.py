@@ -1,4 +1,4 @@
-"""Collating packed rows whole: with their positions and labels, and with no mask that would join their documents."""
+"""Collates packed rows with their positions and labels, and without a mask that would join their documents."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,14 +36,14 @@ class _PackedRow(dict[str, Any]):
 
 
 def document_bounds(positions: torch.Tensor) -> torch.Tensor:
-    """Where each document starts among the flattened tokens, and where the last one ends."""
+    """Return the start of each document among the flattened tokens, followed by the end of the last one."""
     starts = (positions.flatten() == 0).nonzero().flatten()
     return torch.cat([starts, starts.new_tensor([positions.numel()])]).int()
 
 
 @dataclass(frozen=True)
 class PackedCollator:
-    """Runs a collator, and puts back what that took from the packed rows."""
+    """Runs a collator, and restores the positions and labels that it removed from the packed rows."""
 
     collator: Collator
     without_unused_columns: Collator
@@ -102,7 +102,7 @@ class PackedCollator:
 
 
 def _only_pads(collator: Collator) -> bool:
-    """Whether it is a usual collator, which would only pad and make masks and labels. `pack` has done that."""
+    """Whether this is a standard collator that only pads and creates masks and labels, which `pack` has done."""
     kind = type(collator)
     is_usual = kind.__module__.partition(".")[0] in ("transformers", "trl") and kind.__name__ in _PADDING_COLLATORS
     return is_usual and not getattr(collator, "mlm", False)

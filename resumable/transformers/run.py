@@ -1,4 +1,4 @@
-"""One `train` call, in which the data says where epochs end.
+"""Tracks one `train` call, in which the data decides where epochs end.
 
 A Trainer works out epochs from `global_step` and a length, which is wrong without a length, on other ranks, or after
 a skip. So it is shown a loader with no length and nothing to skip, and this callback ends its epochs.
@@ -25,7 +25,7 @@ UNKNOWN_STEPS = 2**31 - 1
 
 
 class TrainBatches:
-    """What the Trainer iterates: no length, and no `set_epoch` by which it would discard a loaded position."""
+    """The iterable that the Trainer sees. It has no length, and no `set_epoch` that would discard a loaded position."""
 
     def __init__(self, run: "Run", finish: Callable[[Any], Any]) -> None:
         self._run = run
@@ -89,7 +89,7 @@ class Run(TrainerCallback):
         return RunProgress(self._estimated, self._repeats_trained)
 
     def batches(self) -> Iterator[Any]:
-        """The epoch's batches. They stop short of its end, to which `on_step_end` moves the position."""
+        """Yield the epoch's batches. After the last one, `on_step_end` moves the position to the next epoch."""
         if not self._batches or not self._goes_on:
             self._batches = self._begin_epoch()
         self._fetched = 0
@@ -105,9 +105,10 @@ class Run(TrainerCallback):
             yield batch
 
     def settle_save(self, state: Any, control: Any) -> bool:
-        """Before the Trainer logs, evaluates and saves. Returns whether it is to do those now.
+        """Return whether the Trainer should log, evaluate and save now.
 
-        A save at an epoch's last step waits for the epoch's own log and evaluation, which a resume would miss.
+        A save at an epoch's last step is deferred until after the epoch's own log and evaluation, which a resume would
+        miss.
         """
         is_last = self._at_end or state.global_step >= state.max_steps
         if self._is_epoch_over:
@@ -199,7 +200,7 @@ class Run(TrainerCallback):
         return self._batch is not None or (self._batches is not None and self._batches.has_next())
 
     def _note_trained(self) -> None:
-        """Release the batches of an optimizer step. One that has repeats left still waits."""
+        """Release the batches of an optimizer step, except one that still has to be repeated."""
         self._control.release(keep_last=self._batch is not None)
         self._trained_step = self._control.position().step
         self._repeats_trained = self._repeats_done
@@ -224,14 +225,14 @@ class Run(TrainerCallback):
         return bool(self._epochs and (self._epochs % 1 or not constant or self._intervals_by_share()))
 
     def _intervals_by_share(self) -> dict[str, float]:
-        """Turn settings such as `save_steps=0.25` into steps, from the run's real length."""
+        """Return the settings, such as `save_steps=0.25`, that are fractions of the run's length."""
         kinds = [kind for kind in ("logging", "eval", "save") if getattr(self._args, f"{kind}_strategy") == "steps"]
         intervals = {f"{kind}_steps": getattr(self._args, f"{kind}_steps") or 0 for kind in kinds}
         return {name: share for name, share in intervals.items() if 0 < share < 1}
 
 
 def _keep_rate_of(step: int, scheduler: Any) -> None:
-    """Steps past a schedule that was estimated too short keep its last rate. The schedule itself would be at 0."""
+    """Keep the learning rate of this step. A schedule that was estimated too short would drop to 0 after it."""
     if isinstance(scheduler, LambdaLR):
         scheduler._last_lr = [
             base * factor(step) for base, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)

@@ -1,4 +1,4 @@
-"""What a Trainer forgets at a resume, and needs to log the same metrics and to take the same decisions."""
+"""State that the stock Trainer loses at a resume, and needs to log the same metrics and take the same decisions."""
 
 from collections import defaultdict
 from typing import Any
@@ -38,12 +38,12 @@ class LossSums(TrainerCallback):
             self.follow(trainer._tr_loss)
 
     def follow(self, loss_sum: torch.Tensor) -> None:
-        """Note the tensor to which the Trainer adds the loss."""
+        """Record the tensor in which the Trainer accumulates the loss."""
         self._sum = loss_sum.add_(self._unadded) if self._unadded else loss_sum
         self._unadded = 0.0
 
     def added_to(self, progress: RunProgress) -> RunProgress:
-        """The run's progress with these sums added. Every rank must call it."""
+        """Return the run's progress with these sums added. Every rank must call it."""
         trainer = self._trainer
         losses = [self._unadded if self._sum is None else self._sum.item()] * whole_job().world_size
         if len(losses) > 1:
@@ -57,7 +57,7 @@ class LossSums(TrainerCallback):
 
 
 class JitCheckpointing(TrainerCallback):
-    """For `enable_jit_checkpoint`. The stock callback would save within a step, and on each rank alone."""
+    """Implements `enable_jit_checkpoint`. The stock callback would save within a step, and on each rank alone."""
 
     def __init__(self, stock: Any, run: Run, accelerator: Any) -> None:
         self._stock = stock

@@ -23,7 +23,7 @@ _WAY_THROUGH = "For plain joined text, use pack(..., separate=False). To keep do
 
 
 class Separation:
-    """Gives each batch its bounds. It asks the model at the first one, when the trainer has made that ready to run."""
+    """Adds document boundaries to each batch. It tests the model at the first batch, when the model is ready to run."""
 
     def __init__(self, trainer: Any, collator: Collator) -> None:
         self._trainer = trainer
@@ -96,7 +96,7 @@ def _has_each_token(value: Any, rows: int, length: int) -> bool:
 
 
 def _is_sharded(trainer: Any) -> bool:
-    """FSDP and ZeRO-3 hook into each backward pass, and expect it to be a training step's."""
+    """Whether FSDP or ZeRO-3 is on. They hook into each backward pass, and expect it to be a training step's."""
     plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
     return bool(trainer.is_fsdp_enabled or (plugin and plugin.zero_stage == 3))
 
@@ -120,7 +120,7 @@ def _watching_embeddings(model: torch.nn.Module, tokens: torch.Tensor) -> Iterat
 
 
 def _splits_rows(accelerator: Any, model: Any) -> bool:
-    """Whether each rank gets a part of each row, so that no rank can ask the model alone."""
+    """Whether each rank gets only a part of each row, so that no rank can run the model alone."""
     parallelism = getattr(accelerator.state, "parallelism_config", None)
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None) or ""
     if getattr(parallelism, "cp_enabled", False) or (ulysses_ranks(accelerator) > 1 and "flash" not in attention):
@@ -133,7 +133,7 @@ def _splits_rows(accelerator: Any, model: Any) -> bool:
 
 @contextmanager
 def _for_a_trial(trainer: Any) -> Iterator[Any]:
-    """The model without dropout. The RNG states are kept, and nothing is compiled for the trial's shape."""
+    """Provide the model in eval mode. The RNG states are preserved, and nothing is compiled for the test's shape."""
     model = trainer.model_wrapped
     device = trainer.args.device
     model = model.module if isinstance(model, DataParallel | DistributedDataParallel) else model

@@ -1,4 +1,4 @@
-"""Getting a ResumableDataset past a Trainer's constructor, which wants a length, and in TRL a `datasets` type."""
+"""Placeholders for a `ResumableDataset` in a Trainer's constructor, which needs a length or, in TRL, a `datasets` type."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -36,7 +36,7 @@ def stand_in(dataset: Any, for_trl: bool) -> Any:
 
 
 def first_row(dataset: ResumableDataset) -> list[Any]:
-    """A list of the dataset's first row. It is empty if there is none."""
+    """Return a list with the dataset's first row, or an empty list if it has none."""
     return [cell for row in islice(dataset, 1) for cell in (row[:1] if isinstance(row, list) else [row])]
 
 

@@ -46,7 +46,7 @@ class ResumableTrainerMixin(LoadingMixin):
         ```
 
     Args:
-        *args: As for the Trainer. Its `TrainingArguments` give the batch size, workers, pinning and `drop_last`.
+        *args: As for the Trainer. Its `TrainingArguments` set the batch size, workers, pinning and `drop_last`.
         lanes: As for `ResumableDataLoader`, for training.
         last_step: "pad" or "drop", as for `ResumableDataLoader`, for training.
         sync_timeout: As for `ResumableDataLoader`.
@@ -183,7 +183,7 @@ class ResumableTrainerMixin(LoadingMixin):
             raise _own_loading(*found)
 
     def _own_sampling(self) -> tuple[str, str] | None:
-        """The subclass and its method, if one chooses the batches."""
+        """Return the names of the subclass and the method that choose the batches, if any does."""
         kinds = type(self).__mro__
         for kind in kinds[: kinds.index(Trainer)]:
             if "_get_train_sampler" in vars(kind):
@@ -202,7 +202,7 @@ class ResumableTrainerMixin(LoadingMixin):
         super()._save_checkpoint(model, trial, *args, **kwargs)
 
     def _save_own_state(self, folder: Path) -> dict[str, Any] | None:
-        """What a subclass sums between steps, as data for JSON. It may also write files of its own, on each rank."""
+        """Return a subclass's running totals as JSON data. An override may also write its own files on each rank."""
         return trl_options.trl_sums(self) if self._is_trl else None
 
     def _load_own_state(self, saved: dict[str, Any], folder: Path) -> None:
@@ -215,7 +215,7 @@ class ResumableTrainerMixin(LoadingMixin):
             self.accelerator.wait_for_everyone()
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """TRL's hook, which tokenizes, truncates and packs a dataset."""
+        """Override TRL's hook that tokenizes, truncates and packs a dataset."""
         if stand_ins.real(dataset) is dataset:
             return super()._prepare_dataset(dataset, *args, **kwargs)
         self._unprepared.append(stand_ins.real(dataset))

@@ -1,4 +1,4 @@
-"""What the bare mixin must know of TRL's trainers, without importing TRL."""
+"""What `ResumableTrainerMixin` needs to know about TRL's trainers, without importing TRL."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -18,20 +18,20 @@ _MASKS = ("completion_mask", "assistant_masks")
 
 
 def first_rows(dataset: ResumableDataset, source: Any) -> Iterator[Mapping[str, Any]]:
-    """The first row of each source of a mixture, the same on every rank. `source` is the dataset's, or a part of it."""
+    """Yield the first row of each mixed source, the same on every rank. `source` is the dataset's, or a part of it."""
     arguments = arguments_of(dataset)
     unshuffled = replace(arguments.options, shuffle_buffer=0)
     for name, alone in each_alone(source):
         exclude = [
             origin._replace(source=None) for origin in arguments.exclude if name is None or origin.source == name
         ]
-        with diagnostics.Collector():  # the run itself gives any warnings
+        with diagnostics.Collector():  # the run itself shows any warnings
             rows = first_row(undivided(dataset, source=alone, options=unshuffled, exclude=exclude))
         yield from rows
 
 
 def label_masks(dataset: ResumableDataset, args: Any) -> tuple[str, ...]:
-    """The columns from which SFT would make the labels of these packed rows' documents."""
+    """Return the mask columns from which SFT would build the labels of these packed rows."""
     if not hasattr(args, "completion_only_loss"):
         return ()
     documents = list(first_rows(dataset, _beneath_packer(arguments_of(dataset).source)))
@@ -43,7 +43,7 @@ def label_masks(dataset: ResumableDataset, args: Any) -> tuple[str, ...]:
 
 
 def _beneath_packer(source: Any) -> Any:
-    """The source of the outermost packer, or this one if it lies inside a mixture."""
+    """Return the input of the outermost packer. If the packer is inside a mixture, return `source`."""
     node = source
     while isinstance(node, SourceSpec) and list((described := node.describe())[1]) == [""]:
         node = described[1][""]
@@ -73,7 +73,7 @@ def check_prepared(sample: Any, args: Any) -> None:
 
 @dataclass(frozen=True)
 class WithinLength:
-    """A collator for rows that TRL has not prepared. It refuses one that TRL would have cut to `max_length`."""
+    """A collator for rows that TRL has not prepared. It refuses a row that TRL would have truncated."""
 
     collator: Callable[[list[Any]], Any]
     max_length: int
@@ -89,7 +89,7 @@ class WithinLength:
 
 
 def trl_sums(trainer: Any) -> dict[str, Any]:
-    """What TRL collects between two logging steps. It has gathered all ranks' figures."""
+    """Return the metrics that TRL accumulates between two logging steps. It has gathered them from all ranks."""
     metrics = getattr(trainer, "_metrics", {}).get("train", {})
     lists = {name: [float(value) for value in values] for name, values in metrics.items()}
     return {"metrics": lists, "tokens": int(getattr(trainer, "_total_train_tokens", 0))}

@@ -16,7 +16,7 @@ from resumable.transforms.pipeline import Pipeline
 
 
 class Schedule:
-    """Weights that change over a run, for `mix`. It needs no restart, and the ranks need not talk.
+    """Weights that change over a run, for `mix`. It needs no restart, and no communication between ranks.
 
     Args:
         points: The weights at each position, from position 0 on. A position is what the mixture has yielded over the
@@ -91,7 +91,7 @@ def mix(
     by: Cost | None = None,
     max_passes: Mapping[str, int] | int | None = None,
 ) -> Pipeline:
-    """Draw rows from named sources by weight. The shares apply over the whole job, from its first step.
+    """Mix named sources by weight. The shares apply over the whole job, from its first step.
 
     Args:
         sources: Any sources, by name. A state keeps each one's position under its name.
@@ -101,7 +101,7 @@ def mix(
             reshuffled, until each has been.
         by: Count the shares in a cost, and not in rows. It is a function from a row to a number, or a column's name.
             A column of numbers counts its value, and any other its length.
-        max_passes: How often a source may be given in an epoch: by name, or one number for all. Such a source starts
+        max_passes: How often a source may be read in an epoch: by name, or one number for all. Such a source starts
             again until then, and then leaves without ending the epoch. The others share its weight.
 
     Examples:

@@ -39,7 +39,7 @@ def from_shards(shards: Iterable[Any], read: Callable[[Any, int], Iterable[Any]]
 def open_tokens(
     paths: Paths, length: int, *, dtype: Any = None, shuffle: bool = False, seed: int | None = None
 ) -> Pipeline:
-    """Files of tokens as a source, whose rows hold `input_ids`: int64 tensors of `length`.
+    """Files of tokens as a source, whose rows contain `input_ids`: int64 tensors of `length`.
 
     It reads raw arrays (nanoGPT's `.bin`, OLMo's `.npy`), real `.npy` files, llm.c's shards, Megatron's `.bin` with
     its `.idx` beside it, and datatrove's `.ds`. The tokens at a file's end that fill no row are left out: their number
@@ -100,7 +100,7 @@ def open_mds(
     It does without Mosaic's constructor, whose shared memory outlives a killed job and blocks the next.
 
     Args:
-        path: The folder that holds `index.json`: a local path, or any URL that Mosaic or fsspec knows.
+        path: The folder that contains `index.json`: a local path, or any URL that Mosaic or fsspec knows.
         shuffle: Whether to shuffle the shards and their rows.
         seed: Seeds the shuffle. None follows the script's seed.
         validate_hash: The name of a hash in the index, against which each shard is checked. None means the fastest

@@ -54,16 +54,16 @@ def pack(
     Args:
         source: Any source, a mixture too. Its rows are shuffled and mixed before they are packed.
         length: The tokens in a row.
-        method: "split" takes the documents in their order, cuts one at a row's end and carries the rest, so only a
+        method: "split" takes the documents in their order, splits one at a row's end and carries the rest, so only a
             lane's last row is padded. "fit" keeps documents whole, by best fit over a pool.
         column: The column that contains the tokens.
         eos: A token to add after each document.
         pad: The token that fills a row.
         keep: Columns, such as images, whose values come with each packed row as a list, one for each document. A
-            document that has such a value is never cut.
-        overlong: What becomes of a document that is longer than `length`. "split" cuts it into several, "truncate"
-            leaves out its end, and "drop" leaves it out. With the last two, no document is cut at a row's end either.
-        separate: False gives plain joined text. Positions then run through the row, and a document's first token has a
+            document that has such a value is never split.
+        overlong: What becomes of a document that is longer than `length`. "split" divides it into several, "truncate"
+            leaves out its end, and "drop" leaves it out. With the last two, no document is split at a row's end either.
+        separate: False yields plain joined text. Positions then run through the row, and a document's first token has a
             label too.
         source_ids: Add a column `source_ids` with each token's index in `loader.source_names`, and -1 on padding.
 
@@ -122,7 +122,7 @@ def bucket(source: Any, key: Callable[[Any], Hashable], batch_size: int) -> Pipe
     """Group rows with equal keys into lists. Load them with `batch_size=None` and a collator.
 
     A list is short only at a lane's end, or if its first row has waited too long. That is for 4,096 later rows, or for
-    128 times `batch_size` if that is more. A resume reads at most so many rows again.
+    128 times `batch_size` if that is more. A resume reads at most that many rows again.
 
     Args:
         source: Any source, a mixture too.
@@ -141,13 +141,13 @@ def bucket(source: Any, key: Callable[[Any], Hashable], batch_size: int) -> Pipe
 
 
 def regrouped(source: Any, plan_over: Callable[[Plan], Plan], text: str) -> Pipeline:
-    """The source beneath one more plan, which `plan_over` makes. `text` is its line in the pipeline's `repr`."""
+    """Return a pipeline with one more plan on top, which `plan_over` builds. `text` is its line in the `repr`."""
     require_unwrapped(source)
     return Pipeline(OwnStep(source, partial(_over, plan_over), text))
 
 
 def with_document_limit(packed: Pipeline, documents: int) -> Pipeline:
-    """What `pack` has returned, with rows that end after so many documents."""
+    """Change a pipeline that `pack` returned, so that each row ends after at most `documents` documents."""
     step = spec_of(packed)
 
     def plan_over(inner: Plan, number: int) -> Plan:

@@ -31,7 +31,7 @@ class OwnStep(SourceSpec):
     """One of resumable's own steps over one source."""
 
     source: Any
-    plan_over: Callable[[Plan, int], Plan]  # from the plan beneath, and the number of our steps beneath
+    plan_over: Callable[[Plan, int], Plan]  # from the plan beneath, and the number of such steps beneath
     text: str
 
     def adapt(self, options: Options) -> Source:
@@ -54,8 +54,8 @@ class OwnStep(SourceSpec):
 class Pipeline(SourceSpec):
     """A source, to which you can add stages of your own. Wrap the last one in a `ResumableDataset`.
 
-    `mix`, `pack` and our other functions take one and return one. Its stages run in each lane, on rows that are
-    already shuffled. Each method but `head` returns a new `Pipeline`, and leaves this one as it is.
+    `mix`, `pack` and the other functions of `resumable` take one and return one. Its stages run in each lane, on rows
+    that are already shuffled. Each method but `head` returns a new `Pipeline`, and leaves this one as it is.
 
     Args:
         source: Anything that a `ResumableDataset` takes.
@@ -74,9 +74,10 @@ class Pipeline(SourceSpec):
         """Replace each row by what `fn` returns for it. At the end of a pipeline it runs only on rows that are yielded.
 
         Args:
-            fn: Takes a row, and returns the new one. Its draws from `random`, NumPy and torch repeat after a resume.
-            threads: Run `fn` on so many threads, for one that waits or that releases the GIL. The rows keep their
-                order. Such a function must not use the global RNGs: pass it a seed in its row.
+            fn: Takes a row, and returns the new one. Its random values from `random`, NumPy and torch are reproducible
+                after a resume.
+            threads: Run `fn` on this many threads, for a function that waits or that releases the GIL. The rows keep
+                their order. Such a function must not use the global RNGs: pass it a seed in its row.
 
         Examples:
             >>> Pipeline([{"x": 1}]).map(lambda row: {"y": row["x"] + 1}).head()
@@ -93,7 +94,7 @@ class Pipeline(SourceSpec):
         """Keep the rows for which `fn` is true.
 
         Args:
-            fn: Takes a row. Its random values repeat after a resume.
+            fn: Takes a row. Its random values are reproducible after a resume.
 
         Examples:
             >>> Pipeline("a bb ccc".split()).filter(lambda word: len(word) > 1).head()
@@ -103,7 +104,7 @@ class Pipeline(SourceSpec):
         return self._then(partial(_row_by_row, fn, True), f"filter({name_of_function(fn)})")
 
     def stateful(self, make_stage: Callable[[], Any]) -> "Pipeline":
-        """Add a stage that keeps state from row to row. Each lane gets its own, anew each epoch.
+        """Add a stage that keeps state from row to row. Each lane gets a new one in each epoch.
 
         Args:
             make_stage: Returns an object that is called with a row, and returns or yields any number of rows. It has
@@ -134,7 +135,7 @@ class Pipeline(SourceSpec):
         return self._then(partial(_stateful, make_stage), f"stateful({name_of_function(make_stage)})")
 
     def head(self, n: int = 5) -> list[Any]:
-        """The first rows of one lane that reads everything. It moves no loader, and talks to no other rank.
+        """Return the first rows that a single lane would read. No loader moves, and no other rank is involved.
 
         Args:
             n: How many rows.

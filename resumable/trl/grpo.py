@@ -1,6 +1,6 @@
-"""GRPO, in which each prompt comes several times in a row, and a group may span ranks.
+"""GRPO, which repeats each prompt several times in a group that may span ranks.
 
-So every rank reads all prompts, which costs little beside generating, and takes its own part of each batch.
+Every rank therefore reads all prompts, which costs little beside generation, and takes its own part of each batch.
 """
 
 import copy
@@ -31,8 +31,8 @@ from resumable.trl.trainers import WrappingMixin
 class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
     """A `GRPOTrainer` that resumes as the same run.
 
-    A checkpoint that lies among the steps of one generation holds its completions. On another number of ranks, or with
-    another batch size, those prompts are completed anew.
+    A checkpoint between the steps of one generation contains its completions. With another world size or batch size,
+    those prompts are completed again.
 
     Args:
         *args: As for `GRPOTrainer`. A dataset may also be a `ResumableDataset` of prompts.
@@ -108,7 +108,7 @@ class ResumableGRPOTrainer(WrappingMixin, GRPOTrainer):  # type: ignore[misc]
         return super().get_eval_dataloader(eval_dataset)
 
     def _get_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        """The loader of an evaluation, in which TRL has grouped the prompts."""
+        """Build an evaluation loader with TRL's own code, which groups the prompts."""
         return GRPOTrainer._get_dataloader(self, *args, **kwargs)
 
     def _order_of(self, dataset: Any) -> dict[str, Any]:

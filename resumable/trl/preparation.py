@@ -1,4 +1,4 @@
-"""TRL's preparation of rows, for a source that is not of `datasets`: it prepares a sample, and we do the same."""
+"""Applies TRL's preprocessing to sources other than `datasets`. TRL prepares a sample, and its stages are recorded."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
@@ -22,14 +22,14 @@ from resumable.transforms.pipeline import Pipeline
 
 Row = Mapping[str, Any]
 Stages = tuple[NotedStage, ...]
-Packing = Callable[[Pipeline, bool], Pipeline]  # its flag says whether "wrapped" gives plain joined text
+Packing = Callable[[Pipeline, bool], Pipeline]  # its flag says whether "wrapped" yields plain joined text
 
 _PACKING = {
     "bfd": {"method": "fit", "overlong": "truncate"},
     "bfd_split": {"method": "fit"},
     "wrapped": {"method": "split"},
 }
-# Those from which TRL tells what kind of data it has.
+# The columns from which TRL infers what kind of data it has.
 _TELLING_COLUMNS = {
     *("prompt", "completion", "messages", "conversations", "chosen"),
     *("input_ids", "labels", "completion_mask", "assistant_masks"),
@@ -39,7 +39,7 @@ _TELLING_COLUMNS = {
 def prepared(
     sample: PreparedSample, prepare: Callable[[PreparedSample], Any], packing: Packing | None = None
 ) -> ResumableDataset:
-    """The dataset that `sample` stands for, with the stages that `prepare` adds to a sample of each of its sources."""
+    """Return the dataset behind `sample`, with the stages that `prepare` adds to a sample of each of its sources."""
     dataset = sample.stands_for
     first = _with_lists(next(iter(sample)))
     source = arguments_of(dataset).source
@@ -82,7 +82,7 @@ class _Prepared(SourceSpec):
 
 
 class _Preparation:
-    """Runs the stages for a row's kind. A row that they drop comes out empty."""
+    """Runs the stages for a row's kind. It returns an empty row for one that a filter drops."""
 
     __name__ = "TRL's preparation"
 
@@ -127,7 +127,7 @@ def _packed(options: dict[str, Any], is_wrapped: bool, source: Pipeline, joins_w
 
 
 def _with_lists(row: Row) -> dict[str, Any]:
-    """The row with its tokens as lists, which TRL's functions expect."""
+    """Convert the row's tokens to lists, which TRL's functions expect."""
     return {name: value.tolist() if getattr(value, "ndim", 0) == 1 else value for name, value in row.items()}
 
 

@@ -42,7 +42,7 @@ class WrappingMixin(ResumableTrainerMixin):
         return bool(self._own_sampling()) or order.strategy_of(self.args) not in order.PLAIN_STRATEGIES
 
     def _order_of(self, dataset: Any) -> dict[str, Any]:
-        """The options that shuffle raw data as the Trainer would."""
+        """Return the dataset options that shuffle raw data as the Trainer would."""
         seed = order.seed_for_tables(self.args)
         if is_stream(dataset):
             return {}
@@ -75,7 +75,7 @@ class WrappingMixin(ResumableTrainerMixin):
 
 
 def _has_single_rows(sample: Any) -> bool:
-    """Whether it stands for a dataset whose rows have not been packed or put into lists."""
+    """Whether `sample` is a placeholder for a dataset whose rows are neither packed nor grouped into lists."""
     if (dataset := stand_ins.real(sample)) is sample:
         return False
     info = dataset_info(dataset)
@@ -107,7 +107,7 @@ class ResumableSFTTrainer(WrappingMixin, SFTTrainer):  # type: ignore[misc]
         sample_args.max_length = None if packing else args.max_length
 
         def prepare(sample: Any) -> Any:
-            """As the constructor would for a dataset that begins with this sample."""
+            """Prepare the sample as the constructor would prepare a dataset that begins with it."""
             row = next(iter(sample))
             before = self.completion_only_loss
             if args.assistant_only_loss and not is_conversational(row) and not is_conversational_from_value(row):

@@ -1,1 +1,1 @@
-"""Who this process is, and how it talks to the other ranks."""
+"""This process's data-parallel rank, and its communication with the other ranks."""

@@ -26,10 +26,10 @@ _inherited: list[Any] = []
 
 
 class Channel:
-    """Every member must make the same calls in the same order.
+    """Collectives over a private gloo group. Every member must make the same calls in the same order.
 
-    Its gloo group is not registered with torch, so making it involves no other rank, and it ends
-    with its owner.
+    The group is not registered with torch. Creating it therefore involves no rank outside the group, and it is
+    destroyed with this object.
     """
 
     def __init__(self, group: DataParallelGroup, timeout: float, purpose: str) -> None:
@@ -65,7 +65,10 @@ class Channel:
             ) from error
 
     def all_have_come(self, purpose: str, timeout: float) -> bool:
-        """Whether every member makes its nth call with this purpose in time. All that call get the same answer."""
+        """Whether every member makes its nth call with this `purpose` within the timeout.
+
+        All callers get the same answer.
+        """
         call = self._store.add(f"{purpose}/calls/{self.group.rank}", 1)
         store = dist.PrefixStore(f"{purpose}/{call}", self._store)
         if store.add("count", 1) == self.group.world_size:
@@ -79,7 +82,7 @@ class Channel:
             _inherited.append(self._gloo)  # a forked worker lacks the threads that its destructor joins
 
     def start_gather(self, message: Message, what: str) -> Callable[[], list[Message]]:
-        """Send in the background. Calling the result waits for every member's message."""
+        """Start an all-gather in the background. Return a function that waits for every member's message."""
         if self._finish_last:  # it decides the size of this frame, so no member may leave it out
             self._finish_last()
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -115,7 +118,7 @@ class Channel:
         return self.start_gather(message, what)()
 
     def union(self, flags: int, what: str) -> int:
-        """The bitwise OR of every member's flags, in a number of rounds that is logarithmic in the members."""
+        """Return the bitwise OR of every member's flags. The number of rounds is logarithmic in the world size."""
         if self._finish_last:
             self._finish_last()
         rank, size, _ = self.group

@@ -34,7 +34,7 @@ class IdleState(dict[str, Any]):
 
 
 def note_iterating(name: str) -> None:
-    """Leave a sign in the job's store that some rank reads the loader with this name."""
+    """Record in the job's store that some rank iterates the loader with this name."""
     with suppress(dist.DistNetworkError):  # the store went with rank 0, which alone reads the sign
         default_store().set(_sign(name), "")
 

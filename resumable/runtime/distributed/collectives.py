@@ -1,4 +1,4 @@
-"""The rare exchanges between ranks: sharing the work before a pass, and gathering saved rows."""
+"""The infrequent collectives: sharing the work before a pass, and gathering saved rows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ class TooManyRowsError(ResumableError):
 def share_jobs(
     channel: Channel, run: Callable[[Sequence[Callable[[], Any]]], list[Any]], jobs: Sequence[Callable[[], Any]]
 ) -> list[Any]:
-    """Each rank runs its share. All get every result, and an error on one is raised on all."""
+    """Divide the jobs among the ranks, and return all results on every rank. An error on one rank is raised on all."""
     rank, size, _ = channel.group
     outcome: list[Any] | Failure
     with (collector := Collector()):

@@ -11,7 +11,10 @@ _SEPARATOR = b"\n"  # between a cursor, which is one line, and the lane's totals
 
 
 class CursorDeltas:
-    """One for each rank and pass. A report is packed once by its sender, and unpacked in order by the others."""
+    """Compresses each cursor against the lane's previous one. Each rank has one instance for a pass.
+
+    The sender packs a report once, and the other ranks unpack the reports in order.
+    """
 
     def __init__(self) -> None:
         self._previous: dict[int, bytes] = {}  # by lane

@@ -23,7 +23,7 @@ def whole_job() -> DataParallelGroup:
 
 
 def launched_group() -> DataParallelGroup:
-    """The ranks that a launcher such as `torchrun` has announced, before the process group exists."""
+    """Return the ranks that a launcher such as `torchrun` has announced, before the process group exists."""
     rank = os.environ.get("RANK", "")
     size = os.environ.get("WORLD_SIZE", "")
     return DataParallelGroup(int(rank), int(size)) if rank.isdigit() and size.isdigit() else DataParallelGroup()
@@ -38,7 +38,7 @@ def no_process_group() -> ResumableError:
 
 
 def group_of(group: Any) -> DataParallelGroup:
-    """From a process group, or a DeviceMesh of one dimension."""
+    """Convert a process group or a one-dimensional DeviceMesh."""
     if isinstance(group, DataParallelGroup):
         return group
     group = group.get_group() if hasattr(group, "get_group") else group
@@ -51,9 +51,9 @@ def group_of(group: Any) -> DataParallelGroup:
 
 
 def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
-    """For a stack that assigns each process its data rank and no group. Every process of the job must call it.
+    """Find the group from each process's data-parallel rank. Every process of the job must call it.
 
-    Processes with the same data rank go to different groups, in the order of their ranks in the job.
+    Processes with the same data-parallel rank go to different groups, in the order of their global ranks.
     """
     job = whole_job()
     if not job.members:
@@ -70,7 +70,7 @@ def gathered_group(rank: int, world_size: int) -> DataParallelGroup:
 
 
 def stated_group(rank: int, world_size: int, default: DataParallelGroup) -> DataParallelGroup:
-    """Ranks that the user gave as numbers. They can talk if they are the ranks that we would have found."""
+    """Build a group from the user's `rank` and `world_size`. It can communicate only if it matches `default`."""
     if world_size != default.world_size:
         return DataParallelGroup(rank, world_size)
     if rank != default.rank:

@@ -1,7 +1,7 @@
 """How ranks find each other through the job's store.
 
 `torchrun` keeps one store over all its restarts, so a key in it may come from an attempt that has died. Each rank
-therefore brings a fresh random token, and the ranks go on under a prefix that is made from all their tokens.
+therefore brings a fresh random token, and the ranks continue under a prefix that is made from all their tokens.
 """
 
 import secrets
@@ -24,7 +24,7 @@ SECONDS_TO_FIND_ABSENT = 5.0
 def meet(group: DataParallelGroup, purpose: str, timeout: float) -> tuple[Any, list[int]]:
     """Wait for all members to call this. Returns their own part of the store, and the ranks that did not come.
 
-    A request to the store has no time limit of its own, and never returns if the network is cut. So the requests run on
+    A request to the store has no time limit of its own, and never returns if the network fails. So the requests run on
     a daemon thread, which is left behind in that case.
     """
     outcome: Future[tuple[Any, list[int]]] = Future()

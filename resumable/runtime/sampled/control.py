@@ -72,13 +72,13 @@ class SampledControl(TorchControl):
 
     @property
     def group(self) -> DataParallelGroup:
-        """A loader in the dataset's own order reads alone, since scripts often run such a one on rank 0 only."""
+        """The data-parallel ranks. A sequential loader reads alone, since scripts often run one on rank 0 only."""
         group = super().group
         is_alone = not self.is_saved_by_trainer and self.stack.division.kind == "none" and self._is_sequential
         return DataParallelGroup() if is_alone or not group.members else group
 
     def index_order(self) -> IndexOrder:
-        """From the samplers as they are now, since a script may change them between epochs."""
+        """Describe the samplers as they are now, since a script may change them between epochs."""
         return IndexOrder.of(self.options)
 
     @property
@@ -140,7 +140,7 @@ class SampledControl(TorchControl):
                 self._indices.next_batch()
 
     def _completed(self, position: Position) -> Position:
-        """Between two passes, the state also gets whatever the script has since done to a stateful sampler."""
+        """Between two passes, also save any change that the script has since made to a stateful sampler."""
         position = super()._completed(position)
         layout = position.layout.value.sampler or SamplerLayout()
         is_begun = position.cursors or (self._begun and position.layout is self._begun[1])
@@ -151,7 +151,10 @@ class SampledControl(TorchControl):
         return position.with_layout(sampler=self._with_states(layout, (RankData(sampler_state=state),)))
 
     def _with_states(self, layout: SamplerLayout, ranks: tuple[RankData, ...]) -> SamplerLayout:
-        """A sampler's state replaces its earlier passes. `restore_between_passes` still needs the last of those."""
+        """Record the samplers' states in place of their earlier passes.
+
+        `restore_between_passes` needs the last pass.
+        """
         if not any(rank.sampler_state for rank in ranks):
             return layout._replace(ranks=ranks)
         passes = tuple(samplers.each_pass(layout.passes[-1:])[-1:]) if self.index_order().is_stateful else ()
@@ -171,14 +174,14 @@ class SampledControl(TorchControl):
             saver, self._lone_number = saved.lone_reader
             if saver != whole_job().rank:
                 position = position.with_layout(seed=self._lone_seed(), rank_seeds=(self._lone_seed(),))
-        # Now, since the script may continue to call the sampler's `set_epoch`.
+        # Now, since the script may go on to call the sampler's `set_epoch`.
         self._restore_sampler(position, saved)
         self._sampler_layout = saved
         self._indices = None
         return position
 
     def _restore_sampler(self, position: Position, saved: SamplerLayout) -> None:
-        """Bring the sampler to where it was before the position's pass."""
+        """Restore the sampler to its state before the position's pass."""
         order = self.index_order()
         state = self._own_data(saved).sampler_state
         seed = self._planned(position).seed
@@ -217,7 +220,7 @@ class SampledControl(TorchControl):
         return self._lone_seed() if self._is_sequential and self.group.world_size < super().group.world_size else seed
 
     def _lone_seed(self) -> int:
-        """A state has only the seed of the rank that saved it, so each other rank must be able to derive its own."""
+        """Derive this rank's seed. A state contains only the seed of the rank that saved it."""
         initial = self.options.generator.initial_seed() if self.options.generator else torch.initial_seed()
         if self._lone_number is None:
             self._lone_number = _lone_loaders[initial]
@@ -271,7 +274,7 @@ class SampledControl(TorchControl):
         return position.with_layout(sampler=self._sampler_layout), self.group.world_size
 
     def _on_these_ranks(self, position: Position, saved: SamplerLayout, plan: PassPlan) -> Position:
-        """The same position with one cursor for each rank of this job."""
+        """Convert the position so that it has one cursor for each rank of this job."""
         before = len(position.cursors)
         now = self.group.world_size
         is_divided = plan.division.kind != "none"

@@ -24,7 +24,7 @@ class Fetched(NamedTuple):
 
 
 class BatchLoader:
-    """Does what the fetcher of torch's DataLoader does. The caller seeds the RNGs."""
+    """Loads and collates one batch, like the fetcher of torch's DataLoader. The caller seeds the RNGs."""
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ class IndexBatch(NamedTuple):
 
 
 class PassPlan(NamedTuple):
-    """All that decides one rank's batches in one pass."""
+    """Everything that determines one rank's batches in one pass."""
 
     order: IndexOrder
     division: Division
@@ -54,7 +54,7 @@ class PassPlan(NamedTuple):
 
 
 class IndexPass:
-    """Runs the sampler under RNGs of its own, so that neither the model nor the loading disturbs it."""
+    """Runs the sampler under separate RNG states, so that neither the model nor the loading affects its indices."""
 
     def __init__(self, plan: PassPlan, start: LaneCursor, rows_in_epoch: int) -> None:
         self._plan = plan
@@ -76,7 +76,7 @@ class IndexPass:
         return self._writer.write(LaneCursor(self._rows, self._rows_in_epoch, self._at, self._is_done))[0]
 
     def open(self) -> None:
-        """Bring the sampler to the cursor."""
+        """Advance the sampler to the cursor."""
         with seeded(self._rngs):
             self._initial_rngs = RngStates.current()
             self._units = self._opened()
@@ -86,7 +86,7 @@ class IndexPass:
             self._read()
 
     def next_batch(self) -> tuple[IndexBatch, int] | None:
-        """The next batch and its number of rows, or None at the end."""
+        """Return the next batch and its number of rows, or None at the end."""
         plan = self._plan
         order = plan.order
         before = self._at.units
@@ -127,7 +127,7 @@ class IndexPass:
         return self._last_state if before not in ("", self._last_state) else ""
 
     def _opened(self) -> Iterator[Any]:
-        """The sequence from the cursor on."""
+        """Return the sampler's sequence from the cursor on."""
         at = self._at
         order = self._plan.order
         if at.state and self._saves_state:
@@ -176,7 +176,10 @@ class IndexPass:
 
 
 def _limited(sampler: Any, left: int | None) -> Iterator[Any]:
-    """The rest of a restored sampler. Its state may contain only an RNG, and it would then yield a whole epoch."""
+    """Yield the remaining indices of a restored sampler.
+
+    Its state may contain only an RNG state, and it would then yield a whole epoch.
+    """
     units = iter(sampler)
     yield from islice(units, left)
     next(units, None)  # a sampler may reset itself after its last index

@@ -1,4 +1,4 @@
-"""What a loader's arguments say about its indices, and how a sampler is saved and brought back to a position."""
+"""Describes a loader's samplers, and saves and restores them."""
 
 import copy
 from collections import deque
@@ -57,7 +57,10 @@ class IndexOrder(NamedTuple):
 
     @property
     def is_torchs(self) -> bool:
-        """Whether its indices are fixed when a pass starts, so that any number of them may be read ahead."""
+        """Whether this is one of torch's samplers.
+
+        Their indices are fixed when a pass starts, so any can be read ahead.
+        """
         return type(self.sampler) in _TORCH_SAMPLERS or is_distributed(self.sampler)
 
     @property
@@ -65,7 +68,10 @@ class IndexOrder(NamedTuple):
         return has_state(self.sampler) and not self.is_torchs
 
     def for_whole_job(self, group: DataParallelGroup) -> tuple["IndexOrder", Division | None]:
-        """A `DistributedSampler` of these ranks as the whole sequence, and its rule. Others are unchanged."""
+        """Convert a `DistributedSampler` of these ranks to its job-wide sequence and its rule for sharding.
+
+        Any other sampler is returned unchanged.
+        """
         sampler = self.sampler
         if not is_distributed(sampler) or (sampler.rank, sampler.num_replicas) != group[:2]:
             return self, None
@@ -82,13 +88,13 @@ def is_distributed(sampler: Any) -> bool:
 
 
 def permuted(size: int, key: Key, start: int) -> Iterator[int]:
-    """A permutation of `range(size)`, from this position on. It is never in memory as a whole."""
+    """Yield a permutation of `range(size)` from position `start` on, without storing all of it."""
     blocks = (np.arange(first, min(first + INDICES_AT_ONCE, size)) for first in range(start, size, INDICES_AT_ONCE))
     return chain.from_iterable(permute(block, size, key).tolist() for block in blocks)
 
 
 def reshuffled(units: Sequence[Any], seed: int) -> Iterator[Any]:
-    """In the order that a `DistributedSampler` over these units has."""
+    """Yield the units in the order that a `DistributedSampler` over them would use."""
     order = torch.randperm(len(units), generator=torch.Generator().manual_seed(seed), device="cpu")
     return map(units.__getitem__, order.tolist())
 
@@ -96,8 +102,8 @@ def reshuffled(units: Sequence[Any], seed: int) -> Iterator[Any]:
 def iterate(sampler: Iterable[Any], unused: range) -> Iterator[Any]:
     """Like `iter(sampler)`, but the values at the `unused` positions may be wrong.
 
-    A `WeightedRandomSampler` searches its weights for each index, which is most of the time of a late resume. A draw
-    among one weight advances the generator just as far, and needs no search.
+    A `WeightedRandomSampler` searches its weights for each index, which is most of the time of a late resume. Sampling
+    from a single weight advances the RNG just as far, and needs no search.
     """
     if type(sampler) is not data.WeightedRandomSampler or not sampler.replacement or not sampler.weights.is_cpu:
         return iter(sampler)
@@ -113,7 +119,7 @@ def iterate(sampler: Iterable[Any], unused: range) -> Iterator[Any]:
 
 
 def saved_state(order: IndexOrder) -> str:
-    """The sampler's own state, or that of its generator, as text. It is empty if there is none, or it is not plain."""
+    """Encode the sampler's state, or its `generator`'s, as text. It is empty if there is no state of plain data."""
     generator = _generator_of(order)
     try:
         if generator:
@@ -131,10 +137,10 @@ def load_state(order: IndexOrder, text: str) -> None:
 
 
 def restore_between_passes(order: IndexOrder, text: str, epoch: int) -> None:
-    """Bring the sampler to a state that was taken outside a pass.
+    """Restore a sampler state that was saved between two passes.
 
-    That state is loaded only if it has to be. Many samplers take a loaded count of indices for a position, and would
-    skip as many in their next pass.
+    The state is loaded only if `set_epoch` does not reproduce it. Many samplers treat a loaded count of indices as a
+    position, and would skip that many in their next pass.
     """
     for earlier in (epoch - 1, epoch) if order.is_stateful else ():
         if text and earlier >= 0 and saved_state(order) != text:
@@ -159,7 +165,7 @@ def each_pass(passes: Sequence[SamplerPasses]) -> list[SamplerPasses]:
 
 
 def run_again(sampler: Iterable[Any], passes: Iterable[SamplerPasses], seed: int) -> None:
-    """Repeat some single passes over a sampler. No row is loaded."""
+    """Repeat these passes over a sampler, to advance its RNG. No row is loaded."""
     for epoch, _, units in passes:
         with seeded(sampler_key(seed, epoch)):
             deque(islice(sampler, units), maxlen=0)

@@ -83,7 +83,7 @@ class _Worker(Dataset[_Reply]):
 
 
 class _Requests:
-    """The DataLoader's sampler. The DataLoader hands its requests to the workers in turn."""
+    """The sampler of the inner DataLoader, which sends its requests to the workers in turn."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
@@ -123,7 +123,10 @@ class FetchingPool:
     def start(
         self, batches: Iterator[IndexBatch], announced_epoch: int | None, may_read_far: bool
     ) -> Iterator[Fetched]:
-        """The loaded batches, in order. Without `may_read_far`, it reads as far ahead as torch's DataLoader."""
+        """Yield the loaded batches in order.
+
+        Without `may_read_far`, it prefetches only as far as torch's DataLoader.
+        """
         self._requests.batches = batches
         self._requests.announced_epoch = announced_epoch
         self._requests.batches_a_request = 1

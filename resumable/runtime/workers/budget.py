@@ -2,19 +2,25 @@
 
 from collections import deque
 
-BYTES_A_PREFETCH = 16 << 20  # a worker's queue contains this much for each unit of `prefetch_factor`
+BYTES_A_PREFETCH = 16 << 20  # a worker's queue may store this much for each unit of `prefetch_factor`
 LEAST_ROUND_BYTES = 16 << 10  # what a tiny batch costs as Python objects
 REPLIES_A_QUEUE = 8
 LEAST_ROUNDS = 2
 
 
 def allowed(rounds: int, taken: int) -> int:
-    """The rounds that may wait for a loop that has had so many. It grows, so that a look at one batch costs little."""
+    """Return how many rounds may be queued after the loop has taken `taken`.
+
+    The number grows, so that looking at one batch stays cheap.
+    """
     return min(rounds, LEAST_ROUNDS + REPLIES_A_QUEUE * taken)
 
 
 class PrefetchBudget:
-    """The rounds that a full queue holds. It goes by several replies, so that one with a snapshot does not empty it."""
+    """Computes how many rounds fit into a worker's queue.
+
+    It averages over several replies, so that one large reply with saved rows does not shrink the queue.
+    """
 
     def __init__(self, prefetch_factor: int) -> None:
         self._bytes = BYTES_A_PREFETCH * prefetch_factor

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 def run_jobs(datasets: Sequence[Any], options: Mapping[str, Any], jobs: Sequence[Callable[[], Result]]) -> list[Result]:
-    """The result of each job. `options` are the loader's `WORKER_OPTIONS`."""
+    """Run the jobs, and return their results. `options` are the loader's `WORKER_OPTIONS`."""
     if not options["num_workers"] or not jobs:
         return [job() for job in jobs]
     worker = _Jobs(jobs, datasets, options["worker_init_fn"])

@@ -1,7 +1,7 @@
 """Batches between processes.
 
 torch sends each tensor through shared memory of its own, which costs more than making a small batch.
-A message holds many batches in one piece of shared memory, which is used again once they are copied out.
+A message contains many batches in one piece of shared memory, which is used again once they are copied out.
 """
 
 import io
@@ -25,7 +25,7 @@ _FULL = 0  # the place of a buffer's flag: the worker sets it, and the loader cl
 
 Label = tuple[int, int]  # a worker's process, and a buffer's place there
 
-# Not a loader's own, as torch's pinning thread opens a message with nothing else in hand.
+# Not a loader's own, as torch's pinning thread opens a message without access to the loader.
 _arrived: WeakValueDictionary[Label, torch.Tensor] = WeakValueDictionary()
 
 
@@ -68,9 +68,9 @@ def to_bytes(value: Any) -> bytes:
 
 
 class BatchMessage:
-    """Values on their way to the loader: small ones in one shared buffer, and large ones beside it.
+    """Values sent from a worker to the loader. Small ones share one buffer, and large ones have their own.
 
-    A buffer comes only with its first message, and is then found by its label for as long as the loader holds it.
+    A buffer is sent only with its first message. Later messages find it by its label while the loader keeps it alive.
     """
 
     def __init__(self, label: Label, shared: torch.Tensor | None, bounds: list[int], large: list[torch.Tensor]) -> None:

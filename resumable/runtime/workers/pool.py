@@ -1,7 +1,7 @@
 """Lanes in worker processes, which a torch DataLoader starts, feeds and stops.
 
-It hands its sampler's requests to the workers one after another. So the sampler can address each of them, which is
-how a persistent worker learns its next task.
+The DataLoader sends its sampler's requests to the workers one after another. So the sampler can address each of them,
+which is how a persistent worker learns its next task.
 """
 
 import time
@@ -115,7 +115,7 @@ class WorkerPool:
             # With a timeout of its own, it would not notice a dead worker before that has passed.
             **{**options, "worker_init_fn": partial(worker.start, released), "timeout": 0},
         )
-        self._replies: Any = None  # held here, so that the workers are stopped from this thread
+        self._replies: Any = None  # kept here, so that the workers are stopped from this thread
 
     def start(self, task: Task) -> None:
         if self._receivers and not self._receivers[0].stop(self._timeout):

@@ -14,7 +14,7 @@ import cloudpickle
 
 
 def portable(value: Any) -> Any:
-    """For a `__getstate__`. It unpickles as the value itself, and that may contain lambdas and local functions."""
+    """Wrap the result of a `__getstate__`, so that lambdas and local functions in it reach a spawned worker."""
     return _Pickled(value) if get_spawning_popen() else value
 
 
@@ -39,7 +39,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_defined_by_script(value: Any) -> bool:
-    """A worker imports the script again. So such a function goes by its name, and its globals need not be sent."""
+    """Whether the main script defines this. A worker imports the script again, so the name is enough."""
     script = sys.modules["__main__"]
     return (
         isinstance(value, type | FunctionType)

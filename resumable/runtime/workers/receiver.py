@@ -31,7 +31,7 @@ class PrefetchRequest(NamedTuple):
 @dataclass
 class Reply:
     message: BatchMessage | None
-    budget: int  # the rounds that this worker's queue may hold
+    budget: int  # the capacity of this worker's queue, in rounds
     finished: bool
 
     def pin_memory(self) -> "Reply":
@@ -56,9 +56,9 @@ class Requests:
 
 
 class Receiver:
-    """Joins the workers' replies into rounds.
+    """Joins the workers' replies into rounds, on a thread.
 
-    The loop takes no lock that the thread may hold, as the thread can lose its core while it does.
+    The training loop shares no lock with the thread, since the thread could be descheduled while it has the lock.
     """
 
     def __init__(self, replies: Iterator[Reply], requests: Requests) -> None:
@@ -95,7 +95,7 @@ class Receiver:
         return found
 
     def stop(self, timeout: float) -> bool:
-        """Returns whether the thread has ended. It ends once the workers have replied, or are gone."""
+        """Stop the thread, and return whether it has ended. It ends once the workers have replied or exited."""
         self._stopped = True
         self._wakes.put(None)
         if self._thread is not threading.current_thread():

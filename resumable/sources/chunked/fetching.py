@@ -1,4 +1,4 @@
-"""The node over a list of chunks. It fetches each ahead of its rows, and lets it go after them."""
+"""The plan over a list of chunks. It prefetches each chunk before its rows are needed, and releases it afterwards."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -40,7 +40,7 @@ class ChunksCursor(Cursor, tag="c"):
 
 
 class _ChunkedStream(Stream):
-    """A second stream from the same cursor runs ahead, and shows which chunks are needed until when."""
+    """Runs a second stream ahead from the same cursor, to learn which chunks are needed and for how long."""
 
     def __init__(self, plan: Chunked, context: Context, at: ChunksCursor, reader: ChunkReader) -> None:
         self._plan = plan

@@ -20,7 +20,7 @@ from resumable.support import diagnostics
 ROW_BITS = 32  # a reference to a row is `chunk << ROW_BITS | row`
 ROW_MASK = (1 << ROW_BITS) - 1
 MOST_OPEN = 128  # for a lane; each takes up to three file descriptors
-# Part of the state format: a chunk's digest covers so many evenly spread samples of so many bytes.
+# Part of the state format: a chunk's digest covers `SAMPLES` evenly spread runs of `SAMPLE_BYTES` bytes.
 SAMPLES = 32
 SAMPLE_BYTES = 1 << 13
 
@@ -38,13 +38,13 @@ class ChunkFile(NamedTuple):
 
 
 class ChunkFormat(Protocol):
-    """What is particular to litdata or Mosaic. `version` and `fetch` may run on any thread."""
+    """The methods that differ between litdata and Mosaic. `version` and `fetch` may run on any thread."""
 
     chunks: list[ChunkFile]
     uses_rng: bool
 
     def version(self, chunk: int) -> str:
-        """It changes when the chunk is written again."""
+        """Return a string that changes when the chunk is rewritten."""
 
     def fetch(self, chunk: int, scratch: Path) -> bytes:
         """Download, check and unpack."""
@@ -61,7 +61,7 @@ def local_version(path: str) -> str:
 
 
 def s3_object(url: str) -> dict[str, str]:
-    """The arguments that name it in a call to boto3."""
+    """Return the boto3 arguments that identify the object at this URL."""
     bucket, _, key = url.partition("://")[2].partition("/")
     return {"Bucket": bucket, "Key": key}
 
@@ -126,7 +126,7 @@ class ChunkReader(RowDecoder):
         return self._start(chunk).decode(row)
 
     def _arrived(self, chunk: int) -> Lease | None:
-        """A download ahead that failed is left to the retries of the read itself."""
+        """Return a prefetched chunk's lease. After a failed prefetch it returns None, and the read itself retries."""
         future = self._coming.pop(chunk, None)
         return None if not future or future.cancel() or future.exception() else future.result()
 

@@ -31,7 +31,7 @@ class References(Shard):
 
 
 class ChunkSample:
-    """So many rows from all over some chunks: one at random from each of as many equal stretches."""
+    """Samples `size` rows from some chunks: one at random from each of `size` equal ranges."""
 
     def __init__(self, chunks: Sequence[References], size: int, seed: int, fixed: bool) -> None:
         self.chunks = chunks
@@ -43,7 +43,7 @@ class ChunkSample:
         self.numbers = np.zeros(0, int)  # of the chunks, in the dataset's `ShardNames`
 
     def shards(self) -> list[Shard]:
-        """About one for each chunk, so that a window needs few chunks."""
+        """Split the sample into about one shard for each chunk, so that a window needs few chunks."""
         total = int(self._starts[-1])
         bounds = sorted({-(-start * self.size // total) for start in self._starts.tolist()})
         return [_Sampled(self, start, stop) for start, stop in pairwise(bounds)]

@@ -28,7 +28,7 @@ FURTHEST_LOOK = 100_000  # rows
 
 
 class EpochSize(NamedTuple):
-    """Rows are repeated or left out to yield so many. With `fixed`, each epoch leaves out the same."""
+    """The rows in an epoch, reached by repeating or omitting rows. With `fixed`, each epoch omits the same rows."""
 
     rows: int
     fixed: bool = False
@@ -64,7 +64,7 @@ def chunked_source(
     chunks = [chunk_format.chunks[number] for number in numbers]
     total = sum(chunk.stop - chunk.start for chunk in chunks)
     typical = -(-total // max(1, len(chunks)))
-    # A larger window would only hold more chunks in the cache at once.
+    # A larger window would only keep more chunks in the cache at once.
     own_buffer = min(LARGEST_DEFAULT_BUFFER, typical * (options.open_shards or USUAL_OPEN_SHARDS))
     shuffle = options.shuffle(own_buffer if shuffled else 0, own_seed or 0)
     seed = options.seed_or(own_seed or 0)

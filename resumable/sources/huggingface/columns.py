@@ -1,6 +1,6 @@
-"""The fast path: rows picked from Arrow columns, as `datasets` and `default_collate` give them one by one.
+"""The fast path for Arrow columns. It returns the same values as `datasets` and `default_collate` do row by row.
 
-A column is a view that costs little to make. What it gives is a fresh copy, safe to change in place.
+A `Column` is a view that is cheap to create. Its results are copies, which are safe to modify in place.
 """
 
 from typing import Any, cast
@@ -36,7 +36,7 @@ def is_viewed_in_pieces(column: pa.ChunkedArray, format: str) -> bool:
 
 
 def view(column: pa.ChunkedArray, format: str) -> Column | None:
-    """A view of the column, or None where `datasets` has to convert it."""
+    """Return a view of the column, or None if `datasets` has to convert it."""
     if _contains_strings(column, format):
         return _Strings(column, format)
     if _contains_number_lists(column):
@@ -66,7 +66,10 @@ def _spans(bounds: list[np.ndarray]) -> np.ndarray:
 
 
 def _as_views(strings: pa.Array) -> pa.Array:
-    """Arrow would make a view for each row before a slice too, so the slice is made an array of its own."""
+    """Convert strings to Arrow string views.
+
+    A slice is rebased first, or Arrow would convert the rows before it too.
+    """
     _, offsets, data = strings.buffers()
     own_offsets = offsets.slice(strings.offset * _OFFSET_BYTES[strings.type])
     return pa.Array.from_buffers(strings.type, len(strings), [None, own_offsets, data]).cast(pa.string_view())
@@ -101,7 +104,10 @@ class _Strings(Column):
         self._make_room(0)
 
     def _make_room(self, rows: int) -> None:
-        """Arrow cannot `take` from views, and a new array costs time for each piece. So one is filled again."""
+        """Allocate an array of views for reuse.
+
+        Arrow cannot `take` from views, and a new array costs time for each piece.
+        """
         self._picked_views = np.zeros(rows, _VIEW)
         buffers = [None, pa.py_buffer(self._picked_views), *self._data]
         self._picked = pa.Array.from_buffers(pa.string_view(), rows, buffers)

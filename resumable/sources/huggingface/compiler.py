@@ -84,11 +84,11 @@ class _ForkSafe(Decoded):
 
 @dataclass(frozen=True)
 class _Above:
-    """What the later stages mean for a node."""
+    """What the later stages of a pipeline imply for a node."""
 
     shuffle: Shuffle | None
-    as_tables: bool  # whether `datasets` would read it as Arrow, where a shuffle gives another order
-    reorderings: tuple[Any, ...] = ()  # generators with which `.shuffle()` has permuted its shards
+    as_tables: bool  # whether `datasets` would read it as Arrow, where a shuffle has another order
+    reorderings: tuple[Any, ...] = ()  # the RNGs with which `.shuffle()` has permuted its shards
 
 
 class _Compiler:
@@ -171,7 +171,7 @@ class _Compiler:
         return Sharded([Entry(shard) for shard in shards], above.shuffle)
 
     def _seed_of(self, node: Node) -> int | None:
-        """A shuffle's seed, or None if it was given none. NumPy then draws other bits in each process."""
+        """Return a shuffle's seed, or None if the user passed none. NumPy then picks another one in each process."""
         generator = node.generator.bit_generator
         seeds = generator.seed_seq
         if hasattr(seeds.entropy, "__len__"):
@@ -182,7 +182,7 @@ class _Compiler:
         state = repr(generator.state["state"])
         if not seeds.spawn_key and state == repr(type(generator)(seeds).state["state"]):
             return seed
-        # The generator was spawned, or has already produced values.
+        # The RNG was spawned, or has already produced values.
         return int(digest([seed, state]), 16) if self._options.rules.seeds_by_generator_state else seed
 
     def _shuffle_of(self, node: Node) -> Shuffle | None:
@@ -294,7 +294,7 @@ class _Compiler:
             self.shards[-sum(inner.num_shards for inner in inside if kind(inner) in LEAVES) :],
             self._options.retrier(),
         )
-        # The rows are those of epoch 0. A window of ours gives them a new order in each epoch.
+        # The rows are those of epoch 0. A shuffle window reorders them in each epoch.
         shuffle = self._shuffle_of(shuffles[0]) if shuffles and not above.shuffle else None
         return self.window(Sharded([Entry(shard)], above.shuffle), shuffle)
 

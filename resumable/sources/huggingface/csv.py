@@ -45,9 +45,9 @@ class CsvShard(SequentialShard):
 
 
 class _Lines(io.TextIOBase):
-    """Gives the parser no line that it does not need, so that after a chunk `offset` is the next row's first byte.
+    """Feeds the parser only the lines that it needs, so that after a chunk `offset` is the next row's first byte.
 
-    A chunk needs at least as many lines as it has rows. Past those that are `due`, lines go one at a time.
+    A chunk needs at least as many lines as it has rows. After the `due` lines, the parser gets one line at a time.
     """
 
     def __init__(self, header: bytes, file: IO[bytes], offset: int, errors: str) -> None:

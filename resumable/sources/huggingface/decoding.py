@@ -1,4 +1,4 @@
-"""The last thing that iterating a dataset does: cast, decode and format."""
+"""The last steps of iterating a `datasets` stream: casting, decoding and formatting."""
 
 from typing import Any
 
@@ -78,7 +78,10 @@ class Formatting(RowDecoder):
         return fits and (self._schema is None or table.schema == self._schema)
 
     def _views_of(self, table: Data) -> dict[str, Column | None]:
-        """Kept for as long as rows come from the same table, which is a whole window."""
+        """Return a view of each column.
+
+        They are cached while rows come from the same table, which is a whole window.
+        """
         if table is not self._table:
             self._table = table
             self._views = {
@@ -105,7 +108,7 @@ class Formatting(RowDecoder):
 
 
 def _with_arrays(row: dict[str, Any]) -> dict[str, Any]:
-    """`datasets` makes a tensor of each integer in a list and stacks them. An array gives the same, faster."""
+    """Convert lists of integers to arrays. `datasets` would make a tensor of each integer, which is slower."""
     return {
         name: np.array(value, np.int64) if type(value) is list and set(map(type, value)) == {int} else value
         for name, value in row.items()

@@ -1,4 +1,4 @@
-"""Where the objects of a JSON Lines file begin and end. Usually each is a line, but a line may hold two, or a part."""
+"""Finds the objects in a JSON Lines file. Usually each is one line, but a line may contain two, or part of one."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def objects_in(data: bytes) -> Iterator[tuple[int, int, Any]]:
-    """The first byte, the end and the value of each. Only the shape of the values is right, and not their text."""
+    """Yield each object's first byte, end and value. The values have the right shape, but their text is not decoded."""
     text = data.decode("latin-1")  # one character for each byte
     end = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
     while found := _NOT_BLANK.search(text, end):
@@ -27,7 +27,7 @@ def objects_in(data: bytes) -> Iterator[tuple[int, int, Any]]:
 
 
 def object_starts(data: bytes, line_starts: np.ndarray, rows: int | None) -> np.ndarray:
-    """The byte at which each object starts, or its line if it is the first on that. `line_starts` skips blank lines."""
+    """Return the offset of each object, or of its line if it is the first there. `line_starts` skips blank lines."""
     characters = np.frombuffer(data, np.uint8)
     ends = np.append(line_starts[1:], len(data)) - 1
     for blank in b"\n\r":
@@ -44,7 +44,7 @@ def object_starts(data: bytes, line_starts: np.ndarray, rows: int | None) -> np.
 
 
 def rest_of_object(data: bytes, file: IO[bytes]) -> bytes:
-    """The lines that complete the last object of these whole lines, which is usually none."""
+    """Read the further lines that complete the last object in `data`. Usually there are none."""
     begun = data[_last_certain_start(data) :]
     lines = [begun]
     size = 0
@@ -55,7 +55,10 @@ def rest_of_object(data: bytes, file: IO[bytes]) -> bytes:
 
 
 def _last_certain_start(data: bytes) -> int:
-    """Inside an object, a closing brace is never followed by an opening one, and a string contains no line break."""
+    """Return the last offset at which an object certainly starts.
+
+    Inside an object, a closing brace is never followed by an opening one, and a string contains no line break.
+    """
     start = len(data)
     while (start := data.rfind(b"\n{", 0, start)) > 0:
         if data[max(0, start - LOOK_BACK) : start].rstrip().endswith(b"}"):
@@ -95,7 +98,7 @@ def first_object_line(file: IO[bytes], first_byte: int) -> int:
 
 
 def shape_of(value: Any) -> Hashable:
-    """Equal for values from which pyarrow infers the same types."""
+    """Return a key that is equal for values from which pyarrow infers the same types."""
     if isinstance(value, dict):
         return tuple((name, shape_of(item)) for name, item in value.items())
     if isinstance(value, list):

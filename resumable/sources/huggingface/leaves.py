@@ -21,7 +21,7 @@ _FILE_LISTS = ("files_iterables", "files", "tar_paths")
 
 
 def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
-    """The leaf's shards, in the given order of its lists."""
+    """Return the leaf's shards. `order` lists their indices in the leaf's lists."""
     if getattr(leaf, "generate_tables_fn", None) is Dataset._generate_tables_from_shards:
         return [TableShard(leaf.kwargs["shards"][index], f"part {place}") for place, index in enumerate(order)]
     if type(builder_of(leaf)).__name__ == "Lance" and (fragments := leaf.kwargs.get("fragments")):
@@ -62,14 +62,14 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
 
 
 def _earlier_lone_names(leaf: Node, path: str | None) -> tuple[str, ...]:
-    """Until format 4, a generator without lists was named after its first string argument."""
+    """Return the name that format 4 and earlier used for a generator without lists: its first string argument."""
     if path or leaf.num_shards > 1:
         return ()
     return tuple(relative([text for value in leaf.kwargs.values() if (text := names.location(value))][:1]))
 
 
 def _file_shard(plain: LeafShard, index: int, path: str, listed: Any, commits: Commits) -> Shard:
-    """The kind of shard that reads this file best."""
+    """Choose the class of shard that reads this file best."""
     url = str(names.plain(listed))
     builder = plain.builder
     arguments = (plain.leaf, builder, index, plain.name, path)
@@ -93,7 +93,7 @@ def _file_shard(plain: LeafShard, index: int, path: str, listed: Any, commits: C
 
 
 def _location(url: str, builder: Any) -> Location | None:
-    """None for a file inside an archive."""
+    """Return the file's location, or None for a file inside an archive."""
     *outer, inner = url.split("::")
     compression = outer[0].partition("://")[0] if outer else None
     if len(outer) > 1 or compression == "zip" or compression not in compr:
@@ -105,20 +105,20 @@ def _location(url: str, builder: Any) -> Location | None:
 
 
 def _chained(url: str, builder: Any) -> Location:
-    """With the token and the storage options that the dataset was loaded with, by protocol."""
+    """Return a location with the token and the storage options that the dataset was loaded with."""
     config = DownloadConfig(token=builder.token, storage_options=builder.storage_options or {})
     return Location(*_prepare_path_and_storage_options(url, download_config=config))
 
 
 def shared_arguments(leaf: Node) -> list[str]:
-    """For the fingerprint: those arguments of a generator that all its shards get."""
+    """Describe the generator arguments that all shards share, for the fingerprint."""
     if not is_generator(builder_of(leaf)):
         return []
     return [names.describe({name: value for name, value in leaf.kwargs.items() if not isinstance(value, list)})]
 
 
 def row_filter(leaf: Node) -> str | None:
-    """Parquet's `filters=`, which decides what a row's number means."""
+    """Describe Parquet's `filters=`, which changes the numbering of the rows."""
     filters = getattr(getattr(builder_of(leaf), "config", None), "filters", None)
     return None if filters is None else _stable(filters)
 

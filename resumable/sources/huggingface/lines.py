@@ -1,4 +1,4 @@
-"""JSON Lines and text files. We cut them into chunks of whole lines, which pyarrow or their builder parses."""
+"""JSON Lines and text files. They are split into chunks of whole lines, which pyarrow or their builder parses."""
 
 import codecs
 import json
@@ -41,11 +41,12 @@ def is_line_format(builder: Any) -> bool:
 
 
 class LineShard(SequentialShard):
-    """The builder infers JSON types anew for each of its own chunks, and then casts them, which can change values.
+    """The builder infers JSON types separately for each of its own chunks, and then casts them, which can change
+    values.
 
-    In a *plain* file the lines already have the stated types, so each can be parsed alone and any cut will do. The
-    rows of any other file are taken from the builder's own chunks. Where one odd line would change the values of the
-    others, only lines of the same types are parsed together.
+    In a *plain* file the lines already have the stated types, so each can be parsed alone and a chunk may end anywhere.
+    The rows of any other file are taken from the builder's own chunks. Where one odd line would change the values of
+    the others, only lines of the same types are parsed together.
     """
 
     _last_parsed: tuple[int, Any, Any] = (
@@ -62,7 +63,7 @@ class LineShard(SequentialShard):
 
     @property
     def splits_by_bytes(self) -> bool:  # type: ignore[override]
-        """Without features to cast to, the types of JSON values would depend on where a part begins."""
+        """Whether the file can be split by bytes. Without features, JSON types would depend on where a part begins."""
         return not self.location.compression and not (self._is_json and self.builder.info.features is None)
 
     def resolve(self, piece: Piece) -> Piece:
@@ -120,7 +121,7 @@ class LineShard(SequentialShard):
         return self._probed[0]
 
     def _probe(self) -> PlainJson | None:
-        """A parser for a plain file, or None. A small file is left to the builder, which costs little there."""
+        """Return a parser if the file is plain, or None. A small file is not probed."""
         if not self._is_json or (self.stored_size <= SMALL_CHUNK and not self.location.compression):
             return None
         with self._keeping_position():
@@ -144,7 +145,7 @@ class LineShard(SequentialShard):
         return cast(int, offset + self.builder.config.chunksize)
 
     def _first_line(self, first_byte: int) -> tuple[int, IO[bytes]]:
-        """Where the first line that starts at or after this byte does."""
+        """Return the offset of the first line that starts at or after this byte, and the file at that offset."""
         if self._is_json and first_byte:
             return json_objects.first_object_line(self.stored, first_byte), self.stored
         file = self.contents_from(max(0, first_byte - 1))
@@ -175,7 +176,7 @@ class LineShard(SequentialShard):
         )
 
     def _is_line(self, line: bytes) -> bool:
-        """Whether a file that begins so has one row a line, and is not a list or an object spread over lines."""
+        """Whether a file with this first line has one row a line, and is not a list or a multi-line object."""
         try:
             return not self._is_json or isinstance(json.loads(line), dict)
         except ValueError:
@@ -196,7 +197,7 @@ class LineShard(SequentialShard):
         return self._by_builder(data) if table is None else table
 
     def _without_added_quotes(self, data: bytes) -> pa.Table:
-        """The builder's table, mended where one value of another type has made it write a whole column as JSON."""
+        """Parse with the builder. Fix any column that it encoded as JSON because one value had another type."""
         table = self._by_builder(data)
         has_features = self._is_json and self.builder.info.features is not None
         is_quoted = self._by_object and has_features and any(map(is_json_encoded, table.columns))
@@ -235,7 +236,7 @@ class LineShard(SequentialShard):
         return pa.concat_tables(tables) if tables else pa.table({})
 
     def _from_builders_chunks(self, first: int, stop: int) -> pa.Table | None:
-        """The rows between two bytes, as the builder yields them from the whole file. None unless each can be found."""
+        """Return the rows between two offsets as the builder yields them from the whole file, or None if that fails."""
         tables = []
         place = self._builders_chunk_at(first)
         while (start := self._builders_bounds[place]) < stop:
@@ -253,7 +254,7 @@ class LineShard(SequentialShard):
         return pa.concat_tables(tables) if tables else pa.table({})
 
     def _builders_chunk_at(self, offset: int) -> int:
-        """The place in `_builders_bounds` of the chunk that holds this byte. Each bound follows from the one before."""
+        """Return the index in `_builders_bounds` of the chunk that contains this byte, and extend the bounds to it."""
         bounds = self._builders_bounds
         while bounds[-1] <= offset:
             inside = min(self.stored_size, bounds[-1] + self.builder.config.chunksize)
@@ -280,7 +281,7 @@ class LineShard(SequentialShard):
 
     def _origin_rows(self, data: bytes, offset: int, rows: int) -> np.ndarray:
         starts = self._row_starts(data, rows)
-        if len(starts) != rows:  # they cannot be found, so their chunk stands for all of them
+        if len(starts) != rows:  # they cannot be found, so each gets its chunk's offset
             starts = np.zeros(rows, int)
         return cast(np.ndarray, ~(offset + starts))
 

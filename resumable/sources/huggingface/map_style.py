@@ -25,7 +25,7 @@ from resumable.streams.shards.sharded import Sharded
 from resumable.streams.shuffling.window import Shuffled
 from resumable.streams.stages.decoding import Decoded
 
-# Part of the state format. With many ranges, a window draws from all over the dataset.
+# Part of the state format. With many ranges, a window has rows from all over the dataset.
 RANGES = 256
 LEAST_SLICED_ROWS = 8  # shorter runs are quicker to gather row by row
 
@@ -51,7 +51,7 @@ class _Gathered(Indices):
 
 
 class _Indices(TableShard):
-    """For what only the Dataset itself can do: a transform, chosen columns, or format arguments."""
+    """Yields indices, for a Dataset with a transform, selected columns or format arguments, which only it can apply."""
 
     def read(self, request: Request) -> Iterator[Chunk]:
         for start in range(request.row - request.row % TABLE_ROWS, self.count(), TABLE_ROWS):
@@ -66,7 +66,8 @@ def adapt_map_style(dataset: Dataset, options: Options) -> Source:
     decoder: RowDecoder = Formatting(NodeTraits(True, False, None), dataset.features, formatting, {})
     if not plain:
         decoder = ByIndex(dataset)
-        decoder.takes_whole_batch = chosen["type"] == "custom" and not overrides  # torch gives a transform the batch
+        # As in torch, a transform gets the whole batch.
+        decoder.takes_whole_batch = chosen["type"] == "custom" and not overrides
     datasets = (dataset,) if overrides else ()
     if options.rules.deals_indexed_batches:
         seed = options.seed_or(0)

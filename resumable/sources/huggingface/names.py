@@ -29,14 +29,14 @@ def describe(value: Any) -> str:
 
 
 def describe_table(dataset: Dataset) -> str:
-    """By a sample of its rows: a Dataset's own fingerprint changes with the functions that made it."""
+    """Describe a Dataset by a sample of its rows. Its own fingerprint changes with the functions that made it."""
     sample = np.unique(np.linspace(0, len(dataset) - 1, min(len(dataset), 5), dtype=int)).tolist()
     rows = query_table(dataset._data, sample, dataset._indices).to_pylist() if sample else []
     return f"{len(dataset)} rows, {xxhash.xxh32_hexdigest(repr(rows).encode())}"
 
 
 def sample_of_tables(tables: Sequence[Dataset]) -> Sample:
-    """Of stored rows from all over these consecutive tables. No transform of the user's runs."""
+    """Sample stored rows from all over these consecutive tables, without running the user's transforms."""
     bounds = np.cumsum([0, *map(len, tables)])
     rows = spread(int(bounds[-1]), MOST_ROWS_LISTED)
     owners = np.searchsorted(bounds, rows, side="right") - 1

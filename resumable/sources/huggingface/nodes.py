@@ -1,4 +1,4 @@
-"""The graph of `ex_iterable` nodes behind an IterableDataset, and a leaf that feeds it our own rows."""
+"""The graph of `ex_iterable` nodes behind an IterableDataset, and a leaf that feeds rows into it."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ COLUMNS = "HorizontallyConcatenatedMultiSourcesExamples"
 
 
 def kind(node: Node) -> str:
-    """The class's name without "Iterable". A subclass from elsewhere is a stage that we do not know."""
+    """Return the node's class name without "Iterable". A class from outside `datasets` is marked as foreign."""
     name = type(node).__name__
     return name.removesuffix("Iterable") if type(node).__module__ == hf.__name__ else f"foreign {name}"
 
@@ -35,7 +35,7 @@ def walk(node: Node) -> Iterator[Node]:
 
 
 def is_empty_interleave(node: Node) -> bool:
-    """What `.shard()` gives past an interleave's last shard. Asking it for its features raises."""
+    """Whether this is what `.shard()` returns past an interleave's last shard. Reading its features raises."""
     return getattr(node, "ex_iterables", None) == []
 
 
@@ -44,7 +44,7 @@ def contains(node: Node, *kinds: str) -> bool:
 
 
 def stateless_copy(node: Node) -> Node:
-    """A copy that keeps no position. The user's own nodes are never run or changed."""
+    """Copy a node without its position. The user's own nodes are never run or changed."""
     node = copy.copy(node)
     node._state_dict = None
     if hasattr(node, "_owned_loops_and_tasks"):
@@ -75,7 +75,7 @@ class NodeTraits(NamedTuple):
 
 
 class Feed(hf._BaseExamplesIterable):
-    """Stands in for a node, and yields rows that we already hold."""
+    """Replaces a node, and yields rows that have already been read."""
 
     def __init__(self, runs: Sequence[Data], traits: NodeTraits) -> None:
         super().__init__()

@@ -80,7 +80,7 @@ class ParquetShard(FileShard):
                 row += len(table)
 
     def _cast(self, table: pa.Table) -> pa.Table:
-        """As the builder does, which would work out its schema anew for each table."""
+        """Cast the table as the builder does, but without computing the schema again for each table."""
         schema = schema_of(self.builder) if self.runs_no_user_code else None
         return self.builder._cast_table(table) if schema is None else table_cast(table, schema)
 
@@ -95,7 +95,7 @@ class ParquetShard(FileShard):
         file.fetch(start, stop, limit=self._bytes_of(last)[1] if goes_on else 0)
 
     def _bytes_of(self, group: int) -> tuple[int, int, int]:
-        """Where the wanted columns of a row group start and stop, and how many bytes they take."""
+        """Return the start and end offsets of a row group's wanted columns, and their total size."""
         info = self._metadata.row_group(group)
         names = self.builder.config.columns
         columns = [info.column(number) for number in range(info.num_columns)]

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 from datasets.features.features import require_decoding
 
-PROBED_BYTES = 1 << 16  # part of the state format: so much of a file decides whether it is plain
+PROBED_BYTES = 1 << 16  # part of the state format: this many bytes of a file decide whether it is plain
 
 
 class PlainJson:
@@ -19,7 +19,7 @@ class PlainJson:
 
     @classmethod
     def fitting(cls, builder: Any, first_lines: bytes) -> Self | None:
-        """A parser for a file that begins with these lines, if they show it to be plain."""
+        """Return a parser for a file that begins with these lines, or None if the file is not plain."""
         features = builder.info.features
         if features is None or len(first_lines) < PROBED_BYTES or any(map(require_decoding, features.values())):
             return None
@@ -31,7 +31,7 @@ class PlainJson:
         return cls(builder, pa.schema(parsed)) if one_a_line else None
 
     def parse(self, lines: bytes) -> pa.Table | None:
-        """None if some line is not plain after all."""
+        """Parse the lines. Return None if one of them is not plain after all."""
         table = _read(lines, self._options)
         return self._builder._cast_table(table) if table is not None and self._casts else table
 

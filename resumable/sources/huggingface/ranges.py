@@ -12,7 +12,7 @@ LARGEST_COUNTED_TAKE = 100_000
 
 
 def divide(entries: Sequence[Entry], rows: int, retrier: Retrier) -> tuple[list[Entry], list[Entry]]:
-    """The first so many rows, and the rest."""
+    """Split the shards into their first `rows` rows and the rest."""
     for place, (shard, stages, _) in enumerate(entries):
         size = retrier.call(partial(_count_up_to, shard, rows + 1, retrier), shard.url)
         if size > rows:

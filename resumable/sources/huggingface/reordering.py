@@ -1,4 +1,4 @@
-"""Undoing the order that `.shuffle()` gives the shards beneath it, which is random in each process without a seed."""
+"""Undoes the shard order of `.shuffle()`, which differs between processes if the shuffle has no seed."""
 
 import copy
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from resumable.sources.huggingface.nodes import COLUMNS, CONCATENATION, LEAVES, 
 
 
 def original_order(size: int, generators: Sequence[np.random.Generator]) -> list[int]:
-    """Where each of so many shards stands after the shuffles with these generators."""
+    """Return the current index of each of `size` shards, after shuffles with these RNGs."""
     origins = np.arange(size)
     for generator in generators:
         moves = list(range(size))
@@ -23,14 +23,17 @@ def original_order(size: int, generators: Sequence[np.random.Generator]) -> list
 
 
 def blocks_reordering(node: Node) -> bool:
-    """Whether a shuffle above it meets a `skip` or `take`, and so reorders nothing. It enters no concatenation."""
+    """Whether this node contains a `skip` or `take`, which keeps a later `.shuffle()` from reordering its shards.
+
+    As in `datasets`, the search does not enter a concatenation.
+    """
     if kind(node) in (CONCATENATION, COLUMNS):
         return False
     return kind(node) in RANGES or any(map(blocks_reordering, nodes.children(node)))
 
 
 def in_original_order(node: Node, generators: Sequence[np.random.Generator]) -> Node:
-    """A copy of the graph as it was before those shuffles."""
+    """Return a copy of the graph with its shards in the order before those shuffles."""
     name = kind(node)
     node = copy.copy(node)
     if name in LEAVES:
@@ -47,7 +50,7 @@ def in_original_order(node: Node, generators: Sequence[np.random.Generator]) -> 
 
 
 def require_whole_numbering(concatenation: Node) -> None:
-    """A shuffle cuts a concatenation's members into their shards, each of which numbers its rows from 0."""
+    """Refuse `add_column` inside a shuffled concatenation. The shuffle splits it into shards that each count from 0."""
     numbering = [
         id(inner.function)
         for inner in nodes.walk(concatenation)

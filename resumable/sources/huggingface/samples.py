@@ -1,4 +1,4 @@
-"""What a library needs that insists on the types of `datasets`."""
+"""Helpers for libraries such as TRL that only accept the types of `datasets`."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -14,7 +14,7 @@ class NotedStage(NamedTuple):
 
 
 class PreparedSample(IterableDataset):
-    """A few rows as a dataset. It notes the stages that are added, so that they can be run on another source."""
+    """A few rows as a dataset. It records the stages that are added, so that they can run on another source."""
 
     stands_for: Any = None
 
@@ -40,7 +40,7 @@ class PreparedSample(IterableDataset):
 
 
 class _Updating:
-    """A function as `datasets` maps it: its columns are added to the row's."""
+    """Applies a function as `datasets.map` does: the returned columns are added to the row."""
 
     def __init__(self, function: "partial[Any]", removed: Iterable[str]) -> None:
         self._function = function

@@ -21,7 +21,7 @@ from resumable.storage.remote import RemoteFile, UnknownSizeError
 from resumable.storage.retry import Retrier
 from resumable.streams.shards.shard import Chunk, Request, Shard, numbered
 
-TABLE_ROWS = 1024  # part of the state format: a digest covers so many
+TABLE_ROWS = 1024  # part of the state format: the rows that one digest covers
 
 
 def builder_of(leaf: Node) -> Any:
@@ -97,7 +97,7 @@ class LeafShard(Shard):
         }
 
     def tables(self, file: Any = None) -> Iterator[Any]:
-        """What the builder parses: from this shard, or from another file in its place."""
+        """Yield the tables that the builder parses from this shard, or from `file` in its place."""
         arguments = self.arguments()
         if file is not None:
             arguments["files_iterables" if "files_iterables" in arguments else "files"] = [[file]]
@@ -105,7 +105,7 @@ class LeafShard(Shard):
 
 
 class FileShard(LeafShard):
-    """One file that we can open ourselves. A subclass hands its builder only the bytes that are wanted."""
+    """One file that `resumable` can open itself. A subclass passes only the wanted bytes to the builder."""
 
     location: Location
     stored: IO[bytes]
@@ -145,20 +145,20 @@ class FileShard(LeafShard):
         return self.on_hub is not None and self.on_hub.url == self.location.url
 
     def fetch_only(self, start: int, stop: int) -> None:
-        """Say that the next reads are a short look at these bytes, so that a remote file does not read ahead."""
+        """Fetch just these bytes for the next reads, so that a remote file does not read ahead."""
         if isinstance(self.stored, RemoteFile):
             self.stored.fetch(start, stop)
 
     def span_of(self, start: int, stop: int, piece: Piece) -> tuple[float, float]:
-        """For `Chunk.span`, just after the contents between these two bytes were read."""
-        if self.location.compression:  # the contents' size is not known, so the stored bytes stand for it
+        """Compute `Chunk.span`. Call it right after reading the contents between these two offsets."""
+        if self.location.compression:  # the contents' size is not known, so the compressed size is used
             through = self.stored.tell() / max(1, self.stored_size)
             return through * start / max(1, stop), through
         size = max(1, (self.stored_size if piece.stop_byte is None else piece.stop_byte) - piece.first_byte)
         return (start - piece.first_byte) / size, (stop - piece.first_byte) / size
 
     def contents_from(self, offset: int) -> IO[bytes]:
-        """The unpacked contents, from this byte on. A compressed file is unpacked up to there, without parsing."""
+        """Return the decompressed contents from this offset on. A compressed file is decompressed up to there."""
         if not self.location.compression:
             self.stored.seek(offset)
             return self.stored
@@ -170,7 +170,7 @@ class FileShard(LeafShard):
 
 
 class SequentialShard(FileShard):
-    """A file whose bytes we read ourselves, in their order."""
+    """A file that `resumable` reads itself, from front to back."""
 
     def opened_at_start(self, retrier: Retrier) -> AbstractContextManager[Shard]:
         return self._opened(retrier, from_start=True)

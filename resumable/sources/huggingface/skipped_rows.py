@@ -40,7 +40,7 @@ class Skip(NamedTuple):
     rows: int
     below: Node
     shuffle: Node | None
-    as_tables: bool  # whether `datasets` would read the shuffle as Arrow, which gives another order
+    as_tables: bool  # whether `datasets` would read the shuffle as Arrow, which changes the order
     later_stages: int  # between the shuffle and the `skip`
 
     def leave_out(self, plan: Plan, is_reordered: bool, retrier: Retrier) -> str:
@@ -72,7 +72,7 @@ class Skip(NamedTuple):
 
 
 def findable(node: Node, as_tables: bool) -> Skip | None:
-    """None unless this is a `skip` that needs its rows found, and whose rows can be."""
+    """Describe this node if it is a `skip` whose rows have to be found and can be. Otherwise return None."""
     rows = 0
     while kind(node) == "SkipExamples":
         rows += max(0, node.n)
@@ -123,7 +123,7 @@ def _mark(shard: Shard, rows: np.ndarray, retrier: Retrier) -> None:
 
 
 class _RowNumbers:
-    """Rows that say only which raw row they stand for. A shard is read only where that cannot be told otherwise."""
+    """Produces placeholder rows with only their shard and row number. A shard is read only if it has to be."""
 
     def __init__(self, shards: Sequence[_FilteredShard], retrier: Retrier) -> None:
         self.shards = shards

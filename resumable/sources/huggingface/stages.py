@@ -1,4 +1,4 @@
-"""One `map`, `filter` or `select_columns`, run by copies of its own nodes on rows that we feed them."""
+"""Runs one `map`, `filter` or `select_columns` on blocks of rows, using copies of the stage's own nodes."""
 
 import copy
 import inspect
@@ -17,7 +17,7 @@ from resumable.streams.rows.origins import DIGEST, EXCLUDED, LABEL, ROW, merged,
 from resumable.streams.rows.randomness import seeded
 from resumable.streams.rows.views import Data, Rows, detached
 
-# Part of the state format: they fix where cursors point and how draws are seeded.
+# Part of the state format: they fix where cursors point and how the RNGs are seeded.
 BLOCK_ROWS = 64
 ASYNC_BLOCK_ROWS = 256
 SELECT_BLOCK_ROWS = 1024
@@ -45,7 +45,7 @@ def reads_tables(node: Node, is_read_as_tables: bool) -> bool:
 
 
 def keeps_rows_apart(node: Node) -> bool:
-    """Whether each row that the stage gives is made of one known row, wherever a block begins."""
+    """Whether each output row of the stage comes from one known input row, wherever a block begins."""
     if kind(node) == "SelectColumns":
         return True
     is_by_row = not node.batched and not nodes.is_table_format(node.formatting)
@@ -80,7 +80,7 @@ class NodeStage:
             wanted = max(ASYNC_BLOCK_ROWS, 8 * self.batch_rows)
         self.block_rows = -(-wanted // self.batch_rows) * self.batch_rows
         if self.uses_rng and nodes.is_python_format(top.formatting):
-            # Python values do not depend on how a table is cut, and whole tables convert much faster.
+            # Python values do not depend on how a table is sliced, and whole tables convert much faster.
             chain = [node for node in chain if kind(node) != "RebatchedArrowExamples"]
         self._chain = [nodes.stateless_copy(node) for node in reversed(chain)]
         for node in self._chain:
@@ -95,7 +95,7 @@ class NodeStage:
         return [self._kind, self.batch_rows, self.block_rows, self.drops_short_batch, *columns]
 
     def counting_from(self, first_index: int) -> "NodeStage":
-        """For `with_indices`: the same stage for a shard whose row 0 has this index in the whole stream."""
+        """Copy the stage for `with_indices`, for a shard whose row 0 has this index in the whole stream."""
         stage = copy.copy(self)
         stage._first_index = first_index
         return stage
@@ -130,7 +130,10 @@ class NodeStage:
         return self._traced([[row for _, row in pairs]], rows, keys)
 
     def _traced(self, made: list[Data], rows: Rows, keys: tuple[str, list[Any]] | None) -> Rows:
-        """Give the rows that were made their origins: all the batch's, unless a column shows which is which."""
+        """Assign origins to the output rows.
+
+        Each gets those of the whole batch, unless a column identifies its input.
+        """
         count = sum(map(len, made))
         if self.never_adds_rows and count == len(rows):
             return _made_from(made, rows)
@@ -173,7 +176,7 @@ def _values(runs: list[Data]) -> Iterator[str]:
 
 
 def _function_name(node: Node) -> str:
-    """A filter's own function is the first argument of the one that `datasets` puts around it."""
+    """Return the name of the user's function. For a filter, `datasets` wraps that function in a partial."""
     function = node.function
     is_wrapped = kind(node) == "FilteredExamples" and getattr(function, "args", None)
     return name_of_function(function.args[0] if is_wrapped else function)

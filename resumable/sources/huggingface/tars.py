@@ -1,4 +1,7 @@
-"""WebDataset tars. We walk their members, to know where each example starts, and their builder joins those."""
+"""WebDataset tars under `datasets`.
+
+The members are read here to find each example's offset, and the builder joins them.
+"""
 
 import io
 import os
@@ -46,7 +49,7 @@ class TarShard(SequentialShard):
 
 
 class _Members:
-    """The builder gives an example when it meets the next one's first member, which is then at `offset`."""
+    """Yields a tar's members. The builder emits an example when it reads the next one's first member, at `offset`."""
 
     def __init__(self, archive: tarfile.TarFile, seed: int) -> None:
         self._archive = archive

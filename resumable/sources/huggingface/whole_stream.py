@@ -62,7 +62,7 @@ class WholeStream(Shard):
         return self._identity
 
     def size_stamp(self) -> int:
-        """Of the sizes and first bytes of the first files, since its rows are read from there on."""
+        """Return a digest of the sizes and first bytes of the first files, since the stream is read from their start."""
         if not self._locations:
             return 0
         with ThreadPoolExecutor(len(self._locations)) as threads:
@@ -99,7 +99,7 @@ def _tables(tables: Iterator[tuple[Any, Any]], key: Key) -> Iterator[Data]:
 
 
 def private_copy(node: Node) -> Node:
-    """A copy of the graph that can be run without touching the user's, and that starts no thread."""
+    """Copy the graph, so that it can run without changing the user's nodes and without starting a thread."""
     if kind(node) == "InterleavedShardsExamples":
         node = node._interleave_shards()
     node = nodes.stateless_copy(node)

@@ -63,7 +63,7 @@ def digest_if_distinct(rows: Sequence[Any]) -> int:
 
 
 def _exact_digest(value: Any) -> int:
-    """Unlike `hashes_of`, it covers every value. An object that it cannot open equals no other."""
+    """Return a digest of every value, unlike `hashes_of`. An opaque object gets a digest that equals no other."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
         return bytes_digest(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     if isinstance(value, Mapping):

@@ -1,3 +1,5 @@
+"""Adapts a source that contains only one rank's data."""
+
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -5,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 
 class OwnPart(IterableDataset[Any]):
-    """One rank's part of the data. A `ResumableDataset` cannot itself be the source of another."""
+    """Presents one rank's `ResumableDataset` as a user's class, since it cannot be the source of another directly."""
 
     def __init__(self, part: Any) -> None:
         self._part = part

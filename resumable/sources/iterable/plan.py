@@ -28,7 +28,7 @@ def adapt_class(dataset: Any, options: Options) -> Source:
 
 
 class _WholeClass(Shard):
-    """It only names the rows in origins and messages."""
+    """A placeholder shard that names the class's rows in origins and messages."""
 
     name = "dataset"
     has_files = False

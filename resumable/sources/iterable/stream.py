@@ -162,7 +162,7 @@ class ClassStream(Stream):
         return as_text({name: getattr(rngs, name) for name in sorted(self._rngs_in_use)}) if self._rngs_in_use else ""
 
     def _started(self) -> LaneWorker:
-        """The lane's worker, with its iterator at the cursor."""
+        """Return the lane's worker, with its iterator advanced to the cursor."""
         if self._worker:
             return self._worker
         context = self._context

@@ -1,4 +1,4 @@
-"""The worker of torch's DataLoader that a lane stands for: its copy of the dataset, its worker info and its seeds."""
+"""Emulates a worker of torch's DataLoader for a lane: its copy of the dataset, its worker info and its seeds."""
 
 import copy
 import random

@@ -112,7 +112,7 @@ def _combined(dataset: Any, options: Options) -> Source:
     until, passes = _ending(dataset) if follows else (usual, None)
     named = getattr(dataset, "_has_named_sources", False)
     names = dataset._source_names if named and follows else [f"{place:02}" for place in range(len(dataset._datasets))]
-    # Weights that it took from lengths depend on the ranks that it happened to find, so we count again.
+    # Weights that it took from lengths depend on the ranks that it happened to find, so the rows are counted again.
     lengths = [len(member) for member in dataset._datasets]
     by_length = all(
         math.isclose(size / sum(lengths), share) for size, share in zip(lengths, dataset._weights, strict=True)
@@ -134,7 +134,7 @@ def _combined(dataset: Any, options: Options) -> Source:
 
 
 def _ending(dataset: Any) -> tuple[Until, list[int | None]]:
-    """When the mixture ends, and how many passes each source yields: None for no limit."""
+    """Return when the mixture ends, and each source's number of passes. None means no limit."""
     usual = ["redistribute" if dataset._iterate_over_all else "stop"] * len(dataset._datasets)
     policies = getattr(dataset, "_exhaustion_policies", usual)
     limits = getattr(dataset, "_max_repeats", [None] * len(usual))

@@ -25,7 +25,7 @@ def owning(serializer: Any, name: str) -> Any:
 
 
 class _Owning:
-    """Hands a serializer a copy. Views of the mapped file would crash a change in place, and confuse collation."""
+    """Passes a copy to a serializer. A view of the mapped file would crash an in-place change, and break collation."""
 
     def __init__(self, serializer: Any, copy_as: type) -> None:
         self._serializer = serializer

@@ -20,7 +20,7 @@ from resumable.sources.chunked.source import origin_of
 from resumable.storage.files import Location
 from resumable.storage.retry import SingleAttempt
 
-# Attributes that live in shared memory or hold threads. `__del__` would write to the first.
+# Attributes that live in shared memory or own threads. `__del__` would write to the first.
 _SHARED = (
     "_locals_shm",
     "_shared_barrier",
@@ -54,7 +54,7 @@ class Folder(NamedTuple):
 
 
 class Downloaders:
-    """Mosaic's, kept for each process and folder: making one's client takes longer than most downloads."""
+    """Caches Mosaic's downloader for each process and folder. Creating its client takes longer than most downloads."""
 
     def __init__(self) -> None:
         self._made: dict[tuple[int, str], Any] = {}
@@ -176,7 +176,10 @@ class MosaicShards:
 
 
 class _OpenShard:
-    """Mosaic's reader opens the file for each sample. This keeps it open, and leaves the decoding to it."""
+    """Keeps a shard's file open, and decodes with Mosaic's reader.
+
+    That reader would reopen the file for each sample.
+    """
 
     def __init__(self, path: str, reader: Any) -> None:
         self._descriptor = -1

@@ -1,4 +1,4 @@
-"""Where the tokens of a file lie, and what type they have."""
+"""Finds the offset and the dtype of the tokens in a file."""
 
 import io
 import struct
@@ -21,7 +21,7 @@ ZEROS_BETWEEN = "a 0, or nearly that, at every other place"
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by their magic number: GPT-2's shards, and Llama 3's
 _UNPACK = "is compressed with {}. Unpack it first."
-# What a file that begins so is, and what to do about it.
+# The error message for a file that begins with these bytes.
 _OTHER_FORMATS = {
     MEGATRON_MAGIC: "is Megatron's index, and holds no tokens. Pass the .bin file beside it.",
     b"\x1f\x8b\x08": _UNPACK.format("gzip"),
@@ -39,7 +39,7 @@ _OTHER_FORMATS = {
 
 
 def inspect_file(location: Location, dtype: np.dtype[Any] | None, retrier: Retrier) -> TokenFile:
-    """Raises if the file's first bytes, the files beside it and `dtype` do not agree."""
+    """Describe a token file. Raises if its first bytes, the files beside it and `dtype` do not agree."""
     url = location.url
     stored_url = location.on_hub.url if location.on_hub else location.url
     file, size = location.open(retrier, limit=HEAD_BYTES)

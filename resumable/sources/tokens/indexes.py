@@ -21,7 +21,7 @@ _LONGEST_METADATA = 1 << 12
 
 
 class Stated(NamedTuple):
-    """What a header or an index says of a file's tokens. None is what it leaves open."""
+    """What a header or an index states about a file's tokens. A field is None if it is not stated."""
 
     where: str
     dtype: np.dtype[Any] | None
@@ -67,7 +67,7 @@ def beside(url: str, ending: str, own_ending: str) -> str | None:
 def _opened_if_there(sidecar_url: str, url: str, retrier: Retrier) -> tuple[IO[bytes], int] | None:
     """Open a file that may be missing.
 
-    A store that forbids listing answers 403 for it. If the token file can still be read, that is no passing refusal.
+    A store that forbids listing answers 403 for it. If the token file can still be read, that 403 is not transient.
     """
     impatient = retrier.another()
     impatient.refusal_timeout = 0
@@ -134,7 +134,10 @@ class _MegatronIndex:
         return None
 
     def document_bounds(self, start: int, stop: int) -> np.ndarray:
-        """A document is one or more of its sequences. Megatron also trains on those after the last document."""
+        """Return the token bounds of these documents. Each consists of one or more sequences.
+
+        Megatron also trains on the sequences after the last document, so each of those counts as a document.
+        """
         listed = max(0, min(stop + 1, self.bounds) - start)
         loose = self._covered + np.arange(start + listed, stop + 1) - self.documents
         sequences = np.append(self._index.numbers(self._documents + 8 * start, listed, "<i8"), loose)
@@ -151,7 +154,7 @@ class _MegatronIndex:
 
 @contextmanager
 def document_bounds(url: str, retrier: Retrier) -> Iterator[Callable[[int, int], np.ndarray]]:
-    """Gives a function that finds the first token of documents `start` to `stop`, and the token after their last."""
+    """Provide a function that finds the first token of documents `start` to `stop`, and the token after their last."""
     with sidecar(url, ".bin", ".idx", retrier) as megatron, sidecar(url, ".ds", ".ds.index", retrier) as datatrove:
         if megatron:
             yield _MegatronIndex(megatron).document_bounds
@@ -179,13 +182,13 @@ def stated_beside(url: str, retrier: Retrier) -> Iterator[Stated]:
         if index and not index.size:
             yield Stated(index.url, None, None, documents=0)
         elif index:
-            # It contains the end of each document. Rounding up finds a file that was cut within a number.
+            # It contains the end of each document. Rounding up finds a file that was truncated within a number.
             (end,) = index.numbers((index.size - 1) // 8 * 8, 1, "<u8")
             yield Stated(index.url, None, int(end), documents=index.size // 8)
 
 
 def _datatrove_metadata(metadata: Sidecar) -> Stated:
-    """Its first line is "tokenizer|bytes a token", or only the tokenizer, and its second is the number of tokens."""
+    """Parse the metadata. Line 1 is "tokenizer|bytes a token" or only the tokenizer, and line 2 is the token count."""
     text = metadata.read(0, min(metadata.size, _LONGEST_METADATA)).decode(errors="replace")
     if not (found := re.match(r"[^\n]*?(?:\|([24]))?\r?\n(\d+)\s", f"{text}\n")):
         raise UnsupportedSourceError(f"{metadata.url} is cut short, or is not datatrove's metadata. Copy it again.")
@@ -193,7 +196,7 @@ def _datatrove_metadata(metadata: Sidecar) -> Stated:
 
 
 def loss_mask_beside(url: str, tokens: int, retrier: Retrier) -> Location | None:
-    """datatrove's, with a byte for each token. Its writer leaves the file empty if it was given no mask."""
+    """Locate datatrove's loss mask, which has a byte for each token. The file is empty if no mask was written."""
     with sidecar(url, ".ds", ".ds.loss", retrier) as mask:
         if mask and mask.size not in (0, tokens):
             raise UnsupportedSourceError(f"{mask.url} has {mask.size:,} values for {tokens:,} tokens. Copy it again.")

@@ -24,7 +24,7 @@ from resumable.streams.shards.sharded import Sharded
 # All are part of the state format.
 GROUP_SHUFFLE = Shuffle(buffer=64, seed=0, open_shards=16, strict=True)
 PLACES_AT_ONCE = 4096
-PLACES_A_SAMPLE = 16  # a chunk's digest covers the tokens of one row in so many
+PLACES_A_SAMPLE = 16  # a chunk's digest covers the tokens of one row in this many
 
 MOST_MAPPED = 2048  # for one source; a process may have about 65,000 mappings
 
@@ -59,7 +59,7 @@ class MappedRows(TokenRows):
 
 
 def mapped_tokens(file: TokenFile) -> np.ndarray:
-    """Arrow's mapping outlives its file descriptor, so any number of files can be mapped at once."""
+    """Map a file's tokens into memory. Arrow's mapping needs no open descriptor, so any number can be mapped."""
     with pa.memory_map(file.location.url.removeprefix("file://")) as opened:
         memory = opened.read_buffer()
     if len(memory) < file.offset + file.tokens * file.dtype.itemsize:
@@ -102,10 +102,10 @@ class _Places(Shard):
 
 @dataclass
 class MappedFiles(Sharded):
-    """Its entries are the files. A lane reads ranges of one order over each *group* of them.
+    """The plan over memory-mapped files. A lane reads ranges of one permutation for each *group* of files.
 
-    At an epoch's start all files are in one group. Files that are added together make another. Files that leave
-    together are split off their group with its unread ranges, so that they can continue from there when they return.
+    At an epoch's start all files are in one group. Files that are added together form another. Files that are removed
+    together are split off their group with its unread ranges, so that they can continue there if they return.
     """
 
     seed: int | None = None  # None leaves the rows in their order

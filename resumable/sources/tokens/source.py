@@ -43,7 +43,7 @@ class TokenFiles(SourceSpec):
 
     @property
     def tokens_left(self) -> int:
-        """Those at the files' ends that fill no row."""
+        """The number of tokens at the ends of the files that do not fill a row."""
         return sum(file.tokens % self.length for file in self.files)
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
@@ -111,7 +111,7 @@ def token_files(paths: Paths, length: int, dtype: Any, shuffle: bool, seed: int 
 def inspected(
     paths: Paths, dtype: np.dtype[Any] | None, inspect: Callable[..., TokenFile] = inspect_file
 ) -> list[TokenFile]:
-    """The files that these paths and patterns name."""
+    """Inspect the files that these paths and patterns name."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     urls = [url for path in given for url in _expanded(os.fspath(path))]
     if not urls:

@@ -29,7 +29,7 @@ class TarOptions(NamedTuple):
     """How the pipeline turns a URL into samples."""
 
     open_files: Stage | None  # its own opener and tar reader, if it has a download cache
-    stream_files: Stage  # the same, for what we cannot open, such as "pipe:" URLs
+    stream_files: Stage  # the same, for what `Location` cannot open, such as "pipe:" URLs
     group: Stage
     handler: Callable[[Exception], bool]
     select_files: Callable[[str], bool] | None
@@ -98,7 +98,7 @@ class WebShard(Shard):
 
 
 class _Files:
-    """A sample is yielded when the next one's first member is read. That member is then at `offset`."""
+    """Yields a tar's members. webdataset emits a sample when it reads the next one's first member, at `offset`."""
 
     def __init__(self, shard: WebShard, offset: int) -> None:
         self._files = shard.files_from(offset)

@@ -88,7 +88,7 @@ class _StagesStream(Stream):
 
 @dataclass
 class LaneLimit(Wrapping):
-    """`with_epoch`: each lane stands for a worker, and yields `rows` in an epoch."""
+    """Implements `with_epoch`. Each lane acts as one worker, and yields `rows` rows in an epoch."""
 
     rows: int
 

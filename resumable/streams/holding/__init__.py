@@ -1,1 +1,1 @@
-"""Holding rows back: reading a block ahead, so that a resume can read it again and check it."""
+"""Buffering rows: a stream reads a block ahead, in a way that lets a resume read and verify it again."""

@@ -1,4 +1,4 @@
-"""The user's stages, run on fixed blocks so that no batch size or cut moves a boundary."""
+"""Runs the user's stages on fixed blocks, so that neither the batch size nor a resume moves a block's bounds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -46,9 +46,9 @@ class Stage(Protocol):
 
 
 def through(stages: Sequence[Stage], context: Context, opener: Opener) -> Callable[[Cursor | None], Stream]:
-    """A function that opens these stages over another stream, at a cursor.
+    """Return a function that opens these stages over another stream, at a cursor.
 
-    Each batched stage cuts its own blocks, so it gets full batches even after a filter.
+    Each batched stage forms its own blocks, so it gets full batches even after a filter.
     """
     groups: list[list[Stage]] = []
     for stage in stages:
@@ -141,7 +141,7 @@ class BlockStream(Stream):
         self._rest: Rows
         self._rest, inner_cursor = at.held or (NO_ROWS, at.start)
         self._reader = BlockReader(self._context)
-        self._verdicts: Verdicts = {}  # behind the block in hand
+        self._verdicts: Verdicts = {}  # behind the current block
         self.inner = opener(self._reader.inner_context(context), inner_cursor)
         self._last_input = -1
         self._is_held = at.held is not None
@@ -201,7 +201,7 @@ class BlockStream(Stream):
         return len(raw) >= (first.batch_rows if first.drops_short_batch else 1)
 
     def _run_block(self, bad_rows: list[BadRow], saved: Check | None = None) -> tuple[Rows, Rows]:
-        """The next block's rows, and what the stages make of them."""
+        """Read the next block. Return its raw rows, and the stages' output for them."""
         context = self._context
         first = self._stages[0]
         block = self._reader.read(self.inner, self._size, bad_rows)

@@ -1,4 +1,6 @@
-"""What a pool has yielded of each source. With it, a pool can be done away with and no row is lost or repeated."""
+"""Records what a pool has yielded of each source, so that a change can remove the pool without losing or repeating
+rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -79,7 +81,7 @@ class Ledger:
     def finish(self, start: int, stop: int, overlong: tuple[int, int] = (0, 0)) -> tuple[int, int]:
         """Record that these documents were fully read.
 
-        `overlong` counts the cut documents and their lost tokens. Returns it with these added.
+        `overlong` counts the truncated documents and their lost tokens. Returns it with these added.
         """
         table = self._table[:, start:stop]
         self._stale.update(table[_SOURCE].tolist())
@@ -127,7 +129,10 @@ def _use(key: str, table: np.ndarray, added: float) -> SourceUse:
 
 
 def _given(waiting: np.ndarray, stop: int) -> Given:
-    """All rows before `stop` but these documents. One that never reached the pool was dropped, and counts as given."""
+    """Mark all rows before `stop` as consumed, except the `waiting` ones.
+
+    A row that never reached the pool was dropped.
+    """
     if not waiting.shape[1]:
         return Given(stop)
     first = int(waiting[_NUMBER, 0])

@@ -1,7 +1,7 @@
 """The base of every stage that yields its rows in another order or shape, such as a packer.
 
-It contains a *pool* of blocks, which `BlockReader` reads. Its `Ledger` says what it has yielded of each source, so a
-change can add or remove such a stage in mid-epoch.
+Such a stage buffers a *pool* of blocks, which `BlockReader` reads. Its `Ledger` records the consumed rows of each
+source, so the stage can be added or removed in mid-epoch.
 """
 
 from collections.abc import Mapping, Sequence
@@ -45,8 +45,8 @@ class Block(NamedTuple):
 
     rows: Rows
     documents: list[Any]
-    lengths: Sequence[float]  # what each has to give: 0 if it is empty or skipped
-    sizes: Sequence[int] | None = None  # for a packer: each one's own tokens, before any were added or cut
+    lengths: Sequence[float]  # the tokens to yield from each document: 0 if it is empty or skipped
+    sizes: Sequence[int] | None = None  # for a packer: each document's tokens, before any were added or truncated
     cuts: Sequence[int] | None = None  # for a packer: the tokens that are left out of each
 
 
@@ -54,7 +54,7 @@ class Block(NamedTuple):
 class Pooling(Wrapping):
     """A plan that regroups its source's rows."""
 
-    # The outermost one stands above the sources, so its cursor says what it has yielded of each.
+    # The outermost such plan lies above the sources, so its cursor records the consumed rows of each source.
     is_outermost: bool = field(default=False, kw_only=True)
     activity: ClassVar[str] = "batching"  # its name in `profile()`
 
@@ -72,12 +72,13 @@ class PoolCursor(Cursor, tag="o"):
     start: Cursor | None = None  # the inner stream's, at that block's start
     loaded: int = 0  # blocks from there on
     finished: int = 0  # documents from there on that lie before the pool
-    given: int = 0  # how far the stream has come after those, in its own terms
+    given: int = 0  # the progress after the finished documents, in a unit that the subclass chooses
     check: Check | None = None
     use: tuple[SourceUse, ...] = ()
-    columns: tuple[str, ...] | None = None  # the others that are packed; None until the first block shows them
+    columns: tuple[str, ...] | None = None  # the other packed columns; None until the first block shows them
     types: tuple[PackedType, ...] | None = None
-    overlong: tuple[int, int] = (0, 0)  # the documents that were cut or dropped, and their tokens that were left out
+    # The documents that were truncated or dropped, and their tokens that were left out.
+    overlong: tuple[int, int] = (0, 0)
     listed: Given | None = None  # for buckets: which documents after the finished ones have been yielded
     yielded: int = 0  # a digest of which documents of a planned pool have been yielded; 0 is unknown
 
@@ -97,9 +98,10 @@ class PoolCursor(Cursor, tag="o"):
 
 
 class PoolStream(Stream):
-    """A subclass reads each block in `read_block`, and says what it has yielded in `note_yielded` and `finish`.
+    """The base class of streams that regroup rows.
 
-    Documents are numbered from the start of the first block that is still needed.
+    A subclass measures each block in `read_block`, and reports its progress with `note_yielded` and `finish`. Documents
+    are numbered from the start of the first block that is still needed.
     """
 
     def __init__(self, plan: Pooling, context: Context, at: PoolCursor) -> None:
@@ -108,7 +110,7 @@ class PoolStream(Stream):
         self.context = context
         self.opened_at = at
         self._blocks = BlockReader(context)
-        self._verdicts: list[Verdicts] = []  # behind each block
+        self._verdicts: list[Verdicts] = []  # the filters' verdicts for each block
         self.inner = plan.inner.open(self._blocks.inner_context(context), at.start)
         self.finished = at.finished
         self.given = at.given
@@ -126,16 +128,16 @@ class PoolStream(Stream):
         self._overlong = at.overlong
 
     def read_block(self, rows: Rows, key: Key, bad_rows: list[BadRow]) -> Block:
-        """What the stage needs to know of each row. `key` seeds any code of the user's."""
+        """Measure the rows of one block. `key` seeds any user code that this calls."""
         raise NotImplementedError
 
     def regroup(self, count: int, bad_rows: list[BadRow]) -> Rows:
-        """The next rows, as `Stream.take` gives them."""
+        """Return the next output rows, under the contract of `Stream.take`."""
         raise NotImplementedError
 
     @property
     def place(self) -> tuple[int, int]:
-        """Numbers that tell this pool from the lane's others, for a random key."""
+        """Return numbers that distinguish this pool from the lane's other pools, for use in an RNG key."""
         return self._number, self.finished
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
@@ -177,9 +179,9 @@ class PoolStream(Stream):
         return True
 
     def fill(self, least_tokens: float, bad_rows: list[BadRow], wanted: int | None = None) -> tuple[list[Any], bool]:
-        """The lengths of the next pool's documents, and whether they are the last.
+        """Load the next pool. Return its documents' lengths, and whether the input ends with them.
 
-        The pool has `least_tokens`. It also has the `wanted` number of documents, unless those are very long.
+        The pool has at least `least_tokens`. It also has the `wanted` number of documents, unless they are very long.
         """
         end = self.finished
         tokens = 0.0
@@ -192,7 +194,7 @@ class PoolStream(Stream):
         return self.lengths[self.finished : end], False
 
     def note_yielded(self, documents: Sequence[int], tokens: Sequence[float] | None = None) -> None:
-        """These documents have been yielded: up to so many tokens each, or else whole."""
+        """Record that these documents were yielded, either whole or up to a token count each."""
         self._ledger.give(documents, tokens)
 
     def finish(self, count: int) -> int:
@@ -232,27 +234,27 @@ class PoolStream(Stream):
 
 
 class PlannedStream(PoolStream):
-    """Plans the rows of one pool of documents after another. `given` counts the rows of the current pool."""
+    """A pool stream that arranges a whole pool before yielding it. `given` counts the pool's yielded rows."""
 
     _planned: list[Any] | None = None
     _size = 0
     _yielded = 0
 
     def plan_pool(self, bad_rows: list[BadRow]) -> tuple[int, list[Any]]:
-        """The number of documents in the next pool, and a plan for each row that is made of them.
+        """Return the number of documents in the next pool, and a plan for each output row.
 
         A plan numbers the documents from the pool's first, which is document `self.finished`.
         """
         raise NotImplementedError
 
     def note_planned_yielded(self, planned: list[Any]) -> None:
-        """This is right where each planned row is an array of whole documents."""
+        """Record that these planned rows were yielded. The default suits rows of whole documents."""
         documents = [document for row in planned for document in row.tolist()]
         self._yielded = (self._yielded + sum(hash((document, 1)) for document in documents)) % _DIGEST_VALUES
         self.note_yielded([self.finished + document for document in documents])
 
     def make(self, planned: list[Any], bad_rows: list[BadRow]) -> Rows:
-        """The rows for some of those plans."""
+        """Build the output rows for some of the plans that `plan_pool` returned."""
         raise NotImplementedError
 
     def restore(self) -> None:
@@ -288,6 +290,6 @@ class PlannedStream(PoolStream):
 
 
 def list_row(values: list[Any], rows: Rows) -> Rows:
-    """One row that is the list of these values, which are those of `rows`."""
+    """Return a single row whose value is the list `values`, with the origins of `rows`."""
     members = Members(groups_of(rows.origins[:, :3].tolist(), rows.groups))
     return Rows.of([[values]], rows.origins[:1], object_array([members])).decoded_by(ALREADY_DECODED)

@@ -1,7 +1,7 @@
-"""Reading a block of rows ahead. Every stream that buffers rows does it this way.
+"""Reading a block of rows ahead, as every stream that buffers rows does.
 
-Its cursor keeps the inner cursor at the block's start, how much of the block it has yielded, and a `Check`. It never
-keeps the rows. A resume reads the block again from that start, verifies it, and passes over what was yielded.
+Such a stream's cursor stores the inner cursor at the block's start, how much of the block was yielded, and a `Check`.
+It never stores the rows. A resume reads the block again, verifies it, and skips what was yielded.
 """
 
 from typing import NamedTuple
@@ -17,9 +17,9 @@ from resumable.streams.rows.views import Rows
 
 
 class HeldBlock(NamedTuple):
-    start: Cursor | None  # the inner stream's, before these rows
+    start: Cursor | None  # the inner stream's cursor before these rows
     rows: Rows
-    verdicts: Verdicts  # of the filters beneath, on the way to these rows
+    verdicts: Verdicts  # what the inner filters dropped while these rows were read
 
 
 class BlockReader:
@@ -30,7 +30,7 @@ class BlockReader:
         self._verdicts: Verdicts = {}
 
     def inner_context(self, context: Context) -> Context:
-        """Open the inner stream with this, so that its filters report here."""
+        """Return the context for opening the inner stream, so that its filters report to this reader."""
         return context.consumed(verdicts=self._verdicts)
 
     def read(self, inner: Stream, count: int, bad_rows: list[BadRow]) -> HeldBlock:
@@ -38,19 +38,19 @@ class BlockReader:
         return self.block_of(start, inner.take(count, bad_rows))
 
     def block_of(self, start: Cursor | None, rows: Rows) -> HeldBlock:
-        """For all the rows that were taken since the last block, in any number of calls."""
+        """Describe all the rows that were taken since the last block, in any number of calls."""
         verdicts = dict(self._verdicts)
         self._verdicts.clear()
         self.pass_on(verdicts)
         return HeldBlock(start, rows, verdicts)
 
     def pass_on(self, verdicts: Verdicts) -> None:
-        """Give them to the next stream above that buffers rows."""
+        """Forward the filters' verdicts to the next outer stream that buffers rows."""
         if self._context.consumer.verdicts is not None:
             self._context.consumer.verdicts.update(verdicts)
 
     def verified(self, inner: Stream, block: HeldBlock, saved: Check | None, shape: object = None) -> Check:
-        """The check for the cursor. Raises if the cursor that is being restored has another."""
+        """Return the check to store in the cursor. Raises if the cursor being restored has a different one."""
         first_chunks = inner.pop_first_chunks()
         origins = block.rows.origins
         check = checks.check_of(origins, first_chunks, shape, block.verdicts)

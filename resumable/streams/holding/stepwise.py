@@ -1,6 +1,6 @@
 """Row-wise maps beneath a small shuffle buffer, which run on a few rows at a time instead of on whole blocks.
 
-Each open shard would else keep a block of results in memory. That is many times the buffer, and a small buffer
+Each open shard would otherwise keep a block of results in memory. That is many times the buffer, and a small buffer
 suggests large rows. The rows and their random values are the same as those of a `BlockStream`.
 """
 

@@ -22,7 +22,7 @@ MOST_SKIPPED = 4096
 
 
 class Pass(NamedTuple):
-    """A member's first pass, or all its repeats."""
+    """The position in a member's first pass, or in all of its repeats."""
 
     plan: Plan
     context: Context
@@ -41,7 +41,7 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
     first_pass_rows: int = 0  # the source's rows in its first pass, once that is over
     has_left: bool = False  # whether its repeats have run out too
     short: int = 0  # the rows in the block, if they do not fill it; an inner mixture may yield more of them later
-    idle_since: int | None = None  # the repetition from which on all its rows have been empty
+    idle_since: int | None = None  # the repetition since which all its rows have been empty
     token_parts: int = 0  # the rest of its cost, in `COST_STEPS`
     last: int = 0  # with `skip`, the `row_mark` of the last row yielded
     check: Check | None = None  # with `kept`, if filters have verdicts on the block
@@ -57,7 +57,7 @@ class MemberCursor(Cursor, tag="member", writes_tag=False):
 
 class _Draw(NamedTuple):
     rows: Rows = NO_ROWS
-    ran_out: int | None = None  # after how many of them the first pass ended
+    ran_out: int | None = None  # after how many of these rows the first pass ended
     repeats_start: Cursor | None = None
     fell_short: bool = False
 
@@ -65,8 +65,8 @@ class _Draw(NamedTuple):
 class Member(Stream):
     """One source of a mixture that counts rows.
 
-    It is `exhausted` once its first pass has run out, and `empty` once it can yield nothing more. `may_be_cut` says
-    that the mixture may end while this member holds rows that must not be lost.
+    A member is `exhausted` once its first pass has ended, and `empty` once it can yield nothing more. `may_be_cut` says
+    that the mixture may end while this member has buffered rows that must not be lost.
     """
 
     def __init__(self, first: Pass, repeats: Pass | None, at: MemberCursor, may_be_cut: bool = False) -> None:
@@ -78,24 +78,24 @@ class Member(Stream):
         self.rows = at.rows
         self.exhausted = at.exhausted
         self.empty = at.exhausted and (at.has_left or not repeats)
-        # Its position, while that is not the stream's own.
+        # The member's position, while that differs from the stream's.
         self._start = at.at
         self._skip = at.skip
         self._through = at.through
         self._first_pass_rows = at.first_pass_rows
         self._finished: list[Stream] = []
-        self._is_overdrawn = False  # whether the stream stands past that position
+        self._is_overdrawn = False  # whether the stream is past that position
         self._drawn = _Draw()
         self.inner = self._open(at.at)
 
     @property
     def given(self) -> float:
-        """The rows or the cost that it has yielded."""
+        """The number of rows, or the total cost, that this member has yielded."""
         return self.rows
 
     @property
     def turns(self) -> float:
-        """What it has yielded, plus the turns that it got after it had run out."""
+        """The amount that this member has yielded, plus the turns that it got after it was exhausted."""
         return self.picks
 
     def children(self) -> list[Stream]:
@@ -107,7 +107,7 @@ class Member(Stream):
             self._skip = 0
 
     def draw(self, count: int, bad_rows: list[BadRow]) -> tuple[Rows, int | None]:
-        """The rows, and after how many of them the first pass ran out, if that happened now."""
+        """Take the next rows. If the first pass ended among them, also return after how many."""
         self.picks += count
         self._drawn = _Draw()
         if self.empty:
@@ -128,7 +128,7 @@ class Member(Stream):
         return rows, ran_out
 
     def keep_only(self, picks: int, ends_mixture: bool) -> None:
-        """Give back the rows of the last `draw` after its first `picks`, since the mixture has ended there."""
+        """Put back the rows of the last `draw` after its first `picks`, because the mixture ended there."""
         rows, ran_out, repeats_start, fell_short = self._drawn
         kept = min(picks, len(rows))
         self.rows -= len(rows) - kept
@@ -177,13 +177,13 @@ class Member(Stream):
         self.inner = restored(self._open(cursor))
 
     def _go_back(self) -> None:
-        """Make the stream stand after the last row that was kept."""
+        """Move the stream to just after the last row that was kept."""
         self._reopen(self._start)
         self._is_overdrawn = False
         self.restore()
 
     def _run_out(self) -> bool:
-        """Returns whether it starts again."""
+        """Handle the end of the stream. Return whether the member starts again."""
         self.exhausted = True
         if self._repeats:
             last = self.inner.cursor()
@@ -218,7 +218,7 @@ class MeasuredMember(Member):
 
     @property
     def next_cost(self) -> float | None:
-        """None until `look_ahead` has found its next row."""
+        """The cost of the next row, or None until `look_ahead` has found that row."""
         return self._costs[self._skip] if self._skip < len(self._costs) else None
 
     def restore(self) -> None:
@@ -251,7 +251,7 @@ class MeasuredMember(Member):
         return cost
 
     def picked(self) -> Rows:
-        """The rows picked since the last call."""
+        """Return the rows that were picked since the last call."""
         picked = [*self._picked, self._block[self._handed : self._skip]]
         self._picked = []
         self._handed = self._skip
@@ -286,7 +286,7 @@ class MeasuredMember(Member):
         self._check = check if check.verdicts else None
 
     def _has_only_empty_rows(self) -> bool:
-        """Whether it has been repeated so often at no cost that the mixture would wait for it for ever."""
+        """Whether the member has repeated so often at no cost that the mixture would wait forever."""
         if not self.exhausted or max(self._costs) > LEAST_COST:
             self._idle_since = None
             return False

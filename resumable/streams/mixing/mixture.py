@@ -1,4 +1,4 @@
-"""Rows from several plans, in given proportions of rows or of cost."""
+"""A mixture of several plans, in set proportions of rows or of cost."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from resumable.streams.mixing.sequence import Repeated, total
 from resumable.streams.mixing.stream import MixtureCursor, MixtureStream
 from resumable.streams.rows.costs import Cost, cost_name
 
-# "each" gives every row once, and continues without the sources that have run out.
+# "each" yields every row once, and continues without the sources that have run out.
 Until = Literal["first", "all", "each"]
 
 
@@ -25,7 +25,7 @@ class Mixed(Plan):
     """The plan of a mixture."""
 
     plans: Mapping[str, Plan]  # without the members that never have any weight
-    recipe: Recipe  # it goes into the layout, where the streams find it
+    recipe: Recipe  # stored in the layout, from which the streams read it
     until: Until
     by: Cost | None = None
     repeats: Mapping[str, Plan] | None = None  # where they are not simply the plans again and again
@@ -37,7 +37,7 @@ class Mixed(Plan):
 
     @cached_property
     def enders(self) -> set[str]:
-        """The members that end the mixture when they run out."""
+        """Return the members that end the mixture when they are exhausted."""
         return {name for name in self.plans if self.until == "first" and self.recipe.cap(name) is None}
 
     @property
@@ -79,7 +79,7 @@ class Mixed(Plan):
         return ["mixture", list(self.plans), self.until, self.layout.by, *caps]
 
     def passes(self, name: str, context: Context) -> tuple[Pass, Pass | None]:
-        """A member's first pass, and its repeats if it has any."""
+        """Return the plans of a member's first pass, and of its repeats if it has any."""
         context = context.inside("source", name).at(name).consumed(in_mixture=True)
         ends_alone = name in self._inner_enders and not self.extends(name, context.rules)
         first = Pass(self.plans[name], context.nested() if name not in self.enders or ends_alone else context)

@@ -28,11 +28,11 @@ class Sequential(Plan):
         raise NotImplementedError
 
     def patience(self, lanes: int) -> int:
-        """How many empty parts in a row end the sequence."""
+        """Return how many consecutive empty parts end the sequence."""
         raise NotImplementedError
 
     def first_unread(self, current_parts: Sequence[int], last: int) -> int:
-        """The part at which lanes continue, given those in which the earlier lanes stood."""
+        """Return the part at which new lanes continue, from the parts that the earlier lanes were reading."""
         return 0
 
     def open(self, context: Context, cursor: Cursor | None) -> Stream:
@@ -67,7 +67,7 @@ class Chained(Sequential):
 
 @dataclass
 class Repeated(Sequential):
-    """One plan, so many `times` or without end."""
+    """One plan, repeated a number of `times` or without end."""
 
     inner: Plan
     times: int | None
@@ -109,7 +109,7 @@ class Repeated(Sequential):
 class SequenceCursor(Cursor, tag="q"):
     part: int = 0
     at: Cursor | None = None
-    empty_parts: int = 0  # in a row, just before this one
+    empty_parts: int = 0  # consecutive ones, just before this part
     parts: int = 0  # 0 where they have no end
 
     def repetition(self) -> int:

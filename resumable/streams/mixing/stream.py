@@ -1,4 +1,4 @@
-"""One lane's rows of a mixture, and its position."""
+"""The stream of one lane of a mixture, and its cursor."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from resumable.streams.mixing.mixture import Mixed
 
 PICKS_AT_ONCE = 4096
-PICKS_BETWEEN_DROPS = 256  # part of the state format: after each so many, members that have left lose their turns
+PICKS_BETWEEN_DROPS = 256  # part of the state format: at this interval, empty members lose their turns
 
 
 @dataclass
@@ -180,7 +180,7 @@ class MixtureStream(Stream):
             )
 
     def _all_are_whole(self) -> bool:
-        """Whether until="all" is met. A member whose weight stays 0 from here on is not waited for."""
+        """Whether until="all" is met. A member whose weight stays 0 from now on is ignored."""
         waits = (not member.exhausted and self._turns.is_awaited(source) for source, member in enumerate(self._members))
         return self._plan.until != "first" and not self._drains and not any(waits)
 
@@ -210,7 +210,7 @@ class MixtureStream(Stream):
         return int(min(count, self._steering.rows_to_next_switch()))
 
     def _begin_stretch(self, recipe: Recipe) -> None:
-        """From here on the turns follow this recipe, and members that have left get none."""
+        """Follow this recipe from now on, and give no more turns to empty members."""
         if not isinstance(self._turns, StaggeredTurns):
             self._turns = StaggeredTurns(self._recipe, self._members, self._context, self._balance, None)
         self._turns.begin_stretch(recipe)
@@ -219,7 +219,8 @@ class MixtureStream(Stream):
     def _draw_rows(self, count: int, bad_rows: list[BadRow]) -> Rows:
         stretch = self._turns.stretch
         if self._context.rules.drops_empty_members:
-            # Members leave only at fixed counts, so that the order depends on no cut and no size of a `take`.
+            # Members leave only at fixed counts, so that the order depends neither on interruptions nor on the size of
+            # a `take`.
             if not self._picks % PICKS_BETWEEN_DROPS and self._turns.wastes_turns():
                 self._begin_stretch(self._recipe)
             count = min(count, PICKS_BETWEEN_DROPS - self._picks % PICKS_BETWEEN_DROPS)

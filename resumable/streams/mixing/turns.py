@@ -1,4 +1,4 @@
-"""Whose turn it is in one lane's mixture."""
+"""Choosing which member of a mixture yields a lane's next row."""
 
 import math
 from collections.abc import Sequence
@@ -23,16 +23,16 @@ MOST_MEMBERS_IN_PLAIN_TURNS = 16  # part of the state format; each plain turn lo
 class Stretch(Record, tag="stretch", writes_tag=False):
     """A part of a lane's run in which the weights and the members stay the same."""
 
-    start: float  # what the lane had yielded by then
+    start: float  # what the lane had yielded when the stretch began
     turns: float  # the same, with the turns of members that had run out
     dues: tuple[float, ...]  # each member's share of those turns
-    out: tuple[int, ...] = ()  # the members that had left by then
+    out: tuple[int, ...] = ()  # the members that were empty when the stretch began
 
     compresses = True
 
 
 class Turns:
-    """Every lane takes its members in the same order, by `order.quota`. That suits a job of one lane."""
+    """Takes the members in the same order in every lane, by `order.quota`. That suits a job of one lane."""
 
     stretch: Stretch | None = None
 
@@ -42,14 +42,14 @@ class Turns:
         self._weights = [recipe.weights[name] for name in self._names]
 
     def of_rows(self, count: int) -> list[int]:
-        """The members that give the next rows: at most so many, and none if no member will."""
+        """Return the members that yield the next rows, up to the requested count. It is empty if none will."""
         live = self._live()
         if len(live) < 2:
             return live * count
         return next_picks(self._weights, [member.picks for member in self._members], count)
 
     def next_member(self) -> int | None:
-        """For a mixture that counts costs: the member that yields the next row, or one that must first look ahead."""
+        """In a mixture by cost, return the member that yields the next row or must first look ahead."""
         live = self._live()
         return furthest_behind(self._weights, [member.given for member in self._members], live) if live else None
 
@@ -61,7 +61,7 @@ class Turns:
         return True
 
     def wastes_turns(self) -> bool:
-        """Whether a member that can yield nothing more still gets turns, which the others have to wait out."""
+        """Whether an empty member still gets turns, which delays the other members."""
         return 1 < len(self._live()) < len(self._members)
 
     def _live(self) -> list[int]:
@@ -69,7 +69,7 @@ class Turns:
 
 
 class StaggeredTurns(Turns):
-    """Each lane takes its members at its own phase, so that the shares apply over the job: see `order.shares`."""
+    """Offsets each lane's order of members, so that the shares are met over the whole job. See `order.shares`."""
 
     def __init__(
         self, recipe: Recipe, members: Sequence[Member], context: Context, balance: Balance, stretch: Stretch | None
@@ -81,7 +81,7 @@ class StaggeredTurns(Turns):
         self._is_share = context.reading.is_share
         draw = context.reading.key if context.reading.source else (balance.phases,)
         key = (context.seed, context.epoch, *draw, *context.path, *context.repetitions, "phases")
-        # A mixture inside a source starts afresh at each change. A drawn offset keeps that fair on few lanes too.
+        # A mixture inside a source restarts at each change. A random offset keeps that fair on few lanes too.
         offset = entropy((*key, "offset")) % 1000 / 1000 if context.reading.source and draw else 0.5
         self._tree = ShareTree(len(members), context.lane, context.lanes, key, offset)
         self._given = sum(member.given for member in members)
@@ -134,7 +134,7 @@ class StaggeredTurns(Turns):
         self._turn(self._given)
 
     def _position(self, given: float) -> float:
-        """The whole job's position, if every lane has yielded as much as this one."""
+        """Return the whole job's position, assuming that every lane has yielded as much as this one."""
         return self._balance.position + given * self._lanes
 
     def _catch_up(self) -> None:
@@ -142,7 +142,7 @@ class StaggeredTurns(Turns):
             self._turn(self._end)
 
     def _turn(self, start: float) -> None:
-        """Begin another stretch where the lane had yielded so much."""
+        """Begin a new stretch at this position of the lane."""
         turns = sum(member.turns for member in self._members) - (self._given - start)
         dues = dues_after(self._current, self._shares, turns)
         out = tuple(source for source, member in enumerate(self._members) if member.empty)
@@ -154,7 +154,8 @@ class StaggeredTurns(Turns):
         self._current = stretch
         position = self._position(stretch.start)
         self._shares, end = shares_in(stretch, self._recipe, position, self._lanes)
-        if not self._is_share and not any(self._shares):  # rows that were read for it are given, whatever their weight
+        # Rows that were read for it are yielded, whatever their weight.
+        if not self._is_share and not any(self._shares):
             self._shares = [float(source not in stretch.out) for source in range(len(self._members))]
         self._end = (
             end
@@ -181,9 +182,9 @@ def first_stretch(recipe: Recipe, balance: Balance, lane: int) -> Stretch:
 
 
 def shares_in(stretch: Stretch, recipe: Recipe, position: float, lanes: int) -> tuple[list[float], float]:
-    """Each member's weight in a stretch that begins at this position of the job, and the position at which it ends.
+    """Return the members' weights in a stretch that begins at this job position, and the position where it ends.
 
-    If all members that have any weight have left, the schedule's next weights for the others apply early.
+    If every member with a weight is empty, the schedule's next weights for the others apply early.
     """
     weights, end = recipe.stretch(position, lanes)
     out = set(stretch.out)
@@ -196,6 +197,6 @@ def shares_in(stretch: Stretch, recipe: Recipe, position: float, lanes: int) -> 
 
 
 def dues_after(stretch: Stretch, shares: Sequence[float], turns: float) -> tuple[float, ...]:
-    """How many turns each member should have had, once the lane has had so many in all."""
+    """Return how many turns each member is owed once the lane has had this total."""
     rate = (turns - stretch.turns) / (sum(shares) or 1)
     return tuple(due + share * rate for due, share in zip(stretch.dues, shares, strict=True))

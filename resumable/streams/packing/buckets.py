@@ -46,7 +46,10 @@ class _Keyed(NamedTuple):
 
 
 class _BucketStream(PoolStream):
-    """Puts each document into the bucket of its key. `given` counts those after the finished ones that it has put."""
+    """Puts each document into the bucket of its key.
+
+    The cursor's `given` counts the documents after the finished ones that have been put into a bucket.
+    """
 
     plan: Bucketed
 
@@ -60,7 +63,7 @@ class _BucketStream(PoolStream):
         numbered = rows.with_column(LABEL, np.arange(len(rows)))
         keyed = self.context.services.bad_rows.run(self._keyed, numbered, key, bad_rows)[0] or {}
         documents = [keyed.get(place) for place in range(len(rows))]
-        # Only the waiting rows are held, so that those which were yielded take no memory.
+        # Only the waiting rows are kept, so yielded rows take no memory.
         places = Rows.of([range(len(rows))], rows.origins, rows.groups)
         return Block(places, documents, [int(document is not None) for document in documents])
 
@@ -102,7 +105,7 @@ class _BucketStream(PoolStream):
             }
 
     def _next_list(self, bad_rows: list[BadRow]) -> list[int]:
-        """A full bucket, one that has waited too long, or at the end any. It is empty when none is left."""
+        """Return a bucket that is full or has waited too long, or any at the end. It is empty when none is left."""
         while True:
             document = self.finished + self.given
             oldest = next(iter(self._buckets), None)
@@ -114,7 +117,7 @@ class _BucketStream(PoolStream):
                 return self._pop(self.documents[document].key)
 
     def _put(self, document: int) -> int:
-        """Put a document into its bucket. Returns how many that contains now."""
+        """Put a document into its bucket, and return the bucket's new size."""
         if not self.lengths[document]:
             return 0
         waiting = self._buckets.setdefault(self.documents[document].key, [])
@@ -144,7 +147,7 @@ class _BucketStream(PoolStream):
 
 
 def _comparable(key: Any) -> Hashable:
-    """The key as a hashable value. Tensors are hashed by their identity, and lists and arrays not at all."""
+    """Convert a key to a hashable value. Tensors hash by identity, and lists and arrays do not hash."""
     key = key.tolist() if hasattr(key, "tolist") else key
     if isinstance(key, list | tuple):
         return tuple(map(_comparable, key))

@@ -18,7 +18,7 @@ from resumable.streams.rows.origins import LABEL, TRIM, Group, groups_of
 from resumable.streams.rows.views import Rows
 
 MASK = "attention_mask"
-# The mask would hide the bounds of the documents, and the other two are made anew.
+# The mask would hide the bounds of the documents, and the other two are recomputed.
 NOT_CARRIED = (MASK, "position_ids", "input_ids")
 ROWS_TO_SHOW_A_COLUMN = 4
 
@@ -36,7 +36,7 @@ class Document:
 
 
 class DocumentShape(NamedTuple):
-    """The arguments of `pack` that bear on a single document."""
+    """The arguments of `pack` that apply to a single document."""
 
     column: str
     length: int
@@ -50,7 +50,7 @@ _Arrays = tuple[np.ndarray, dict[str, np.ndarray], tuple[Any, ...]]
 
 
 def _as_array(value: Any) -> np.ndarray | None:
-    """The value as an array, or None unless it is a flat list or array."""
+    """Convert a flat list or array to an array. Return None for any other value."""
     if isinstance(value, np.ndarray):
         return value if value.ndim == 1 else None
     if isinstance(value, list | tuple | range):
@@ -75,7 +75,7 @@ def _places_of(arrays: dict[int, _Arrays]) -> np.ndarray:
 
 
 def _unmasked(arrays: _Arrays) -> _Arrays:
-    """Without the tokens that the mask leaves out, such as a tokenizer's padding."""
+    """Remove the tokens that the attention mask excludes, such as a tokenizer's padding."""
     tokens, others, kept = arrays
     mask = others.pop(MASK, None)
     if mask is None or mask.all():
@@ -185,7 +185,7 @@ class DocumentReader:
         return kept
 
     def _choose_columns(self, arrays: list[_Arrays], has_documents: bool) -> None:
-        """A column counts as one with a value for each token if it is that in at least half the rows that have it."""
+        """Choose the columns to pack: those with one value per token in at least half the rows that have them."""
         present = Counter[str]()
         matching = Counter[str]()
         for tokens, others, _ in arrays:

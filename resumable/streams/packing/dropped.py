@@ -16,7 +16,7 @@ _MEDIA_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"fLaC", b"OggS"
 
 
 class DroppedColumns:
-    """Reports the columns of lists, arrays or bytes that are dropped. `handled` are those that the packer uses.
+    """Reports the dropped columns that contain lists, arrays or bytes. The packer uses those in `handled`.
 
     Media in a run's first block are refused. Anything later is only reported, since a refusal would then end the job.
     """
@@ -28,12 +28,12 @@ class DroppedColumns:
         self._found: dict[str, bool] = {}  # whether each contains media
 
     def note(self, name: str, value: Any) -> None:
-        """For a value of a row that had to be decoded."""
+        """Inspect one value of a decoded row."""
         if name not in self._handled and not self._found.get(name) and not isinstance(value, str | int | float | None):
             self._found[name] = _is_media(value)
 
     def check(self, rows: Rows, packed: Collection[str]) -> None:
-        """After a block. Of the rows that lie in a table, it looks at the first value of each column."""
+        """Report or refuse after a block. For rows in a table, only each column's first value is inspected."""
         self._handled.update(packed)
         for (table, decoder), _, index in rows.by_part():
             if isinstance(table, pa.Table) and decoder and decoder.keeps_values:
@@ -65,7 +65,10 @@ def _first_value(column: pa.ChunkedArray) -> Any:
 
 
 def _is_media(value: Any, depth: int = 0) -> bool:
-    """`depth` counts the lists around the value. Two levels of floats are usually spans or boxes, and three pixels."""
+    """Whether a value looks like an image or audio. `depth` counts the lists around it.
+
+    Two levels of floats are usually spans or boxes, and three levels are pixels.
+    """
     if isinstance(value, Mapping):
         is_stored_media = value.keys() == {"bytes", "path"} or {"array", "sampling_rate"} <= value.keys()
         return is_stored_media or any(map(_is_media, value.values()))

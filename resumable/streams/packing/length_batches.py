@@ -16,7 +16,7 @@ from resumable.streams.rows.costs import Cost, cost_name, measured
 from resumable.streams.rows.views import Rows
 from resumable.support import diagnostics
 
-LENGTH_POOL_BATCHES = 32  # part of the state format: a pool contains at least the budget of so many
+LENGTH_POOL_BATCHES = 32  # part of the state format: a pool contains at least the budget of this many batches
 
 
 @dataclass

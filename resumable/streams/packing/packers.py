@@ -24,7 +24,7 @@ from resumable.streams.rows.views import NO_ROWS, Data, Part, RowDecoder, Rows
 
 IGNORED_LABEL = -100
 SOURCE_IDS = "source_ids"
-FIT_POOL_ROWS = 4  # part of the state format: a pool contains at least the tokens of so many rows
+FIT_POOL_ROWS = 4  # part of the state format: a pool contains at least the tokens of this many rows
 
 
 @dataclass
@@ -182,14 +182,14 @@ class _PackingStream(PoolStream):
 
 
 def _source_index(shards: ShardNames, names: list[str], shard: int) -> int:
-    """The index in `names` of a shard's source. That is a path of names, and a name may itself hold a slash."""
+    """Return the index in `names` of a shard's source, which is a path of names that may contain slashes."""
     path = shards.source_of(shard) or LONE_SOURCE
     found = [name for name in names if is_within(path, name)]
     return names.index(max(found, key=len)) if found else 0
 
 
 class _SplitStream(_PackingStream):
-    """Takes the documents in their order. `given` counts the tokens of the first one that is not finished."""
+    """Packs the documents in order. `given` counts the yielded tokens of the first unfinished document."""
 
     def restore(self) -> None:
         super().restore()

@@ -26,7 +26,7 @@ _OUR_FOLDER = os.path.dirname(errors.__file__) + os.sep
 
 
 def blames_row(error: Exception) -> bool:
-    """Whether a row can be at fault: not the network, and not our own code."""
+    """Whether an error can be a row's fault. Errors of the network or of `resumable` cannot."""
     if isinstance(error, ResumableError):
         return isinstance(error, InvalidRowError)
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -34,7 +34,7 @@ def blames_row(error: Exception) -> bool:
 
 
 class BadRowPolicy:
-    """One lane's allowance of bad rows. The loader holds the sum over all lanes to the same limit."""
+    """Skips one lane's bad rows up to a limit. The loader applies the same limit to the sum over all lanes."""
 
     def __init__(self, limit: int, names: ShardNames, retrier: Retrier) -> None:
         self.limit = self._left = limit
@@ -73,7 +73,7 @@ class BadRowPolicy:
         return None, kept
 
     def skip(self, row: Rows, error: Exception, bad_rows: list[BadRow]) -> None:
-        """Leave out one row that has raised this, or raise if that is not allowed."""
+        """Skip one row that raised this error, or raise if skipping is not allowed."""
         place = row.place(self._names)
         if not blames_row(error):
             raise error if isinstance(error, ResumableError) else locate(error, f"in {place}")
@@ -98,7 +98,7 @@ class BadRowPolicy:
     def _failing_rows(
         self, work: Callable[[Rows], object], rows: Rows, key: Key | None, error: Exception, first: int = 0
     ) -> Iterator[tuple[int, Exception]]:
-        """The rows that raise, with their places and errors. They are found by halving."""
+        """Find the rows that raise, by bisection. Return them with their indices and errors."""
         if len(rows) == 1:
             yield first, error
             return

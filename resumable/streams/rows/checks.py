@@ -1,4 +1,4 @@
-"""A resume checks itself: the rows that it rebuilds must be those that the state was saved over."""
+"""Verifying a resume: the rebuilt rows must be the rows that were buffered when the state was saved."""
 
 import json
 from dataclasses import dataclass
@@ -24,17 +24,17 @@ FirstChunks = dict[int, tuple[int, int]]  # by a hash of the piece: its first ch
 
 @dataclass
 class Check(Record, tag="check", writes_tag=False):
-    """Digests of the rows in a window, a block or a pool, which the rebuilt one must match."""
+    """Digests of the rows in a window, block or pool. The rebuilt rows must match them."""
 
-    raw: int  # of the chunks that they were read from
-    kept: int  # of which rows they are
-    shards: bytes = b""  # of the first chunk of some shards, to name one that differs
+    raw: int  # digest of the chunks that the rows were read from
+    kept: int  # digest of the rows' origins
+    shards: bytes = b""  # digests of the first chunk of some shards, to name one that differs
     verdicts: bytes = b""  # see `rows.verdicts`; empty if no filter lies beneath, or if it dropped too many
-    fields: tuple[int, ...] = ()  # of each field, in the rows that a generator made
+    fields: tuple[int, ...] = ()  # digest of each field, for rows from a generator
 
 
 def found_other_rows(context: Context) -> None:
-    """Raise, or only warn under `verify=False`, since the user's functions have kept other rows than before."""
+    """Report that the user's functions kept different rows than before. It only warns under `verify=False`."""
     if context.verifies:
         raise OtherRowsError
     diagnostics.warn(
@@ -45,7 +45,7 @@ def found_other_rows(context: Context) -> None:
 
 
 def found_other_data(shards: list[int], context: Context) -> None:
-    """Raise, since these shards contain other raw data than before."""
+    """Raise because the raw data of these shards has changed."""
     names = context.services.names
     if context.verifies or not names.without_files.issuperset(shards):
         raise DataChangedError(" or ".join(map(names.describe_shard, shards[:MOST_NAMED_SHARDS])))
@@ -53,7 +53,7 @@ def found_other_data(shards: list[int], context: Context) -> None:
 
 
 def refuse_doubtful(message: str, context: Context) -> None:
-    """For rows that a stage would get wrong. It only warns if the run's rules say to keep such batches."""
+    """Raise for rows that a stage would get wrong. It only warns if the run's rules keep such batches."""
     if context.rules.refuses_doubtful_rows:
         raise OptionError(message)
     diagnostics.warn(message)
@@ -70,7 +70,7 @@ def packed_digests(digests: dict[int, int]) -> bytes:
 
 
 def differs(packed: bytes, key: int, digest: int) -> bool:
-    """Whether the packed digests contain another one under this key."""
+    """Whether the packed digests contain a different digest under this key."""
     entries = (packed[start : start + _ID_BYTES + 2] for start in range(0, len(packed), _ID_BYTES + 2))
     return any(int.from_bytes(entry[:-2]) == key and int.from_bytes(entry[-2:]) != digest & 0xFFFF for entry in entries)
 
@@ -82,7 +82,7 @@ def contains(packed: bytes, key: int) -> bool:
 def check_of(
     origins: np.ndarray, first_chunks: FirstChunks, shape: object = None, verdicts: Verdicts | None = None
 ) -> Check:
-    """The check of these rows. `shape` is any other data that a resume must find unchanged, such as their lengths."""
+    """Compute the check of these rows. `shape` is other data that must not change, such as the rows' lengths."""
     digests = origins[:, DIGEST]
     kept = np.concatenate([origins[:, ROW], digests >> 32, np.asarray(() if shape is None else shape, np.int64)])
     named = packed_digests({piece: digest for piece, (digest, _) in first_chunks.items()})
@@ -91,7 +91,7 @@ def check_of(
 
 
 def verify(saved: Check | None, found: Check, origins: np.ndarray, first_chunks: FirstChunks, context: Context) -> None:
-    """Raise if the raw data differs, or if other rows of it were kept."""
+    """Raise if the raw data has changed, or if different rows of it were kept."""
     if saved is None:
         return
     for piece, (digest, shard) in first_chunks.items():

@@ -1,4 +1,4 @@
-"""What `default_collate` gives, faster for the usual rows: dicts of arrays and tensors."""
+"""A faster equivalent of `default_collate` for the usual rows, which are dicts of arrays and tensors."""
 
 from typing import Any
 
@@ -34,11 +34,11 @@ def collate(rows: list[Any]) -> Any:
 
 
 class UnlikeBatchesError(Exception):
-    """Only collating their rows together shows what `default_collate` makes of them."""
+    """The batches cannot be joined, so their rows must be collated together."""
 
 
 def join_batches(batches: list[Any], order: np.ndarray) -> Any:
-    """One batch from several collated ones. `order` has the place of each of its rows among all theirs."""
+    """Join several collated batches into one. `order` has each output row's index among the input rows."""
     is_in_order = bool((order[1:] > order[:-1]).all())
     return _joined(batches, None if is_in_order else order)
 
@@ -63,7 +63,7 @@ def _joined(batches: list[Any], order: np.ndarray | None) -> Any:
 
 
 def advice(rows: list[Any]) -> str:
-    """For rows that `collate` refused: what is at fault, and what to do about it."""
+    """Explain why `collate` refused these rows, and how to fix that."""
     worker = swap_worker_info(None)  # outside a worker, `default_collate` uses no shared memory
     try:
         collate(rows)

@@ -11,7 +11,7 @@ from resumable.errors import InvalidRowError
 from resumable.streams.rows.views import Data, RowDecoder, Rows, select
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-_MAPPINGS = (dict, Mapping)  # a dict is told far sooner than a Mapping
+_MAPPINGS = (dict, Mapping)  # `isinstance` is much faster for a dict than for a Mapping
 
 
 class _NumberLists:
@@ -57,7 +57,7 @@ def _views_of(table: pa.Table, decoder: RowDecoder) -> dict[str, _NumberLists]:
 
 
 def stored_lists(rows: Rows) -> dict[str, list[np.ndarray]]:
-    """Each column of lists of numbers, where the rows lie in one table that contains their values. Else nothing."""
+    """Return each column of number lists. The result is empty unless the values are stored in one table."""
     data, decoder = rows.parts[0] if len(rows.parts) == 1 else (None, None)
     if not (decoder and decoder.keeps_values and isinstance(data, pa.Table)):
         return {}
@@ -78,7 +78,7 @@ def _stored_values(data: Data, decoder: RowDecoder, index: np.ndarray, column: s
 
 
 def values_of(rows: Rows, column: str) -> list[Any]:
-    """Each row as a mapping with at least its lists of numbers. The user's code gets one row at a time."""
+    """Return each row as a mapping with at least its number lists. User code gets one row at a time."""
     values: list[Any] = [None] * len(rows)
     for (data, decoder), positions, index in rows.by_part():
         assert decoder
@@ -104,7 +104,7 @@ def value_in(row: Any, column: str) -> Any:
 
 
 class AlreadyDecoded(RowDecoder):
-    """For rows that had to be decoded early. One that failed then raises when it is yielded."""
+    """The decoder of rows that had to be decoded early. A row that failed then raises when it is yielded."""
 
     def rows(self, data: Data, index: np.ndarray) -> list[Any]:
         rows = select(data, index)
@@ -123,7 +123,7 @@ ALREADY_DECODED = AlreadyDecoded()
 
 
 def decoded_rows(values: list[Any], like: Rows) -> Rows:
-    """These values as rows, with the origins of as many others."""
+    """Wrap decoded values as rows, with the origins of the rows that they came from."""
     return Rows.of([values], like.origins, like.groups).decoded_by(ALREADY_DECODED)
 
 
@@ -132,7 +132,7 @@ def failed_row(error: Exception, like: Rows) -> Rows:
 
 
 def decoded_singly(rows: Rows) -> list[Any]:
-    """As `Rows.decode`, but the user's code gets one row at a time, so that no batch size changes its result."""
+    """Like `Rows.decode`, but user code gets one row at a time, so the batch size cannot change its result."""
     if not any(decoder and decoder.takes_whole_batch for _, decoder in rows.parts):
         return rows.decode()
     return [rows[row : row + 1].decode()[0] for row in range(len(rows))]

@@ -20,17 +20,20 @@ from resumable.streams.rows.views import Rows
 
 Cost = str | Callable[[Any], float]  # a column, or the user's function of a row
 
-LEAST_COST = 1 / COST_STEPS  # what a row counts as if its cost is given as 0
+LEAST_COST = 1 / COST_STEPS  # what a row counts as if its cost is 0
 LARGEST_COST = 1 << 40
 
 
 def cost_name(cost: Cost) -> str:
-    """How a state names it. A state contains no function, so all of those are alike."""
+    """Return the name of a cost in a state. A state contains no code, so all functions have the same name."""
     return cost if isinstance(cost, str) else "a function"
 
 
 def measured(rows: Rows, cost: Cost, context: Context, key: Key, counts_text: bool = True) -> tuple[Rows, list[float]]:
-    """The same rows and their costs. A row that had to be decoded stays so. A bad one costs 1, and raises later."""
+    """Return the rows and their costs.
+
+    A row that had to be decoded stays decoded. A bad row costs 1, and raises later.
+    """
     if not len(rows):
         return rows, []
     measure = partial(_measure, cost, counts_text, context)
@@ -82,7 +85,7 @@ def _column_cost(value: Any, column: str, counts_text: bool, context: Context) -
 
 
 def _checked_number(value: Any, whence: str) -> float:
-    """A number above 0. Only a row that is empty costs nothing."""
+    """Check that a cost is a number above 0. Only an empty row may cost nothing."""
     number = value.item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(number, Real) or isinstance(number, bool) or not 0 <= float(number) <= LARGEST_COST:
         raise InvalidRowError(f"{whence} {value!r:.40}, and a cost must be a number from 0 to {LARGEST_COST:,}.")

@@ -18,11 +18,11 @@ from resumable.support.text import without_secrets
 
 MOST_NAMED = 3
 
-Name = tuple[str | None, str]  # a source's, and a shard's
+Name = tuple[str | None, str]  # the names of a source and of a shard
 
 
 class Exclusions:
-    """By the number of each shard in the dataset's `ShardNames`. A row is its number, or `~offset`."""
+    """The excluded rows, by shard number in the dataset's `ShardNames`. A row is its number, or `~offset`."""
 
     def __init__(self, origins: Iterable[Origin], names: ShardNames, rules: Rules) -> None:
         by_name: dict[Name, list[int | None]] = defaultdict(list)
@@ -63,7 +63,7 @@ class Exclusions:
         return self.digest(source) is not None
 
     def digest(self, source: str | None = None) -> str | None:
-        """Of all that is excluded, or of what is in one source and those inside it."""
+        """Return a digest of all exclusions, or of those in one source and the sources nested in it."""
         selected = {
             name: sorted(shards) for name, shards in self._by_source.items() if not source or is_within(name, source)
         }
@@ -85,14 +85,14 @@ class Exclusions:
         )
 
     def count(self, shard: int, rows: float) -> float:
-        """How many of a shard's rows are excluded, given that it has so many."""
+        """Return how many rows are excluded from a shard of this size."""
         return rows if shard in self._whole else min(rows, len(self._rows.get(shard, ())))
 
     def flags(self, origins: np.ndarray, other_spellings: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Whether each of these raw rows is excluded.
+        """Return whether each of these raw rows is excluded.
 
-        A line has an offset where its file is split by bytes, and else a number. `other_spellings` finds the one from
-        the other, which reads the file, and so is called only where the list has the wrong kind.
+        A line is named by its offset if its file is split by bytes, and otherwise by its number. `other_spellings`
+        converts between the two. It reads the file, so it is only called if the list has the other kind.
         """
         excluded = np.zeros(len(origins), bool)
         for shard in np.unique(origins[:, SHARD]).tolist():
@@ -109,7 +109,10 @@ class Exclusions:
 
 
 def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
-    """An origin with no source, from before its dataset became part of a mixture, may be of any."""
+    """Index the shards by name.
+
+    An origin without a source matches any source, because it may date from before its dataset joined a mixture.
+    """
     numbers: dict[Name, list[int]] = defaultdict(list)
     for number, (source, shard) in enumerate(names):
         for name in set(product((source, None), (shard, *names.earlier_names.get(number, ())))):
@@ -118,7 +121,7 @@ def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
 
 
 def _signed_anew(name: Name, names: ShardNames) -> list[int]:
-    """The shards that an origin names if it contains another signature than theirs, or is cut short within one."""
+    """Find the shards of an origin whose URL has another signature, or is truncated within the signature."""
     plain = without_secrets(name[1])
     if plain == name[1]:
         return []
@@ -132,7 +135,10 @@ def _signed_anew(name: Name, names: ShardNames) -> list[int]:
 
 
 def _renamed(wanted: Collection[Name], names: ShardNames) -> dict[Name, list[int]]:
-    """A shard's name is its path below the folder that all files share, so it gains or loses folders as files come."""
+    """Find the shards of an origin whose name has more or fewer leading folders.
+
+    A shard's name is its path below the folder that all files share, and that folder changes as files are added.
+    """
     by_file_name: dict[str, list[Name]] = defaultdict(list)
     for name in wanted:
         by_file_name[name[1].rpartition("/")[2]].append(name)
@@ -145,7 +151,7 @@ def _renamed(wanted: Collection[Name], names: ShardNames) -> dict[Name, list[int
 
 
 def flattened(exclude: Any) -> Iterator[Origin]:
-    """The origins in a list of them, or in lists of such lists, as `origins()` returns."""
+    """Flatten a list of origins, or the nested lists that `origins()` returns."""
     if origin := _as_origin(exclude):
         yield _checked(origin)
     elif isinstance(exclude, Iterable) and not isinstance(exclude, str | bytes | Mapping):
@@ -156,7 +162,7 @@ def flattened(exclude: Any) -> Iterator[Origin]:
 
 
 def _as_origin(value: Any) -> Origin | None:
-    """JSON makes a list of an origin, and `tuple(origin)` passes `torch.load(weights_only=True)`."""
+    """Convert a list or tuple to an `Origin`. JSON stores origins as lists, and checkpoints as tuples."""
     if isinstance(value, Mapping) and value.keys() == set(Origin._fields):
         value = [value[name] for name in Origin._fields]
     if isinstance(value, Origin):

@@ -17,14 +17,14 @@ _PADDING = [0] * (MARKED_FIELDS + 1)
 
 
 def marks_of(rows: Sequence[Any]) -> np.ndarray:
-    """The `FIELDS` of each row."""
+    """Compute the `FIELDS` column of each row's origin."""
     hashes = np.array([(hashes_of(row) + _PADDING)[: MARKED_FIELDS + 1] for row in rows], np.uint16)
     hashes[:, MARKED_FIELDS] = 0
     return (hashes ^ hashes >> 8).astype(np.uint8).view("<i8").reshape(-1)
 
 
 def digests_of(marks: np.ndarray) -> tuple[int, ...]:
-    """For each field, a short digest of its values in the rows that have these `FIELDS`."""
+    """Return a short digest of each field's values, from the rows' `FIELDS` column."""
     if not marks.any():
         return ()
     by_field = marks.astype("<i8").view(np.uint8).reshape(-1, MARKED_FIELDS + 1).T
@@ -33,7 +33,7 @@ def digests_of(marks: np.ndarray) -> tuple[int, ...]:
 
 
 def example_in(row: Any) -> str:
-    """One field of a row with its value, such as "id=7", for a later message."""
+    """Format one field of a row, such as "id=7", for a later error message."""
     fields = fields_of(row)
     name = next((name for kind in (int, str, object) for name in fields if isinstance(fields[name], kind)), None)
     return "" if name is None else f"{name!s:.16}={shown(name, fields[name])}"
@@ -46,7 +46,7 @@ def require_same_fields(
     samplers: Iterable[Sampler] | None = None,
     evidence: str = "the rows in a buffer differ",
 ) -> None:
-    """Raise unless a field that tells rows apart has the saved hash. Only a difference makes it read a sample."""
+    """Raise unless a field that identifies rows has the saved hash. A sample is only read on a mismatch."""
     if not saved or tuple(saved) == tuple(found):
         return
     if not context.verifies:

@@ -26,7 +26,7 @@ FIELDS = 9  # if the user's code made it: a short hash of each of its fields, se
 COLUMNS = 10
 
 ROW_MARKS = 65521  # a prime, so that both halves of a digest count
-COST_STEPS = 1 << 16  # costs are rounded to such parts of 1, so that sums of them are exact in any order
+COST_STEPS = 1 << 16  # costs are rounded to multiples of 1 / COST_STEPS, so that sums of them are exact in any order
 
 # Where one line is not enough: a [SHARD, ROW, SPAN] list, an array of those, or a tuple of groups.
 Group = Any
@@ -61,7 +61,7 @@ class Members(tuple[Group, ...]):
 
 @dataclass(slots=True)
 class BatchOrigins:
-    """A batch's origins. They are left as they are until they travel, since few loops ask for them."""
+    """A batch's origins. They are only packed when they leave the process, since few loops ask for them."""
 
     lines: np.ndarray | bytes | list[Any]  # a list contains the indices that a sampler chose
     groups: list[Group] | None
@@ -70,7 +70,7 @@ class BatchOrigins:
         return BatchOrigins, (self.packed_lines(), self.groups)
 
     def packed_lines(self) -> bytes:
-        """The SHARD, ROW and SPAN of each row."""
+        """Return the SHARD, ROW and SPAN of each row."""
         if isinstance(self.lines, list):  # an index that is no integer has no row number
             return np.array(
                 [(0, row if isinstance(row, Integral) else 0, isinstance(row, Integral)) for row in self.lines],
@@ -107,7 +107,7 @@ class ShardNames:
         }
 
     def register(self, source: str | None, shard: Any) -> int:
-        """Give the shard a number, or return the one that it has."""
+        """Assign a number to the shard, or return the number that it already has."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):
             self._listed.append((source, name := without_secrets(shard.name)))
@@ -132,7 +132,7 @@ class ShardNames:
 
     @property
     def _names(self) -> list[tuple[str | None, str]]:
-        """The names, with a suffix for any that a source has twice. They are made late, since few jobs ask."""
+        """Return the shards' names, with a suffix on duplicates within a source. They are built on first use."""
         if len(self._distinct) < len(self._listed):
             uses = Counter[tuple[str | None, str]]()
             names = []
@@ -149,7 +149,7 @@ class ShardNames:
         return self._listed[shard][0]
 
     def path_of(self, shard: int) -> str:
-        """Its whole path or URL, or else its name."""
+        """Return a shard's full path or URL, or its name if it has neither."""
         name = self._listed[shard][1]
         path = self._paths[shard]
         return path[: path.rindex(name) + len(name)] if name in path else name
@@ -179,12 +179,12 @@ class ShardNames:
 
 
 def row_mark(origins: np.ndarray) -> Any:
-    """A short hash above 0 of which raw row this is, for one line of origins or for each of several."""
+    """Return a short positive hash that identifies a raw row, for one line of origins or for each of several."""
     return (origins[..., ROW] + origins[..., DIGEST]) % ROW_MARKS + 1
 
 
 def groups_of(lines: list[list[int]], groups: Iterable[Group] | None) -> list[Group]:
-    """Each row's group, which for most rows is its own line."""
+    """Return each row's group of origins. For most rows that is the row's own line."""
     return (
         lines
         if groups is None
@@ -205,7 +205,7 @@ def object_array(values: Sequence[Any]) -> np.ndarray:
 
 
 def merged(origins: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """The origins of all these rows, as few [SHARD, ROW, SPAN] lines as their order allows."""
+    """Merge the origins of these rows into as few [SHARD, ROW, SPAN] lines as their order allows."""
     lines = origins[:, :3]
     if groups is not None:
         distinct = {id(group): group for group in groups_of(lines.tolist(), groups)}
@@ -217,5 +217,5 @@ def merged(origins: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
 
 
 def listed_rows(groups: Iterable[Group] | None) -> int:
-    """How many rows there are inside those of these rows that are lists."""
+    """Count the rows that are contained in rows that are lists."""
     return 0 if groups is None else sum(len(group) for group in groups if type(group) is Members)

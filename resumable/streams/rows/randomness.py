@@ -1,4 +1,4 @@
-"""What the user's functions see while they run: seeded generators, and one process."""
+"""The environment of the user's functions: seeded global RNGs, and no worker info."""
 
 import random
 import threading
@@ -22,13 +22,13 @@ def has_seeded(thread: int | None) -> bool:
 
 
 def _seeds(key: Key) -> tuple[int, int, int]:
-    """For Python, NumPy and torch."""
+    """Derive the seeds for Python, NumPy and torch."""
     bits = entropy(key)
     return bits >> 96, bits >> 64 & 0xFFFFFFFF, bits & 0xFFFFFFFFFFFFFFFF
 
 
 def seed_all(key: Key) -> int:
-    """Returns the seed that torch's CPU generator was seeded with."""
+    """Seed the global RNGs of Python, NumPy and torch. Return the seed of torch's CPU RNG."""
     python_seed, numpy_seed, torch_seed = _seeds(key)
     random.seed(python_seed)
     np.random.seed(numpy_seed)
@@ -37,7 +37,7 @@ def seed_all(key: Key) -> int:
 
 
 def seed_training(key: Key) -> None:
-    """Seed all three, and each of this process's accelerators."""
+    """Seed the global RNGs of Python, NumPy and torch, including those of this process's accelerators."""
     seed = seed_all(key)
     if torch.accelerator.is_available():
         module = torch.get_device_module()
@@ -45,7 +45,7 @@ def seed_training(key: Key) -> None:
 
 
 class RngStates(NamedTuple):
-    """The states of `random`, `numpy.random` and torch's CPU generator."""
+    """The states of `random`, `numpy.random` and torch's CPU RNG."""
 
     python: Any
     numpy: Any
@@ -61,7 +61,7 @@ class RngStates(NamedTuple):
         torch.default_generator.set_state(self.torch)
 
     def differing(self, other: "RngStates") -> set[str]:
-        """The names of the RNGs whose states differ."""
+        """Return the names of the RNGs whose states differ."""
         same = (
             self.python == other.python,
             _comparable(self.numpy) == _comparable(other.numpy),
@@ -86,7 +86,7 @@ _hidden = threading.local()  # `worker` is the worker info that the outermost `s
 
 @contextmanager
 def seeded(seed: Key | RngStates | None, shows_worker: bool = False) -> Iterator[None]:
-    """Seed the global RNGs from a key, or set them to earlier states. Their own states are restored afterwards.
+    """Seed the global RNGs from a key, or set them to earlier states. The previous states are restored afterwards.
 
     `get_worker_info()` returns None inside, so that a generator does not shard again what is already sharded.
     """

@@ -1,7 +1,7 @@
-"""Taking the samples by which ranks, lanes and resumes tell that the user's code yields the same rows everywhere.
+"""Sampling rows to check that the user's code yields the same rows on all ranks and lanes, and after a resume.
 
-They are read in the process that hosts the lane. A dataset may open its files on first use, and must not do so before
-its workers are forked. Each sample is read once in a job.
+Samples are read in the process that hosts the lane. A dataset may open its files on first use, and must not do so
+before its workers are forked. Each sample is read once in a job.
 """
 
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ EDIT_REMEDY = 'If you edited the rows and kept their order, pass on_change="cont
 class Sampler:
     """Reads a few rows of a source that runs the user's code."""
 
-    name = ""  # tells which rows those are; samples are compared only under the same name
+    name = ""  # identifies the sampled rows; samples are compared only under the same name
     # Whether reading may use rows up, as in a pipe. It is then read only where several lanes rely on the same rows.
     may_consume = False
     taken: Sample | None = None  # once this job has read it
@@ -38,7 +38,7 @@ class Sampling:
         self._retrier = retrier
         self._epoch = epoch
         self.reported: Samples | None = None  # for the lane's cursor
-        self.samples_sources = True  # False where another lane of this rank does
+        self.samples_sources = True  # False if another lane of this rank samples them
         self.compares_ranks = False
 
     def begin(self, saved: Samples | None, accepts_edits: bool) -> None:
@@ -56,12 +56,12 @@ class Sampling:
             self.reported = Samples({**earlier, self._names[sampler]: self._take(sampler)})
 
     def of_generators(self, samplers: Iterable[Sampler] | None = None) -> list[Sample]:
-        """The samples of these generators, or of all."""
+        """Return the samples of these generators, or of all generators."""
         chosen = self._names if samplers is None else samplers
         return [self._take(sampler) for sampler in chosen if sampler in self._names and sampler.may_consume]
 
     def varying(self, samplers: Iterable[Sampler] | None = None) -> frozenset[str]:
-        """The fields that differ between two reads, as `stable_digest` names them."""
+        """Return the fields that differ between two reads, as `stable_digest` names them."""
         names = (field.name for sample in self.of_generators(samplers) for field in sample.fields if field.varies)
         return frozenset(path for name in names for path in _paths_to(name))
 
@@ -88,7 +88,7 @@ def _paths_to(name: str) -> list[str]:
 
 
 def require_same_rows(source: str, verdict: Verdict, accepts_edits: bool) -> None:
-    """Raise unless a resumed source has the saved rows, or the user has accepted an edit. It logs what differs."""
+    """Raise unless a resumed source has the saved rows or the user accepted an edit. Differences are logged."""
     evidence = verdict.in_words("in the state", "here")
     if verdict.is_same:
         log_edited_fields(source, verdict.differing)
@@ -112,7 +112,7 @@ def warn_of_accepted_edit(source: str, evidence: str) -> None:
 
 
 def remember(samplers: Mapping[Sampler, str], samples: Samples) -> None:
-    """Keep what a worker has read in the loader's process, so that the workers of later passes inherit it."""
+    """Store a worker's samples in the loader's process, so that the workers of later passes inherit them."""
     for sampler, name in samplers.items():
         sampler.taken = sampler.taken or samples.by_name.get(name)
 

@@ -47,7 +47,7 @@ def encode_value(value: object) -> bytes:
 
 
 def as_text(value: object) -> str:
-    """For a cursor or a layout. Raises `NotPlainError` for a value that is not plain data."""
+    """Encode a value as text for a cursor or a layout. Raises `NotPlainError` unless it is plain data."""
     return base64.b64encode(encode_value(value)).decode()
 
 
@@ -128,7 +128,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {builder.__name__: builder for builder
 
 
 class NotPlainError(Exception):
-    """Its text is the name of a type that cannot be stored."""
+    """A value cannot be stored in a state. The message is the name of its type."""
 
 
 class _Encoder(pickle.Pickler):

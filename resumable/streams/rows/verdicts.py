@@ -1,6 +1,6 @@
 """Which rows the filters dropped on the way into a buffer.
 
-A state notes them where they are few. The buffer can then be built as it was, even after a filter has been edited.
+A state records them if they are few. The buffer can then be rebuilt as it was, even after a filter has been edited.
 """
 
 import json
@@ -27,7 +27,7 @@ Verdicts = dict[Block, list[int]]  # the places of the rows that were dropped
 
 
 def stream_id(key: Key) -> int:
-    """An id for a filter's stream, from its random key.
+    """Derive an id for a filter's stream from its RNG key.
 
     The ids of a lane's pieces are evenly spaced, so that they compress well.
     """
@@ -42,9 +42,9 @@ def _weights(shape: Key) -> list[int]:
 
 
 def packed(verdicts: Verdicts) -> bytes:
-    """The verdicts as compressed JSON: a list of runs of neighbouring blocks.
+    """Encode the verdicts as compressed JSON, which lists runs of neighbouring blocks.
 
-    A run holds its stream's distance from the one before, its first block, and the dropped places of each block.
+    A run contains its stream id's distance from the previous one, its first block, and each block's dropped indices.
     """
     runs: list[list[object]] = []
     before = 0
@@ -74,22 +74,22 @@ def unpacked(data: bytes) -> Verdicts:
 
 
 def verdicts_in(cursor: Cursor | None) -> Verdicts:
-    """All that a cursor and those inside it have noted."""
+    """Collect the verdicts that are recorded in a cursor and its inner cursors."""
     checks = (inner.check for inner in (cursor.walk() if cursor else ()) if inner.check)
     return {block: places for check in checks for block, places in unpacked(check.verdicts).items()}
 
 
 @dataclass
 class EarlierVerdicts:
-    """The verdicts that a state has noted. They overrule an edited filter for the rows that were read before."""
+    """The verdicts from a loaded state. They override an edited filter for the rows that were already read."""
 
     noted: Verdicts = field(default_factory=dict)
     used: Verdicts = field(default_factory=dict)
 
     def applied(self, block: Block, rows: Rows, kept: Rows) -> tuple[Rows, list[int] | None]:
-        """The rows to pass on, given those that the filter has `kept` of a block, and the places of the dropped ones.
+        """Return the rows to pass on and the indices of the dropped ones, from the rows that the filter `kept`.
 
-        A row that it drops only now keeps its place as an excluded one, so that the rows around it stay in order.
+        A row that only the edited filter drops is passed on as excluded, so that the rows around it stay in order.
         """
         inputs = rows.origins[:, LABEL]
         labels = kept.origins[:, LABEL]

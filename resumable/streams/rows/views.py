@@ -22,7 +22,7 @@ LEAST_ROWS_A_JOINED_PART = 4  # smaller parts of a batch are faster to collate r
 class RowDecoder:
     """Turns stored rows into what the user sees. It runs last, so buffers contain encoded rows."""
 
-    uses_rng = False  # whether it calls the user's code, which may draw random numbers
+    uses_rng = False  # whether it calls the user's code, which may use the global RNGs
     keeps_values = False  # whether stored rows already contain their tokens, so that a packer need not decode them
     takes_whole_batch = False  # whether it must get all of a batch's rows in one call
 
@@ -33,12 +33,12 @@ class RowDecoder:
         return collate(self.rows(data, index))
 
     def loose_columns(self, table: pa.Table) -> list[str]:
-        """The columns that a window need not copy into one array, since picking from their chunks is as fast."""
+        """Return the columns that a window need not concatenate, because indexing their chunks is as fast."""
         return []
 
 
 class AsStored(RowDecoder):
-    """For rows that the user's code has made, which need no decoding."""
+    """The decoder of rows that user code has made, which need no decoding."""
 
     keeps_values = True
 
@@ -100,7 +100,7 @@ class Rows:
         return Rows(self.parts, self.index[which], self.origins[which], groups)
 
     def place(self, names: ShardNames) -> str:
-        """Where these rows came from, in words."""
+        """Describe where these rows came from, for an error message."""
         where = names.describe(self.origins[0].tolist(), self.groups is not None and self.groups[0] is not None)
         return where if len(self) == 1 else f"the {len(self)} rows that start with {where}"
 
@@ -118,13 +118,13 @@ class Rows:
         return Rows([Part(part.data, decoder) for part in self.parts], self.index, self.origins, self.groups)
 
     def with_column(self, column: int, values: Any) -> "Rows":
-        """The same rows, with other values in one column of their origins."""
+        """Return these rows with new values in one column of their origins."""
         origins = self.origins.copy()
         origins[:, column] = values
         return Rows(self.parts, self.index, origins, self.groups)
 
     def without_unused_parts(self) -> "Rows":
-        """The same rows, no longer keeping alive the data of those that were sliced off."""
+        """Return these rows without references to the data of rows that were sliced off."""
         parts = []
         index = np.empty(len(self), np.int64)
         size = 0
@@ -135,7 +135,7 @@ class Rows:
         return Rows(parts, index, self.origins, self.groups)
 
     def compact(self, decoder: RowDecoder | None = None) -> "Rows":
-        """The same undecoded rows in one contiguous part for each schema, so that picking from them is cheap."""
+        """Copy the undecoded rows into one contiguous part for each schema, so that indexing them is cheap."""
         groups: list[_SameSchema] = []
         # The exact size of a slice is slow to work out, and matters only near the limit.
         tables = (data for data, _ in self.parts if isinstance(data, pa.Table))
@@ -155,7 +155,7 @@ class Rows:
         return Rows([Part(group.joined(decoder)) for group in groups], index, self.origins, self.groups)
 
     def runs(self) -> list[Data]:
-        """The rows in order, in as few tables and lists as their kinds allow."""
+        """Return the rows in order, in as few tables and lists as their types allow."""
         if not len(self):
             return []
         if len(self.parts) == 1:
@@ -192,7 +192,7 @@ class Rows:
         return decoded
 
     def collate(self) -> Any:
-        """What `default_collate` makes of the decoded rows."""
+        """Decode the rows and collate them as `default_collate` would."""
         if (single := self._in_one_part()) is not None:
             data, decoder = single.parts[0]
             assert decoder
@@ -209,7 +209,7 @@ class Rows:
         return collate(self.decode())
 
     def by_part(self) -> Iterator[tuple[Part, np.ndarray, np.ndarray]]:
-        """Each part that has rows here, their positions here, and their numbers in it."""
+        """Group the rows by part, with their indices in this view and in the part."""
         if len(self.parts) == 1 and len(self):
             yield self.parts[0], np.arange(len(self)), self.index
             return
@@ -221,7 +221,7 @@ class Rows:
                 yield part, positions, self.index[positions] - starts[owner]
 
     def _with_distinct_parts(self) -> "Rows":
-        """The same rows. A mixture takes from the same table many times for one batch."""
+        """Return these rows with each part listed once. A mixture takes from one table many times a batch."""
         distinct = {(id(part.data), id(part.decoder)): part for part in self.parts}
         new_start = dict(zip(distinct, np.cumsum([0, *(len(part.data) for part in distinct.values())]), strict=False))
         starts, owners = self._owners()
@@ -288,7 +288,7 @@ def select(data: Data, index: np.ndarray) -> Data:
 
 
 def detached(value: Any) -> Any:
-    """A copy that stays as it is when the user's code fills the same list, dict or array again."""
+    """Copy a value, so that it does not change when user code refills the same list, dict or array."""
     kind = type(value)
     if kind is dict:
         return {name: item if type(item) in _IMMUTABLE else detached(item) for name, item in value.items()}

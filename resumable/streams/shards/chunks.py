@@ -1,4 +1,4 @@
-"""Reading the chunks of one piece: through failures that pass, and from a saved position."""
+"""Reading the chunks of one piece from a saved position, with retries after transient failures."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
@@ -12,11 +12,11 @@ from resumable.order.rotation import half_of
 from resumable.storage.retry import Retrier, is_transient
 from resumable.streams.shards.shard import Chunk, Request, Shard
 
-ATTEMPTS_AT_A_MISSING_FILE = 3  # `datasets` reports some failed requests as that
+ATTEMPTS_AT_A_MISSING_FILE = 3  # `datasets` reports some failed requests as a missing file
 
 
 class OtherData(Exception):
-    """The chunk at a cursor is not as it was."""
+    """The chunk at a cursor has changed since the cursor was saved."""
 
 
 class LastChunk(Protocol):
@@ -29,7 +29,7 @@ class LastChunk(Protocol):
 
 
 def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk, None, None]:
-    """After a failure that passes, the shard is read again from the last chunk."""
+    """Yield the piece's chunks. After a transient failure, the shard is read again from the last chunk."""
     chunks: Iterator[Chunk] | None = None
     wanted = request.row
     stop = request.piece.stop
@@ -59,7 +59,7 @@ def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk
 def _find_again(
     shard: Shard, request: Request, at: LastChunk, retrier: Retrier, found_other_rows: Callable[[], None]
 ) -> Generator[Chunk, None, None]:
-    """The chunks from the one that contains the row before the cursor, which must be as it was."""
+    """Yield the chunks from the one that contains the row before the cursor. That chunk must be unchanged."""
     is_made_by_code = shard.may_vary or not shard.has_files
     for offset in dict.fromkeys([at.offset, 0]):  # the offset is only a hint
         with closing(_chunks(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:

@@ -11,7 +11,7 @@ from resumable.state.fingerprints import bytes_digest
 from resumable.state.layout import FileTable
 from resumable.streams.shards.shard import Shard
 
-# With these, a new file is taken for a removed one less than once in a million changes that add a million files.
+# With these, a new file is mistaken for a removed one less than once in a million changes that add a million files.
 SHORT_ID_BYTES = 6
 LONG_ID_BYTES = 8
 MOST_SHORT_IDS = 256
@@ -20,7 +20,7 @@ File = tuple[str, str]
 
 
 def without_query(location: str) -> str:
-    """A URL without its query, which changes when it is signed anew."""
+    """Remove a URL's query, which changes each time that the URL is signed."""
     return location.partition("?")[0] if "://" in location else location
 
 
@@ -39,7 +39,7 @@ def files_of(shards: Sequence[Shard]) -> list[File] | None:
 
 
 def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
-    """An id for each file, from its path below `root`. A file that is listed twice gets two."""
+    """Derive an id for each file from its path below `root`. A file that is listed twice gets two ids."""
     listed: dict[File, int] = {}
     ids = []
     start = len(root)
@@ -51,7 +51,7 @@ def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:
 
 
 def distinct_ids(root: str, files: Sequence[File], least_width: int = SHORT_ID_BYTES) -> list[bytes]:
-    """Ids that are long enough for so many files, and that no two of them share."""
+    """Return unique ids that are long enough for this number of files."""
     ids = ids_below(root, files, LONG_ID_BYTES)
     if len(set(ids)) < len(ids):
         raise UnsupportedSourceError(f"Two file names below {root} have the same hash. Rename any one that was added.")
@@ -81,7 +81,7 @@ def table_of(shards: Sequence[Shard], counted: bool) -> FileTable:
 
 
 def places_in(table: FileTable, shards: Sequence[Shard]) -> list[int | None]:
-    """For each file of a table that was made for these shards, which of them it is."""
+    """Map each file of a table to its index among these shards."""
     if not table.ids:
         return list(range(len(shards)))
     files = files_of(shards) or []
@@ -93,7 +93,7 @@ def places_in(table: FileTable, shards: Sequence[Shard]) -> list[int | None]:
 
 
 def require_distinct(ids: Sequence[bytes], known: Collection[bytes]) -> None:
-    """Refuse if two files have an id that a state knows, as it cannot be told which of them was meant."""
+    """Raise if two files share an id that a state refers to, because that reference is ambiguous."""
     shared = {file_id for file_id, files in Counter(ids).items() if files > 1}
     if shared and shared.intersection(known):
         raise StateMismatchError(

@@ -59,7 +59,7 @@ class PieceStream(Stream):
         self.fraction = percent / 100  # of the piece, for progress bars; it stays 0 where the size is unknown
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
-        self._chunk = _NO_CHUNK  # the one in hand
+        self._chunk = _NO_CHUNK  # the chunk being read
         self._part = Part(_NO_CHUNK.data)  # one for all its rows, so that no refill can divide a batch
         self._rest = NO_ROWS
         self._rest_rows = np.arange(0)  # its next rows, with their origins, and their numbers
@@ -114,7 +114,7 @@ class PieceStream(Stream):
 
     @property
     def fetched(self) -> bool:
-        """Whether its thread has nothing left to do."""
+        """Whether the piece's read-ahead thread has finished."""
         return self._ahead is not None and self._ahead.finished
 
     def take(self, count: int, bad_rows: list[BadRow]) -> Rows:
@@ -137,13 +137,13 @@ class PieceStream(Stream):
         return self._at
 
     def shard_rows(self, ended: bool) -> int | None:
-        """The size of the whole shard, where reading this piece has shown it."""
+        """The number of rows in the whole shard, if reading this piece has revealed it."""
         if self._shard.seekable:
             return self._shard.count()
         return self._read_to if ended else None
 
     def divide(self) -> tuple[Piece, list[Piece]]:
-        """The piece up to the last row taken, and what is left of it."""
+        """Split the piece into the part up to the last row taken, and the rest."""
         piece = self._piece
         at = self._at
         if not at:
@@ -208,7 +208,7 @@ class PieceStream(Stream):
         return True
 
     def _refill(self, count: int) -> None:
-        """Make the origins of the chunk's next rows. They can take more room than the rows, so it starts with few."""
+        """Build the origins of the chunk's next rows. It starts with few, since they can be larger than the rows."""
         chunk = self._chunk
         size = max(count, self._rows_at_once)
         self._rows_at_once = 2 * min(size, len(chunk.data))
@@ -236,7 +236,7 @@ class PieceStream(Stream):
             services.retrier.warn()
 
     def _own_rows(self, chunk: Chunk, numbers: np.ndarray) -> np.ndarray:
-        """Those of these rows of the chunk that belong to this piece."""
+        """Select the rows of the chunk that belong to this piece."""
         piece = self._piece
         if piece.parts > 1:
             numbers = numbers[numbers // piece.multiple % piece.parts == piece.part]
@@ -271,7 +271,7 @@ class PieceStream(Stream):
 
 
 def _live_readers(services: LaneServices) -> WeakSet[ReadAhead[Any]]:
-    """The lane's threads. Those that are still running when it closes are stopped and joined."""
+    """Return the lane's reader threads. Those still running when the lane closes are stopped and joined."""
 
     def close(readers: WeakSet[ReadAhead[Any]]) -> None:
         services.retrier.stop()

@@ -1,4 +1,4 @@
-"""The raw rows of a piece that is read from a place inside it: see `order.rotation`."""
+"""Reading a piece from a starting point inside it, and wrapping around. See `order.rotation`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class RotatedCursor(Cursor, tag="t"):
 
 
 class RotatedStream(Stream):
-    """Reads a piece's tail and then its head. It has the members of a `PieceStream`."""
+    """Reads a piece's tail and then its head. It has the same interface as `PieceStream`."""
 
     inner: PieceStream
 

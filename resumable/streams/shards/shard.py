@@ -1,4 +1,4 @@
-"""A shard: what a kind of source has to provide."""
+"""The `Shard` base class, which each kind of source implements."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     """Raw rows that are read together. Its bounds must not depend on where the reading began."""
 
     data: Data
-    row: int  # the number of its first
+    row: int  # the number of its first row
     digest: int  # of its raw data, so that a resume notices a rewritten file; `UNCHECKED` if something else does
     offset: int = 0  # the byte at which it starts, where a shard can go straight there
     origin_rows: np.ndarray | None = None  # each row's ROW, where they are not simply counted
@@ -53,7 +53,7 @@ class Shard:
 
     name: str
     file: tuple[str, str] | None = None  # its path, and what else tells it apart; None if no change can match it
-    reading = ""  # a digest of the options that decide which rows it gives
+    reading = ""  # a digest of the options that decide which rows it yields
     rows: int | None = None  # where it is known without I/O
     most_rows: int | None = None  # where a `take` limits a shard that is not counted; only for progress
     location: Location | None = None  # if it is one file, whose size tells how much work it is
@@ -61,7 +61,7 @@ class Shard:
     recorded_name: str | None = None  # its name under the run's order rules, where that is another
     earlier_names: tuple[str, ...] = ()  # its names in the origins of earlier releases, which `exclude=` accepts
     skipped: np.ndarray | None = None  # the `ROW` of each row that the source leaves out
-    first_row = 0  # the number that messages give to its first row
+    first_row = 0  # the number of its first row in messages
     seekable = False  # whether `count` is cheap, and any range of its rows can be read alone
     splits_by_bytes = False
     has_row_groups = False  # whether it can only be decoded from the rows that `group_starts` returns
@@ -74,25 +74,25 @@ class Shard:
     is_generated = False  # whether the user's code yields its rows, which a resume then compares field by field
     maybe_endless = False
     available = True  # False if its file is no longer part of the source
-    stamps_cursor = False  # whether a cursor holds `size_stamp`, since the digests do not cover the raw data
+    stamps_cursor = False  # whether a cursor stores `size_stamp`, since the digests do not cover the raw data
     runs_stages = True  # False for a removed file whose rows in a block are dropped too
     inherits: int | None = None  # if it was split off another shard: that one, whose unread pieces it takes over
-    caveat: str | None = None  # a warning to give when it is read
+    caveat: str | None = None  # a warning to issue when it is read
 
     def identity(self) -> Any:
-        """Plain data for the source's fingerprint."""
+        """Return plain data that identifies the shard, for the source's fingerprint."""
         return self.name
 
     def register(self, number_of: Callable[["Shard"], int]) -> int:
-        """Get its number in the dataset's `ShardNames`. A shard that is made of other shards' rows registers those."""
+        """Register the shard in the dataset's `ShardNames`. A shard made of other shards registers those."""
         return number_of(self)
 
     def opened(self, retrier: Retrier) -> AbstractContextManager["Shard"]:
-        """The shard with its file open, for any number of the calls below."""
+        """Open the shard's file once, for any number of calls of the methods below."""
         return nullcontext(self)
 
     def opened_at_start(self, retrier: Retrier) -> AbstractContextManager["Shard"]:
-        """As `opened`, when all of it is about to be read. It may begin to fetch its first rows."""
+        """Like `opened`, for reading the whole shard. It may start to fetch the first rows."""
         return self.opened(retrier)
 
     def count(self) -> int:
@@ -104,7 +104,7 @@ class Shard:
         return (0,)
 
     def resolve(self, piece: Piece) -> Piece:
-        """The same piece, with the bounds of its part found."""
+        """Return the piece with the bounds of its part filled in."""
         if piece.parts == 1 or piece.split != "rows":
             return piece
         if piece.least_parts:
@@ -115,24 +115,24 @@ class Shard:
         return piece._replace(start=max(start, piece.start), stop=stop, part=0, parts=1, least_parts=0)
 
     def split_bytes(self, piece: Piece, parts: int) -> list[Piece] | None:
-        """What is left of a resolved piece in so many ranges of bytes, or None where that cannot be done."""
+        """Split the rest of a resolved piece into byte ranges. Return None if that is not possible."""
         return None
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        """The chunks from the one that contains the wanted row, or from an earlier one."""
+        """Yield the chunks, starting at or before the one that contains the wanted row."""
         raise NotImplementedError
 
     def other_spellings(self, rows: np.ndarray) -> np.ndarray:
-        """For a file of lines: the `~offset` of each row that is given by number, and the number of each other one."""
+        """Convert between the numbers and the `~offset` values of rows in a file of lines."""
         return rows
 
     def size_stamp(self) -> int:
-        """A short hash of its files' sizes, or 0. It checks a cursor that has no digest of raw data."""
+        """Return a short hash of the file sizes, or 0. It verifies a cursor that has no digest of raw data."""
         return 0
 
 
 def numbered(chunks: Iterable[tuple[Data, int]], row: int = 0) -> Iterator[Chunk]:
-    """Chunks from consecutive runs of rows and their digests."""
+    """Build chunks from consecutive runs of rows and their digests."""
     for data, digest in chunks:
         yield Chunk(data, row, digest)
         row += len(data)

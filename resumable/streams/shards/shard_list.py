@@ -42,7 +42,7 @@ class _View(NamedTuple):
 class ShardList:
     entries: Sequence[Entry]
     shuffle: Shuffle | None = None
-    limit: int | None = None  # assign only so many rows, of shards whose sizes are known
+    limit: int | None = None  # the most rows to assign, for shards whose sizes are known
     widens: bool = True  # whether short shards make it open more of them
     derives_buffer: bool = False  # whether the shuffle's buffer follows from the sizes of the shards
     number: int = 0  # of its table in its source's layout
@@ -76,7 +76,7 @@ class ShardList:
 
     @cached_property
     def present(self) -> list[int]:
-        """The entries that are assigned: those whose files are part of the source."""
+        """The entries whose files are still part of the source. Only they are assigned to lanes."""
         absent = set(self.table.removed)
         return [shard for shard in range(len(self.entries)) if shard not in absent]
 
@@ -102,7 +102,7 @@ class ShardList:
         return [entry.shard.caveat for entry in self.entries if entry.shard.caveat]
 
     def size_classes(self, retrier: Retrier) -> tuple[int, ...]:
-        """Each file's `size_class`, from its store. It is empty where that is unknown, or would not help."""
+        """Each file's `size_class`, from its store. It is empty if the sizes are unknown or would not help."""
         locations = [entry.shard.location for entry in self.entries if entry.shard.location]
         if self.counted or not len(locations) == len(self.entries) > 1:
             return ()
@@ -112,15 +112,15 @@ class ShardList:
         return replace(self, entries=[entry._replace(stages=tuple(stages)) for entry in self.entries])
 
     def regrouped(self, before: FileTable, after: FileTable) -> FileTable:
-        """The table `after`, completed for files that have come or gone since `before`."""
+        """Complete the table `after` for the files that were added or removed since `before`."""
         return after
 
     def reorders(self, before: FileTable, after: FileTable) -> bool:
-        """Whether the rows that follow a cursor come in another order once those files have come or gone."""
+        """Whether adding or removing these files changes the order of the rows after a cursor."""
         return False
 
     def view(self, reading: ReadingList) -> "ShardList":
-        """This list with its entries in the order of the layout's table, where that is another."""
+        """Return this list with its entries in the order of the layout's table."""
         files = reading.files(self.number)
         buffer = reading.buffer()
         for known in self._views:
@@ -153,7 +153,7 @@ class ShardList:
         return Piece(shard, 0, self.entries[shard].shard.count()) if self.counted else Piece(shard)
 
     def pieces_of(self, context: Context) -> tuple[Sequence[Piece], int]:
-        """A lane's pieces in their order, and how many of them hold anything."""
+        """Return a lane's pieces in order, and how many of them are not empty."""
         if (exact := context.reading.own_pieces()) is not None:
             listed = [Piece(0, stop=0)] * exact.assigned
             for place, piece in zip(exact.places, exact.pieces, strict=True):
@@ -178,7 +178,7 @@ class ShardList:
         return pieces, len(pieces)
 
     def rotated(self, piece: Piece, pieces: int, place: int, context: Context) -> Piece:
-        """One of a lane's so many pieces, as this epoch reads it: see `order.rotation`."""
+        """Return one of a lane's pieces with its starting point for this epoch. See `order.rotation`."""
         shuffle = self.shuffle
         reading = context.reading
         is_assigned = reading.own_pieces() is None and reading.pieces_to_assign() is None
@@ -207,14 +207,17 @@ class ShardList:
         return context.reading.layout.follows_row_groups and self._has_row_groups
 
     def _splits_by_groups(self, context: Context) -> bool:
-        """A mixture's shares only stay true if every lane has as much of each source, so its files split by rows."""
+        """Whether files are split at row groups.
+
+        A mixture's files are split by rows, because its shares need every lane to have as much of each source.
+        """
         return self._follows_row_groups(context) and not context.consumer.in_mixture
 
     def _split(self, context: Context) -> assignment.Split:
         return "rows" if self.seekable else "bytes" if self.splits_by_bytes(context) else "strides"
 
     def multiple(self, context: Context, strides: bool = False) -> int:
-        """How many rows must stay together when a shard is cut.
+        """Return how many rows must stay together when a shard is split.
 
         That is one batch of a stage. In a mixture it is one row, so that a small source reaches every lane.
         """
@@ -223,7 +226,7 @@ class ShardList:
         return max(stage_rows, context.consumer.runs[0] if strides and not context.consumer.in_mixture else 1)
 
     def splits_by_bytes(self, context: Context) -> bool:
-        """Whether its files may be split by bytes. A stage that drops short batches would lose rows at each cut."""
+        """Whether files may be split by bytes. A stage that drops short batches would lose rows at each split."""
         drops = context.consumer.runs[1] or bool(self._batched_stage and self._batched_stage.drops_short_batch)
         return context.rules.splits_by_bytes and not drops and self._has_only_line_files
 

@@ -146,7 +146,7 @@ class _OpenPieces(Stream):
             elif self._in_run == run:
                 self._current += 1
                 self._in_run = 0
-            # It widens only at the end of a piece or a run, so that the order depends on no size of a `take`.
+            # It widens only at the end of a piece or a run, so that the order does not depend on the size of a `take`.
             if self._may_widen() and (ended or not self._in_run) and (size := current.raw.shard_rows(ended)):
                 self._current += bool(self._in_run)
                 self._in_run = 0
@@ -191,7 +191,7 @@ class _OpenPieces(Stream):
         return flexible and not self._shard_rows and self._started < len(self._pieces)
 
     def _widen(self, shard_rows: int) -> None:
-        """Open the pieces that suit shards of this size. It is 0 until one shard's size is known."""
+        """Open as many pieces as suit shards of this size. The size is 0 until one shard's size is known."""
         shuffle = self._shards.shuffle
         self._shard_rows = shard_rows
         width = shuffle.width(len(self._pieces), shard_rows, self._shards.seekable) if shuffle else 1
@@ -200,7 +200,7 @@ class _OpenPieces(Stream):
             self._open.append(self._start_next())
 
     def _start_upcoming(self) -> None:
-        """One more piece for each open one that has been fetched to its end."""
+        """Start to fetch one upcoming piece for each open piece that is fully fetched."""
         wanted = min(sum(piece.raw.fetched for piece in self._open), self._startable - self._started)
         while len(self._upcoming) < wanted:
             self._upcoming.append(self._start(OpenPiece(self._started + len(self._upcoming))))

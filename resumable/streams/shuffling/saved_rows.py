@@ -33,7 +33,7 @@ _TAGS_BY_CLASS = {
 
 
 def decode_window(saved: bytes, context: Context) -> tuple[Any, ...]:
-    """The fields of a `HeldWindow`."""
+    """Decode the fields of a `HeldWindow`."""
     held = snapshot.decode(
         saved, {"_rows": partial(_rows, context), "_rows_with_origins": _rows_with_origins, "_record": _record}
     )
@@ -41,7 +41,7 @@ def decode_window(saved: bytes, context: Context) -> tuple[Any, ...]:
 
 
 def _rows_with_origins(data: list[Any], index: np.ndarray, origins: np.ndarray, groups: list[Any] | None) -> Rows:
-    """Origins have gained columns since format 2."""
+    """Rebuild saved rows, and add the origin columns that their format lacks."""
     origins = np.pad(origins, ((0, 0), (0, COLUMNS - origins.shape[1])))
     return cast(Rows, snapshot.BUILDERS["_rows_with_origins"](data, index, origins, groups))
 
@@ -63,7 +63,7 @@ class _Format1Cursors(CursorMigration):
 
 
 def _rows(context: Context, data: list[Any], index: np.ndarray, places: list[Any]) -> Rows:
-    """In format 1 each row came with its shard's name and its number, and not with its source."""
+    """Rebuild rows of format 1, which stored each row's shard name and number but not its source."""
     source = "/".join(str(name) for step, name in pairwise(context.path) if step == "source") or None
     # Those of this source come last, and so take the place of others with the same name.
     known = sorted(enumerate(context.services.names), key=lambda entry: entry[1][0] == source)

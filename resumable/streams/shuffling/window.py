@@ -61,7 +61,7 @@ class WindowCursor(Cursor, tag="w"):
 
 
 class HeldWindow(NamedTuple):
-    """All that a window stream has in hand, for `snapshot="rows"`."""
+    """The buffered rows of a window stream, which `snapshot="rows"` saves."""
 
     window: Rows | None
     next_start: Cursor | None
@@ -129,7 +129,7 @@ class _WindowStream(Stream):
                 continue
             size = min(count, left)
             taken.append(self._window[self._given : self._given + size])
-            # A row in for a row out. After a resume the rate is higher, to be done by the window's end.
+            # One row is read for each row yielded. After a resume the rate is higher, to be done by the window's end.
             self._owed += size * (self._missing - self._owed) / left
             self._given += size
             count -= size
@@ -175,7 +175,7 @@ class _WindowStream(Stream):
             try:
                 self._read(count)
             except Exception as error:
-                # It belongs to the next window, so it is raised at the same step however the run was cut.
+                # It belongs to the next window, so it is raised at the same step wherever the run was interrupted.
                 self._error = error
 
     def _read(self, count: int) -> None:

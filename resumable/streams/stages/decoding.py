@@ -1,4 +1,4 @@
-"""The top of one source's plan, which says how its stored rows become what the user sees."""
+"""The outermost plan of one source, which attaches the decoder of its stored rows."""
 
 import copy
 from collections.abc import Sequence

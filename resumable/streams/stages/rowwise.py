@@ -27,7 +27,7 @@ class RowByRow(PassingOn, is_stateless=True):
 
     function: Callable[[Any], Any]
     filters: bool
-    number: int  # how many of resumable's own steps lie beneath it, which tells its draws from theirs
+    number: int  # how many pipeline steps precede this one, so that each has its own RNG key
 
     def count(self, assignment: int, lanes: int) -> int | None:
         return None if self.filters else self.inner.count(assignment, lanes)
@@ -108,7 +108,10 @@ def require_row(result: Any, name: str) -> Any:
 def each_decoded(
     rows: Rows, context: Context, key_of: Callable[[int], Key], bad_rows: list[BadRow]
 ) -> Iterator[tuple[int, Any]]:
-    """The place and value of each row that can be decoded. A row that may draw is decoded alone, under its own key."""
+    """Yield the index and value of each row that can be decoded.
+
+    A row whose decoder may use an RNG is decoded alone, under its own key.
+    """
     policy = context.services.bad_rows
     profile = context.services.profile
     alone = rows.uses_rng

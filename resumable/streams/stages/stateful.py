@@ -1,4 +1,4 @@
-"""A stage of the user's that keeps state. Its state is copied before each block, and a resume runs that again."""
+"""A user's stage that keeps state. The state is copied before each block, and a resume runs that block again."""
 
 import base64
 from collections.abc import Callable, Iterable, Mapping
@@ -37,7 +37,7 @@ _METHODS = ("__call__", "state_dict", "load_state_dict")
 
 
 class StatefulStage(Protocol):
-    """What the user's object must have. It may also have `flush`."""
+    """The methods that the user's object must have. It may also have `flush`."""
 
     def __call__(self, row: Any) -> Iterable[Any] | None: ...
 
@@ -95,7 +95,7 @@ class _StatefulStream(Stream):
         self._role = f"stateful {plan.number}"
         self._name = name_of_function(plan.make_stage)
         self._at = at or StatefulCursor.expect(context.reading.handed_to(self._role)) or StatefulCursor(StageState())
-        self._state = self._at.state  # after the block in hand
+        self._state = self._at.state  # after the current block
         self._stage: StatefulStage | None = None
         self._rest = NO_ROWS
         self._input_ended = False
@@ -163,9 +163,10 @@ class _StatefulStream(Stream):
         self._at = StatefulCursor(before, number, block.start, 0, check, digests, fields)
 
     def _require_repeatable(self, state: StageState, rows: list[Any], key: Key, expected: list[Any] | None) -> None:
-        """Refuse if the stage, restored from this state, does not give the expected rows. None is known to differ.
+        """Raise if the stage, restored from this state, does not yield the expected rows.
 
-        A stage whose results differ between two such runs draws from a generator of its own, and cannot be judged.
+        None stands for rows that are known to differ. A stage whose results differ between two restored runs uses its
+        own RNG, and cannot be checked.
         """
         if not self._context.verifies:
             return
@@ -266,7 +267,7 @@ def _field_digests(rows: list[Any]) -> tuple[int, ...]:
 
 
 def _unsigned(row: Any) -> int:
-    """A row's number as a count, which is all that a state can hold. A row that is named by its offset is negative."""
+    """Encode a row number as a non-negative integer for the state. A row named by its offset has a negative number."""
     return int(2 * row if row >= 0 else 2 * ~row + 1)
 
 

@@ -19,7 +19,7 @@ from resumable.streams.rows.columns import decoded_rows
 from resumable.streams.rows.views import NO_ROWS, Rows, detached
 from resumable.streams.stages.rowwise import RowCursor, each_decoded, require_row
 
-ROWS_A_THREAD = 2  # that are under way at once
+ROWS_A_THREAD = 2  # rows in progress at once
 
 
 @dataclass

@@ -224,7 +224,7 @@ class Internals:
         return isinstance(callback, self.public("callbacks", "EarlyStopping"))
 
     def saver_states(self, saving: Iterable[Any]) -> dict[str, tuple[int, bool]]:
-        """Return what each `ModelCheckpoint` omits from its own state: its last step, and whether a save is deferred."""
+        """Return what each `ModelCheckpoint` omits from its state: its last step, and whether a save is deferred."""
         states = {}
         for saver in self._savers():
             current = saver._last_global_step_saved, getattr(saver, "_defer_save_until_validation", False)

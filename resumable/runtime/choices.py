@@ -57,7 +57,7 @@ class SharedChoices:
 
     @property
     def is_read_elsewhere(self) -> bool:
-        """Whether a loader or a worker ran the latest pass, so that this process's dataset does not know the position."""
+        """Whether a loader or a worker ran the latest pass, so this process's dataset lacks the position."""
         return bool(self._slots[_READ_ELSEWHERE]) and not get_worker_info()
 
     def note_reader(self, is_elsewhere: bool) -> None:

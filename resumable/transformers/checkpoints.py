@@ -49,7 +49,7 @@ class Start(NamedTuple):
         return order_rules_of(self.state)
 
     def stock_epoch(self, saves_by_epoch: bool) -> tuple[int, bool]:
-        """For a checkpoint saved without `resumable`, return the epoch to start and whether some of it was trained on."""
+        """For a checkpoint saved without `resumable`, return the epoch to start and whether it had begun."""
         assert self.trainer_state
         state = self.trainer_state
         step = self.global_step

@@ -1,4 +1,4 @@
-"""Placeholders for a `ResumableDataset` in a Trainer's constructor, which needs a length or, in TRL, a `datasets` type."""
+"""Placeholders for a `ResumableDataset` in a Trainer's constructor, which needs a length or a `datasets` type."""
 
 from collections.abc import Iterator
 from itertools import islice

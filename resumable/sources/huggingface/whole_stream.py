@@ -62,7 +62,7 @@ class WholeStream(Shard):
         return self._identity
 
     def size_stamp(self) -> int:
-        """Return a digest of the sizes and first bytes of the first files, since the stream is read from their start."""
+        """Return a digest of the sizes and first bytes of the first files, where the stream starts reading."""
         if not self._locations:
             return 0
         with ThreadPoolExecutor(len(self._locations)) as threads:

@@ -1,4 +1,4 @@
-"""Train a tiny model with dropout on 2 ranks, kill it with SIGKILL, resume it, and compare with an unbroken run.
+"""Train a tiny model with dropout on 2 ranks, kill it with SIGKILL, resume it, and compare with an uninterrupted run.
 
 python examples/crash_and_resume.py [--data FILE [FILE ...] | --data HUB_NAME [--config NAME]] [--column text]
 """
@@ -126,7 +126,7 @@ def launch(options, folder, exit_code=0, **plan):
 
 
 def compare(options, scratch):
-    print("1. An unbroken run", flush=True)
+    print("1. An uninterrupted run", flush=True)
     expected = launch(options, scratch / "whole")
     steps = len(expected[0])
     if steps < 2:
@@ -148,7 +148,7 @@ def compare(options, scratch):
     print(f"rows repeated:         {(got - wanted).total()}")
     print(f"first differing batch: {'none' if differing is None else differing}")
     print(f"weights equal:         {'yes' if equal else 'no'}")
-    print(f"the epoch's loss:      {losses[0]:.6f} unbroken, {losses[1]:.6f} resumed")
+    print(f"the epoch's loss:      {losses[0]:.6f} uninterrupted, {losses[1]:.6f} resumed")
     return equal and differing is None and losses[0] == losses[1]
 
 

@@ -56,7 +56,7 @@ def main():
     job.skip_steps(options.ranks)  # on the job's own ranks, this is skip_steps(1)
     next(batches)
     (origin,), *_ = job.origins()
-    print(f"The job goes on with {origin.shard} row {origin.row}.")
+    print(f"The job continues with {origin.shard} row {origin.row}.")
 
 
 if __name__ == "__main__":

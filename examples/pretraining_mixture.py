@@ -80,16 +80,16 @@ def train(rank, die_at):
 
 
 def account():
-    """Compare what was trained on with an unbroken run, and with the sources themselves."""
+    """Compare what was trained on with an uninterrupted run, and with the sources themselves."""
     trained = [json.loads(path.read_text()) for path in sorted(Path("batches").iterdir())]
-    loader, unbroken = make_loader(), []
+    loader, uninterrupted = make_loader(), []
     for batch in loader:
-        unbroken.append(batch["input_ids"].tolist())
+        uninterrupted.append(batch["input_ids"].tolist())
         shown = loader.progress()["sources"]
     tokens = Counter(token for batch in trained for row in batch for token in row if token != PAD)
     rows = (row for source in sources().values() for row in ResumableDataset(source))
     missing = Counter(token for row in rows for token in np.asarray(row["input_ids"]).tolist()) - tokens
-    print("same batches as an unbroken run:", "yes" if trained == unbroken else "no")
+    print("same batches as an uninterrupted run:", "yes" if trained == uninterrupted else "no")
     print(f"tokens trained on: {tokens.total()}, drawn: {sum(each['tokens'] for each in shown.values())}")
     print("tokens of the sources that were never trained on:", missing.total())
     for name, each in shown.items():

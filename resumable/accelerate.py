@@ -297,8 +297,8 @@ class _SavedLoader(PreparedLoader):
             return
         cause = "This checkpoint was saved without resumable, so it has no data position."
         if is_wrapped(self.loader) and not self._control.info().restarts_on_change:
-            raise StateMismatchError(f'{cause} To start the data afresh, pass on_change="restart" to the dataset.')
-        self._announcer.warn(f"{cause} The data starts afresh; set_epoch and skip_steps move it.")
+            raise StateMismatchError(f'{cause} To restart the data, pass on_change="restart" to the dataset.')
+        self._announcer.warn(f"{cause} The data restarts; set_epoch and skip_steps move it.")
         registered.remove(self)  # Accelerate requires a file for each
 
     def _register(self) -> None:

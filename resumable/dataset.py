@@ -111,9 +111,9 @@ class ResumableDataset(IterableDataset[Any]):
         require_choice("snapshot", snapshot, "positions", "rows")
         require_choice("on_change", on_change, "refuse", "continue", "restart")
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
-            raise OptionError(f"Give rank and world_size together, with rank the smaller; not {rank} and {world_size}.")
+            raise OptionError(f"Pass rank and world_size together, with rank the smaller; not {rank} and {world_size}.")
         if group is not None and rank is not None:
-            raise OptionError("Give either group, or rank and world_size.")
+            raise OptionError("Pass either group, or rank and world_size.")
 
         stated = (rank, world_size) if rank is not None and world_size else None
         ranks = None if group is None else group_of(group)
@@ -242,7 +242,7 @@ class ResumableDataset(IterableDataset[Any]):
         is_scheduled = any(recipe.later for recipe in start.position.layout.value.recipes.values())
         if is_scheduled and start.position.epoch and (start.lanes > 1 or get_worker_info()):
             raise ResumableError(
-                "A Schedule goes on from what the whole job gave in the epochs before, which only a "
+                "A Schedule continues from what the whole job yielded in the epochs before, which only a "
                 "ResumableDataLoader knows. Use that in place of this loader."
             )
         start = start._replace(position=self._runtime.positions.with_sizes(start.position, start.lanes))
@@ -291,7 +291,7 @@ class ResumableDataset(IterableDataset[Any]):
         lane, lanes = self._own_lane()
         if (state.lane, state.lanes) != (lane, lanes):
             raise StateMismatchError(
-                f"The state is from another rank, world size or number of workers: it holds lane {state.lane} of "
+                f"The state is from another rank, world size or number of workers: it contains lane {state.lane} of "
                 f"{state.lanes}, and rank {self._runtime.group().rank} reads lane {lane} of {lanes} here. Save one "
                 "state for each rank, or use ResumableDataLoader, whose state fits any."
             )

@@ -22,8 +22,8 @@ class DataChangedError(StateMismatchError):
     """The data behind a saved position has changed. `cause` describes that in one sentence, without the remedy."""
 
     def __init__(self, where: str, advice: str = "") -> None:
-        self.cause = f"The source differs: {where} holds other data than when the state was saved."
-        remedy = 'Restore it, or pass on_change="restart" to start the data afresh.'
+        self.cause = f"The source differs: {where} contains other data than when the state was saved."
+        remedy = 'Restore it, or pass on_change="restart" to restart the data.'
         super().__init__(f"{self.cause} {remedy} {advice}".rstrip())
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -35,13 +35,13 @@ class OtherRowsError(DataChangedError):
 
     def __init__(self, cause: str = "", remedy: str = "") -> None:
         self.cause = cause or (
-            "A filter, a batched map or a generator gives other rows at the saved position than when the state was "
+            "A filter, a batched map or a generator yields other rows at the saved position than when the state was "
             "saved, so a resume would lose some rows and repeat others."
         )
         remedy = remedy or (
             'Restore that function. on_change="continue" follows an edited filter that drops few rows, and "restart" '
-            'starts the data afresh. If the function is random on purpose, snapshot="rows" saves the buffer itself, '
-            "and verify=False goes on by counting rows."
+            'restarts the data. If the function is random on purpose, snapshot="rows" saves the buffer itself, '
+            "and verify=False continues by counting rows."
         )
         StateMismatchError.__init__(self, f"{self.cause} {remedy}")
 

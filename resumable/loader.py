@@ -166,7 +166,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
     def ticket(self) -> Ticket:
         """Identifies the latest batch, for `ack` and `origins`. It is the pair of the batch's epoch and step."""
         if not self._control.ticket:
-            raise ResumableError("This loader has given no batch yet. Ask for its ticket or its origins() after one.")
+            raise ResumableError("This loader has yielded no batch yet. Ask for its ticket or its origins() after one.")
         return self._control.ticket
 
     @property
@@ -209,7 +209,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
             [1, 3]
         """
         if self.auto_ack:
-            raise OptionError("This loader counts each batch as it gives it. To use ack(), pass auto_ack=False.")
+            raise OptionError("This loader counts each batch as it yields it. To use ack(), pass auto_ack=False.")
         self._control.acknowledge(ticket)
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
@@ -331,7 +331,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         state = parse_state(state_dict, by_key)
         if state.lane is not None:
             raise StateMismatchError(
-                f"This state holds only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
+                f"This state contains only lane {state.lane} of {state.lanes}, and not a whole job. Load it into "
                 "the ResumableDataset that it came from."
             )
         return self._control.load(state, may_lack_rows=by_key or SAVED_ALONE in state_dict)

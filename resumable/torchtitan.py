@@ -123,7 +123,7 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
         group = gathered_group(dp_rank, dp_world_size)
         dataset = ResumableDataset(packed, group=group, **_options(config, _DATASET_OPTIONS))
         if dataset_info(dataset).is_packed_twice:
-            raise OptionError("The source must give documents, since this loader packs them. Leave out your pack().")
+            raise OptionError("The source must yield documents, since this loader packs them. Leave out your pack().")
         collate = partial(_joined, rows, config.pad)
         self.loader = ResumableDataLoader(dataset, rows, collate_fn=collate, **_options(config, _LOADER_OPTIONS))
         self.max_num_documents = config.max_num_documents
@@ -149,7 +149,7 @@ class ResumableTitanLoader(BaseDataLoader):  # type: ignore[misc]
             if not self._is_infinite:
                 return
             if is_empty:
-                raise ResumableError("A whole epoch gave no batch. Check the source's files and its filters.")
+                raise ResumableError("A whole epoch yielded no batch. Check the source's files and its filters.")
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the whole job, which is the same on every rank."""

@@ -52,7 +52,7 @@ def test_pretraining_is_killed_on_two_ranks_and_resumed_on_one(tmp_path, capfd, 
         assert job.results(90) == [DIED, DIED]
     run_ranks(1, lambda _: run_example("pretraining_mixture"), join=False)
     output = capfd.readouterr().out
-    assert "unbroken run: yes" in output
+    assert "uninterrupted run: yes" in output
     assert re.search(r"trained on: (\d{6,}), drawn: \1\n.*never trained on: 0\n", output)
     expected = re.findall(r"(\w+) (\d\.\d\d)", re.findall(r"expecting .*", output)[-1])
     passes = {name: float(each) for name, each in re.findall(r"(\w+): .* ([\d.]+) passes", output)}
@@ -71,7 +71,7 @@ def test_the_loss_spike_example_prints_the_rows_of_a_step_and_skips_them(tmp_pat
 
     by_rank = run_ranks(2, train)
     assert printed == [(str(rank), *row) for rank, steps in enumerate(by_rank) for row in steps[22]]
-    assert "goes on with {} row {}".format(*by_rank[0][23][0]) in output
+    assert "continues with {} row {}".format(*by_rank[0][23][0]) in output
 
 
 @pytest.mark.slow

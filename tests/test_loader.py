@@ -254,6 +254,6 @@ def test_a_stock_state_is_named_and_may_restart_its_epoch():
         with pytest.raises(StateMismatchError, match=r"state of a datasets IterableDataset.*To adopt resumable"):
             target.load_state_dict(source.state_dict())
     loader = loader_over(SOURCE, dataset={"on_change": "restart"})
-    with pytest.warns(UserWarning, match="starts afresh"):
+    with pytest.warns(UserWarning, match="restarts"):
         loader.load_state_dict(source.state_dict())
     assert (loader.epoch, loader.step) == (source.state_dict().get("epoch", 0), 0)

@@ -105,7 +105,7 @@ def _numbers_under_old_root(
     best, second, *_ = sorted(found, key=len, reverse=True)
     if second and set(best.values()) & set(second.values()):
         raise StateMismatchError(
-            "The files have moved, and several folders now hold files with their names. Resume once from the new "
+            "The files have moved, and several folders now contain files with their names. Resume once from the new "
             "place, and add the other files after that."
         )
     return best

@@ -105,7 +105,7 @@ def _take_off_changed_stages(
         return layers.take_off(old, kept, given, node.repeats)
     except StagesInUseError:
         raise cannot_continue(
-            f"a changed stage of {name_of(node.key)} had drawn rows that cannot be told from those that were given. "
+            f"a changed stage of {name_of(node.key)} had drawn rows that cannot be told from the consumed rows. "
             "Keep the old stages, and add the new ones after them"
         ) from None
 

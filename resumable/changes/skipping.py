@@ -32,7 +32,7 @@ class SkipStream(Stream):
     """Drops the rows that were consumed before a change. On restore, it reads up to the last of them at once."""
 
     def __init__(self, opener: Opener, context: Context, at: SkipCursor) -> None:
-        require(max([at.given.leading, *(row for row, _ in at.given.partly)]) < MOST_GIVEN, "the rows already given")
+        require(max([at.given.leading, *(row for row, _ in at.given.partly)]) < MOST_GIVEN, "the rows already consumed")
         self._given = at.given
         self._start = at.at
         self._context = context

@@ -126,7 +126,7 @@ def _measured(loader: ResumableDataLoader, steps: int) -> Report:
     batches = iter(loader)
     first = next(batches, None)
     if not control.last:
-        raise ResumableError("The loader gives no batch. Check the files, the filters, and drop_last.")
+        raise ResumableError("The loader yields no batch. Check the files, the filters, and drop_last.")
     first_at = perf_counter()
     rows = 0
     state = loader.state_dict()

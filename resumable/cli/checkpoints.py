@@ -55,7 +55,7 @@ def find_states(path: Path) -> list[tuple[str, State]]:
     states = [(where, parse_state({**saved, "buffers": ()})) for where, saved in _search(contents)]
     if not states:
         raise ResumableError(
-            f"{str(path)!r} holds no state of resumable; save the loader's state_dict(), or add the mixin"
+            f"{str(path)!r} contains no state of resumable; save the loader's state_dict(), or add the mixin"
         )
     return states
 

@@ -23,7 +23,8 @@ def inspect(checkpoint: Path, as_json: bool) -> int:
 
 def _lines(key: str, report: Progress) -> Iterator[str]:
     yield f"state at {key or 'the top level'}"
-    yield f"  epoch {report['epoch']}, step {report['step']}, {report['rows']:,} rows given ({report['fraction']:.0%})"
+    consumed = f"{report['rows']:,} rows consumed ({report['fraction']:.0%})"
+    yield f"  epoch {report['epoch']}, step {report['step']}, {consumed}"
     yield "  shards: " + ", ".join(f"{count:,} {name}" for name, count in report["shards"].items())
     for name, source in report["sources"].items():
         tokens = f", {source['tokens']:,} tokens" if "tokens" in source else ""

@@ -100,7 +100,7 @@ def _state_for(loader: ResumableDataLoader, states: list[State]) -> State:
     """Pick this loader's state, since a checkpoint may also contain the states of other loaders."""
     of_jobs = [state for state in states if state.lane is None]
     if not of_jobs:
-        raise OptionError("The checkpoint holds the state of one lane. show needs that of a ResumableDataLoader.")
+        raise OptionError("The checkpoint contains the state of one lane. show needs that of a ResumableDataLoader.")
     return next(
         (of_job for of_job in of_jobs if control_of(loader).runtime.positions.fits(of_job.position)), of_jobs[0]
     )

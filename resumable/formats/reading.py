@@ -32,7 +32,7 @@ def parse_state(saved: object, by_key: bool = False) -> State:
     if not isinstance(saved, Mapping) or not isinstance(saved.get(KEY), str):
         raise DamagedStateError(
             f"This is no state of resumable (it is {_sketch(saved)}). Pass what state_dict() returned, or "
-            "load nothing to start the data afresh."
+            "load nothing to restart the data."
         )
     if saved.get("format_version") not in tuple(BY_VERSION):
         raise DamagedStateError(

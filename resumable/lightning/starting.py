@@ -95,9 +95,9 @@ class FitStart:
             if not _restarts(fetcher):
                 raise StateMismatchError(
                     f"{cause} Those batches would be trained on again. Resume from a checkpoint at an epoch's end, "
-                    'or give the ResumableDataset on_change="restart" to start that epoch\'s data afresh.'
+                    'or give the ResumableDataset on_change="restart" to restart that epoch\'s data.'
                 )
-            self._announcer.warn(f'{cause} That epoch\'s data starts afresh (on_change="restart").')
+            self._announcer.warn(f'{cause} That epoch\'s data restarts (on_change="restart").')
         if fetcher:
             self._set_counters(progress)
         return progress
@@ -155,7 +155,7 @@ class FitStart:
         if are_resumable == [bool(state) for state in progress.loaders]:
             return True
         if strict and fetcher and _restarts(fetcher):
-            self._announcer.warn('The train loaders differ, so their data starts afresh (on_change="restart").')
+            self._announcer.warn('The train loaders differ, so their data restarts (on_change="restart").')
         elif strict:
             raise StateMismatchError(
                 f"The train loaders differ: the checkpoint has {sum(map(bool, progress.loaders))} of "
@@ -173,7 +173,7 @@ class FitStart:
         elif progress.begun and not _restarts(fetcher):
             raise StateMismatchError(
                 "A train loader is not over a ResumableDataset, and the checkpoint lacks its state for some of these "
-                'ranks. Resume on as many ranks as saved it, or pass on_change="restart" to start that loader afresh.'
+                'ranks. Resume on as many ranks as saved it, or pass on_change="restart" to restart that loader.'
             )
 
     def _set_counters(self, progress: TrainerProgress) -> None:

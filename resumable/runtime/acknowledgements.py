@@ -58,7 +58,7 @@ class Acknowledgements:
         with self.lock:
             if len(self._waiting) >= MOST_WAITING:
                 raise ResumableError(
-                    f"{MOST_WAITING:,} batches wait for loader.ack(), and a resume would give them all again. Call "
+                    f"{MOST_WAITING:,} batches wait for loader.ack(), and a resume would yield them all again. Call "
                     "ack() for each batch once it has been trained on, or leave out auto_ack=False."
                 )
             ticket = before.epoch, before.step + 1

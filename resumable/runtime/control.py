@@ -176,8 +176,8 @@ class LoaderControl(LoaderPosition):
         self.runtime.check_before_pass(position)
         if self.runtime.has_unread_state and not self._loaded and not self.is_saved_by_trainer:
             raise ResumableError(
-                "A state was loaded into the ResumableDataset, but this loader keeps its own position and would start "
-                "afresh. Save loader.state_dict(), and give that to loader.load_state_dict()."
+                "A state was loaded into the ResumableDataset, but this loader keeps its own position and would "
+                "restart. Save loader.state_dict(), and pass that to loader.load_state_dict()."
             )
         self.runtime.has_unread_state = False
         self.runtime.choices.note_reader(is_elsewhere=not self.is_saved_by_trainer)

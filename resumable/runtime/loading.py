@@ -67,11 +67,11 @@ def _remedy(runtime: DatasetRuntime, state: State) -> str:
         runtime.positions.compare(runtime.positions.completed(state.position, continues=True).layout.value)
     except StateMismatchError:
         if fixed_difference(saved, runtime.positions.layout_for(saved)):
-            return 'Build the dataset as it was, or pass on_change="restart" to start the data afresh.'
-        return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" starts afresh.'
+            return 'Build the dataset as it was, or pass on_change="restart" to restart the data.'
+        return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" restarts.'
     return (
-        'Build the dataset as it was, or pass on_change="continue" to go on from there with the change, or '
-        '"restart" to start the data afresh.'
+        'Build the dataset as it was, or pass on_change="continue" to continue from there with the change, or '
+        '"restart" to restart the data.'
     )
 
 

@@ -99,7 +99,7 @@ class Positions:
 
     def restart(self, position: Position, cause: str) -> Position:
         self._announcer.warn(
-            f'{cause} The data starts afresh, at the beginning of epoch {position.epoch} (on_change="restart").'
+            f'{cause} The data restarts, at the beginning of epoch {position.epoch} (on_change="restart").'
         )
         fresh = self.start_of(position.epoch)
         # The run's totals continue, as the model's do.

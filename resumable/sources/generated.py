@@ -82,7 +82,7 @@ class FirstRows(Sampler):
         if changed and not sample.shown_field:
             values = [[row[changed[0]] for row in read.values if row[changed[0] :]] for read in (first, second)]
             raise UnsupportedSourceError(
-                "A generator gave other rows, or another order, when it was started twice: the field "
+                "A generator yielded other rows, or another order, when it was started twice: the field "
                 f"{first.names[changed[0]]!r} had {values[0]} and then {values[1]}. So lanes and resumes would lose "
                 "some of its rows and repeat others. Fix its order, as with ORDER BY or sorted(), and shuffle "
                 f"afterwards. {WAY_THROUGH}"

@@ -56,7 +56,7 @@ def _require_size(dataset: Any, size: int) -> None:
     if len(dataset) != size:
         raise UnsupportedSourceError(
             f"The {type(dataset).__name__} had {size} rows when it was wrapped, and now has {len(dataset)}. Pass it to "
-            "ResumableDataLoader without a ResumableDataset, which reads its length anew in each epoch."
+            "ResumableDataLoader without a ResumableDataset, which reads its length again in each epoch."
         )
 
 

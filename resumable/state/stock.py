@@ -28,7 +28,7 @@ class StockState(NamedTuple):
     def refusal(self) -> StateMismatchError:
         return StateMismatchError(
             f"{self.cause} To adopt resumable, finish the epoch without it, then load no state and call set_epoch with "
-            'the next one. Or pass on_change="restart" to start this epoch\'s data afresh.'
+            'the next one. Or pass on_change="restart" to restart this epoch\'s data.'
         )
 
 

@@ -38,7 +38,7 @@ def assert_gives_source(loader: Any, source: Any, max_steps: int | None) -> None
     extra = counts[1] - counts[0]
     if lost or extra:
         raise AssertionError(
-            f"An epoch gives {len(found)} rows and the source {len(expected)}: {lost.total()} rows lost, and "
+            f"An epoch yields {len(found)} rows and the source {len(expected)}: {lost.total()} rows lost, and "
             f"{extra.total()} repeated or other, such as {sketches[next(iter(lost or extra))]}. Likely cause: the "
             "source divides itself among ranks or workers, or a function is random or keeps state between calls."
         )

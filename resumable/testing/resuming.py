@@ -99,7 +99,7 @@ class ResumeCheck:
         first = _summaries(iter(loader), self._limit)
         self.ends = len(first) < self._limit
         if not first:
-            raise AssertionError("The loader gives no batch, so there is nothing to check.")
+            raise AssertionError("The loader yields no batch, so there is nothing to check.")
         if not self.ends and not max_steps:
             raise AssertionError(f"The epoch has not ended after {self._limit:,} steps. Pass max_steps=.")
         self.expected = _Run(first, self._next_epoch(loader))
@@ -173,7 +173,7 @@ class ResumeCheck:
                 raise AssertionError(
                     f"Not exact when {where}. The first batch that differs is batch {step}: {difference}. "
                     f"From that step on: {lost} rows lost, {repeated} rows repeated, {changed} rows that the "
-                    f"uninterrupted run does not give. Likely cause: {_cause(resumed, lost, repeated, changed)}"
+                    f"uninterrupted run does not yield. Likely cause: {_cause(resumed, lost, repeated, changed)}"
                 )
 
 
@@ -192,5 +192,5 @@ def _cause(resumed: bool, lost: int, repeated: int, changed: int) -> str:
     if lost:
         return "the state lacks rows that were read ahead, such as those in a shuffle buffer."
     if repeated:
-        return "the state is behind the batches given, or is not loaded."
+        return "the state is behind the yielded batches, or is not loaded."
     return "the rows come in another order, so the state lacks the shuffle's RNG state or the epoch."

@@ -113,5 +113,5 @@ def last_complete(output_dir: str) -> str | None:
 
 def _damaged(path: Path, contents: str, cause: str) -> DamagedStateError:
     return DamagedStateError(
-        f"{path}, which holds {contents}, is {cause}. Copy the whole folder again, or use an earlier checkpoint."
+        f"{path}, which contains {contents}, is {cause}. Copy the whole folder again, or use an earlier checkpoint."
     )

@@ -283,9 +283,9 @@ def _start_epoch_again(loader: ResumableDataLoader, epoch: int) -> None:
     if not stack_loader(loader).info().restarts_on_change:
         raise StateMismatchError(
             f"{cause} Its batches would be trained on again. Resume from a checkpoint at an epoch's end, or give the "
-            'ResumableDataset on_change="restart" to start that epoch\'s data afresh.'
+            'ResumableDataset on_change="restart" to restart that epoch\'s data.'
         )
-    Announcer().warn(f'{cause} That epoch\'s data starts afresh (on_change="restart").')
+    Announcer().warn(f'{cause} That epoch\'s data restarts (on_change="restart").')
 
 
 def _own_loading(trainer: str, method: str) -> OptionError:

@@ -113,7 +113,7 @@ def batch_by_length(
     if cost is not None:
         require_function("cost", cost)
         if column != "input_ids":
-            raise OptionError("Give either column or cost.")
+            raise OptionError("Pass either column or cost.")
     plan = partial(ByLength, cost=cost or column, max_tokens=max_tokens)
     return regrouped(source, plan, f"batch_by_length({max_tokens})")
 

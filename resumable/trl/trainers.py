@@ -36,7 +36,7 @@ class WrappingMixin(ResumableTrainerMixin):
             options = {**self._order_of(dataset), **(dataset_options or {})}
             self.train_dataset = self._wrapped = ResumableDataset(dataset, **options)
         elif dataset_options:
-            raise OptionError("dataset_options are for data that is not wrapped. Give them to your ResumableDataset.")
+            raise OptionError("dataset_options are for data that is not wrapped. Pass them to your ResumableDataset.")
 
     def _needs_sampler(self) -> bool:
         return bool(self._own_sampling()) or order.strategy_of(self.args) not in order.PLAIN_STRATEGIES

@@ -36,7 +36,7 @@ def test_the_refusal_names_the_other_choices_and_a_restart_warns_once():
     other = data.numbers(50, first=500)
     with pytest.raises(StateMismatchError, match=r'on_change="continue".*"restart"'):
         resumed(loader_over(other), state)
-    with pytest.warns(UserWarning, match="starts afresh") as caught:
+    with pytest.warns(UserWarning, match="restarts") as caught:
         assert ids(resumed(loader_over(other, dataset={"on_change": "restart"}), state)) == ids(loader_over(other))
     assert len(caught) == 1
     assert flat(ids(resumed(loader_over(data.numbers(90), dataset={"on_change": "restart"}), state)))[0] == 40

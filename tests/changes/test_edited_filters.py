@@ -14,7 +14,7 @@ from tests.support.pipelines import TOKENS_AN_ID, document, id_of, tokens_in, to
 from tests.support.ranks import run_ranks
 
 SIZE = 200
-OTHER_ROWS = "gives other rows at the saved position"
+OTHER_ROWS = "yields other rows at the saved position"
 CONTINUE = {"on_change": "continue"}
 pytestmark = pytest.mark.filterwarnings("error::resumable.ResumableWarning")
 
@@ -141,10 +141,10 @@ def test_a_plain_loader_refuses_an_edit_too():
 def test_restart_and_verify_are_the_ways_through():
     _, state = cut(make("before a shuffle", set()), 3)
     blocked = set(range(0, SIZE, 9))
-    with pytest.warns(ResumableWarning, match="starts afresh"):
+    with pytest.warns(ResumableWarning, match="restarts"):
         again = flat(resumed(make("before a shuffle", blocked, on_change="restart"), state))
     assert again == flat(make("before a shuffle", blocked))
-    with pytest.warns(ResumableWarning, match="goes on by counting") as caught:
+    with pytest.warns(ResumableWarning, match="continues by counting") as caught:
         assert flat(resumed(make("before a shuffle", blocked, verify=False), state))
     assert len(caught) == 1
 

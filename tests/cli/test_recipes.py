@@ -84,7 +84,7 @@ PROBLEMS = {
     "an exit": ("raise SystemExit(3)", "SystemExit"),
     "a death": ("os._exit(9)", "exit code 9"),
     "no loader": ("return ResumableDataset(range(9))", "must return a DataLoader"),
-    "no rows": ("return data.loader_over(Pipeline(range(9)).filter(lambda _: False))", "gives no batch"),
+    "no rows": ("return data.loader_over(Pipeline(range(9)).filter(lambda _: False))", "yields no batch"),
     "a bad row in a worker": (
         "return data.loader_over(Pipeline(range(99)).map(lambda row: 1 / (row - 5)), num_workers=1)",
         "line 7: ZeroDivisionError: division by zero (in row 5",

@@ -109,7 +109,7 @@ def test_a_stock_checkpoint_from_mid_epoch_is_refused_unless_the_data_may_restar
     restarting = Data(lambda _: plain(UNCOUNTED, on_change="restart"))
     (events, _, end), said = ours(lambda: fit(restarting, checkpoint=tmp_path / f"step={step}.ckpt"))
     assert len(said) == 1
-    assert "afresh" in said[0]
+    assert "restarts" in said[0]
     assert trained(events) == trained(fit()[0])[7 * epoch :]
     assert (events[0][1:4], end) == ((epoch, 0, step), step + 7 * (2 - epoch))
 

@@ -118,7 +118,7 @@ def test_another_split_is_refused_across_a_change_and_accepted_by_name():
         with pytest.raises(StateMismatchError, match="random_split"):
             next(iter(resumed(loader_over(source, dataset={"on_change": "continue"}, lanes=2), state)))
     assert len(ids(resumed(loader_over(split(1), dataset=UNVERIFIED), state))) == 15
-    with pytest.warns(UserWarning, match="starts afresh"):
+    with pytest.warns(UserWarning, match="restarts"):
         assert len(ids(resumed(loader_over(split(1), dataset={"on_change": "restart"}), state))) == 20
 
 
@@ -170,7 +170,7 @@ def test_an_augmenting_generator_that_skips_one_more_row_is_refused():
     def make(blocked):
         return loader_over(generator_of(lambda: augmented(n for n in range(200) if n != blocked)))
 
-    with pytest.raises(StateMismatchError, match="generator gives other rows"):
+    with pytest.raises(StateMismatchError, match="generator yields other rows"):
         next(iter(resumed(make(70), advanced(make(None), 25).state_dict())))
 
 

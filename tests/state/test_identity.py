@@ -103,7 +103,7 @@ def test_one_stream_over_a_file_that_has_lost_rows_is_refused(mapped, tmp_path):
     state = advanced(make(), 10).state_dict()
     assert ids(resumed(make(), state))[0] == [43, 44, 45, 46]
     file.write_text("".join(file.read_text().splitlines(keepends=True)[20:]))
-    with pytest.raises(StateMismatchError, match="holds other data"):
+    with pytest.raises(StateMismatchError, match="contains other data"):
         list(resumed(make(), state))
 
 
@@ -117,7 +117,7 @@ def test_a_token_file_that_was_rewritten_after_its_start_is_refused(shuffle, tmp
     state = advanced(make(), 300).state_dict()
     tokens[19_000:20_000] += 1
     tokens.tofile(tmp_path / "a.bin")
-    with pytest.raises(StateMismatchError, match="holds other data"):
+    with pytest.raises(StateMismatchError, match="contains other data"):
         list(resumed(make(), state))
 
 

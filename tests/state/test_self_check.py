@@ -1,4 +1,4 @@
-"""A resume on other data, or from a damaged state, gives no batch."""
+"""A resume on other data, or from a damaged state, yields no batch."""
 
 import json
 import shutil
@@ -73,7 +73,7 @@ def test_the_same_bytes_resume_anywhere_and_another_language_does_not(tmp_path):
         assert ids(resumed(make(tmp_path / "mirror"), state)) == ids(loader)
         with pytest.raises(StateMismatchError, match="train-"):
             next(iter(resumed(make(f"{store.url}/de"), state)))
-        with pytest.warns(UserWarning, match="starts afresh"):
+        with pytest.warns(UserWarning, match="restarts"):
             assert ids(resumed(make(tmp_path / "de", on_change="restart"), state)) == ids(make(tmp_path / "de"))
 
 

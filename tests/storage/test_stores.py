@@ -233,7 +233,7 @@ for make in (tokens, lines):
     assert list(resumed) == rest
     publish(900, 20)
     assert list(running) == whole != list(loader())
-    with pytest.raises(StateMismatchError, match="owner/name/.* on the Hub holds other data"):
+    with pytest.raises(StateMismatchError, match="owner/name/.* on the Hub contains other data"):
         loader().load_state_dict(state)
 """
 

@@ -93,7 +93,7 @@ def test_a_source_shows_rows_that_an_exact_run_loses():
         assert_resumes_exactly(lambda: data.loader_over(source, 3, drop_last=True), source=source, cuts=1)
         rows, os.environ["SHARDS_ITSELF"] = list(source), "1"
         assert_resumes_exactly(lambda: data.loader_over(source), cuts=1)
-        with pytest.raises(AssertionError, match="gives 20 rows and the source 40: 20 rows lost"):
+        with pytest.raises(AssertionError, match="yields 20 rows and the source 40: 20 rows lost"):
             assert_resumes_exactly(lambda: data.loader_over(source), source=rows)
 
     assert run_ranks(2, work) == [None, None]

@@ -83,7 +83,7 @@ def test_misuse_is_refused():
         build([], max_num_documents=4, method="fit")
     with pytest.raises(ResumableError, match="Leave out your pack"):
         build(pack([{"input_ids": [1]}], 4))
-    with pytest.raises(ResumableError, match="gave no batch"):
+    with pytest.raises(ResumableError, match="yielded no batch"):
         next(iter(build([{"input_ids": []}])))
 
 

@@ -121,7 +121,7 @@ def test_a_stock_checkpoint_is_adopted_only_at_an_epochs_end(sized, tmp_path):
             train(tmp_path, checkpoint=within, **options)
         with warnings.catch_warnings(record=True, action="always") as caught:
             again, _ = train(tmp_path, ResumableDataset(COUNTED, on_change="restart"), within, **options)
-        assert sum("starts afresh" in str(each.message) for each in caught) == 1
+        assert sum("restarts" in str(each.message) for each in caught) == 1
         assert rows_in(again) == rows_in(ours[4:8])
         adopted, _ = train(tmp_path, checkpoint=tmp_path / "epochs" / "checkpoint-4", save_strategy="epoch", **options)
         assert adopted == ours[4:]

@@ -121,9 +121,9 @@ def test_a_list_column_that_is_not_packed_is_dropped(wrap):
     [
         ({"text": "words"}, "Column 'input_ids' is missing"),
         ({"input_ids": None}, "Column 'input_ids' is null"),
-        ({"input_ids": "words"}, "Column 'input_ids' holds a str.*Tokenize"),
-        ({"input_ids": [1.5]}, "Column 'input_ids' holds values of type float"),
-        ({"input_ids": [1, None]}, "Column 'input_ids' holds null tokens"),
+        ({"input_ids": "words"}, "Column 'input_ids' contains a str.*Tokenize"),
+        ({"input_ids": [1.5]}, "Column 'input_ids' contains values of type float"),
+        ({"input_ids": [1, None]}, "Column 'input_ids' contains null tokens"),
         ({"input_ids": [1, 2], "labels": [1]}, "unequal lengths: 'labels' has 1 values and 'input_ids' has 2"),
     ],
 )
@@ -137,7 +137,7 @@ def test_bad_input_is_named_and_can_be_skipped(bad, named):
 
 
 def test_bad_arrow_columns_are_named():
-    for rows, named in (([[1], [2, None]], "null tokens"), ([[1], None], "is null"), (["a", "b"], "holds a str")):
+    for rows, named in (([[1], [2, None]], "null tokens"), ([[1], None], "is null"), (["a", "b"], "contains a str")):
         with pytest.raises(ResumableError, match=f"{named}.*of shard 'part 0'"):
             list(loader_over(pack(streamed([{"input_ids": each} for each in rows], 1), 4)))
     uneven = [{"input_ids": [1, 2], "mask": [1] * size} for size in (2, 2, 3)]

@@ -44,7 +44,7 @@ def group_of(group: Any) -> DataParallelGroup:
     group = group.get_group() if hasattr(group, "get_group") else group
     if not isinstance(group, dist.ProcessGroup):
         raise OptionError(
-            f"group must be a process group that holds this rank, such as mesh['dp'].get_group(), not {group!r}."
+            f"group must be a process group that contains this rank, such as mesh['dp'].get_group(), not {group!r}."
         )
     members = tuple(dist.get_process_group_ranks(group))
     return DataParallelGroup(members.index(dist.get_rank()), len(members), members)

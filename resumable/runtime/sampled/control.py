@@ -200,7 +200,7 @@ class SampledControl(TorchControl):
         if (kind := position.layout.value.settings.source) != self.runtime.own_layout.settings.source:
             raise StateMismatchError(
                 f"The state is of a ResumableDataset that was read without a sampler ({kind}). Build the loader as it "
-                'was, or wrap the dataset with on_change="restart" to start the data afresh.'
+                'was, or wrap the dataset with on_change="restart" to restart the data.'
             )
         is_others = saved.lone_reader and saved.lone_reader[0] != whole_job().rank
         if not position.cursors or is_others or not self.runtime.verifies:

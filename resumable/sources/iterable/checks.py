@@ -51,7 +51,7 @@ def require_same_rows(saved: LastRows | None, rows: list[Any], is_complete: bool
         raise OtherRowsError(
             f"{cause} A resume would lose some rows and repeat others.",
             "Seed its own RNGs from the epoch, or save them with state_dict and load_state_dict. Or wrap it in a "
-            f'ResumableDataset with on_change="restart", which starts the epoch afresh. {WAY_THROUGH}',
+            f'ResumableDataset with on_change="restart", which restarts the epoch. {WAY_THROUGH}',
         )
     return diagnostics.warn(f"{cause} The resume continues by counting rows.")
 

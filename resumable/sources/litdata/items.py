@@ -83,7 +83,7 @@ def random_access(loader: Any, load: Load, path: str) -> Load:
         return waiting.pop(row)
 
     if not header and offsets is not None and len(offsets) - 1 != (stated := loader._chunks[0]["chunk_size"]):
-        raise ValueError(f"it holds {len(offsets) - 1} items, and the index says {stated}")
+        raise ValueError(f"it contains {len(offsets) - 1} items, and the index says {stated}")
     if header:
         return from_frame
     if item_loader.open_arrow_footer_reader(view):

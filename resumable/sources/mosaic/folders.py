@@ -54,7 +54,7 @@ def read_index(
         if is_transient(error) or is_refusal(error):
             raise
         raise UnsupportedSourceError(
-            f"{folder.path} has no readable MDS index ({error!r}). Pass the folder that holds MDSWriter's index.json."
+            f"{folder.path} has no readable MDS index ({error!r}). Pass the folder with MDSWriter's index.json."
         ) from error
     for shard in shards:
         shard.validate(allow_unsafe_types)

@@ -186,7 +186,7 @@ class _OpenShard:
         self._descriptor = os.open(path, os.O_RDONLY)
         self._decode = reader.decode_sample
         if (samples := int.from_bytes(self._bytes(0, 4), "little")) != reader.samples:
-            raise ValueError(f"it holds {samples} samples, and the index says {reader.samples}")
+            raise ValueError(f"it contains {samples} samples, and the index says {reader.samples}")
         self._offsets = np.frombuffer(self._bytes(4, 4 * (reader.samples + 2)), np.uint32).tolist()
 
     def __del__(self) -> None:

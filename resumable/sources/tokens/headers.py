@@ -23,7 +23,7 @@ _LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by their magic number: GPT-2
 _UNPACK = "is compressed with {}. Unpack it first."
 # The error message for a file that begins with these bytes.
 _OTHER_FORMATS = {
-    MEGATRON_MAGIC: "is Megatron's index, and holds no tokens. Pass the .bin file beside it.",
+    MEGATRON_MAGIC: "is Megatron's index, and contains no tokens. Pass the .bin file beside it.",
     b"\x1f\x8b\x08": _UNPACK.format("gzip"),
     b"\x28\xb5\x2f\xfd": _UNPACK.format("zstd"),
     b"\xfd7zXZ\0": _UNPACK.format("xz"),
@@ -84,7 +84,7 @@ def _type_of_tokens(url: str, size: int, statements: list[Stated], dtype: np.dty
         raise OptionError(f'{url} has no header that gives the type of its tokens. Pass it, as in dtype="uint16".')
     if token_type.kind not in "iu":
         raise UnsupportedSourceError(
-            f"{url} holds values of type {token_type}, which are no tokens. Save them as integers."
+            f"{url} contains values of type {token_type}, which are no tokens. Save them as integers."
         )
     if stated and dtype is not None and token_type.newbyteorder("=") != dtype.newbyteorder("="):
         raise OptionError(

@@ -102,7 +102,7 @@ def token_files(paths: Paths, length: int, dtype: Any, shuffle: bool, seed: int 
     files = inspected(paths, kind)
     source = TokenFiles(files, length, shuffle, seed)
     if not any(file.tokens >= length for file in files):
-        raise OptionError(f"No file holds as many as length={length} tokens. Choose a smaller length.")
+        raise OptionError(f"No file contains as many as length={length} tokens. Choose a smaller length.")
     if source.tokens_left:
         diagnostics.log(f"open_tokens leaves out {source.tokens_left} tokens at the ends of {len(files)} file(s).")
     return source

@@ -175,7 +175,7 @@ class MixtureStream(Stream):
         if any(member.count(0, 1) is None for member in self._plan.plans.values()):
             diagnostics.warn(
                 'A mixture with until="first" ends in each lane when that lane\'s share of a source does, so with '
-                "uneven shards no source may have been given whole. Only a ResumableDataLoader can agree on the end, "
+                "uneven shards no source may have been fully read. Only a ResumableDataLoader can agree on the end, "
                 'and only where it is the epoch\'s end. Use that, or until="all", or one lane.'
             )
 

@@ -65,9 +65,9 @@ def _tokens(row: Any, column: str) -> np.ndarray:
     if tokens is not None and (tokens.dtype.kind in "iu" or not len(tokens)):
         return tokens
     if tokens is not None and any(token is None or token != token for token in tokens.tolist()):
-        raise InvalidRowError(f"Column {column!r} holds null tokens. Filter such rows out, or fill them in a map.")
+        raise InvalidRowError(f"Column {column!r} contains null tokens. Filter such rows out, or fill them in a map.")
     held = f"a {type(value).__name__}" if tokens is None else f"values of type {tokens.dtype}"
-    raise InvalidRowError(f"Column {column!r} holds {held}, not a flat list of token ids. Tokenize it in a map.")
+    raise InvalidRowError(f"Column {column!r} contains {held}, not a flat list of token ids. Tokenize it in a map.")
 
 
 def _places_of(arrays: dict[int, _Arrays]) -> np.ndarray:
@@ -223,11 +223,13 @@ class DocumentReader:
                         f"has {len(tokens)}. Give it one for each token, or remove it."
                     )
                 if others[name].dtype.kind not in "biuf":
-                    raise InvalidRowError(f"Column {name!r} holds nulls or no numbers. Fill it in a map, or remove it.")
+                    raise InvalidRowError(
+                        f"Column {name!r} contains nulls or no numbers. Fill it in a map, or remove it."
+                    )
             for name, dtype in zip(self.columns or (), self.types or (), strict=True):
                 if dtype != "float32" and (others[name].astype(dtype) != others[name]).any():
                     raise InvalidRowError(
-                        f"Column {name!r} is packed as {dtype}, which its first documents held, and this one's values "
+                        f"Column {name!r} is packed as {dtype}, which its first documents had, and this one's values "
                         "do not fit that. Give the column one type in every row and source."
                     )
             checked[place] = tokens, {name: others[name] for name in names}, kept

@@ -53,7 +53,7 @@ class DroppedColumns:
         if not self._found[name]:
             diagnostics.log_once(f"pack drops the column {name!r}, which has no number for each token. {keep}.")
             return
-        message = f"pack would drop the column {name!r}, which holds images, audio or arrays. {keep}, or remove it."
+        message = f"pack would drop the column {name!r}, which contains images, audio or arrays. {keep}, or remove it."
         if self._is_start:
             checks.refuse_doubtful(message, self._context)
         else:

@@ -38,8 +38,8 @@ def found_other_rows(context: Context) -> None:
     if context.verifies:
         raise OtherRowsError
     diagnostics.warn(
-        "A filter, a batched map or a generator gives other rows at the saved position than when the state was "
-        "saved. The rows are not verified, so the resume goes on by counting them. Up to one buffer of them in each "
+        "A filter, a batched map or a generator yields other rows at the saved position than when the state was "
+        "saved. The rows are not verified, so the resume continues by counting them. Up to one buffer of them in each "
         "lane may be repeated or lost, once."
     )
 

@@ -87,7 +87,7 @@ def _column_advice(rows: list[Any]) -> str:
                 f"Column {name!r} has values of a kind, or of unequal lengths, that cannot be stacked. Convert or pad "
                 "them in a map, remove the column, or pass a collate_fn."
             )
-    return "Give rows that default_collate can stack, or pass a collate_fn."
+    return "Yield rows that default_collate can stack, or pass a collate_fn."
 
 
 def _alike(rows: list[Any]) -> list[Any]:

@@ -69,18 +69,20 @@ def _measure(cost: Cost, counts_text: bool, context: Context, rows: Rows) -> tup
 def _column_cost(value: Any, column: str, counts_text: bool, context: Context) -> float:
     dimensions = getattr(value, "ndim", None)
     if isinstance(value, Real) or dimensions == 0:
-        return _checked_number(value, f"Column {column!r} holds")
+        return _checked_number(value, f"Column {column!r} contains")
     if not isinstance(value, Sized) or (isinstance(value, str) and not counts_text):
-        raise InvalidRowError(f"Column {column!r} holds a {type(value).__name__}, not tokens. Tokenize it in a map.")
+        raise InvalidRowError(f"Column {column!r} contains a {type(value).__name__}, not tokens. Tokenize it in a map.")
     is_nested = isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple | np.ndarray)
     if is_nested or (dimensions or 1) > 1:
         checks.refuse_doubtful(
-            f"Column {column!r} holds arrays of several dimensions, of which the first may be their channels. Say "
+            f"Column {column!r} contains arrays of several dimensions, of which the first may be their channels. Say "
             "what a row costs with a function: cost= in batch_by_length, or by= in mix.",
             context,
         )
     elif isinstance(value, Mapping):
-        raise InvalidRowError(f"Column {column!r} holds a dict. Say what a row costs with a function, as cost= or by=.")
+        raise InvalidRowError(
+            f"Column {column!r} contains a dict. Say what a row costs with a function, as cost= or by=."
+        )
     return len(value)
 
 

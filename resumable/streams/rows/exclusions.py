@@ -158,7 +158,7 @@ def flattened(exclude: Any) -> Iterator[Origin]:
         for item in exclude:
             yield from flattened(item)
     else:
-        raise OptionError(f"exclude= takes Origins, as loader.origins() gives them, and not {exclude!r:.60}.")
+        raise OptionError(f"exclude= takes Origins, as loader.origins() returns them, and not {exclude!r:.60}.")
 
 
 def _as_origin(value: Any) -> Origin | None:

@@ -65,7 +65,7 @@ def require_same_fields(
         warn_of_accepted_edit("a generator", evidence)
     else:
         raise OtherRowsError(
-            f"A generator gives other rows at the saved position than when the state was saved, and no field agrees: "
+            f"A generator yields other rows at the saved position than when the state was saved, and no field agrees: "
             f"{evidence}. A resume would lose some rows and repeat others.",
             f"Restore the generator and its data, and make its order fixed. {EDIT_REMEDY} {WAY_THROUGH}",
         )

@@ -34,7 +34,7 @@ def encode(held: object) -> bytes:
         rows = (row for data in encoder.latest if isinstance(data, list) for row in data)
         column = next(name for row in rows for name, value in row.items() if not _can_store(value))
         raise ResumableError(
-            f'snapshot="rows" cannot store column {column!r}: it holds a {refused}, which is not plain data, '
+            f'snapshot="rows" cannot store column {column!r}: it contains a {refused}, which is not plain data, '
             'an array or a tensor. Make that value after the shuffle, or use snapshot="positions".'
         ) from None
     return buffer.getvalue()

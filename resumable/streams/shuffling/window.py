@@ -75,7 +75,7 @@ class _WindowStream(Stream):
         self._plan = plan
         self._context = context
         self._size = context.reading.buffer() if plan.derives_size else plan.size
-        require(at.given <= self._size, "the rows given from a window")
+        require(at.given <= self._size, "the rows yielded from a window")
         self._number = at.number
         self._given = at.given
         self._start = at.start

@@ -184,7 +184,7 @@ class _StatefulStream(Stream):
                 return
         if len(digests) == 1:
             raise StateMismatchError(
-                f"The stateful stage {self._name} gives other rows once it is restored from its state_dict(), so a "
+                f"The stateful stage {self._name} yields other rows once it is restored from its state_dict(), so a "
                 "resume would lose some rows and repeat others. Save all that it remembers, and keep rows in a list or "
                 "a dict: a restored set has another order. If its rows differ on purpose, pass verify=False."
             )
@@ -246,8 +246,8 @@ class _StatefulStream(Stream):
             encoded = snapshot.encode_value(stage.state_dict())
         except NotPlainError as error:
             raise ResumableError(
-                f"The state of the stateful stage {self._name} holds a {error}, which is not plain data. Return only "
-                "numbers, strings, bytes, lists, tuples, sets, dicts, arrays and tensors from its state_dict()."
+                f"The state of the stateful stage {self._name} contains a {error}, which is not plain data. Return "
+                "only numbers, strings, bytes, lists, tuples, sets, dicts, arrays and tensors from its state_dict()."
             ) from None
         if len(encoded) > LARGEST_STATE:
             raise ResumableError(

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.hub import hub
 from benchmarks.measuring import alone, verdict
 from benchmarks.store import serving
 from resumable import ResumableDataLoader, ResumableDataset
-from tests.support.hub import hub
 
 FEATURES = datasets.Features(id=datasets.Value("int64"), text=datasets.Value("binary"))
 ON_HUB = """

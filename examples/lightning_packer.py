@@ -62,4 +62,4 @@ if __name__ == "__main__":
     saver = ModelCheckpoint("packer", every_n_train_steps=10, save_last=True)
     trainer = L.Trainer(accelerator="cpu", devices=2, max_epochs=1, callbacks=[saver], enable_progress_bar=False)
     trainer.fit(model, Text(), ckpt_path="last")
-    print("weights:", model.layers[2].bias[:4].tolist())
+    print(f"weights: {model.layers[2].bias[:4].tolist()}")

@@ -60,4 +60,4 @@ if __name__ == "__main__":
     saver = ModelCheckpoint("classifier", every_n_train_steps=10, save_last=True)
     trainer = L.Trainer(accelerator="cpu", devices=2, max_epochs=2, callbacks=[saver], enable_progress_bar=False)
     trainer.fit(model, Images(), ckpt_path="last")
-    print("weights:", model.layer.weight[0, :4].tolist())
+    print(f"weights: {model.layer.weight[0, :4].tolist()}")

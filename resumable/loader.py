@@ -101,13 +101,17 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         object.__setattr__(self, "dataset", dataset)
         self.last_step: LastStep = last_step or ("drop" if self.drop_last else "pad")
         self._has_chosen_last_step = last_step is not None
+        self.lanes = lanes
+        self.sync_timeout = sync_timeout
+        self.seed_steps = bool(seed_steps)
+        self.auto_ack = bool(auto_ack)
         self._was_measured = False
         self._wrapped = reading.wrapped
         options = LoaderOptions(
             lanes=lanes,
             sync_timeout=sync_timeout,
-            seed_steps=bool(seed_steps),
-            auto_ack=bool(auto_ack),
+            seed_steps=self.seed_steps,
+            auto_ack=self.auto_ack,
             batch_size=self.batch_size,
             num_workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
@@ -118,39 +122,16 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self._control = reading.control(runtime_of(reading.wrapped), options)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning and Fabric rebuild a loader from its `__dict__`, so the options cannot be properties.
+        is_built = hasattr(self, "_control")
+        if is_built and name in ("lanes", "sync_timeout"):
+            raise AttributeError(f"{name} cannot be set on an existing loader. Pass it to the constructor.")
         if name == "last_step":
             require_choice("last_step", value, "pad", "drop", "uneven")
             self._has_chosen_last_step = True
         super().__setattr__(name, value)
-        # Lightning and Fabric look for torch's options in `__dict__`, so those cannot be properties.
-        if name in ("num_workers", "prefetch_factor", "generator") and hasattr(self, "_control"):
+        if is_built and name in ("seed_steps", "auto_ack", "num_workers", "prefetch_factor", "generator"):
             self._control.set_option(name, value)
-
-    @property
-    def lanes(self) -> int | None:
-        """The `lanes` argument. It cannot be set later."""
-        return self._control.options.lanes
-
-    @property
-    def sync_timeout(self) -> float:
-        """The `sync_timeout` argument. It cannot be set later."""
-        return self._control.options.sync_timeout
-
-    @property
-    def auto_ack(self) -> bool:
-        return self._control.options.auto_ack
-
-    @auto_ack.setter
-    def auto_ack(self, value: bool) -> None:
-        self._control.set_option("auto_ack", bool(value))
-
-    @property
-    def seed_steps(self) -> bool:
-        return self._control.options.seed_steps
-
-    @seed_steps.setter
-    def seed_steps(self, value: bool) -> None:
-        self._control.set_option("seed_steps", bool(value))
 
     @property
     def epoch(self) -> int:
@@ -363,14 +344,11 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self._control.return_to_waiting_batches()
         if not is_wrapped(self) and not self._control.is_saved_by_trainer:
             self._control.leave_unfinished_pass()
-        options = self._worker_options()
+        options = worker_options(self)
         options["pin_memory"] = pins = self.pin_memory and can_pin()
         options["timeout"] = self._batching().timeout
         self._control.start(PassSettings(self._batching(), last_step, options))
         return Batches(self._control, pins)
-
-    def _worker_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in WORKER_OPTIONS}
 
     def _epoch_of_next_pass(self) -> int:
         return self.epoch + (not is_wrapped(self) and self._control.has_unfinished_pass())
@@ -387,7 +365,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         job = partial(estimate, spec, start, shape, steps, most_footers)
         if spec.plan.count(0, 1) is not None:  # no row has to be read
             return job()
-        return run_jobs(spec.datasets, self._worker_options(), [job])[0]
+        return run_jobs(spec.datasets, worker_options(self), [job])[0]
 
     def _state(self) -> State:
         return self._control.state(self._control.current_position())
@@ -411,3 +389,34 @@ def epoch_to_estimate(
     loader: ResumableDataLoader, epoch: int | None = None
 ) -> tuple[PipelineSpec, Position, StepShape]:
     return loader._control.epoch_to_estimate(loader._batching(), loader.last_step, epoch)
+
+
+def replace_dataset(loader: ResumableDataLoader, dataset: ResumableDataset) -> None:
+    """Make the loader read another wrapper of the same source. `loader.dataset` stays what the user passed."""
+    loader._wrapped = dataset
+    loader._control.replace_dataset(runtime_of(dataset))
+
+
+def has_chosen_last_step(loader: ResumableDataLoader) -> bool:
+    """Whether the user has set `last_step`."""
+    return loader._has_chosen_last_step
+
+
+def was_measured(loader: ResumableDataLoader) -> bool:
+    """Whether `len(loader)` has been called."""
+    return loader._was_measured
+
+
+def worker_options(loader: ResumableDataLoader) -> dict[str, Any]:
+    """Return the `DataLoader` arguments that configure the loader's workers."""
+    return {name: getattr(loader, name) for name in WORKER_OPTIONS}
+
+
+def estimate_epoch(loader: ResumableDataLoader, epoch: int) -> Estimate:
+    """Estimate a whole epoch, whatever the loader's position is."""
+    return loader._estimate(epoch, None)
+
+
+def iterate(loader: ResumableDataLoader, last_step: LastStep) -> Batches:
+    """Start a pass with another `last_step` than the loader's own."""
+    return loader._iterate(last_step)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.hub import hub
+from benchmarks.hub import hub
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]

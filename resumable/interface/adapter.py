@@ -1,12 +1,20 @@
-"""Implements `StackLoader` over the private parts of a `ResumableDataLoader`."""
+"""Implements `StackLoader` over the `LoaderControl` of a `ResumableDataLoader`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from resumable.dataset import ResumableDataset, runtime_of
+from resumable.dataset import ResumableDataset
 from resumable.formats.reading import parse_state
 from resumable.interface.protocol import LoaderInfo, StackLoader, StackPosition, StackSettings
-from resumable.loader import ResumableDataLoader, control_of, wrapped_dataset
+from resumable.loader import (
+    ResumableDataLoader,
+    control_of,
+    estimate_epoch,
+    has_chosen_last_step,
+    replace_dataset,
+    was_measured,
+    wrapped_dataset,
+)
 from resumable.runtime.class_control import ClassControl
 from resumable.runtime.estimate import Estimate
 from resumable.runtime.torch_control import TorchControl
@@ -46,8 +54,7 @@ class _Adapter(StackLoader):
         position = self._control.current_position()
         if isinstance(self._control, TorchControl) or position.cursors or position.layout.value.seed is not None:
             return
-        self._loader._wrapped = shuffle(wrapped_dataset(self._loader))
-        self._control.replace_dataset(runtime_of(self._loader._wrapped))
+        replace_dataset(self._loader, shuffle(wrapped_dataset(self._loader)))
 
     def info(self) -> LoaderInfo:
         control = self._control
@@ -57,8 +64,8 @@ class _Adapter(StackLoader):
             restarts_on_change=control.runtime.on_change == "restart",
             may_be_endless=control.maybe_endless,
             is_stateful_class=self._is_stateful_class,
-            has_chosen_last_step=self._loader._has_chosen_last_step,
-            was_measured=self._loader._was_measured,
+            has_chosen_last_step=has_chosen_last_step(self._loader),
+            was_measured=was_measured(self._loader),
             is_holding=control.acknowledgements.oldest is not None,
             rows_by_rank=control.last.rows if control.last else [],
             rank_rows=control.own_rows,
@@ -116,7 +123,7 @@ class _Adapter(StackLoader):
     def estimate(self, epoch: int | None = None) -> Estimate:
         if epoch is None:
             return self._control.once_for_the_job(self._loader.estimate)
-        return self._loader._estimate(epoch, None)
+        return estimate_epoch(self._loader, epoch)
 
     def steps_left(self) -> int:
         return self._control.steps_left(self._loader.drop_last, self._loader.last_step)

@@ -9,7 +9,7 @@ import torch
 
 from resumable.dataset import undivided
 from resumable.errors import ResumableError
-from resumable.loader import ResumableDataLoader, control_of
+from resumable.loader import ResumableDataLoader, control_of, has_chosen_last_step, iterate, worker_options
 from resumable.order.steps import LastStep
 from resumable.runtime.epoch_pass import Step
 from resumable.streams.rows.origins import BatchOrigins
@@ -22,7 +22,7 @@ class EvaluationLoader:
         self.loader = loader
         self._predicts = predicts
         # Predictions are not reduced, so the ranks may take different numbers of steps.
-        self.last_step: LastStep = "uneven" if predicts and not loader._has_chosen_last_step else loader.last_step
+        self.last_step: LastStep = "uneven" if predicts and not has_chosen_last_step(loader) else loader.last_step
         self._fetched: deque[Step | None] = deque()  # the steps that the stack has fetched and not yet run
 
     def __getattr__(self, name: str) -> Any:
@@ -39,7 +39,7 @@ class EvaluationLoader:
         loader = self.loader
         control = control_of(loader)
         control.set_epoch(0)
-        batches = loader._iterate(self.last_step)
+        batches = iterate(loader, self.last_step)
         if self.last_step == "uneven" and not self._predicts and batches.has_next() and not control.has_whole_step():
             raise ResumableError(
                 'With last_step="uneven", some rank gets no batch of this loader, and would not take part when the '
@@ -69,11 +69,12 @@ class EvaluationLoader:
 
 def _one_row_batch(loader: ResumableDataLoader) -> tuple[Any, BatchOrigins | None]:
     """Return a batch of the dataset's first row and its origins. No other rank is involved."""
-    options = loader._worker_options()
+    options = worker_options(loader)
     options |= {"num_workers": min(1, loader.num_workers), "persistent_workers": False, "generator": torch.Generator()}
     alone = ResumableDataLoader(undivided(loader.dataset), 1, collate_fn=loader.collate_fn, **options)
-    alone._control.attach_to_trainer()
-    with closing(alone._control):
+    control = control_of(alone)
+    control.attach_to_trainer()
+    with closing(control):
         batch = next(iter(alone))
-    assert alone._control.last
-    return batch, alone._control.last.origins
+    assert control.last
+    return batch, control.last.origins

@@ -9,7 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from resumable.errors import OptionError
 from resumable.formats.reading import parse_state
 from resumable.formats.rules import CURRENT, Rules, rules_of
-from resumable.loader import ResumableDataLoader
+from resumable.loader import ResumableDataLoader, has_chosen_last_step
 from resumable.runtime.sampled.control import SampledControl
 from resumable.runtime.workers.pool import WORKER_OPTIONS
 from resumable.sources import is_stream
@@ -38,7 +38,7 @@ def as_resumable(loader: Any, **changes: Any) -> ResumableDataLoader:
     arguments = {name: getattr(loader, name) for name in names}
     if isinstance(loader, ResumableDataLoader):
         arguments |= {name: getattr(loader, name) for name in ("lanes", "sync_timeout", "seed_steps", "auto_ack")}
-        arguments["last_step"] = loader.last_step if loader._has_chosen_last_step else None
+        arguments["last_step"] = loader.last_step if has_chosen_last_step(loader) else None
     return ResumableDataLoader(**arguments | changes)
 
 

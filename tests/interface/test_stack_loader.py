@@ -72,7 +72,7 @@ def test_reading_properties_moves_nothing(owner):
     next(iter(loader))
     before = loader._control._position
     (loader.dataset if owner == "wrapper" else source).set_epoch(3)
-    assert (loader.epoch, loader.step, loader.source_names) == (3, 0, [])
+    assert (loader.epoch, loader.step, loader.source_names) == (3, 0, ["dataset"])
     control.info()
     assert loader._control._position is before
     assert (control.position().epoch, loader.epoch, loader.step) == (3, 3, 0)

@@ -54,3 +54,17 @@ def test_a_sharded_save_of_the_loader_is_refused_with_a_recipe_that_works(tmp_pa
         assert data.ids(fresh) == data.ids(batches)
 
     run_ranks(2, work)
+
+
+def test_options_survive_the_rebuild_that_adds_a_distributed_sampler():
+    options = {"seed_steps": True, "auto_ack": False, "sync_timeout": 77, "last_step": "drop"}
+
+    def work(_):
+        fabric = lightning.Fabric(accelerator="cpu", **ddp(2))
+        fabric.launch()
+        loader = fabric.setup_dataloaders(ResumableDataLoader(list(range(20)), 2, shuffle=True, **options))
+        next(iter(loader))
+        loader.ack()
+        return type(loader.sampler).__name__, {name: getattr(loader, name) for name in options}
+
+    assert run_ranks(2, work) == [("DistributedSampler", options)] * 2

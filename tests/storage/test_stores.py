@@ -27,11 +27,11 @@ from fsspec.asyn import AsyncFileSystem
 from packaging.requirements import Requirement
 
 from benchmarks import store
+from benchmarks.hub import hub
 from resumable import ResumableError, mix, open_tokens
 from resumable.storage.retry import is_transient
 from tests.support import data, servers
 from tests.support.data import advanced, flat, ids, loader_over
-from tests.support.hub import hub
 from tests.support.pages import ROOT
 from tests.support.ranks import run_ranks
 

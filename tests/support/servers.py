@@ -4,8 +4,9 @@ import http.server
 import re
 import socket
 import struct
-import threading
 from contextlib import contextmanager
+
+from benchmarks.loopback import serving
 
 
 @contextmanager
@@ -40,16 +41,3 @@ def flaky_http(folder):
     with serving(Handler) as server:
         server.fault = lambda: None
         yield server
-
-
-@contextmanager
-def serving(handler):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
-    server.handle_error = lambda *_: None  # clients and faults reset connections
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    try:
-        yield server
-    finally:
-        server.shutdown()
-        server.server_close()

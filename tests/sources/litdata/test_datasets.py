@@ -19,6 +19,7 @@ from litdata.utilities.encryption import FernetEncryption
 from PIL import Image
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from benchmarks.hub import hub
 from benchmarks.store import serving
 from resumable import ResumableDataset, ResumableError
 from resumable.sources.litdata.items import TESTED_RELEASES
@@ -26,7 +27,6 @@ from resumable.testing import assert_resumes_exactly
 from tests.support import data
 from tests.support.chunks import contents, write_litdata
 from tests.support.data import advanced, bag, exactly, flat, ids, loader_over, resumed
-from tests.support.hub import hub
 from tests.support.ranks import run_ranks
 from tests.support.training import ddp
 

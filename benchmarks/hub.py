@@ -7,7 +7,7 @@ import re
 from contextlib import contextmanager
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from tests.support.servers import serving
+from benchmarks.loopback import serving
 
 
 @contextmanager

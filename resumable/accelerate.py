@@ -92,7 +92,7 @@ def _data_seed(accelerator: Any) -> int:
 
 
 def split_batches(accelerator: Any, loader: ResumableDataLoader) -> None:
-    """With `split_batches=True`, the loader's batch size is that of all ranks together."""
+    """Apply `split_batches=True`, under which the loader's batch size is that of all ranks together."""
     stack_loader(loader).configure(StackSettings(splits_batches=accelerator.split_batches))
 
 

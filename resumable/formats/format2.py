@@ -83,7 +83,7 @@ def _filled(record: Any, defaults: list[Any]) -> list[Any]:
 
 
 def _settings(flat: dict[str, Any], suffix: str = "") -> list[Any]:
-    """The settings whose keys end in `suffix`."""
+    """Return the settings whose keys end in `suffix`."""
     settings = {name: flat.get(name + suffix) for name in _SETTINGS}
     if (source := settings["source"]) is not None:
         size, *others = source.replace(",", "").split(" ")

@@ -95,7 +95,7 @@ def rules_of(layout: Layout) -> Rules:
 
 
 def order_id(layout: Layout) -> int:
-    """A number above 0 that identifies the order rules that a run keeps from its format.
+    """Return a number above 0 that identifies the order rules that a run keeps from its format.
 
     Format 3 began to stagger the lanes of a mixture. An earlier run does so too from its next change on, so this is not
     one of its `Rules`.

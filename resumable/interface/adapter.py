@@ -50,7 +50,7 @@ class _Adapter(StackLoader):
                 control.agree_on_seeds()
 
     def _add_shuffle(self, shuffle: Callable[[ResumableDataset], ResumableDataset]) -> None:
-        """A sampler, the user's own class and a run that has begun all keep their order."""
+        """Add a stack's default shuffle. A sampler, a user's class and a run that has begun keep their order."""
         position = self._control.current_position()
         if isinstance(self._control, TorchControl) or position.cursors or position.layout.value.seed is not None:
             return

@@ -52,7 +52,7 @@ class Division(NamedTuple):
     def share(
         self, units: Sequence[Unit], first_units: Sequence[Unit], size: int, rank: int, ranks: int, drop_last: bool
     ) -> Sequence[Unit]:
-        """One rank's part of a step's units."""
+        """Return one rank's part of a step's units."""
         if len(units) < size * ranks:
             wanted = self.last_step_size(len(units), size, ranks, drop_last)
             units = [*units, *islice(cycle(first_units), max(0, wanted - len(units)))][:wanted]

@@ -6,10 +6,10 @@ WEIGHT_STEPS = 10**9
 
 
 def next_picks(weights: Sequence[int], picked: Sequence[int], count: int) -> list[int]:
-    """The next `count` sources, after each has been picked `picked[source]` times.
+    """Return the next `count` sources, after each has been picked `picked[source]` times.
 
-    This is the quota method of apportionment: after every pick, each source is less than one row from
-    its exact share. Of the sources that are not ahead, it takes the one whose next row is due first.
+    This is the quota method of apportionment: after every pick, each source is less than one row from its exact share.
+    Of the sources that are not ahead, it takes the one whose next row is due first.
     """
     counts = list(picked)
     total = sum(picked)

@@ -57,11 +57,11 @@ class Recipe(NamedTuple):
         return {name: weight + middle * (after[name] - weight) for name, weight in before.items()}, end
 
     def points_passed(self, position: float) -> int:
-        """How many of the `later` points lie at or before this position."""
+        """Return how many of the `later` points lie at or before this position."""
         return bisect_right(self.later, position, key=itemgetter(0))
 
     def coming(self, position: float) -> Iterator[Weights]:
-        """The weights of the points after this position."""
+        """Return the weights of the points after this position."""
         return (self.later[place][1] for place in range(self.points_passed(position), len(self.later)))
 
 

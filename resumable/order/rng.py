@@ -24,7 +24,7 @@ def permutation(size: int, key: Key) -> np.ndarray:
 
 
 def digest(value: object) -> str:
-    """A short, stable fingerprint of plain data."""
+    """Return a short, stable fingerprint of plain data."""
     return hashlib.blake2b(json.dumps(value, sort_keys=True, default=int).encode(), digest_size=6).hexdigest()
 
 

@@ -32,7 +32,7 @@ def rotated(piece: Piece, turn: int) -> Piece:
 
 
 def half_of(piece: Piece, rows: int = 0, group_starts: Sequence[int] = ()) -> Piece:
-    """The tail or the head of a piece whose bounds are known.
+    """Return the tail or the head of a piece whose bounds are known.
 
     For strides, `rows` are the shard's, counted at least as far as past `turn`.
     """

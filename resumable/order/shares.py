@@ -70,7 +70,7 @@ class ShareTree:
             self._decide(node)
 
     def _sums(self, values: Sequence[float], weights: Sequence[float]) -> list[float]:
-        """For every node, the sum over the sources beneath it that have any weight."""
+        """Return, for every node, the sum over the sources beneath it that have any weight."""
         size = self._first_leaf
         sums = [*[0] * size, *(value if weight else 0 for value, weight in zip(values, weights, strict=True))]
         sums += [0] * (2 * size - len(sums))

@@ -48,7 +48,7 @@ class LaneBatch:
 
 
 def rank_of(lane: int, world_size: int) -> int:
-    """The rank that hosts a lane."""
+    """Return the rank that hosts a lane."""
     return lane % world_size
 
 
@@ -71,7 +71,7 @@ def assign_batches(lanes: Sequence[int], world_size: int, pad: bool) -> list[int
 
 
 def count_steps(batches: Sequence[int], world_size: int, rank: int, last_step: LastStep) -> int:
-    """The steps that a rank takes in an epoch whose lanes have these numbers of batches."""
+    """Return the steps that a rank takes in an epoch whose lanes have these numbers of batches."""
     steps, rest = divmod(sum(batches), world_size)
     if not rest or last_step == "drop":
         return steps

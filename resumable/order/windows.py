@@ -20,11 +20,11 @@ class Shuffle(NamedTuple):
     strict: bool  # whether the user chose `open_shards`
 
     def width(self, pieces: int, shard_rows: int, seekable: bool) -> int:
-        """How many of a lane's pieces to open at once: unless strict, up to twice `open_shards`.
+        """Return how many of a lane's pieces to open at once: unless strict, up to twice `open_shards`.
 
-        A window keeps no row for the next one, so shards that end within a few windows would mix too little.
-        The extra shards contain about two buffers of rows in all. A few more may be added, where those would else
-        be read alone at the end. `shard_rows` is 0 while it is unknown.
+        A window keeps no row for the next one, so shards that end within a few windows would mix too little. The extra
+        shards contain about two buffers of rows in all. A few more may be added, where those would otherwise be read
+        alone at the end. `shard_rows` is 0 while it is unknown.
         """
         if self.strict:
             return min(pieces, self.open_shards)
@@ -37,7 +37,7 @@ class Shuffle(NamedTuple):
 
 
 def window_order(size: int, key: Key) -> np.ndarray:
-    """A random order that takes one row from each 32nd of the window, then a second from each, and so on.
+    """Return a random order that takes one row from each 32nd of the window, then a second from each, and so on.
 
     A window is filled in runs from its shards, so each batch gets nearly the window's share of every shard.
     """

@@ -23,7 +23,7 @@ class TorchControl(LoaderControl):
         super().start(settings)
 
     def _skip_without_loading(self, settings: PassSettings) -> None:
-        """The user's sampler or class must run only once for each pass, so a skip loads its rows."""
+        """Do nothing, so the skip loads its rows. A user's sampler or class must run only once a pass."""
 
     def _random_seed(self) -> int:
         device = self.options.generator.device if self.options.generator else "cpu"

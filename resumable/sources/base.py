@@ -86,7 +86,7 @@ class SourceSpec:
         raise NotImplementedError
 
     def describe(self) -> tuple[str, Mapping[str, Any]]:
-        """One line for `repr`, and the sources beneath it by their labels."""
+        """Return one line for `repr`, and the sources beneath it by their labels."""
         raise NotImplementedError
 
     def with_leaves(self, change: Callable[[Any], Any]) -> Any:

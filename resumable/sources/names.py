@@ -24,7 +24,7 @@ NameOf = Callable[[Any, Callable[[Any], Any], Shorten], str]
 
 
 def location(value: Any) -> str | None:
-    """The path or URL of a file, without the protocols that unpack it."""
+    """Return the path or URL of a file, without the protocols that unpack it."""
     return os.fspath(value).rpartition("::")[2] if isinstance(value, str | os.PathLike) else None
 
 
@@ -44,7 +44,7 @@ def _fields(value: Any) -> Any:
 
 
 def describe(value: Any, plain: Callable[[Any], Any] = _fields, shorten: Shorten = _last_part) -> str:
-    """A value in words that are the same in every process.
+    """Return a value in words that are the same in every process.
 
     `plain` turns a library's objects into plain ones, and `shorten` takes off what may differ when a folder has moved.
     """
@@ -188,7 +188,10 @@ def _is_private_key(key: Any) -> bool:
 
 
 def _below_shared_folders(paths: list[list[str]]) -> list[list[str]] | None:
-    """Each value's paths below the folder that all values share at that place. None if only file names are left."""
+    """Return each value's paths below the folder that all values share at that place.
+
+    The result is None if only file names are left.
+    """
     if not any("/" in path for inside in paths for path in inside):
         return None
     paths = [[without_query(path).rstrip("/") for path in inside] for inside in paths]

@@ -11,7 +11,7 @@ from resumable.errors import UnsupportedSourceError
 
 
 def unknown_arguments(function: Any, known: Collection[str]) -> dict[str, Any]:
-    """A function's arguments that are not among the known ones, with their defaults."""
+    """Return a function's arguments that are not among the known ones, with their defaults."""
     parameters = inspect.signature(function).parameters.values()
     named = (
         parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

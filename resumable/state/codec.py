@@ -45,7 +45,7 @@ def _has_tag(kind: Any) -> bool:
 
 @cache
 def _fields(kind: Any) -> tuple[list[str], list[Any], str]:
-    """The names and the defaults of the fields that are written, and the text of the tag if one is."""
+    """Return the names and the defaults of the fields that are written, and the text of the tag if one is."""
     defaults = _defaults(kind)
     return list(defaults), list(defaults.values()), f'"{kind.tag}"' if _has_tag(kind) else ""
 

@@ -77,7 +77,7 @@ class Cursor(Record):
         return [inner] if inner else []
 
     def walk(self) -> Iterator["Cursor"]:
-        """This cursor, and every one inside it."""
+        """Yield this cursor, and every one inside it."""
         yield self
         for child in self.children():
             yield from child.walk()
@@ -94,7 +94,7 @@ class Cursor(Record):
         return self.replace(**{name: inner}), rows
 
     def stops(self, key: str, mixtures: Mapping[str, "MixtureLayout"]) -> dict[str, "LaneStop"]:
-        """A `LaneStop` for each source and mixture beneath this cursor that has begun, by its key.
+        """Return a `LaneStop` for each source and mixture beneath this cursor that has begun, by its key.
 
         Only the streams above the sources are asked. `mixtures` are the layout's.
         """
@@ -102,7 +102,7 @@ class Cursor(Record):
         return inner.stops(key, mixtures) if inner else {}
 
     def without_stages(self, in_pieces: bool) -> tuple["Cursor | None", int | None]:
-        """The cursor beneath one group of stages, and how many of its next rows those have used.
+        """Return the cursor beneath one group of stages, and how many of its next rows those have used.
 
         The count is None where it is unknown. `in_pieces` says that the stages may run inside each piece.
         """
@@ -114,7 +114,7 @@ class Cursor(Record):
         return inner.exhausted_sources() if inner else ()
 
     def saved_buffers(self) -> list["SavedRows | None"]:
-        """One entry for each shuffle buffer: its rows, if they were saved."""
+        """Return one entry for each shuffle buffer: its rows, if they were saved."""
         return [saved for child in self.children() for saved in child.saved_buffers()]
 
     def tally(self, tally: "Tally") -> None:

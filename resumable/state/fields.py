@@ -60,7 +60,7 @@ def _members(value: Any) -> Mapping[Any, Any] | None:
 
 
 def hashes_of(row: Any) -> list[int]:
-    """One hash for each of `fields_of(row)`."""
+    """Return one hash for each of `fields_of(row)`."""
     return [
         (value * 40503 + (value >> 16) + 1) & HASH_MASK if type(value) is int else _hash(value)
         for value in fields_of(row).values()

@@ -305,7 +305,7 @@ def repeats_of(path: str) -> str:
 
 
 def inner_key(source: str, number: int | str) -> str:
-    """The key of a mixture that lies inside a source. It differs from every member's key."""
+    """Return the key of a mixture that lies inside a source. It differs from every member's key."""
     return f"{source}/%{number}%"
 
 

@@ -55,7 +55,7 @@ def _spread(values: Any) -> Any:
 
 
 def _columns_of(rows: Iterable[Any]) -> dict[str, list[Any]]:
-    """Each field's values. A row that lacks the field has None."""
+    """Return each field's values. A row that lacks the field has None."""
     fields = list(map(_fields_of, rows))
     names = islice(dict.fromkeys(name for field in fields for name in field), 2 * MOST_FIELDS)
     return {name: [field.get(name) for field in fields] for name in names}

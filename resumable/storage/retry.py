@@ -56,7 +56,10 @@ class Stopped(BaseException):
 
 
 def _causes(error: Any) -> Iterator[Any]:
-    """The error and its causes. Libraries keep a cause in `__cause__`, in `reason`, or in an attribute of their own."""
+    """Yield the error and its causes.
+
+    Libraries keep a cause in `__cause__`, in `reason`, or in an attribute of their own.
+    """
     seen = set()
     while isinstance(error, BaseException) and id(error) not in seen:
         seen.add(id(error))
@@ -66,7 +69,7 @@ def _causes(error: Any) -> Iterator[Any]:
 
 
 def _response(error: Any) -> tuple[int, Any] | None:
-    """The status and headers of an HTTP error."""
+    """Return the status and headers of an HTTP error."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         metadata = response.get("ResponseMetadata", {})

@@ -56,14 +56,14 @@ class Stream:
         """Read and verify the rows that this stream had buffered at its cursor. Its children are restored first."""
 
     def pop_first_chunks(self) -> FirstChunks:
-        """The first chunk of each piece that was begun since the last call.
+        """Return the first chunk of each piece that was begun since the last call.
 
         A `Check` uses them to name a shard that has changed, even if a filter dropped all its rows.
         """
         return {piece: chunk for child in self.children() for piece, chunk in child.pop_first_chunks().items()}
 
     def hand_over(self) -> dict[str, Cursor]:
-        """The state that its streams keep for the whole lane, such as a stateful stage's, by `ReadingList.name`.
+        """Return the lane-wide states of this stream tree, such as a stateful stage's, by `ReadingList.name`.
 
         After a change, a lane reads a source through several streams in turn. Each starts from what the last handed
         over.

@@ -44,7 +44,7 @@ class Resources(ExitStack):
         self._made: dict[object, Any] = {}
 
     def shared(self, key: object, make: Callable[[], Resource], close: Callable[[Resource], object]) -> Resource:
-        """The one resource under this key, which is made on first use."""
+        """Return the one resource under this key, which is made on first use."""
         if key not in self._made:
             self._made[key] = make()
             self.callback(close, self._made[key])
@@ -120,11 +120,11 @@ class Context(NamedTuple):
         return (self.epoch, self.lane, *self.reading.key, *self.path, *self.repetitions, *parts)
 
     def inside(self, *parts: int | str) -> "Context":
-        """The context of an inner stream, whose random keys must differ from this one's."""
+        """Return the context of an inner stream, whose random keys must differ from this one's."""
         return self._replace(path=(*self.path, *parts))
 
     def at(self, step: int | str) -> "Context":
-        """The context of one part or member, which has its own pieces to read."""
+        """Return the context of one part or member, which has its own pieces to read."""
         return self._replace(reading=self.reading.at(step))
 
     def repeated(self, number: int) -> "Context":
@@ -145,5 +145,5 @@ class Context(NamedTuple):
         return self._replace(services=services)
 
     def nested(self) -> "Context":
-        """The context of a stream that ends before its lane does. The lanes cannot agree on such an end."""
+        """Return the context of a stream that ends before its lane does. The lanes cannot agree on such an end."""
         return self if self.consumer.ending == "lane" else self.consumed(ending="warn")

@@ -28,7 +28,7 @@ def locate(error: Exception, place: str) -> Exception:
 
 
 def scrubbed(error: Exception) -> Exception:
-    """The error with no password or signature of a URL in its text or in its causes'.
+    """Return the error with no password or signature of a URL in its text or in its causes'.
 
     The error is changed in place where that is enough. Otherwise an instance of a subclass takes its place.
     """

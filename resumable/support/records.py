@@ -27,5 +27,5 @@ class Record:
             TAGGED[tag] = cls
 
     def replace(self: Any, **changes: Any) -> Any:
-        """A copy with other values in some fields."""
+        """Return a copy with other values in some fields."""
         return replace(self, **changes)

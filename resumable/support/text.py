@@ -18,7 +18,7 @@ _SIGNING = re.compile(r"x-(?:amz|goog)-.*|expires|policy|s[eptvr]|spr|sk(?:oid|t
 
 
 def without_secrets(text: str) -> str:
-    """The text without the logins and the known credential parameters of its URLs."""
+    """Return the text without the logins and the known credential parameters of its URLs."""
     if "@" in text:
         text = _LOGIN.sub(r"\1\2", text)
     return _QUERY.sub(_public_query, text) if "?" in text else text
@@ -38,7 +38,7 @@ def is_credential(name: str) -> bool:
 
 
 def without_credentials(name: str) -> str:
-    """A shard's name without secrets. That includes those of a connection string, as in "host=a password=b"."""
+    """Return a shard's name without secrets. That includes those of a connection string, as in "host=a password=b"."""
     name = without_secrets(name)
     return _SETTING.sub("", name).strip() if "=" in name else name
 

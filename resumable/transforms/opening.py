@@ -14,7 +14,7 @@ from resumable.transforms.pipeline import Pipeline
 
 
 def from_shards(shards: Iterable[Any], read: Callable[[Any, int], Iterable[Any]]) -> Pipeline:
-    """A source from your own shards and reader. The `ResumableDataset` around it can shuffle it.
+    """Create a source from your own shards and reader. The `ResumableDataset` around it can shuffle it.
 
     Args:
         shards: Paths, URLs or other plain values, the same on every rank. A state knows them by these names.
@@ -95,9 +95,9 @@ def open_mds(
     validate_hash: str | None = None,
     allow_unsafe_types: bool = False,
 ) -> Pipeline:
-    """An MDS folder as a source.
+    """Open an MDS folder as a source.
 
-    It does without Mosaic's constructor, whose shared memory outlives a killed job and blocks the next.
+    It avoids Mosaic's constructor, whose shared memory outlives a killed job and blocks the next job.
 
     Args:
         path: The folder that contains `index.json`: a local path, or any URL that Mosaic or fsspec knows.

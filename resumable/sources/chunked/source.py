@@ -60,7 +60,7 @@ def chunked_source(
     own_seed: int | None,
     epoch_size: EpochSize | None = None,
 ) -> Source:
-    """A source over some of a format's chunks."""
+    """Return a source over some of a format's chunks."""
     chunks = [chunk_format.chunks[number] for number in numbers]
     total = sum(chunk.stop - chunk.start for chunk in chunks)
     typical = -(-total // max(1, len(chunks)))

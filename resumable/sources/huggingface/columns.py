@@ -58,7 +58,7 @@ def _contains_number_lists(column: pa.ChunkedArray) -> bool:
 
 
 def _spans(bounds: list[np.ndarray]) -> np.ndarray:
-    """Each row's piece, start and stop, from the offsets of each piece."""
+    """Return each row's piece, start and stop, from the offsets of each piece."""
     pieces = np.repeat(np.arange(len(bounds)), [len(bound) - 1 for bound in bounds])
     starts = np.concatenate([bound[:-1] for bound in bounds])
     stops = np.concatenate([bound[1:] for bound in bounds])

@@ -139,7 +139,7 @@ class LineShard(SequentialShard):
         self.stored.seek(position)
 
     def _chunk_end(self, offset: int, resume: PieceCursor) -> int:
-        """The last byte at which a line of the chunk that is being read may start."""
+        """Return the last byte at which a line of the chunk that is being read may start."""
         if not resume.offset:
             offset = self._first_line(offset)[0]
         return cast(int, offset + self.builder.config.chunksize)
@@ -292,7 +292,7 @@ class LineShard(SequentialShard):
         return json_objects.object_starts(data, starts, rows)
 
     def _line_starts(self, data: bytes, rows: int | None = None) -> np.ndarray:
-        """Where each line that makes a row begins. If there are as many lines as `rows`, none is blank."""
+        """Return where each line that makes a row begins. If there are as many lines as `rows`, none is blank."""
         characters = np.frombuffer(data, np.uint8)
         ends = characters == ord("\n")
         if not self._is_json and b"\r" in data:

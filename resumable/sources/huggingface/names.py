@@ -20,7 +20,7 @@ def plain(value: Any) -> Any:
 
 
 def location(value: Any) -> str | None:
-    """The path or URL in one of a builder's lists."""
+    """Return the path or URL in one of a builder's lists."""
     return None if isinstance(value, Dataset) else names.location(plain(value))
 
 

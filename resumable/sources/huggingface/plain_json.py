@@ -65,7 +65,7 @@ def _read(lines: bytes, options: Any) -> pa.Table | None:
 
 
 def _as_parsed(kind: pa.DataType) -> pa.DataType | None:
-    """The type that pyarrow infers for JSON values of this type, or None if it infers no such type."""
+    """Return the type that pyarrow infers for JSON values of this type, or None if it infers no such type."""
     if pa.types.is_struct(kind):
         fields = {field.name: _as_parsed(field.type) for field in kind}
         return None if None in fields.values() else pa.struct(fields)

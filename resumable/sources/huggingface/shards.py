@@ -40,7 +40,10 @@ def is_generator(builder: Any) -> bool:
 
 
 def ordered_arguments(leaf: Node) -> dict[str, Any]:
-    """A leaf's arguments, with each set of a packaged builder sorted. A set's order differs between processes."""
+    """Return a leaf's arguments, with each set of a packaged builder sorted.
+
+    A set's order differs between processes.
+    """
     if is_generator(builder_of(leaf)):
         return cast(dict[str, Any], leaf.kwargs)
     sets = {name: value for name, value in leaf.kwargs.items() if isinstance(value, set | frozenset)}
@@ -134,7 +137,7 @@ class FileShard(LeafShard):
             shard.stored.close()
 
     def read(self, request: Request) -> Iterator[Chunk]:
-        """The builder's chunks. It opens the file itself, so the file's version is checked after each one."""
+        """Yield the builder's chunks. It opens the file itself, so the file's version is checked after each one."""
         for chunk in super().read(request):
             if isinstance(self.stored, RemoteFile) and not self._is_at_one_commit:
                 self.location.version(self.stored.retrier)

@@ -134,7 +134,7 @@ class _RowNumbers:
         return _rows_in(self._tables(shards))
 
     def beneath(self, node: Node, shards: list[int]) -> Node:
-        """A copy of a shuffle's nodes, which reads these numbers in place of its source."""
+        """Return a copy of a shuffle's nodes, which reads these numbers in place of its source."""
         if kind(node) in (SHUFFLE, *PASSED_OVER):
             node = copy.copy(node)
             node.ex_iterable = self.beneath(node.ex_iterable, shards)
@@ -150,7 +150,7 @@ class _RowNumbers:
                     yield place, pa.table({"shard": np.full(len(rows), place), "row": rows, "is_kept": kept})
 
     def _numbers(self, filtered: _FilteredShard) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The rows that reach the shuffle, and for each whether it also reaches the `skip`."""
+        """Yield the rows that reach the shuffle, and for each whether it also reaches the `skip`."""
         shard = filtered.shard
         stages = [*filtered.before, *filtered.after]
         while stages and not stages[-1].is_filter:

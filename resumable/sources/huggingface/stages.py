@@ -32,7 +32,7 @@ _CONVERTERS = ("FormattedExamples", "RebatchedArrowExamples")
 
 
 def split_stage(node: Node) -> tuple[list[Node], Node]:
-    """A stage's nodes from the top down, with those that convert its input, and the node below them."""
+    """Return a stage's nodes from the top down, with those that convert its input, and the node below them."""
     chain = [node]
     while kind(chain[-1].ex_iterable) in _CONVERTERS:
         chain.append(chain[-1].ex_iterable)
@@ -153,9 +153,10 @@ class NodeStage:
         return Rows.of(made, origins, object_array([candidates] * count) if len(candidates) > 1 else None)
 
     def _excluded_among(self, made: list[Data], rows: Rows) -> Any:
-        """Which rows of a batch's result come from excluded rows: those that the same stage makes of these alone.
+        """Return which rows of a batch's result come from excluded rows.
 
-        None if that cannot be told, as when the stage joins rows.
+        They are the rows that the same stage makes of the excluded rows alone. The result is None if that cannot be
+        determined, as when the stage joins rows.
         """
         excluded = rows.origins[:, EXCLUDED] > 0
         if excluded.all() or not excluded.any():
@@ -197,7 +198,7 @@ def _column(runs: list[Data], name: str) -> list[Any]:
 
 
 def _key_column(runs: list[Data]) -> tuple[str, list[Any]] | None:
-    """A column of distinct integers or short strings, such as an id, and its values."""
+    """Return a column of distinct integers or short strings, such as an id, and its values."""
     first = runs[0]
     if isinstance(first, list):
         sample = first[0]

@@ -130,7 +130,7 @@ class _InlineExecutor:
 
 @cache
 def _without_threads(cycling: Any) -> type:
-    """A subclass whose same code runs its sources in the calling thread, where random values can be seeded.
+    """Return a subclass whose same code runs its sources in the calling thread, where random values can be seeded.
 
     Its methods make their own thread pool and take no other. Patching `datasets` would reach every dataset in the
     process, and a copy of its code would miss each release's order. So the methods get other globals.

@@ -57,7 +57,7 @@ def require_same_rows(saved: LastRows | None, rows: list[Any], is_complete: bool
 
 
 def digest_if_distinct(rows: Sequence[Any]) -> int:
-    """A digest of all the values in these rows, or 0 if most of the rows are equal."""
+    """Return a digest of all the values in these rows, or 0 if most of the rows are equal."""
     digests = [_exact_digest(row) for row in rows[:MOST_FIRST_ROWS]]
     return bytes_digest(np.array(digests)) if 2 * len(set(digests)) > len(digests) else 0
 

@@ -97,7 +97,7 @@ class LaneWorker:
             swap_worker_info(outer)
 
     def first_rngs(self, context: Context) -> RngStates:
-        """The RNG states with which a pass over the dataset begins."""
+        """Return the RNG states with which a pass over the dataset begins."""
         later = (context.epoch if self._role.is_persistent else 0, *context.repetitions)
         if not any(later):
             return self._initial

@@ -44,7 +44,7 @@ class _Owning:
 
 
 def random_access(loader: Any, load: Load, path: str) -> Load:
-    """A function that reads any row of a chunk.
+    """Return a function that reads any row of a chunk.
 
     Some chunks unpack in pages, and the loader keeps only one. A shuffle needs all that are begun.
     """

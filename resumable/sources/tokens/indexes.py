@@ -52,7 +52,7 @@ class Sidecar:
 
 @contextmanager
 def sidecar(url: str, ending: str, own_ending: str, retrier: Retrier) -> Iterator[Sidecar | None]:
-    """The file whose name has `own_ending` in place of the token file's `ending`, if there is one."""
+    """Yield the file whose name has `own_ending` in place of the token file's `ending`, if there is one."""
     sidecar_url = beside(url, ending, own_ending)
     opened = _opened_if_there(sidecar_url, url, retrier) if sidecar_url else None
     with opened[0] if opened else nullcontext():
@@ -171,7 +171,7 @@ def _datatrove_bounds(index: Sidecar, start: int, stop: int) -> np.ndarray:
 
 
 def stated_beside(url: str, retrier: Retrier) -> Iterator[Stated]:
-    """What each file beside this one says of its tokens."""
+    """Yield what each file beside this one says of its tokens."""
     with sidecar(url, ".bin", ".idx", retrier) as index:
         if index and (megatron := _MegatronIndex.of(index)):
             yield megatron.stated()

@@ -164,6 +164,6 @@ def _groups(table: FileTable, files: int) -> list[FileGroup]:
 
 
 def _members(groups: Sequence[FileGroup]) -> list[Sequence[int]]:
-    """The files of each group."""
+    """Return the files of each group."""
     split_off = {file for group in groups for file in group.own}
     return [group.own or [file for file in range(group.start, group.stop) if file not in split_off] for group in groups]

@@ -39,7 +39,7 @@ class TokenFile(NamedTuple):
             yield OpenTokens(self, tokens, mask)
 
     def without_extras(self) -> "TokenFile":
-        """The same file without its loose sequences and its loss mask: see `reads_whole_indexes`."""
+        """Return the same file without its loose sequences and its loss mask: see `reads_whole_indexes`."""
         return self._replace(loose_sequences=0, loss_mask=None)
 
 

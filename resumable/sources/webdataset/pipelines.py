@@ -130,7 +130,7 @@ def adapt(pipeline: Any, options: Options) -> Source | None:
 
 
 def _arguments_of(stage: Any) -> dict[str, Any]:
-    """The arguments of one of webdataset's filters by name, with their defaults and without its input."""
+    """Return the arguments of one of webdataset's filters by name, with their defaults and without its input."""
     if not isinstance(stage, filters.FilterFunction) or not inspect.isfunction(stage.f):
         return {}
     bound = inspect.signature(stage.f).bind(None, *stage.args, **stage.kw)

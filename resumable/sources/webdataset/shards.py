@@ -69,7 +69,7 @@ class WebShard(Shard):
         yield Chunk(rows, row, files.take_digest(), offset)
 
     def files_from(self, offset: int) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each member as webdataset describes it, and its byte offset. That is 0 where a resume cannot seek."""
+        """Yield each member as webdataset describes it, and its byte offset. That is 0 where a resume cannot seek."""
         options = self._options
         if not self._location:
             files = (options.open_files or options.stream_files)(iter([{"url": self._url}]))

@@ -89,7 +89,7 @@ class Staged(Wrapping):
 
 
 def split_stages(plan: Plan) -> tuple[Plan, Sequence[Stage]]:
-    """The plan beneath the wrapped library's last stages, and those stages."""
+    """Return the plan beneath the wrapped library's last stages, and those stages."""
     return (plan.inner, plan.stages) if isinstance(plan, Staged) else (plan, ())
 
 

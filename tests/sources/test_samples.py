@@ -323,7 +323,7 @@ def test_a_dataset_is_sampled_once_in_a_job():
             return super().__getitem__(index)
 
     for persistent in (True, False):
-        loads = multiprocessing.get_context("fork").Value("i", 0)
+        loads = multiprocessing.Value("i", 0)
         loader = loader_over(Counted(range(20)), num_workers=4, persistent_workers=persistent)
         assert [len(list(loader)) and loads.value for _ in range(3)] == [36, 56, 76]
 
@@ -334,7 +334,9 @@ def test_no_row_of_a_pipe_is_lost(workers):
     os.write(writing, bytes(range(200)))
     os.close(writing)
     source = from_shards(["pipe"], lambda *_: iter(lambda: os.read(reading, 1), b""))
-    assert b"".join(loader_over(source, collate_fn=b"".join, num_workers=workers)) == bytes(range(200))
+    context = "fork" if workers else None  # only a forked worker inherits the pipe
+    loader = loader_over(source, collate_fn=b"".join, num_workers=workers, multiprocessing_context=context)
+    assert b"".join(loader) == bytes(range(200))
     os.close(reading)
 
 

@@ -86,7 +86,8 @@ def test_a_pipeline_yields_its_own_rows_and_resumes(urls, name, workers):
     for batch in loader:
         whole += values([batch])
         states.append(through_file(loader.state_dict()))
-    stock = loader_of(name, urls, DataLoader, num_workers=workers)
+    context = "fork" if workers else None  # torch's loader cannot pickle the pipelines' lambdas
+    stock = loader_of(name, urls, DataLoader, num_workers=workers, multiprocessing_context=context)
     if name in ("resampled", "with_epoch of batches"):
         assert len(ids(whole)) == len(ids(stock))
     else:

@@ -198,6 +198,8 @@ def test_a_sigterm_under_a_launcher_of_processes_saves_and_ends_the_parent(tmp_p
     def work(_):
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"):
             del os.environ[name]
+        # This process is itself a fork. In a CUDA build, Lightning refuses it if an earlier test asked for a GPU.
+        torch.cuda._is_in_bad_fork = lambda: False
         fit(model=Model(fault=fault), strategy="ddp_fork", devices=2, callbacks=[OnExceptionCheckpoint(tmp_path)])
 
     assert run_ranks(1, work, limit=40, join=False) == [DIED]

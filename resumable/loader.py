@@ -107,18 +107,7 @@ class ResumableDataLoader(StatefulDataLoader[Any]):  # type: ignore[misc]
         self.auto_ack = bool(auto_ack)
         self._was_measured = False
         self._wrapped = reading.wrapped
-        options = LoaderOptions(
-            lanes=lanes,
-            sync_timeout=sync_timeout,
-            seed_steps=self.seed_steps,
-            auto_ack=self.auto_ack,
-            batch_size=self.batch_size,
-            num_workers=self.num_workers,
-            prefetch_factor=self.prefetch_factor,
-            generator=self.generator,
-            sampler=self.sampler,
-            batch_sampler=self.batch_sampler,
-        )
+        options = LoaderOptions(**{name: getattr(self, name) for name in LoaderOptions._fields})
         self._control = reading.control(runtime_of(reading.wrapped), options)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -218,7 +218,7 @@ class LoaderControl(LoaderPosition):
     def metrics(self) -> dict[str, float]:
         position = self.current_position()
         waiting = min(1.0, self.seconds["waiting"] / (perf_counter() - self.began_at)) if self.began_at else 0.0
-        return metrics_of(position, self._totals.at(position), self.runtime.positions.source_names(position), waiting)
+        return metrics_of(position, self._totals.at(position), self.source_names, waiting)
 
     def has_next(self) -> bool:
         with self.moving:

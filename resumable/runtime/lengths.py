@@ -26,9 +26,10 @@ def steps_left(control: LoaderPosition, drop_last: bool, last_step: LastStep) ->
 def epoch_steps(control: LoaderPosition, drop_last: bool, last_step: LastStep, given: Sequence[int] = ()) -> int:
     """Return this rank's steps in an epoch, not counting the rows that each lane has already yielded (`given`)."""
     batches = []
-    spec = control.runtime.positions.spec_at(control.current_position())
-    lanes = control.state(control.current_position()).lanes
-    position = control.current_position() if given else control.start_of(control.current_position().epoch)
+    current = control.current_position()
+    spec = control.runtime.positions.spec_at(current)
+    lanes = control.state(current).lanes
+    position = current if given else control.start_of(current.epoch)
     layout = control.with_division(position, lanes).layout.value
     for lane in range(lanes):
         rows = rows_of_lane(spec.plan, layout, lane, lanes)

@@ -32,12 +32,13 @@ class RunningTotals:
         unstarted = summed_totals(layout, lane_views(layout, [""]))
         found = []
         for lane, cursor in enumerate(position.cursors):
+            if not cursor:
+                continue
             known_cursor, totals = by_lane.get(lane, (None, b""))
-            if cursor and not (totals and known_cursor == cursor):
+            if not totals or known_cursor != cursor:
                 totals = summed_totals(layout, lane_views(layout, [cursor])).tobytes()
                 by_lane[lane] = cursor, totals
-            if cursor:
-                found.append(totals)
+            found.append(totals)
         total: np.ndarray = np.frombuffer(b"".join(found)).reshape(-1, len(unstarted)).sum(axis=0)
         total += unstarted * position.cursors.count("")
         return total

@@ -4,9 +4,8 @@ import asyncio
 import concurrent.futures
 import os
 import re
-import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from functools import cache
 from typing import Any, cast
 
@@ -15,6 +14,7 @@ import fsspec.asyn
 
 from resumable.storage.download import Answer, BodyPart, Download
 from resumable.storage.retry import QUICK_TIMEOUT, Retrier, Stopped, has_answered
+from resumable.support.threads import on_daemon_thread
 
 LONGEST_FIRST_WAIT = 15.0  # seconds for an answer, or for its next part; it doubles with each stall
 _POLL_SECONDS = 0.05  # how soon a wait notices that its lane has closed
@@ -74,7 +74,8 @@ class StoredFile:
         if self._system.async_impl:
             download.follow(asyncio.run_coroutine_threadsafe(self._get(download, start, stop), self._system.loop))
         else:
-            download.follow(_on_a_thread(lambda: download.add_whole(*self._read(start, stop))))
+            fetch = on_daemon_thread(lambda: download.add_whole(*self._read(start, stop)), "resumable-download")
+            download.follow(fetch)
         return download
 
     def next_part(self, download: Download) -> BodyPart:
@@ -116,22 +117,6 @@ class StoredFile:
 
     def _note_stall(self) -> None:
         self._longest_wait = min(2 * self._longest_wait, max(self._longest_wait, self._retrier.timeout))
-
-
-def _on_a_thread(work: Callable[[], None]) -> concurrent.futures.Future[None]:
-    """Run `work` on a daemon thread. An executor's thread would delay the exit of the process."""
-    future: concurrent.futures.Future[None] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, name="resumable-download", daemon=True).start()
-    return future
 
 
 def _version_in(fields: Mapping[str, Any]) -> str | None:

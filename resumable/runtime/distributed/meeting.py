@@ -5,15 +5,15 @@ therefore brings a fresh random token, and the ranks continue under a prefix tha
 """
 
 import secrets
-import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import wait
 from typing import Any
 
 import torch.distributed as dist
 
 from resumable.order.rng import digest
 from resumable.runtime.distributed.group import DataParallelGroup
+from resumable.support.threads import on_daemon_thread
 from resumable.support.torch_internals import default_store
 
 FIRST_PAUSE = 0.001
@@ -27,17 +27,8 @@ def meet(group: DataParallelGroup, purpose: str, timeout: float) -> tuple[Any, l
     A request to the store has no time limit of its own, and never returns if the network fails. So the requests run on
     a daemon thread, which is left behind in that case.
     """
-    outcome: Future[tuple[Any, list[int]]] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(_meet(group, purpose, timeout))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="resumable-meeting", daemon=True)
-    thread.start()
-    thread.join(timeout + SECONDS_TO_FIND_ABSENT)
+    outcome = on_daemon_thread(lambda: _meet(group, purpose, timeout), "resumable-meeting")
+    wait([outcome], timeout + SECONDS_TO_FIND_ABSENT)
     if not outcome.done():
         raise TimeoutError(f"it has not answered within {timeout:g} s (sync_timeout).")
     return outcome.result()

@@ -71,5 +71,5 @@ def _batches_by_epoch(loader: Any, epochs: int, limit: float) -> list[float]:
 def _unknown(estimate: str) -> ResumableError:
     return ResumableError(
         "estimated_stepping_batches is not known, since the rows of a train loader cannot be counted without reading "
-        f"them all.{estimate} Give the Trainer max_steps=, which a schedule can then rely on."
+        f"them all.{estimate} Pass max_steps= to the Trainer, which a schedule can then rely on."
     )

@@ -95,7 +95,7 @@ class FitStart:
             if not _restarts(fetcher):
                 raise StateMismatchError(
                     f"{cause} Those batches would be trained on again. Resume from a checkpoint at an epoch's end, "
-                    'or give the ResumableDataset on_change="restart" to restart that epoch\'s data.'
+                    'or pass on_change="restart" to the ResumableDataset to restart that epoch\'s data.'
                 )
             self._announcer.warn(f'{cause} That epoch\'s data restarts (on_change="restart").')
         if fetcher:

@@ -68,7 +68,7 @@ def _remedy(runtime: DatasetRuntime, state: State) -> str:
     except StateMismatchError:
         if fixed_difference(saved, runtime.positions.layout_for(saved)):
             return 'Build the dataset as it was, or pass on_change="restart" to restart the data.'
-        return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" restarts.'
+        return 'Build the dataset as it was. on_change="continue" cannot follow this, and "restart" restarts the data.'
     return (
         'Build the dataset as it was, or pass on_change="continue" to continue from there with the change, or '
         '"restart" to restart the data.'

@@ -140,7 +140,7 @@ class LoadingMixin(_Base):  # type: ignore[misc]
         if not self.accelerator.even_batches and loader.last_step == "pad" and world_size > 1:
             raise OptionError(
                 "With even_batches=False no batch may be repeated, and a Trainer needs one on every rank at each step. "
-                'Leave that option out, or give the Trainer last_step="drop".'
+                'Leave that option out, or pass last_step="drop" to the Trainer.'
             )
 
 

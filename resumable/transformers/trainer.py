@@ -282,8 +282,8 @@ def _start_epoch_again(loader: ResumableDataLoader, epoch: int) -> None:
     cause = f"This checkpoint was saved in the middle of epoch {epoch} without resumable, so it has no data position."
     if not stack_loader(loader).info().restarts_on_change:
         raise StateMismatchError(
-            f"{cause} Its batches would be trained on again. Resume from a checkpoint at an epoch's end, or give the "
-            'ResumableDataset on_change="restart" to restart that epoch\'s data.'
+            f"{cause} Its batches would be trained on again. Resume from a checkpoint at an epoch's end, or pass "
+            'on_change="restart" to the ResumableDataset to restart that epoch\'s data.'
         )
     Announcer().warn(f'{cause} That epoch\'s data restarts (on_change="restart").')
 

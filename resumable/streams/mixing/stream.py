@@ -210,7 +210,7 @@ class MixtureStream(Stream):
         return int(min(count, self._steering.rows_to_next_switch()))
 
     def _begin_stretch(self, recipe: Recipe) -> None:
-        """Follow this recipe from now on, and give no more turns to empty members."""
+        """Follow this recipe from now on, and skip the members that are empty."""
         if not isinstance(self._turns, StaggeredTurns):
             self._turns = StaggeredTurns(self._recipe, self._members, self._context, self._balance, None)
         self._turns.begin_stretch(recipe)

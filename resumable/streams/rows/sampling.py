@@ -14,7 +14,7 @@ from resumable.support import diagnostics
 
 SAMPLE_KEY = ("sample",)  # seeds every read, in every epoch
 WAY_THROUGH = "If its rows differ on purpose, pass verify=False."
-SAME_ORDER = "Give random_split a seeded generator, and sort what os.listdir or a set returns."
+SAME_ORDER = "Pass a seeded generator to random_split, and sort what os.listdir or a set returns."
 EDIT_REMEDY = 'If you edited the rows and kept their order, pass on_change="continue".'
 
 

@@ -165,8 +165,8 @@ class _StatefulStream(Stream):
     def _require_repeatable(self, state: StageState, rows: list[Any], key: Key, expected: list[Any] | None) -> None:
         """Raise if the stage, restored from this state, does not yield the expected rows.
 
-        None stands for rows that are known to differ. A stage whose results differ between two restored runs uses its
-        own RNG, and cannot be checked.
+        `expected` is None if the rows are already known to differ. A stage whose results differ between two restored
+        runs uses its own RNG, and cannot be checked.
         """
         if not self._context.verifies:
             return

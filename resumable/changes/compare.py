@@ -22,7 +22,8 @@ _CHANGEABLE = ("source", "transforms", "exclude")
 
 def difference(saved: Layout, current: Layout) -> str:
     """Describe how the layouts differ. The text is empty if the state fits."""
-    if found := differences(described(saved), described(current), "in the state", "here"):
+    has_same_settings = saved.settings == current.settings and saved.recipes == current.recipes
+    if not has_same_settings and (found := differences(described(saved), described(current), "in the state", "here")):
         return found
     shapes = [
         {key: (source.structure, source.stages) for key, source in (layout.sources or {}).items()}

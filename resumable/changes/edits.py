@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from resumable.changes.refusals import name_of
 from resumable.order.rng import digest
-from resumable.state.layout import Layout, is_within, step_into
+from resumable.state.layout import Layout, grouped_by_outer_keys, step_into
 from resumable.state.samples import Verdict, compare
 from resumable.state.settings import Settings
 
@@ -17,6 +17,8 @@ class Edit(NamedTuple):
 
 def edits_between(old: Settings, new: Settings, key: str = "") -> Iterator[Edit]:
     """Compare the rows of each list, table or Subset, in the sources whose other settings are equal."""
+    if old == new:
+        return
     for name in (old.members or {}).keys() & (new.members or {}).keys():
         yield from edits_between((old.members or {})[name], (new.members or {})[name], step_into(key, name))
     if _has_same_shape(old, new):
@@ -45,8 +47,11 @@ def with_current_values(saved: Layout, current: Layout, trusts_old_states: bool)
 
     A state of an earlier format has no samples. Its digests are replaced only with `trusts_old_states`.
     """
+    if saved.settings == current.settings:
+        return saved
     sources = dict(saved.sources or {})
     now = current.sources or {}
+    keys_within = grouped_by_outer_keys(key for key in sources if key in now)
 
     def adopted(old: Settings, new: Settings, key: str) -> Settings:
         if old.members and new.members:
@@ -57,9 +62,7 @@ def with_current_values(saved: Layout, current: Layout, trusts_old_states: bool)
             result = old._replace(source=new.source, samples=new.samples)
         else:
             return old
-        inside = [
-            inner for inner in sources if inner in now and (inner == key or not old.members) and is_within(inner, key)
-        ]
+        inside = [inner for inner in keys_within.get(key, ()) if inner == key or not old.members]
         if result == old or any(table.ids for inner in inside for table in now[inner].tables):
             return old  # files are compared by their names
         for inner in inside if result.described() != old.described() else ():

@@ -20,10 +20,12 @@ from resumable.state.saved import (
     State,
     WrittenLayout,
 )
+from resumable.support.garbage import without_garbage_collection
 
 FIRST_WITH_INNER_CHECKSUM = 3
 
 
+@without_garbage_collection()
 def parse_state(saved: object, by_key: bool = False) -> State:
     """Read a state of any released format, and check all that can be checked without its dataset.
 

@@ -34,7 +34,7 @@ from resumable.runtime.workers.pool import WorkerPool
 from resumable.sources.base import ShardedBy, announce_epoch
 from resumable.state.ahead import Ticket
 from resumable.state.progress import metrics_of, progress_of
-from resumable.state.saved import MOST_LANES_VALIDATED, Position, State
+from resumable.state.saved import Position, State
 from resumable.streams.lane import Batching, PipelineSpec
 from resumable.streams.rows.randomness import has_seeded, seed_training
 from resumable.support import diagnostics
@@ -42,6 +42,7 @@ from resumable.support import diagnostics
 GATHER_BYTES = 1 << 30
 SECONDS_FOR_OTHERS_TO_SAVE = 10.0
 LEAST_STEPS_SKIPPED_UNMAPPED = 100  # such a skip costs two resumes
+MOST_CURSORS_IN_RESUME_LINE = 512  # lanes times sources; counting their pieces parses every cursor
 
 Result = TypeVar("Result")
 
@@ -491,7 +492,7 @@ def _resume_line(state: State, world_size: int) -> str:
         f"Resuming at epoch {position.epoch}, step {position.step}, with {position.rows} rows done: "
         f"{position.layout.value.shards} shards over {state.lanes} lanes on {world_size} ranks"
     )
-    if state.lanes > MOST_LANES_VALIDATED:  # counting the pieces would parse every cursor
+    if state.lanes * len(position.layout.value.sources or ()) > MOST_CURSORS_IN_RESUME_LINE:
         return f"{line}."
     shards = progress_of(state)["shards"]
     return f"{line} ({shards['done']} pieces done, {shards['open']} open, {shards['waiting']} waiting)."

@@ -14,6 +14,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from itertools import repeat
+from operator import call
 from typing import Annotated, Any, Literal, TypeVar, Union, cast
 
 from resumable.errors import damaged
@@ -236,7 +238,7 @@ def _reader(kind: Any) -> _Reader:
         return lambda value, buffers: {key: member(item, buffers) for key, item in checked(value, dict).items()}
     if origin is tuple and inside[-1] is ...:
         member = _reader(inside[0])
-        return lambda value, buffers: tuple(member(item, buffers) for item in checked(value, list))
+        return lambda value, buffers: tuple(map(member, checked(value, list), repeat(buffers)))
     if origin is tuple:
         return lambda value, buffers: tuple(
             _reader(part)(element, buffers) for part, element in zip(inside, checked(value, list), strict=True)
@@ -255,5 +257,7 @@ def _field_readers(kind: Any) -> list[_Reader]:
 def _read_record(kind: Any, values: list[Any], buffers: Buffers | None) -> Any:
     if _has_tag(kind) and values.pop(0) != kind.tag:
         raise ValueError(f"a {kind.__name__} has another tag")
-    readers = _field_readers(kind)[: len(values)]
-    return kind(*(reader(value, buffers) for reader, value in zip(readers, values, strict=True)))
+    readers = _field_readers(kind)
+    if len(values) > len(readers):
+        raise ValueError(f"a {kind.__name__} has too many fields")
+    return kind(*map(call, readers, values, repeat(buffers)))

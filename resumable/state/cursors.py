@@ -121,7 +121,10 @@ class Cursor(Record):
         """Add what this cursor knows to a `state.metrics.Tally`. It is called for each cursor of a lane."""
 
     def _inner_field(self) -> str | None:
-        return next((name for name, value in vars(self).items() if isinstance(value, Cursor)), None)
+        for name, value in vars(self).items():
+            if isinstance(value, Cursor):
+                return name
+        return None
 
 
 def rewind(cursor: Cursor | None) -> tuple[Cursor | None, int]:

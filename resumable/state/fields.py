@@ -31,6 +31,8 @@ def fields_of(row: Any) -> Mapping[Any, Any]:
     """Return a row's values by name. Nested dicts, tuples and objects are flattened, with names such as "graph.x"."""
     if type(row) is dict and len(row) <= MOST_FIELDS and _PLAIN_TYPES.issuperset(map(type, row.values())):
         return row
+    if type(row) in _PLAIN_TYPES and type(row) is not list:
+        return {WHOLE_ROW: row}
     fields: dict[str, Any] = {}
     _add_fields(fields, "", tuple(row) if type(row) is list and len(row) <= MOST_FIELDS else row, DEEPEST_FIELD)
     return fields

@@ -7,7 +7,9 @@ names that leads to it, such as "/web". An *address* names one stream inside a s
 member "en" of a mixture in its third repetition.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from resumable.order.assignment import Piece
@@ -311,3 +313,12 @@ def inner_key(source: str, number: int | str) -> str:
 
 def is_within(key: str, outer: str) -> bool:
     return f"{key}/".startswith(f"{outer}/")
+
+
+def grouped_by_outer_keys(keys: Iterable[str]) -> dict[str, list[str]]:
+    """List each key under every key that it `is_within`, which includes the key itself."""
+    groups: dict[str, list[str]] = {}
+    for key in keys:
+        for outer in accumulate(key.split("/"), lambda path, step: f"{path}/{step}"):
+            groups.setdefault(outer, []).append(key)
+    return groups

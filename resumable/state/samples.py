@@ -83,20 +83,24 @@ def spread(size: int, count: int) -> np.ndarray:
 def sample_of(first: Reading, second: Reading | None = None, is_whole: bool = False) -> Sample:
     """Build a sample from one or two reads of the same rows. `is_whole` means that they are all the source's rows."""
     columns = first.columns()
-    again = second.columns() if second else columns
+    again = second.columns() if second else []
     is_readable = np.array(list(map(bool, first.hashes)), bool)
     fields = []
     for name, column, other in zip(first.names, columns, [*again, *columns][: len(columns)], strict=True):
-        varies = not np.array_equal(column, other) and not _mostly_agree(column, other)
+        varies = other is not column and not np.array_equal(column, other) and not _mostly_agree(column, other)
         hashes = column.tobytes() if len(column) <= MOST_ROWS_LISTED else bytes_digest(column).to_bytes(5)
-        tells_apart = not varies and len(np.unique(column[is_readable])) > 1
+        tells_apart = not varies and _count_distinct(column[is_readable]) > 1
         fields.append(Field(name, hashes, tells_apart, varies, bytes_digest(np.sort(column)) if is_whole else 0))
     telling = [place for place, field in enumerate(fields) if field.tells_apart]
     if not telling:
         return Sample(tuple(fields))
-    place = max(telling, key=lambda place: (len(np.unique(columns[place])), place in first.scalars))
+    place = max(telling, key=lambda place: (_count_distinct(columns[place]), place in first.scalars))
     values = tuple(row[place] for row in first.values[:ROWS_SHOWN] if place < len(row))
     return Sample(tuple(fields), first.names[place], values)
+
+
+def _count_distinct(hashes: np.ndarray) -> int:
+    return len(set(hashes.tolist()))
 
 
 def sample_of_indices(indices: Sequence[int]) -> Sample:
@@ -154,5 +158,5 @@ def _mostly_agree(one: np.ndarray, other: np.ndarray) -> bool:
         return False
     is_readable = (one != _NO_HASH) & (other != _NO_HASH)
     same = one[is_readable & (one == other)]
-    distinct = len(np.unique(same))
+    distinct = _count_distinct(same)
     return (len(same) == is_readable.sum() and distinct > 1) or 2 * distinct > len(one)

@@ -59,7 +59,8 @@ def _read(lines: bytes, options: Any) -> pa.Table | None:
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
     data = pa.py_buffer(lines).slice(len(codecs.BOM_UTF8) if lines.startswith(codecs.BOM_UTF8) else 0)
     try:
-        return pyarrow.json.read_json(pa.BufferReader(data), reading, options)
+        # `read_json` starts a thread for each call, which takes longer than parsing a small file.
+        return pyarrow.json.open_json(pa.BufferReader(data), reading, options).read_all()
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
 

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
@@ -90,11 +90,16 @@ class ShardName(NamedTuple):
     earlier: tuple[str, ...] = ()  # the names in the origins of earlier releases, which `exclude=` also accepts
 
 
+def plain_names(names: Iterable[str]) -> list[ShardName]:
+    """Wrap names that are the same in every format."""
+    return [ShardName(name, name) for name in names]
+
+
 def names_of_files(locations: list[str], rules: Rules) -> list[ShardName]:
     """Names for shards that are each one path, URL or other string."""
     old = relative(locations)
     if not any(mark in path for path in locations for mark in "?@="):
-        return [ShardName(name, name) for name in old]
+        return plain_names(old)
     shown = _with_needed_queries(relative(list(map(without_credentials, locations))), [[path] for path in locations])
     recorded = shown if rules.names_hide_credentials else old
     return [
@@ -107,13 +112,19 @@ def describe_all(values: Sequence[Any], rules: Rules, plain: Callable[[Any], Any
 
     A path inside a value loses the folder that it shares with the paths in the same place of all other values.
     """
-    return _names_of(values, describe, plain, rules)
+    naming = _Naming(describe, plain, CURRENT)
+    shown = naming.names(values)
+    if not naming.depends_on_rules:
+        return plain_names(shown)
+    recorded = _Naming(describe, plain, rules).names(values)
+    earlier = zip(*(_Naming(describe, plain, BY_VERSION[version]).names(values) for version in (3, 4)), strict=True)
+    return list(map(ShardName, shown, recorded, earlier))
 
 
 def describe_arguments(
     lists: Mapping[str, list[Any]], places: Sequence[int], rules: Rules, plain: Callable[[Any], Any]
-) -> list[ShardName]:
-    """Like `describe_all`, for shards that each get `{name: values[place : place + 1]}` from some lists."""
+) -> list[str]:
+    """Return the recorded names of shards that each get `{name: values[place : place + 1]}` from some lists."""
 
     def name_of(place: int, plain: Callable[[Any], Any], shorten: Shorten) -> str:
         pairs = []
@@ -122,17 +133,7 @@ def describe_arguments(
             pairs.append((name, _bounded(f"[{inside}]")))
         return _joined_pairs(pairs)
 
-    return _names_of(places, name_of, plain, rules)
-
-
-def _names_of(values: Sequence[Any], name_of: NameOf, plain: Callable[[Any], Any], rules: Rules) -> list[ShardName]:
-    naming = _Naming(name_of, plain, CURRENT)
-    shown = naming.names(values)
-    if not naming.depends_on_rules:
-        return [ShardName(name, name) for name in shown]
-    recorded = _Naming(name_of, plain, rules).names(values)
-    earlier = zip(*(_Naming(name_of, plain, BY_VERSION[version]).names(values) for version in (3, 4)), strict=True)
-    return list(map(ShardName, shown, recorded, earlier))
+    return _Naming(name_of, plain, rules).names(places)
 
 
 class _Naming:

@@ -22,7 +22,8 @@ values = st.recursive(
 def test_a_generators_shards_are_named_by_their_own_arguments(lists, rules):
     order = [2, 0, 1]
     arguments = [{name: each[place : place + 1] for name, each in lists.items()} for place in order]
-    assert describe_arguments(lists, order, rules, lambda value: value) == describe_all(arguments, rules)
+    expected = [name.recorded for name in describe_all(arguments, rules)]
+    assert describe_arguments(lists, order, rules, lambda value: value) == expected
 
 
 def test_the_name_of_a_dict():

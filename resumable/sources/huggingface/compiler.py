@@ -68,7 +68,7 @@ def adapt_pipeline(dataset: Any, options: Options) -> Source:
     return Source(
         _ForkSafe(plan, decoder),
         seed,
-        len(compiler.identities),
+        len(compiler.shards),
         settings,
         split and (split.rank, split.world_size),
         appended_since=compiler.appended_since,
@@ -95,8 +95,8 @@ class _Compiler:
     def __init__(self, dataset: Any, options: Options) -> None:
         self._dataset = dataset
         self._options = options
-        self.identities: list[Any] = []
         self.shards: list[Shard] = []
+        self._shared_arguments: list[list[str]] = []  # of each shard's leaf
         self.stages: list[Any] = []
         self.shuffles: list[Shuffle] = []
         self.filters: list[str] = []
@@ -105,14 +105,17 @@ class _Compiler:
         self.names_seed = False
 
     def contents(self, appended: int = 0) -> Contents:
-        identities = self.identities[: len(self.identities) - appended]
+        identities = self._identities()[: len(self.shards) - appended]
         return Contents(len(identities), "shards", digest(identities))
+
+    def _identities(self) -> list[Any]:
+        return [(shard.identity(), *shared) for shard, shared in zip(self.shards, self._shared_arguments, strict=True)]
 
     def stages_digest(self, appended: int = 0) -> str:
         return digest([self.stages[: len(self.stages) - appended], self.shuffles])
 
     def appended_since(self, earlier: Settings) -> Appended | None:
-        files = len(self.identities) - (earlier.source.size if earlier.source else 0)
+        files = len(self.shards) - (earlier.source.size if earlier.source else 0)
         stages = [count for count in range(len(self.stages) + 1) if self.stages_digest(count) == earlier.stages]
         fits = stages and files >= 0 and self.contents(files) == earlier.source
         return Appended(files, stages[0]) if fits else None
@@ -163,7 +166,7 @@ class _Compiler:
             self.arguments += shared
             shared = []
         filters = list(filter(None, [leaves.row_filter(node)]))
-        self.identities += ([shard.identity(), *shared] for shard in shards)
+        self._shared_arguments += [shared] * len(shards)
         self.filters += filters
         reading = digest([shared, filters])
         for shard in shards:
@@ -290,7 +293,7 @@ class _Compiler:
             endless,
             cause,
             remedy,
-            digest([self.identities, self.stages]),
+            digest([self._identities(), self.stages]),
             self.shards[-sum(inner.num_shards for inner in inside if kind(inner) in LEAVES) :],
             self._options.retrier(),
         )

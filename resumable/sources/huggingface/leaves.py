@@ -1,5 +1,7 @@
 """From a pipeline's leaf to its shards, each of the kind that suits its format."""
 
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 from datasets import Dataset, DownloadConfig
@@ -11,7 +13,7 @@ from resumable.sources.generated import FirstRows
 from resumable.sources.huggingface import csv, lines, names, parquet, tars
 from resumable.sources.huggingface.nodes import Node
 from resumable.sources.huggingface.shards import FileShard, LeafShard, TableShard, builder_of, is_generator
-from resumable.sources.names import ShardName, describe_arguments, names_of_files, relative
+from resumable.sources.names import describe_arguments, names_of_files, plain_names, relative
 from resumable.storage.files import Location
 from resumable.storage.hub import Commits
 from resumable.storage.retry import Retrier
@@ -32,27 +34,21 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
         lists = [[value] for value in leaf.kwargs.values()]
     located = next((values for values in lists if all(names.location(values[index]) for index in order)), None)
     paths: list[Any] = [names.location(located[index]) for index in order] if located else [None] * len(order)
-    labels = [ShardName(f"part {place}", f"part {place}") for place in range(len(order))]
-    if all(paths):
-        labels = (
-            names_of_files(paths, rules)
-            if is_generator(builder)
-            else [ShardName(name, name) for name in relative(paths)]
-        )
     described = [""] * len(order)
     if not all(paths) or is_generator(builder):
         shard_lists = {name: values for name, values in leaf.kwargs.items() if isinstance(values, list)}
-        described = [name.recorded for name in describe_arguments(shard_lists, order, rules, names.plain)]
+        described = describe_arguments(shard_lists, order, rules, names.plain)
+    labels = _labels(leaf, paths, rules)
     shards = []
-    for index, label, path, arguments in zip(order, labels, paths, described, strict=True):
-        shard = LeafShard(leaf, builder, index, label.shown, path, arguments)
-        shard.recorded_name = label.recorded
-        shard.earlier_names = label.earlier or _earlier_lone_names(leaf, path)
+    for index, (shown, recorded, earlier), path, arguments in zip(order, labels, paths, described, strict=True):
+        shard = LeafShard(leaf, builder, index, shown, path, arguments)
+        shard.recorded_name = recorded
+        shard.earlier_names = earlier
         shards.append(shard)
     if is_generator(builder):
-        sampler = FirstRows((shard.identity(), shard.examples) for shard in shards)
+        samplers = (FirstRows((shard.identity(), shard.examples) for shard in shards),)
         for shard in shards:
-            shard.samplers = (sampler,)
+            shard.samplers = samplers
     listed = next((leaf.kwargs[key] for key in _FILE_LISTS if isinstance(leaf.kwargs.get(key), list)), None)
     if not listed or not all(paths) or is_generator(builder):
         return list(shards)
@@ -61,9 +57,17 @@ def leaf_shards(leaf: Node, order: list[int], rules: Rules) -> list[Shard]:
     return [_file_shard(shard, index, path, listed[index], commits) for shard, index, path in files]
 
 
-def _earlier_lone_names(leaf: Node, path: str | None) -> tuple[str, ...]:
+def _labels(leaf: Node, paths: list[Any], rules: Rules) -> Iterable[tuple[str, str, tuple[str, ...]]]:
+    """Return the fields of each shard's `ShardName`."""
+    if not all(paths):
+        parts = [f"part {place}" for place in range(len(paths))]
+        return zip(parts, parts, repeat(_earlier_lone_names(leaf)))
+    return names_of_files(paths, rules) if is_generator(builder_of(leaf)) else plain_names(relative(paths))
+
+
+def _earlier_lone_names(leaf: Node) -> tuple[str, ...]:
     """Return the name that format 4 and earlier used for a generator without lists: its first string argument."""
-    if path or leaf.num_shards > 1:
+    if leaf.num_shards > 1:
         return ()
     return tuple(relative([text for value in leaf.kwargs.values() if (text := names.location(value))][:1]))
 

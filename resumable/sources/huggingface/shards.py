@@ -61,11 +61,14 @@ class LeafShard(Shard):
         self._index = index
         self._path = path
         self.name = name
+        # The compiler sets these later. Python takes longer to add an attribute than to change one.
+        self.reading = ""
+        self.samplers = ()
         self._described = described  # its own arguments in words, unless it is one file
         self.url = path if path and "://" in path else ""
         self.maybe_endless = self.is_generated = is_generator(builder)
         self.may_vary = not leaf.iter_arrow
-        self.has_files = not is_generator(builder)
+        self.has_files = not self.is_generated
         self.reads_ahead = bool(self.url) and not self.may_vary and self.runs_no_user_code
         if self.maybe_endless:
             self.file = path or "", described
@@ -80,7 +83,7 @@ class LeafShard(Shard):
     def identity(self) -> Any:
         if self._path and not self.maybe_endless:
             return [self.name, self.arguments().get("row_groups_list", [None])[0]]
-        return [self.recorded_name or self.name, self._described]
+        return self.recorded_name or self.name, self._described
 
     def size_stamp(self) -> int:
         return 1 + os.path.getsize(self._path) % 9973 if self._path and os.path.isfile(self._path) else 0

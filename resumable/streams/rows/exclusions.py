@@ -51,10 +51,8 @@ class Exclusions:
                 self._rows[found[0]] = np.union1d(self._rows.get(found[0], np.arange(0)), np.array(rows, np.int64))
         digests = {shard: bytes_digest(rows) for shard, rows in self._rows.items()} | dict.fromkeys(self._whole, 0)
         self._by_source: dict[str, list[tuple[str, int]]] = defaultdict(list)
-        for number, (source, shard) in enumerate(names if digests else ()):
-            if number in digests:
-                shard = names.recorded_names.get(number, shard)
-                self._by_source[source or ""].append((shard, digests[number]))
+        for number, rows_digest in sorted(digests.items()):
+            self._by_source[names.source_of(number) or ""].append((names.recorded_name(number), rows_digest))
 
     def __bool__(self) -> bool:
         return bool(self._by_source)
@@ -115,7 +113,7 @@ def _numbers_by_name(names: ShardNames) -> dict[Name, list[int]]:
     """
     numbers: dict[Name, list[int]] = defaultdict(list)
     for number, (source, shard) in enumerate(names):
-        for name in set(product((source, None), (shard, *names.earlier_names.get(number, ())))):
+        for name in set(product((source, None), (shard, *names.earlier_names(number)))):
             numbers[name].append(number)
     return numbers
 

@@ -85,39 +85,25 @@ class ShardNames:
     def __init__(self) -> None:
         self._listed: list[tuple[str | None, str]] = []
         self._distinct: list[tuple[str | None, str]] = []
-        self._paths: list[str] = []
+        self._shards: list[Any] = []  # only `exclude=` reads them, so they are not pickled
         self._registered: dict[int, int] = {}  # by the shard's id
         self.passes: list[str] = []  # the key of each source, and of each one's repeats
         self.samplers: dict[Sampler, str] = {}  # the name of each `Sampler`, with its source's
         self._sampler_names = Counter[str]()
         self.without_files: set[int] = set()
-        # These two may contain credentials, so only `exclude=` reads them. `Shard` describes both.
-        self.recorded_names: dict[int, str] = {}
-        self.earlier_names: dict[int, tuple[str, ...]] = {}
         self.hub_blobs: dict[str, str] = {}  # the contents of each file on the Hub
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_distinct": [],
-            "_paths": [],
-            "recorded_names": {},
-            "earlier_names": {},
-            "_registered": {},
-        }
+        return {**vars(self), "_distinct": [], "_shards": [], "_registered": {}}
 
     def register(self, source: str | None, shard: Any) -> int:
         """Assign a number to the shard, or return the number that it already has."""
         number = self._registered.setdefault(id(shard), len(self._listed))
         if number == len(self._listed):
-            self._listed.append((source, name := without_secrets(shard.name)))
-            if shard.recorded_name:
-                self.recorded_names[number] = shard.recorded_name
-            if shard.earlier_names or shard.name != name:
-                self.earlier_names[number] = (shard.name, *shard.earlier_names)
+            self._listed.append((source, without_secrets(shard.name)))
+            self._shards.append(shard)
             if shard.on_hub:
                 self.hub_blobs[shard.on_hub.name] = shard.on_hub.blob
-            self._paths.append(shard.file[0] if shard.file else "")
             self._note_samplers(source, shard.samplers)
         if not shard.has_files:
             self.without_files.add(number)
@@ -151,8 +137,19 @@ class ShardNames:
     def path_of(self, shard: int) -> str:
         """Return a shard's full path or URL, or its name if it has neither."""
         name = self._listed[shard][1]
-        path = self._paths[shard]
+        path, _ = self._shards[shard].file or ("", "")
         return path[: path.rindex(name) + len(name)] if name in path else name
+
+    def recorded_name(self, shard: int) -> str:
+        """Return the name that a state's digests cover. It may contain a credential."""
+        name: str = self._shards[shard].recorded_name or self._names[shard][1]
+        return name
+
+    def earlier_names(self, shard: int) -> tuple[str, ...]:
+        """Return the names that `exclude=` also accepts for a shard. They may contain credentials."""
+        registered = self._shards[shard]
+        has_other_names = registered.earlier_names or registered.name != self._listed[shard][1]
+        return (registered.name, *registered.earlier_names) if has_other_names else ()
 
     def describe_shard(self, shard: int) -> str:
         source, name = self._names[shard]

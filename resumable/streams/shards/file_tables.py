@@ -34,8 +34,10 @@ def root_hash(root: str) -> int:
 
 
 def files_of(shards: Sequence[Shard]) -> list[File] | None:
-    files = [(without_query(shard.file[0]), shard.file[1]) for shard in shards if shard.file]
-    return files if len(files) == len(shards) else None
+    files = [shard.file for shard in shards if shard.file]
+    if len(files) < len(shards):
+        return None
+    return [(without_query(file[0]), file[1]) if "?" in file[0] else file for file in files]
 
 
 def ids_below(root: str, files: Sequence[File], width: int) -> list[bytes]:

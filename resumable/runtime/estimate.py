@@ -149,7 +149,8 @@ def _epoch(
 
 def _rehearse(spec: PipelineSpec, start: Position, shape: StepShape) -> tuple[int, Counter[str]]:
     """Run a mixture's epoch on blank rows. Returns this rank's steps, and the rows of each member."""
-    batching = replace(shape.batching, collate=default_collate if shape.batching.size else default_convert)
+    collate = default_collate if shape.batching.size else default_convert
+    batching = replace(shape.batching, collate=collate, is_trained_on=False)
     start_lanes = partial(LaneGroup, spec, batching)
     epoch = EpochPass(
         start, shape.lanes, spec, start_lanes, shape.group, None, shape.last_step, _Silent(), Seconds(), RunningTotals()

@@ -74,6 +74,7 @@ class Batching:
     collate: Callable[[Any], Any]
     timeout: float = TIMEOUT
     worker_init_fn: Callable[[int], None] | None = None
+    is_trained_on: bool = True  # False where the batches are only counted, so that nobody asks for their metrics
 
 
 def rows_of_lane(plan: Plan, layout: Layout, lane: int, lanes: int) -> int | None:
@@ -141,7 +142,7 @@ class Lane:
         services = self._context.services
         sent: tuple[bytes, ...] | None = None
         layout = self._context.reading.layout
-        has_totals = reports_totals(layout, self._context.lanes)
+        has_totals = batching.is_trained_on and reports_totals(layout, self._context.lanes)
         services.timeout = batching.timeout
         services.worker_init_fn = batching.worker_init_fn
         with services.resources:

@@ -46,6 +46,7 @@ PARTS = {
     "exchange": latency.exchange,
     "memory": scale.memory,
     "large-jobs": large_jobs.starts,
+    "against-0.2": large_jobs.against_release,
     "planning": scale.planning,
     "shuffle": mixing.shuffle,
     "defaults": defaults.defaults,

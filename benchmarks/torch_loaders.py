@@ -3,6 +3,7 @@
 import resource
 import tarfile
 import time
+from functools import partial
 from io import BytesIO
 from itertools import islice
 
@@ -122,5 +123,6 @@ def webdatasets(files, rounds):
     print("a WebDataset, times as fast as in torch's DataLoader")
     with serving(folder, LATENCY, SPEED) as store:
         for name, root in ("local files", folder), ("the store", store.url):
-            ours, theirs = against(data.DataLoader, rounds, lambda: pipeline(root))  # noqa: B023
-            ratio(name, theirs[0], ours[0], at_least=1.5)
+            for workers in 0, 2:
+                ours, theirs = against(data.DataLoader, rounds, partial(pipeline, root), num_workers=workers)
+                ratio(f"{name}, {workers} workers", theirs[0], ours[0], at_least=1.5)

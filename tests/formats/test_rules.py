@@ -33,6 +33,10 @@ def test_a_golden_holds_and_fails_once_its_rule_is_flipped(rule, tmp_path):
     run_ranks(1, work, join=False)
 
 
+def test_an_old_state_keeps_its_exclusions_in_a_shard_that_was_renamed(tmp_path):
+    assert holds("excludes_by_name_with_credentials", tmp_path)
+
+
 def test_a_fresh_run_compiles_its_pipeline_once(monkeypatch):
     compiled = []
     adapt = sources.adapt

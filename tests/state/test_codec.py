@@ -3,9 +3,11 @@
 import json
 from typing import NamedTuple
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from resumable import ResumableError
 from resumable.state import codec
 from resumable.streams.shards.piece import PieceCursor
 
@@ -41,3 +43,9 @@ def test_a_record_is_the_json_of_its_fields_without_trailing_defaults(count, tex
     plain = without_trailing([count, text, at, flag, shares], Sample())
     assert codec.write(sample) == json.dumps(plain, separators=(",", ":"))
     assert codec.read(Sample, codec.write(sample)) == sample
+
+
+def test_a_record_with_an_extra_field_is_damaged():
+    assert codec.read(Sample, '[1,"a",null,false,{}]') == Sample(1, "a", None, False, {})
+    with pytest.raises(ResumableError, match="too many fields"):
+        codec.read(Sample, '[1,"a",null,false,{},2]')

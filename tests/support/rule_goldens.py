@@ -242,10 +242,21 @@ def finds_skipped_rows(_):
     return over(shuffled(data.numbers(80)).skip(10), lanes=2)
 
 
+def with_credentials():
+    shards = [{"url": f"https://host/{name}", "headers": {"Authorization": "Bearer abc"}} for name in ("a", "bb")]
+    return resumable.from_shards(shards, ten_rows)
+
+
 @golden(4)
 def names_hide_credentials(_):
-    shards = [{"url": f"https://host/{name}", "headers": {"Authorization": "Bearer abc"}} for name in ("a", "bb")]
-    return over(resumable.from_shards(shards, ten_rows))
+    return over(with_credentials())
+
+
+@golden(4)
+def excludes_by_name_with_credentials(_):
+    return over(
+        with_credentials(), exclude=[resumable.Origin(None, "[[headers, [[Authorization, Bearer abc]]], [url, bb]]", 7)]
+    )
 
 
 @golden(4)

@@ -49,6 +49,8 @@ class Rules(NamedTuple):
     shuffles_as_stock: bool = True  # else Lightning adds no shuffle, and a Trainer adds one beneath any stage
     # Format 6 brought this.
     follows_row_groups: bool = True  # else Parquet files are split and rotated at any row
+    # Format 7 brought this.
+    rotates_inside_groups: bool = True  # else a piece starts inside a row group only after a known partial pass
 
     @property
     def sampled_text(self) -> Callable[[str | bytes], object]:
@@ -82,12 +84,15 @@ def _before(version: int, first_new_rule: str) -> Rules:
     return Rules(version, **dict.fromkeys(Rules._fields[Rules._fields.index(first_new_rule) :], False))
 
 
+_FORMAT_6 = _before(6, "rotates_inside_groups")
 _FORMAT_5 = _before(5, "follows_row_groups")
 _FORMAT_4 = _before(4, "names_hide_credentials")
 _FORMAT_3 = _before(3, "digests_stable_fields")
 _FORMAT_2 = _before(2, "names_keep_folders")
 _FORMAT_1 = _before(1, "splits_by_bytes")
-BY_VERSION = {rules.version: rules for rules in (CURRENT, _FORMAT_5, _FORMAT_4, _FORMAT_3, _FORMAT_2, _FORMAT_1)}
+BY_VERSION = {
+    rules.version: rules for rules in (CURRENT, _FORMAT_6, _FORMAT_5, _FORMAT_4, _FORMAT_3, _FORMAT_2, _FORMAT_1)
+}
 
 
 def rules_of(layout: Layout) -> Rules:

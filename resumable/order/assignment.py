@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     then: "Piece | None" = None  # it is read right after this one
     # These two are for a file with row groups: see `order.row_groups`.
     least_parts: int = 0  # if not 0, its part consists of whole groups, provided that the file has this many
-    turns_at_group: bool = False
+    turns_at_group: bool = False  # for a run without `Rules.rotates_inside_groups`
 
 
 class WholeShards(Sequence[Piece]):

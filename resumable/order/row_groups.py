@@ -1,8 +1,7 @@
-"""Splitting and rotating Parquet files between their row groups. All of this is part of the state format.
+"""Splitting Parquet files between their row groups. All of this is part of the state format.
 
 A row group can only be decoded from its start, so two pieces that share a group both read it. Whole groups make the
-lanes less even, and a rotation between groups reaches fewer rows. `ResumableDataLoader` can allow both, since it moves
-batches between ranks and knows whether earlier epochs ended early. A plain DataLoader cannot.
+lanes less even. `ResumableDataLoader` can allow that, since it moves batches between ranks. A plain DataLoader cannot.
 """
 
 from bisect import bisect_right

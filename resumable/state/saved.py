@@ -11,7 +11,7 @@ from resumable.state import codec
 from resumable.state.ahead import Ahead
 from resumable.state.layout import Layout
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 KEY = "resumable"
 TRAINER_FILE = "resumable_state.pt"  # in a checkpoint folder of transformers
 SAVED_ALONE = "saved_alone"  # a training stack adds this key to a state that lacks the other ranks' buffered rows

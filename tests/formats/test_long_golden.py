@@ -86,6 +86,7 @@ REORDERED_IN = {
         *("other_packer", "removed_token_file"),
     },
     5: {"ranges", "sampled_rows"},
+    7: {"rotated_row_groups"},
 }
 
 
@@ -123,7 +124,7 @@ def test_another_value_of_a_constant_is_noticed(home, constant, value, name, tmp
         if vars(module)[constant] is released and (module.__name__.endswith(f".{home}") or home not in OWN_COPIES):
             monkeypatch.setattr(module, constant, value)
     with suppress(ResumableError, ResumableWarning):
-        for version in (4, 6):  # some constants apply only to the runs of an earlier format
+        for version in (4, max(RUNS)):  # some constants apply only to the runs of an earlier format
             (folder := tmp_path / str(version)).mkdir()
             if name in RUNS[version] and not holds(version, name, folder):
                 return

@@ -376,6 +376,17 @@ NEW_IN_3 = {
 }
 
 
+def in_epoch(epoch, make_loader):
+    """A new loader that only gets `set_epoch`."""
+
+    def make(folder):
+        loader = make_loader(folder)
+        loader.set_epoch(epoch)
+        return loader
+
+    return make
+
+
 def in_third_epoch(source):
     def make(folder):
         loader = over(source(folder))
@@ -480,9 +491,17 @@ NEW_IN_5 = {
 }
 RUNS = {2: BOUNDARIES | CHANGES, 3: BOUNDARIES | CHANGES | NEW_IN_3, 4: BOUNDARIES | CHANGES | NEW_IN_3 | NEW_IN_4}
 RUNS[5] = RUNS[4] | NEW_IN_5
+
+
+def in_row_groups(folder):
+    return data.parquet(folder, [300, 16, 90]).shuffle(seed=0, buffer_size=30)
+
+
 RUNS[6] = RUNS[5] | {
-    "row_groups": run(lambda folder: over(data.parquet(folder, [300, 16, 90]).shuffle(seed=0, buffer_size=30), lanes=4))
+    "row_groups": run(lambda folder: over(in_row_groups(folder), lanes=4)),
+    "rotated_row_groups": run(in_epoch(2, lambda folder: over(in_row_groups(folder), 4, lanes=2))),
 }
+RUNS[7] = RUNS[6]
 
 
 class Drawing:

@@ -287,6 +287,11 @@ def follows_row_groups(folder):
     return over(shuffled(data.parquet(folder, [40, 40])), lanes=2)
 
 
+@golden(6)
+def rotates_inside_groups(folder):
+    return over(shuffled(data.stream("parquet", data.write_parquet(folder, [60, 45], row_group_size=45))), lanes=2)
+
+
 def summary(row):
     if not isinstance(row, dict):
         return row

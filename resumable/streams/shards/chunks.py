@@ -28,7 +28,7 @@ class LastChunk(Protocol):
     offset: int
 
 
-def _chunks(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk, None, None]:
+def chunks_from(shard: Shard, request: Request, retrier: Retrier) -> Generator[Chunk, None, None]:
     """Yield the piece's chunks. After a transient failure, the shard is read again from the last chunk."""
     chunks: Iterator[Chunk] | None = None
     wanted = request.row
@@ -62,7 +62,7 @@ def _find_again(
     """Yield the chunks from the one that contains the row before the cursor. That chunk must be unchanged."""
     is_made_by_code = shard.may_vary or not shard.has_files
     for offset in dict.fromkeys([at.offset, 0]):  # the offset is only a hint
-        with closing(_chunks(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:
+        with closing(chunks_from(shard, request._replace(row=at.chunk_row, offset=offset), retrier)) as chunks:
             try:
                 chunk = next((chunk for chunk in chunks if chunk.row + len(chunk.data) >= at.row), None)
             except Exception as error:
@@ -80,7 +80,7 @@ def _find_again(
     raise OtherData
 
 
-def _resolved(shard: Shard, request: Request, retrier: Retrier, least_rows: int) -> Piece:
+def resolved(shard: Shard, request: Request, retrier: Retrier, least_rows: int = 0) -> Piece:
     """Return the piece with the bounds of its part of the shard, and of its half of that part.
 
     The shard is known to have `least_rows`. One that cannot seek is only counted if the turn might wrap at its end.
@@ -94,7 +94,7 @@ def _resolved(shard: Shard, request: Request, retrier: Retrier, least_rows: int)
     rows = least_rows
     if whole.split == "strides" and rows <= piece.turn:
         counting = request._replace(row=0, piece=Piece(piece.shard, stop=piece.turn + 1))
-        rows = max((chunk.row + len(chunk.data) for chunk in _chunks(shard, counting, retrier)), default=0)
+        rows = max((chunk.row + len(chunk.data) for chunk in chunks_from(shard, counting, retrier)), default=0)
     half = half_of(whole, rows, shard.group_starts())
     stops = [stop for stop in (half.stop, piece.stop) if stop is not None]
     return half._replace(start=max(half.start, piece.start), stop=min(stops, default=None))
@@ -103,9 +103,9 @@ def _resolved(shard: Shard, request: Request, retrier: Retrier, least_rows: int)
 def _unwrapped_tail(shard: Shard, request: Request, retrier: Retrier) -> Generator[tuple[Piece, Chunk], None, bool]:
     """Yield a strided tail without counting the shard first. Returns False, with no chunk, if its turn wraps."""
     turn = request.piece.turn
-    piece = _resolved(shard, request, retrier, turn + 1)
+    piece = resolved(shard, request, retrier, turn + 1)
     waiting = []
-    with closing(_chunks(shard, request._replace(row=piece.start, piece=piece), retrier)) as chunks:
+    with closing(chunks_from(shard, request._replace(row=piece.start, piece=piece), retrier)) as chunks:
         for chunk in chunks:
             waiting.append(chunk)
             if chunk.row + len(chunk.data) > turn:
@@ -135,14 +135,14 @@ def read_piece(
         starts_strided_tail = not at and piece.split == "strides" and piece.turn and not piece.is_head
         if starts_strided_tail and (yield from _unwrapped_tail(opened, request, retrier)):
             return
-        piece = _resolved(opened, request, retrier, at.row if at else 0)
+        piece = resolved(opened, request, retrier, at.row if at else 0)
         request = request._replace(row=piece.start, piece=piece)
         if at and at.row and piece.stop is not None and at.row > piece.stop:
             raise OtherData
         if at and at.row:
             chunks = _find_again(opened, request, at, retrier, found_other_rows)
         else:
-            chunks = _chunks(opened, request, retrier)
+            chunks = chunks_from(opened, request, retrier)
         with closing(chunks):
             yield from ((piece, chunk) for chunk in chunks)
 

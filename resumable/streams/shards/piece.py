@@ -1,7 +1,7 @@
 """The stream of raw rows from one piece of a shard."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -16,6 +16,7 @@ from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
 from resumable.state.fields import hashes_of
 from resumable.storage.read_ahead import ReadAhead
+from resumable.storage.retry import Retrier
 from resumable.streams.base import Stream
 from resumable.streams.context import Context, LaneServices
 from resumable.streams.rows import checks
@@ -30,6 +31,8 @@ from resumable.support.failures import locate
 
 LEAST_ROWS_AT_ONCE = 64
 _NO_CHUNK = Chunk([], 0, UNCHECKED)
+
+PieceReader = Callable[[Shard, Request, Retrier], Generator[tuple[Piece, Chunk], None, None]]
 
 
 @dataclass
@@ -51,11 +54,14 @@ class PieceCursor(Cursor, tag="p"):
 class PieceStream(Stream):
     """The raw rows of one piece. Its cursor names the chunk of the last row taken, which a resume checks first."""
 
-    def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
+    def __init__(
+        self, shard: Shard, number: int, piece: Piece, key: Key, percent: int, read_from_start: PieceReader = read_piece
+    ) -> None:
         self._shard = shard
         self._number = number
         self._piece = piece
         self._key = key
+        self._read_from_start = read_from_start
         self.fraction = percent / 100  # of the piece, for progress bars; it stays 0 where the size is unknown
         self._at: PieceCursor | None = None
         self._chunks: Iterator[tuple[Piece, Chunk]] | None = None
@@ -94,7 +100,8 @@ class PieceStream(Stream):
             differs = partial(checks.found_other_data, [self._number], context)
             if shard.may_vary:
                 differs = partial(checks.found_other_rows, context)
-            self._chunks = chunks = read_piece(shard, request, services.retrier, at, differs)
+            read = partial(read_piece, at=at, found_other_rows=differs) if at else self._read_from_start
+            self._chunks = chunks = read(shard, request, services.retrier)
             if shard.reads_ahead:
                 self._chunks = self._ahead = ReadAhead(chunks, bytes_in, services.retrier)
                 _live_readers(services).add(self._ahead)

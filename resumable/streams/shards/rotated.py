@@ -1,9 +1,9 @@
 """Reading a piece from a starting point inside it, and wrapping around. See `order.rotation`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from resumable.order.assignment import Piece
+from resumable.order.rng import Key
 from resumable.order.rotation import TURN_STEPS
 from resumable.order.steps import BadRow
 from resumable.state.cursors import Cursor
@@ -11,7 +11,10 @@ from resumable.streams.base import Stream
 from resumable.streams.context import Context
 from resumable.streams.rows.checks import FirstChunks
 from resumable.streams.rows.views import Rows
+from resumable.streams.shards.chunks import read_piece
 from resumable.streams.shards.piece import PieceStream
+from resumable.streams.shards.shard import Shard
+from resumable.streams.shards.shared_group import SharedGroup
 
 
 @dataclass
@@ -25,11 +28,15 @@ class RotatedStream(Stream):
 
     inner: PieceStream
 
-    def __init__(self, piece: Piece, stream_of: Callable[[Piece], PieceStream], percent: int) -> None:
+    def __init__(self, shard: Shard, number: int, piece: Piece, key: Key, percent: int) -> None:
         assert piece.then
         self._tail = piece._replace(then=None)
         self._head = piece.then
-        self._stream_of = stream_of
+        # A change may have shortened one half, and the halves then no longer meet.
+        halves_meet = piece.turn and self._head == self._tail._replace(is_head=True)
+        group = SharedGroup() if shard.has_row_groups and halves_meet else None
+        self.inner = PieceStream(shard, number, self._tail, key, 0, group.read_tail if group else read_piece)
+        self._head_stream = PieceStream(shard, number, self._head, key, 0, group.read_head if group else read_piece)
         self._first_chunks: FirstChunks = {}
         self.fraction = percent / 100
 
@@ -37,7 +44,9 @@ class RotatedStream(Stream):
         at = RotatedCursor.find(cursor) or RotatedCursor()
         self._context = context
         self._tail_rows = at.tail_rows
-        self.inner = self._stream_of(self._tail if at.tail_rows is None else self._head).open(context, at.at)
+        if at.tail_rows is not None:
+            self.inner = self._head_stream
+        self.inner.open(context, at.at)
         self.stamp = self.inner.stamp
         return self
 
@@ -55,7 +64,7 @@ class RotatedStream(Stream):
         if len(rows) < count and self._tail_rows is None:
             self._tail_rows = self.inner.shard_rows(ended=True)
             self._first_chunks |= self.inner.pop_first_chunks()
-            self.inner = self._stream_of(self._head).open(self._context, None)
+            self.inner = self._head_stream.open(self._context, None)
             rows = Rows.join([rows, self.inner.take(count - len(rows), bad_rows)])
         share = self._tail_share()
         done = self.inner.fraction

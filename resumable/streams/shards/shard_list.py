@@ -190,8 +190,8 @@ class ShardList:
         else:
             prepared = piece
         if split != "strides":
-            # After an epoch that ended early, it must be able to start inside a group, or those rows are never reached.
-            if self._follows_row_groups(context) and not reading.partial_passes().epochs:
+            may_enter_group = context.rules.rotates_inside_groups or reading.partial_passes().epochs
+            if self._follows_row_groups(context) and not may_enter_group:
                 prepared = prepared._replace(turns_at_group=True)
             turn = rotation.turn_in(context.epoch, (shuffle.seed, piece.shard, "turn"))
             return rotation.rotated(prepared, turn) if turn else piece

@@ -2,7 +2,6 @@
 
 from collections import deque
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from resumable.errors import DataChangedError, require
@@ -220,9 +219,7 @@ class _OpenPieces(Stream):
             raise DataChangedError(context.services.names.describe_shard(number))
         # Lanes that stride over one shard must all see the same rows, so this key leaves the lane out.
         key = (context.seed, context.epoch, *context.path, *context.repetitions, "shard", piece.shard)
-        raw: PieceStream | RotatedStream = PieceStream(shard, number, piece, key, at.percent)
-        if piece.then:
-            raw = RotatedStream(piece, partial(PieceStream, shard, number, key=key, percent=0), at.percent)
+        raw = (RotatedStream if piece.then else PieceStream)(shard, number, piece, key, at.percent)
         if not shard.runs_stages:
             stages = ()
         shuffle = self._shards.shuffle

@@ -58,6 +58,25 @@ def row_groups(folder):
             )
 
 
+def share_reached(folder):
+    """Each of 20 epochs has a new loader, and takes a tenth of the rows."""
+    source = datasets.load_dataset("parquet", data_files=f"{folder}/*", streaming=True)["train"]
+    reached = set()
+    for epoch in range(20):
+        loader = ResumableDataLoader(ResumableDataset(source.shuffle(seed=0, buffer_size=100)), 100)
+        loader.set_epoch(epoch)
+        for batch in islice(loader, 20):
+            reached.update(batch["id"].tolist())
+    return len(reached) / 20_000
+
+
+def partial_passes(folder):
+    print("short epochs over 4 Parquet files of one group")
+    for number, ids in enumerate(np.arange(20_000).reshape(4, -1)):
+        pq.write_table(pa.table({"id": ids}), folder / f"{number}.parquet")
+    verdict("share of the rows that are reached", alone(share_reached, folder), at_least=1)
+
+
 def hub_requests(folder, files, *works):
     """For each kind of work, its requests beyond those of `load_dataset`."""
     counts = []
@@ -110,6 +129,7 @@ def generator_passes():
 
 def traffic(files, rounds):
     row_groups(Path(files.scratch()))
+    partial_passes(Path(files.scratch()))
     alone(requests, Path(files.scratch()))
     print("a generator with short epochs")
     verdict("passes over the earlier epochs' rows", alone(generator_passes), at_most=1.1)

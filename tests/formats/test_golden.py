@@ -40,6 +40,7 @@ def test_version_3_resumes_on_the_same_batches(name):
 # Format 2 splits line files by bytes where they are fewer than the lanes. Format 3 staggers mixtures.
 # Format 4 rotates the pieces of later epochs, and divides a `skip` after a shuffle among the lanes.
 # Format 5 deals the batches of an indexed source to the lanes in turn. Format 6 follows Parquet's row groups.
+# Format 7 starts later epochs inside a row group.
 REORDERED = ("strides", "mix", "whole_stream", "map_style", "parquet", "stages", "saved_rows")
 
 

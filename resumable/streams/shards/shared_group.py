@@ -19,7 +19,7 @@ class SharedGroup:
 
     def __init__(self) -> None:
         self._spill: Spill[Chunk] = Spill()
-        self._stored = range(0)  # the head's rows that are in the spill
+        self._stored: range | None = None  # the head's rows in the spill, once the whole tail has been read
 
     def read_tail(self, shard: Shard, request: Request, retrier: Retrier) -> Generator[tuple[Piece, Chunk], None, None]:
         with shard.opened(retrier) as opened:
@@ -36,7 +36,7 @@ class SharedGroup:
             self._stored = passed
 
     def read_head(self, shard: Shard, request: Request, retrier: Retrier) -> Generator[tuple[Piece, Chunk], None, None]:
-        if not (self._stored and self._spill.is_complete):
+        if self._stored is None or not self._spill.is_complete:
             yield from read_piece(shard, request, retrier)
             return
         head = resolved(shard, request, retrier)  # the tail has read the footer

@@ -57,6 +57,16 @@ def test_each_group_is_decoded_once_in_every_epoch(files, groups, lanes, stage, 
         assert list(decoded.values()) == [1] * files * groups
 
 
+def test_later_epochs_open_files_of_one_group_no_more_often(tmp_path, monkeypatch):
+    opened = Counter()
+    open_shard = ParquetShard.opened
+    monkeypatch.setattr(ParquetShard, "opened", lambda *arguments: opened.update([epoch]) or open_shard(*arguments))
+    source = shuffled(source_of(tmp_path, [30] * 4, 30))
+    for epoch in range(3):
+        assert len(flat(ids(in_epoch(epoch, source, lanes=4)))) == 120
+    assert opened[0] == opened[1] == opened[2] > 0
+
+
 @pytest.mark.parametrize("lanes", [1, 4])
 def test_short_epochs_reach_all_over_files_of_one_group(lanes, tmp_path):
     loader = loader_over(shuffled(source_of(tmp_path, [250] * 4, 250)), 16, lanes=lanes)

@@ -116,7 +116,11 @@ def test_a_resume_accepts_a_position_in_the_stored_rows(tmp_path):
     data.assert_resumes_at_every_step(lambda: in_epoch(1, source, 500))
 
 
-def test_stored_rows_keep_their_values_and_types(tmp_path):
+NO_ARRAYS = pytest.mark.skipif(datasets.__version__ == "3.3.2", reason="it cannot read Array2D with pyarrow 20")
+
+
+@pytest.mark.parametrize("kind", ["label", "time", "turns", pytest.param("grid", marks=NO_ARRAYS)])
+def test_stored_rows_keep_their_values_and_types(kind, tmp_path):
     rows = range(3000)
     grid = datasets.Features(grid=datasets.Array2D((2, 2), "float32"))
     table = datasets.Dataset.from_dict({"grid": np.arange(12_000).reshape(-1, 2, 2)}, grid).data.table
@@ -128,7 +132,7 @@ def test_stored_rows_keep_their_values_and_types(tmp_path):
     }
     for name, column in columns.items():
         table = table.append_column(name, column)
-    pq.write_table(table, tmp_path / "rows.parquet")
+    pq.write_table(table.select(["id", kind]), tmp_path / "rows.parquet")
     source = data.stream("parquet", [tmp_path / "rows.parquet"])
     found = flat(in_epoch(1, shuffled(source), 100, collate_fn=list))
     assert repr(sorted(found, key=lambda row: row["id"])) == repr(list(source))

@@ -1,5 +1,6 @@
 """Temporary storage for data that was read before it is needed."""
 
+import os
 import pickle
 import shutil
 import tempfile
@@ -27,7 +28,8 @@ class Spill(Generic[Item]):
     """
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY)  # noqa: SIM115
+        # Closing a buffered file seeks, so a forked child would move the offset that it shares with its parent.
+        self._file = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY, buffering=0)  # noqa: SIM115
         self._count = 0
         self._release = weakref.finalize(self, _release, self._file)
 
@@ -59,11 +61,13 @@ class Spill(Generic[Item]):
             self._release()
             return
         self._file.write(data)
-        self._file.flush()
+        if self._file.seek(0, os.SEEK_END) < _sizes[self._file]:  # an unbuffered write can be partial
+            self._release()
+            return
         self._count += 1
 
 
 def _release(file: IO[bytes]) -> None:
     _sizes.pop(file, None)
-    with suppress(OSError):  # closing repeats a write that has failed
+    with suppress(OSError):  # a network file system can report a failed write here
         file.close()

@@ -1,5 +1,6 @@
 """A spill returns all its items or none, and stays within its limits."""
 
+import multiprocessing
 import resource
 import shutil
 import tempfile
@@ -71,3 +72,22 @@ def test_a_failed_write_drops_the_items(last):
         return was_complete, made.is_complete, spill._sizes
 
     assert run_ranks(1, work, join=False) == [(True, False, {})]
+
+
+def test_a_partly_written_file_drops_the_items():
+    def work(_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(LARGE) // 2, resource.RLIM_INFINITY))
+        return spill_of([LARGE]).is_complete
+
+    assert run_ranks(1, work, join=False) == [False]
+
+
+def test_a_forked_child_that_drops_its_copy_leaves_the_items_intact():
+    items = [bytes([number % 256]) * 1000 for number in range(2000)]
+    readers = [spill_of(items).drain()]
+    first = next(readers[0])
+    child = multiprocessing.get_context("fork").Process(target=readers.clear, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+    assert [first, *readers[0]] == items

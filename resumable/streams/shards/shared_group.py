@@ -4,6 +4,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from resumable.order.assignment import Piece, is_empty
+from resumable.order.row_groups import group_start_before
 from resumable.storage.retry import Retrier
 from resumable.storage.spill import Spill
 from resumable.streams.shards.chunks import chunks_from, read_piece, resolved
@@ -25,8 +26,8 @@ class SharedGroup:
         with shard.opened(retrier) as opened:
             tail = resolved(opened, request, retrier)
             head = resolved(opened, request._replace(piece=request.piece._replace(is_head=True)), retrier)
-            group_start = max((start for start in opened.group_starts() if start <= tail.start), default=0)
-            passed = range(max(group_start, head.start), tail.start)
+            unrounded = head._replace(multiple=1)  # the stored rows must begin exactly where their group does
+            passed = range(group_start_before(tail.start, unrounded, opened.group_starts()), tail.start)
             with closing(chunks_from(opened, request._replace(row=passed.start, piece=tail), retrier)) as chunks:
                 for chunk in chunks:
                     if passed and chunk.row < passed.stop:

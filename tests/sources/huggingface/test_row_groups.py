@@ -57,6 +57,14 @@ def test_each_group_is_decoded_once_in_every_epoch(files, groups, lanes, stage, 
         assert list(decoded.values()) == [1] * files * groups
 
 
+def test_a_group_that_starts_inside_a_batch_of_a_map_is_decoded_once(tmp_path, decoded):
+    source = shuffled(source_of(tmp_path, [100] * 2, 40).map(dict, batched=True, batch_size=3))
+    for epoch in range(5):
+        decoded.clear()
+        assert sorted(flat(ids(in_epoch(epoch, source, lanes=1)))) == list(range(200))
+        assert list(decoded.values()) == [1] * 6
+
+
 def test_later_epochs_open_files_of_one_group_no_more_often(tmp_path, monkeypatch):
     opened = Counter()
     open_shard = ParquetShard.opened
@@ -166,6 +174,26 @@ def test_uneven_groups_resume_and_change_lanes(epoch, tmp_path):
         first = flat(ids(islice(make(), steps)))
         rest = flat(ids(resumed(make(3), advanced(make(), steps).state_dict())))
         assert sorted(first + rest) == list(range(79))
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_head_that_a_change_of_lanes_has_shortened_is_read_from_its_file(steps, tmp_path, monkeypatch):
+    # The first buffer contains a whole tail and part of its head, so the resume reads that piece from its start.
+    source = source_of(tmp_path, [100] * 2, 40).shuffle(seed=0, buffer_size=70)
+
+    def make(lanes):
+        loader = loader_over(source, 16, {"on_change": "continue"}, lanes=lanes)
+        loader.set_epoch(1)
+        return loader
+
+    first = flat(ids(islice(make(1), steps)))
+    state = advanced(make(1), steps).state_dict()
+    drained = []
+    drain = spill.Spill.drain
+    monkeypatch.setattr(spill.Spill, "drain", lambda own: drained.append(own) or drain(own))
+    rest = flat(ids(resumed(make(2), state)))
+    assert sorted(first + rest) == list(range(200))
+    assert not drained
 
 
 def test_the_estimate_counts_the_uneven_lanes(tmp_path):

@@ -165,9 +165,7 @@ def test_uneven_groups_resume_and_change_lanes(epoch, tmp_path):
     source = shuffled(source_of(tmp_path, [50, 9, 20], 20).map(dict, batched=True, batch_size=3))
 
     def make(lanes=4):
-        loader = loader_over(source, 8, {"on_change": "continue"}, lanes=lanes)
-        loader.set_epoch(epoch)
-        return loader
+        return in_epoch(epoch, source, 8, dataset={"on_change": "continue"}, lanes=lanes)
 
     data.assert_resumes_at_every_step(make)
     for steps in range(1, 9):
@@ -182,9 +180,7 @@ def test_a_head_that_a_change_of_lanes_has_shortened_is_read_from_its_file(steps
     source = source_of(tmp_path, [100] * 2, 40).shuffle(seed=0, buffer_size=70)
 
     def make(lanes):
-        loader = loader_over(source, 16, {"on_change": "continue"}, lanes=lanes)
-        loader.set_epoch(1)
-        return loader
+        return in_epoch(1, source, dataset={"on_change": "continue"}, lanes=lanes)
 
     first = flat(ids(islice(make(1), steps)))
     state = advanced(make(1), steps).state_dict()
